@@ -1,0 +1,1 @@
+"""Plain index ranges and numbers in, SVG or text out."""

@@ -1,0 +1,34 @@
+"""Sizes, times and tables as people read them."""
+
+from collections.abc import Sequence
+
+
+def format_bytes(count: float) -> str:
+    """Return a size in binary units.
+
+    >>> format_bytes(512), format_bytes(33030144)
+    ('512 B', '31.5 MiB')
+    """
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.4g} {unit}"
+
+
+def format_seconds(seconds: float) -> str:
+    """Return a duration in the unit that suits it.
+
+    >>> format_seconds(0.00025), format_seconds(2)
+    ('250 us', '2 s')
+    """
+    if seconds >= 1 or seconds == 0:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} us"
+
+
+def format_table(rows: Sequence[Sequence[object]], indent: str = "  ") -> str:
+    """Return rows as left-aligned columns."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,83 @@
+"""The difference between two layouts on one mesh, and small edits that make one from another."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+
+import attrs
+
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.placements import Placement, Replicated, Shard, respelled
+from reshard.layout.spec import TensorSpec
+
+
+@attrs.frozen
+class Change:
+    """What happens to each mesh axis. Cuts that both layouts start a dim with are left out."""
+
+    joined: tuple[tuple[int, ...], ...]
+    """For each dim, the axes that stop cutting it, major first."""
+    split: tuple[tuple[int, ...], ...]
+    """For each dim, the axes that start cutting it, major first."""
+    reduced: tuple[int, ...]
+    """The axes that stop being Partial, or Partial of their old type."""
+    deferred: tuple[int, ...]
+    """The axes that become Partial, or Partial of a new type."""
+    joined_axes: tuple[int, ...]
+    split_axes: tuple[int, ...]
+
+    @property
+    def keeps_cuts(self) -> bool:
+        return not self.joined_axes and not self.split_axes
+
+    @property
+    def keeps_terms(self) -> bool:
+        return not self.reduced and not self.deferred
+
+
+@functools.lru_cache(maxsize=8192)
+def change_between(source: TensorSpec, target: TensorSpec) -> Change:
+    joined, split = [], []
+    for dim, (old, new) in enumerate(zip(source._chains, target._chains, strict=True)):
+        kept = 0
+        while kept < min(len(old), len(new)) and old[kept] == new[kept]:
+            kept += 1
+        joined.append(source._dim_axes[dim][kept:])
+        split.append(target._dim_axes[dim][kept:])
+    before, after = source._partial_axes, target._partial_axes
+    if source._reduce_type is target._reduce_type:
+        before, after = _without(before, after), _without(after, before)
+    flat = itertools.chain.from_iterable
+    return Change(tuple(joined), tuple(split), before, after, (*flat(joined),), (*flat(split),))
+
+
+def _without(axes: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(axis for axis in axes if axis not in others)
+
+
+def with_cuts(layout: TensorDistAttr, cuts: Iterable[tuple[int, Shard]]) -> TensorDistAttr:
+    """Return `layout` with each given axis making the last, finest cut of its dim, in turn."""
+    placements = list(layout.placements)
+    for order, (axis, shard) in enumerate(cuts, start=len(placements)):
+        placements[axis] = respelled(shard, shard.dim, order)
+    return _layout(layout, tuple(placements))
+
+
+def with_placement(
+    layout: TensorDistAttr, axes: Iterable[int], placement: Placement | None = None
+) -> TensorDistAttr:
+    """Return `layout` with `placement`, or else `Replicated`, on each of `axes`."""
+    placements = list(layout.placements)
+    for axis in axes:
+        placements[axis] = placement or _REPLICATED
+    return _layout(layout, tuple(placements))
+
+
+_REPLICATED = Replicated()
+
+
+@functools.lru_cache(maxsize=8192)
+def _layout(like: TensorDistAttr, placements: tuple[Placement, ...]) -> TensorDistAttr:
+    return TensorDistAttr(like.process_mesh, placements)

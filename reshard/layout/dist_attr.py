@@ -1,0 +1,200 @@
+"""`TensorDistAttr`: a mesh, and one placement for each of its axes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from reshard.layout.checks import integer
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.placements import (
+    Partial,
+    Placement,
+    ReduceType,
+    Replicated,
+    Shard,
+    respelled,
+)
+from reshard.layout.text import parse_placements
+
+Placements: TypeAlias = str | Placement | Iterable[Placement | str]
+
+
+def _as_placements(placements: Placements) -> tuple[Placement, ...]:
+    items = placements if isinstance(placements, Iterable) else [placements]
+    found: list[Placement] = []
+    for item in [placements] if isinstance(placements, str) else items:
+        if isinstance(item, Replicated | Shard | Partial):
+            found.append(item)
+        elif isinstance(item, str):
+            found += parse_placements(item)
+        else:
+            raise TypeError(
+                f"{item!r} is not a placement. "
+                "Use Replicated(), Shard(dim), Partial(type) or text such as 'S0,R'."
+            )
+    return _with_normal_order(found)
+
+
+def _with_normal_order(placements: list[Placement]) -> tuple[Placement, ...]:
+    """Renumber `shard_order` from 0 for each dim, and drop it where axis order says the same."""
+    shards = [(axis, p) for axis, p in enumerate(placements) if isinstance(p, Shard)]
+    if not any(shard.shard_order for _, shard in shards):
+        return tuple(placements)
+    # Until a tensor resolves them, a negative dim may be the same dim as any other.
+    unresolved = len({shard.dim < 0 for _, shard in shards}) > 1
+    rivals: dict[int, list[tuple[int, Shard]]] = {}
+    for axis, shard in shards:
+        rivals.setdefault(0 if unresolved else shard.dim, []).append((axis, shard))
+    for by_axis in rivals.values():
+        by_order = sorted(by_axis, key=lambda item: item[1].shard_order)
+        natural = [axis for axis, _ in by_order] == [axis for axis, _ in by_axis]
+        for rank, (axis, shard) in enumerate(by_order):
+            placements[axis] = respelled(shard, shard.dim, 0 if natural else rank)
+    return tuple(placements)
+
+
+@attrs.frozen(cache_hash=True, repr=False)
+class TensorDistAttr:
+    """How a tensor lies on a mesh. `str` gives the text form of its placements.
+
+    >>> print(TensorDistAttr(ProcessMesh([[0, 1], [2, 3]]), [Shard(0), Partial("max")]))
+    S0,P(max)
+    """
+
+    process_mesh: ProcessMesh
+    placements: tuple[Placement, ...] = attrs.field(converter=_as_placements)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.process_mesh, ProcessMesh):
+            raise TypeError(
+                f"Got {self.process_mesh!r} as the mesh. Wrap process ids in ProcessMesh(...)."
+            )
+        if len(self.placements) != self.process_mesh.ndim:
+            raise ValueError(
+                f"Got {len(self.placements)} placements ({self}) for the "
+                f"{self.process_mesh.ndim} mesh axes {self.process_mesh.dim_names}. "
+                "Give one per axis; use Replicated() for an axis that splits nothing."
+            )
+        types = {p.reduce_type for p in self.placements if isinstance(p, Partial)}
+        if len(types) > 1:
+            raise ValueError(
+                f"The layout {self} mixes the reduce types {' and '.join(sorted(types))}, "
+                "whose order would matter. Use one type, or reduce one axis first."
+            )
+
+    @classmethod
+    def from_dims_mapping(
+        cls,
+        mesh: ProcessMesh,
+        dims_mapping: Sequence[int],
+        partial_status: Mapping[int, ReduceType | str] | None = None,
+    ) -> TensorDistAttr:
+        """Build a layout from the mesh axis that cuts each tensor dim, -1 for none."""
+        uses: list[tuple[int, Placement]] = [
+            (axis, Shard(dim)) for dim, axis in enumerate(dims_mapping) if axis != -1
+        ]
+        uses += [(axis, Partial(kind)) for axis, kind in (partial_status or {}).items()]
+        placements: list[Placement] = [Replicated()] * mesh.ndim
+        for axis, placement in uses:
+            if integer(axis, "A mesh axis") not in range(mesh.ndim) or (
+                not placements[axis].is_replicated()
+            ):
+                raise ValueError(
+                    f"dims_mapping {list(dims_mapping)} and partial_status {partial_status} "
+                    f"misuse mesh axis {axis}. Use each of 0 to {mesh.ndim - 1} at most once."
+                )
+            placements[axis] = placement
+        return cls(mesh, placements)
+
+    def dims_mapping(self, ndim: int) -> list[int]:
+        """Return the mesh axis that cuts each of `ndim` tensor dims, -1 for none."""
+        mapping = [-1] * ndim
+        for axis, placement in enumerate(resolved(self, ndim).placements):
+            if isinstance(placement, Shard):
+                if mapping[placement.dim] != -1 or placement != Shard(placement.dim):
+                    raise ValueError(
+                        f"A dims_mapping cannot express {self}: it allows one plain cut for "
+                        "each dim. Use placements."
+                    )
+                mapping[placement.dim] = axis
+        return mapping
+
+    def to_placement(self) -> list[Placement]:
+        return list(self.placements)
+
+    @property
+    def partial_status(self) -> dict[int, ReduceType]:
+        """The reduce type of each Partial mesh axis."""
+        return {a: p.reduce_type for a, p in enumerate(self.placements) if isinstance(p, Partial)}
+
+    @property
+    def partial_dims(self) -> set[int]:
+        """The Partial mesh axes."""
+        return set(self.partial_status)
+
+    def is_replicated(self, mesh_axis: int = -1) -> bool:
+        """Whether that axis is replicated; -1 asks it of every axis."""
+        return all(p.is_replicated() for p in self._at(mesh_axis))
+
+    def is_shard(self, mesh_axis: int = -1, tensor_axis: int = -1) -> bool:
+        """Whether that axis cuts that dim; -1 means every mesh axis, and any tensor dim."""
+        dim = None if tensor_axis == -1 else tensor_axis
+        return all(p.is_shard(dim) for p in self._at(mesh_axis))
+
+    def is_partial(self, mesh_axis: int = -1) -> bool:
+        """Whether that axis is Partial; -1 asks it of any axis."""
+        return any(p.is_partial() for p in self._at(mesh_axis))
+
+    def _at(self, mesh_axis: int) -> Sequence[Placement]:
+        if mesh_axis == -1:
+            return self.placements
+        return [self.placements[self.process_mesh._axis(mesh_axis)]]
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.placements))
+
+    def __repr__(self) -> str:
+        return f"TensorDistAttr({self.process_mesh!r}, {str(self)!r})"
+
+
+def as_dist_attr(target: TensorDistAttr | Placements, mesh: ProcessMesh) -> TensorDistAttr:
+    """Return `target`, with bare placements or their text taken to lie on `mesh`."""
+    if isinstance(target, TensorDistAttr):
+        return target
+    if isinstance(target, str):
+        return _remembered(mesh, target)
+    if isinstance(target, list | tuple) and all(isinstance(p, Placement) for p in target):
+        return _remembered(mesh, tuple(target))
+    return TensorDistAttr(mesh, target)
+
+
+_remembered = functools.lru_cache(maxsize=1024)(TensorDistAttr)
+
+
+def replicated(mesh: ProcessMesh) -> TensorDistAttr:
+    return _remembered(mesh, (Replicated(),) * mesh.ndim)
+
+
+def resolved(attr: TensorDistAttr, ndim: int) -> TensorDistAttr:
+    """Return `attr` with its dims checked against a tensor's rank and counted from 0."""
+    dims = [p.dim for p in attr.placements if isinstance(p, Shard)]
+    for dim in dims:
+        if not -ndim <= dim < ndim:
+            way_out = f"Use a dim from {-ndim} to {ndim - 1}" if ndim else "Use R or P"
+            raise ValueError(
+                f"The layout {attr} cuts dim {dim}, which is out of range for a tensor of "
+                f"{ndim} dims. {way_out}."
+            )
+    if min(dims, default=0) >= 0:
+        return attr
+    return TensorDistAttr(
+        attr.process_mesh,
+        [
+            respelled(p, p.dim % ndim, p.shard_order) if isinstance(p, Shard) else p
+            for p in attr.placements
+        ],
+    )
