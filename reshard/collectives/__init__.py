@@ -1,0 +1,1 @@
+"""`jax.lax` collectives made safe, with what each one costs."""

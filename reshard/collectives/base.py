@@ -1,0 +1,67 @@
+"""`Collective`: one act of communication as a value, and several tensors sharing one."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+import math
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+import attrs
+import jax.numpy as jnp
+from jax import Array
+
+from reshard.collectives.group import Group
+
+
+class Load(NamedTuple):
+    """What a collective asks of its busiest device, in bytes."""
+
+    rounds: int
+    received: int
+    copied: int = 0
+    scratch: int = 0
+    """Beyond the payload and the result."""
+
+
+@attrs.frozen
+class Collective(abc.ABC):
+    """Equal collectives on one dtype can share a call, whatever the shapes of their payloads."""
+
+    group: Group
+
+    takes_rows: ClassVar[bool] = False
+    """Whether the payload has a leading dim with a row for each member."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def run(self, x: Array, part: int) -> Array:
+        """Run on one part of a payload, flattened but for its rows. Most payloads have one."""
+
+
+@attrs.frozen
+class GroupCollective(Collective):
+    """A collective in which every member has a part, so that its cost follows from a size."""
+
+    @abc.abstractmethod
+    def load(self, elements: int, itemsize: int) -> Load:
+        """Return the cost for this many elements in a row."""
+
+
+def run_together(collective: Collective, payloads: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    """Run one collective for the payloads of several tensors, and return each one's result."""
+    rows = int(collective.takes_rows)
+    results: list[list[Array]] = [[] for _ in payloads]
+    for part, arrays in enumerate(zip(*payloads, strict=True)):
+        shapes = [x.shape[rows:] for x in arrays]
+        flat = [x.reshape(*x.shape[:rows], -1) for x in arrays]
+        joint = collective.run(jnp.concatenate(flat, axis=-1), part)
+        borders = list(itertools.accumulate(map(math.prod, shapes)))[:-1]
+        pieces = jnp.split(joint, borders, axis=-1) if borders else [joint]
+        for result, piece, shape in zip(results, pieces, shapes, strict=True):
+            result.append(piece.reshape(piece.shape[:-1] + shape))
+    return results

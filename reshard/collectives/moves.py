@@ -1,0 +1,54 @@
+"""Collectives that only move data."""
+
+from __future__ import annotations
+
+import attrs
+from jax import Array, lax
+
+from reshard.collectives.base import Collective, GroupCollective, Load
+
+
+@attrs.frozen
+class AllGather(GroupCollective):
+    """Every member's payload, stacked in rank order."""
+
+    @property
+    def name(self) -> str:
+        return "all_gather"
+
+    def run(self, x: Array, part: int) -> Array:
+        return lax.all_gather(x, self.group.names, tiled=True).reshape(self.group.size, -1)
+
+    def load(self, elements: int, itemsize: int) -> Load:
+        return Load(1, (self.group.size - 1) * elements * itemsize, elements * itemsize)
+
+
+@attrs.frozen
+class AllToAll(GroupCollective):
+    """Row j of member i becomes row i of member j."""
+
+    takes_rows = True
+
+    @property
+    def name(self) -> str:
+        return "all_to_all"
+
+    def run(self, x: Array, part: int) -> Array:
+        return lax.all_to_all(x, self.group.names, 0, 0, tiled=True)
+
+    def load(self, elements: int, itemsize: int) -> Load:
+        return Load(1, (self.group.size - 1) * elements * itemsize, elements * itemsize)
+
+
+@attrs.frozen
+class Permutes(Collective):
+    """One `ppermute` for each part of the payload, along that round's pairs of ranks."""
+
+    rounds: tuple[tuple[tuple[int, int], ...], ...]
+
+    @property
+    def name(self) -> str:
+        return "ppermute"
+
+    def run(self, x: Array, part: int) -> Array:
+        return self.group.permute(x, self.rounds[part])

@@ -1,0 +1,118 @@
+"""Where process ids meet JAX's devices."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from reshard import compat
+from reshard.layout.checks import integer
+from reshard.layout.cuts import Ints
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.options import Topology
+
+MAX_SIMULATED_DEVICES = 256
+
+
+def simulate_devices(count: int) -> None:
+    """Make JAX use `count` CPU devices. Call it before anything touches a device.
+
+    Later calls do nothing as long as JAX already has that many devices.
+    """
+    count = integer(count, "The number of devices", 1)
+    if count > MAX_SIMULATED_DEVICES:
+        raise ValueError(
+            f"{count} simulated devices are past the limit of {MAX_SIMULATED_DEVICES}, where "
+            "collectives start to stall. Simulate fewer; planning needs no devices."
+        )
+    try:
+        # JAX accepts an unchanged value even after its backend has started, so change it first.
+        jax.config.update("jax_num_cpu_devices", count + 1)
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:
+        if jax.device_count() < count:
+            raise RuntimeError(
+                f"JAX has already started with {jax.device_count()} devices, so it cannot have "
+                f"{count}. Call simulate_devices({count}) first, in a new process or kernel."
+            ) from None
+    else:
+        jax.config.update("jax_platforms", "cpu")
+
+
+@functools.lru_cache(maxsize=256)
+def jax_mesh(mesh: ProcessMesh) -> Mesh:
+    devices, needed = jax.devices(), max(mesh.process_ids) + 1
+    if needed > len(devices):
+        raise ValueError(
+            f"The mesh names process {needed - 1}, but JAX has {len(devices)} devices. Call "
+            f"reshard.simulate_devices({needed}) before JAX starts, or use a smaller mesh."
+        )
+    return Mesh(np.array(devices, object)[mesh.mesh], mesh.dim_names)
+
+
+def partition_spec(spec: TensorSpec) -> PartitionSpec:
+    """Return how the storage of a tensor is split over its mesh's axes."""
+    names = spec.process_mesh.dim_names
+    dims = [(axis,) for axis in spec._partial_axes] + list(spec._dim_axes)
+    return PartitionSpec(*(tuple(names[axis] for axis in axes) or None for axes in dims))
+
+
+@functools.lru_cache(maxsize=4096)
+def storage_sharding(spec: TensorSpec) -> NamedSharding:
+    return NamedSharding(jax_mesh(spec.process_mesh), partition_spec(spec))
+
+
+@functools.lru_cache(maxsize=256)
+def local_devices(mesh: ProcessMesh) -> dict[int, Any]:
+    """Return the devices of a mesh that this Python process can reach, by process id."""
+    pairs = zip(mesh.process_ids, jax_mesh(mesh).devices.flat, strict=True)
+    return {i: device for i, device in pairs if device.process_index == jax.process_index()}
+
+
+@functools.cache
+def one_device_per_host() -> ProcessMesh:
+    hosts = [device.process_index for device in jax.devices()]
+    return ProcessMesh(np.unique(hosts, return_index=True)[1], ["hosts"])
+
+
+def hosts_of(mesh: ProcessMesh, topology: Topology) -> Ints:
+    """Return a host number, counted from 0, for each flat mesh position."""
+    return _hosts_of(mesh, topology.devices_per_host, jax.distributed.is_initialized())
+
+
+@functools.lru_cache(maxsize=256)
+def _hosts_of(mesh: ProcessMesh, devices_per_host: int | None, distributed: bool) -> Ints:
+    if devices_per_host:
+        hosts = mesh.mesh.ravel() // devices_per_host
+    elif distributed and max(mesh.process_ids) < jax.device_count():
+        hosts = np.array([device.process_index for device in jax_mesh(mesh).devices.flat])
+    else:
+        return np.zeros(mesh.size, np.int64)
+    return np.unique(hosts, return_inverse=True)[1]
+
+
+_LAUNCH = threading.RLock()
+
+
+def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., Any]:
+    """Return `program`, made safe to call in a loop and from threads although it communicates."""
+    wait = compat.CPU_COLLECTIVES_MUST_BLOCK and jax_mesh(mesh).devices.flat[0].platform == "cpu"
+
+    def launch(*arguments: Any) -> Any:
+        # Devices must see programs in one order, or their collectives wait for each other.
+        with _LAUNCH:
+            results = program(*arguments)
+        if wait:
+            for result in jax.tree.leaves(results)[:1]:
+                if not isinstance(result, jax.core.Tracer):
+                    result.block_until_ready()
+        return results
+
+    return launch

@@ -1,0 +1,30 @@
+"""The registry: every move that the planner can make, one transition a file."""
+
+from reshard.functions.base import ReshardFunction
+from reshard.functions.cost import Cost
+from reshard.functions.exchange import ExchangeReshardFunction
+from reshard.functions.p_to_p import PToPReshardFunction
+from reshard.functions.p_to_r import PToRReshardFunction
+from reshard.functions.p_to_s import PToSReshardFunction
+from reshard.functions.r_to_p import RToPReshardFunction
+from reshard.functions.r_to_s import RToSReshardFunction
+from reshard.functions.registry import choose_reshard_function, register_reshard_function
+from reshard.functions.s_to_p import SToPReshardFunction
+from reshard.functions.s_to_r import SToRReshardFunction
+from reshard.functions.s_to_s import SToSReshardFunction
+
+__all__ = [
+    "Cost",
+    "ExchangeReshardFunction",
+    "PToPReshardFunction",
+    "PToRReshardFunction",
+    "PToSReshardFunction",
+    "RToPReshardFunction",
+    "RToSReshardFunction",
+    "ReshardFunction",
+    "SToPReshardFunction",
+    "SToRReshardFunction",
+    "SToSReshardFunction",
+    "choose_reshard_function",
+    "register_reshard_function",
+]

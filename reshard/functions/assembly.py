@@ -1,0 +1,146 @@
+"""Per-device code that cuts an exchange's messages from a block, and builds the new block."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from reshard.collectives.group import whole_mesh
+from reshard.functions.blocks import by_rank, resized
+from reshard.functions.routing import Batch, Routing
+from reshard.layout.cuts import Cut, cells, meetings
+from reshard.layout.spec import TensorSpec
+
+
+class _Run(NamedTuple):
+    """A stretch of one dim that a message carries."""
+
+    source: int
+    target: int
+    length: int
+
+
+class _Part(NamedTuple):
+    """A box of the new block, and where in which array (0 is the old block) it comes from."""
+
+    target: tuple[int, ...]
+    array: int
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=256)
+def _runs_by_meeting(source: Cut, target: Cut) -> list[list[_Run]]:
+    found, met = cells(source, target), meetings(source, target)
+    runs: list[list[_Run]] = [[] for _ in met.length]
+    rows = np.column_stack([met.of_cell, found.source_offset, found.target_offset, found.length])
+    for meeting, *run in rows.tolist():
+        runs[meeting].append(_Run(*run))
+    return runs
+
+
+class Assembly:
+    """Both ends of every message of one exchange."""
+
+    def __init__(self, source: TensorSpec, target: TensorSpec, routing: Routing) -> None:
+        self.source, self.target, self.routing = source, target, routing
+        self.group = whole_mesh(routing.mesh)
+        tables = list(map(_runs_by_meeting, source._cuts, target._cuts))
+        self.runs = [
+            [table[meeting] for table, meeting in zip(tables, row, strict=True)]
+            for row in routing.messages.meeting.tolist()
+        ]
+
+    def outgoing(self, block: Array, batch: Batch) -> Array:
+        """Return what this device sends in a round."""
+        senders = self.routing.messages.sender[batch.members].tolist()
+        if self._is_boxes(batch):
+            starts = np.array([self._window(m, batch) for m in batch.members.tolist()], np.int64)
+            if (starts == starts[0]).all():
+                return lax.slice(block, starts[0].tolist(), (starts[0] + batch.shape).tolist())
+            table = np.zeros((self.group.size, block.ndim), np.int64)
+            table[senders] = starts
+            mine = self.group.look_up(table)
+            varies = (starts != starts[0]).any(axis=0)
+            start = [mine[d] if varies[d] else np.int32(starts[0, d]) for d in range(block.ndim)]
+            return lax.dynamic_slice(block, start, batch.shape, allow_negative_indices=False)
+
+        def build(dims: tuple[tuple[tuple[int, int], ...], ...], x: Array) -> Array:
+            for dim, spans in enumerate(dims):
+                x = jnp.concatenate([lax.slice_in_dim(x, *span, axis=dim) for span in spans], dim)
+            return resized(x, batch.shape)
+
+        spans = {
+            sender: tuple(
+                tuple((run.source, run.source + run.length) for run in runs)
+                for runs in self.runs[message]
+            )
+            for sender, message in zip(senders, batch.members.tolist(), strict=True)
+        }
+        variants = [spans.get(rank, spans[senders[0]]) for rank in range(self.group.size)]
+        return by_rank(self.group, variants, build, block)
+
+    def assembled(self, block: Array, received: Sequence[Array]) -> Array:
+        """Return this device's new block, put together in one pass."""
+        messages = self.routing.messages
+        parts: list[list[_Part]] = [[] for _ in range(self.group.size)]
+        for message in np.flatnonzero(messages.sender == messages.receiver).tolist():
+            reads = [[run.source for run in runs] for runs in self.runs[message]]
+            parts[messages.receiver[message]] += self._parts(message, 0, reads)
+        for array, batch in enumerate(self.routing.rounds, start=1):
+            boxes = self._is_boxes(batch)
+            for message in batch.members.tolist():
+                dims = self.runs[message]
+                if boxes:
+                    window = self._window(message, batch)
+                    reads = [[runs[0].source - at] for runs, at in zip(dims, window, strict=True)]
+                else:
+                    reads = [[0, *itertools.accumulate(r.length for r in runs)] for runs in dims]
+                parts[messages.receiver[message]] += self._parts(message, array, reads)
+
+        variants = [tuple(sorted(found)) for found in parts]
+        # A device outside the target mesh may build anything, so it takes a branch that exists.
+        members = set(self.target.process_mesh.process_ids)
+        wanted = [process in members for process in self.routing.mesh.process_ids]
+        spare = variants[wanted.index(True)]
+        variants = [v if needed else spare for v, needed in zip(variants, wanted, strict=True)]
+        return by_rank(self.group, variants, self._build, block, *received)
+
+    def _is_boxes(self, batch: Batch) -> bool:
+        return all(len(runs) == 1 for m in batch.members.tolist() for runs in self.runs[m])
+
+    def _window(self, message: int, batch: Batch) -> list[int]:
+        """Return where a slice of the round's shape starts that holds the message's box."""
+        sides = zip(self.runs[message], self.source.block_shape, batch.shape, strict=True)
+        return [min(runs[0].source, whole - length) for runs, whole, length in sides]
+
+    def _parts(self, message: int, array: int, reads: list[list[int]]) -> list[_Part]:
+        dims = map(zip, self.runs[message], reads)
+        return [
+            _Part(
+                tuple(run.target for run, _ in box),
+                array,
+                tuple(read for _, read in box),
+                tuple(run.length for run, _ in box),
+            )
+            for box in itertools.product(*dims)
+        ]
+
+    def _build(self, parts: tuple[_Part, ...], *arrays: Array) -> Array:
+        def stitched(parts: list[_Part], dim: int) -> Array:
+            if dim == self.target.ndim:
+                (part,) = parts
+                stop = [at + n for at, n in zip(part.start, part.shape, strict=True)]
+                return lax.slice(arrays[part.array], part.start, stop)
+            rows = itertools.groupby(parts, lambda part: part.target[dim])
+            return lax.concatenate([stitched(list(row), dim + 1) for _, row in rows], dim)
+
+        if not parts:
+            return jnp.zeros(self.target.block_shape, arrays[0].dtype)
+        return resized(stitched(list(parts), 0), self.target.block_shape)

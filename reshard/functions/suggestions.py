@@ -1,0 +1,65 @@
+"""Which further cuts are worth trying on the way to a goal."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from reshard.layout import dtypes
+from reshard.layout.changes import with_cuts
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.placements import Partial, ReduceType, Shard
+from reshard.layout.spec import TensorSpec
+
+_MOST_DIMS = 3
+
+
+def pending_axes(spec: TensorSpec, goal: TensorDistAttr) -> tuple[int, ...]:
+    """Return the Partial axes that have to be reduced before the goal."""
+    if goal.process_mesh != spec.process_mesh:
+        return spec._partial_axes
+    kept = Partial(spec._reduce_type) if spec._reduce_type else None
+    pending = tuple(axis for axis in spec._partial_axes if goal.placements[axis] != kept)
+    return spec._partial_axes if pending and is_integer_average(spec) else pending
+
+
+def is_integer_average(spec: TensorSpec) -> bool:
+    """Whether the value truncates once, so that its axes can only be reduced all together."""
+    return spec._reduce_type is ReduceType.AVG and not dtypes.is_inexact(spec.dtype)
+
+
+def goal_cuts(spec: TensorSpec, goal: TensorSpec, axes: Sequence[int]) -> list[tuple[int, Shard]]:
+    """Return the goal's next cuts after those of `spec`, for as long as `axes` make them."""
+    cuts: list[tuple[int, Shard]] = []
+    if goal.process_mesh == spec.process_mesh:
+        for have, want in zip(spec._chains, goal._chains, strict=True):
+            if want[: len(have)] == have:
+                cuts += itertools.takewhile(lambda cut: cut[0] in axes, want[len(have) :])
+    return cuts
+
+
+def finer_layouts(
+    spec: TensorSpec, other: TensorSpec, axes: Sequence[int]
+) -> Iterator[TensorDistAttr]:
+    """Yield layouts in which all of `axes` cut `spec` further: as in `other`, or on one dim."""
+    if not axes:
+        return
+    wanted = goal_cuts(spec, other, axes)
+    rest = [axis for axis in axes if axis not in dict(wanted)]
+    if wanted and not rest:
+        yield with_cuts(spec.dist_attr, wanted)
+    for dim in useful_dims(spec, other):
+        shard = plain_shard(dim)
+        if wanted and rest:
+            yield with_cuts(spec.dist_attr, [*wanted, *((axis, shard) for axis in rest)])
+        yield with_cuts(spec.dist_attr, [(axis, shard) for axis in axes])
+
+
+def useful_dims(spec: TensorSpec, other: TensorSpec) -> list[int]:
+    """Return the few dims worth cutting: those that `other` cuts, and then the longest."""
+    dims = sorted(range(spec.ndim), key=lambda d: (not other._chains[d], -spec.block_shape[d]))
+    return sorted(dims[:_MOST_DIMS])
+
+
+plain_shard = functools.lru_cache(maxsize=64)(Shard)
