@@ -1,0 +1,106 @@
+"""One move run on made-up data, checked on every device and timed."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+
+import jax
+import numpy as np
+
+from reshard.devices import simulate_devices
+from reshard.drawing.units import format_bytes
+from reshard.layout import dtypes
+from reshard.layout.placements import ReduceType
+from reshard.layout.spec import TensorSpec
+from reshard.options import Options, expected_platform
+from reshard.planner.planning import plan_move
+from reshard.storage.host import HostArray
+from reshard.tensor import DistTensor
+
+_REDUCE = {
+    ReduceType.SUM: np.sum,
+    ReduceType.AVG: np.mean,
+    ReduceType.MAX: np.max,
+    ReduceType.MIN: np.min,
+    ReduceType.PROD: np.prod,
+    ReduceType.ANY: np.any,
+    ReduceType.ALL: np.all,
+}
+
+
+def run_and_verify(source: TensorSpec, target: TensorSpec, options: Options) -> tuple[float, float]:
+    """Return the seconds of the first call and of a later one. A wrong block raises."""
+    count = max(*source.process_mesh.process_ids, *target.process_mesh.process_ids) + 1
+    _check_memory(source, count * plan_move(source, target, options).peak_bytes)
+    if expected_platform() == "cpu" or count > jax.device_count():
+        simulate_devices(count)
+    with jax.enable_x64(jax.dtypes.canonicalize_dtype(source.dtype) != source.dtype):
+        terms = _terms(source)
+        numbers = zip(source.process_mesh.process_ids, source._term_numbers, strict=True)
+        blocks = {process: _block(terms[term], source, process) for process, term in numbers}
+        tensor = DistTensor.from_local(blocks, source.dist_attr, source.shape)
+        times = []
+        for _ in range(4):
+            start = time.perf_counter()
+            moved = tensor.reshard(target.dist_attr, options=options).block_until_ready()
+            times.append(time.perf_counter() - start)
+        _verify(
+            moved, _reduced(terms, source), exact=not (source._partial_axes or target._partial_axes)
+        )
+    return times[0], min(times[1:])
+
+
+def _check_memory(spec: TensorSpec, on_devices: int) -> None:
+    on_host = math.prod(spec.shape) * spec.dtype.itemsize * (spec._count(spec._partial_axes) + 1)
+    needed = on_host + on_devices * (expected_platform() == "cpu")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise ValueError(
+            f"Running this move takes {format_bytes(needed)} of memory, and this host has "
+            f"{format_bytes(memory)}. Use a smaller shape or mesh, or 'reshard plan'."
+        )
+
+
+def _terms(spec: TensorSpec) -> list[HostArray]:
+    """Return terms that differ, and are small enough to reduce exactly in any order."""
+    rng, count = np.random.default_rng(0), spec._count(spec._partial_axes)
+    low, high = (
+        (0, 2)
+        if count > 1 or spec.dtype == np.bool_
+        else (0, 2 ** min(dtypes.bits(spec.dtype) - 2, 7))
+    )
+    return [
+        np.asarray(rng.integers(low, high, spec.shape, np.uint8)).astype(spec.dtype)
+        for _ in range(count)
+    ]
+
+
+def _block(whole: HostArray, spec: TensorSpec, process: int) -> HostArray:
+    for dim, piece in enumerate(spec.ranges(process)):
+        whole = whole.take([index for run in piece for index in run], dim)
+    return whole
+
+
+def _reduced(terms: list[HostArray], spec: TensorSpec) -> HostArray:
+    if spec._reduce_type is None:
+        return terms[0]
+    wide = np.stack(terms).astype(np.complex64 if spec.dtype.kind == "c" else np.float32)
+    return np.asarray(_REDUCE[spec._reduce_type](wide, axis=0)).astype(spec.dtype)  # type: ignore[operator]
+
+
+def _verify(moved: DistTensor, whole: HostArray, exact: bool) -> None:
+    spec, groups = moved._spec, dict[tuple[int, ...], list[int]]()
+    for coordinates, process in np.ndenumerate(spec.process_mesh.mesh):
+        place = tuple(c for axis, c in enumerate(coordinates) if axis not in spec._partial_axes)
+        groups.setdefault(place, []).append(int(process))
+    tolerance = 0 if exact else 2.0 ** -(dtypes.bits(spec.dtype) // 3)
+    for processes in groups.values():
+        got = _reduced([np.asarray(moved.local(process)) for process in processes], spec)
+        want = _block(whole, spec, processes[0])
+        if got.shape != want.shape or not (
+            got.tobytes() == want.tobytes()
+            or np.allclose(got.astype(complex), want.astype(complex), tolerance, tolerance)
+        ):
+            raise RuntimeError(f"The block of process {processes[0]} is wrong after the move.")

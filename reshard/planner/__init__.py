@@ -1,0 +1,1 @@
+"""Search over the registry, the plans that it finds, and the programs that run them."""

@@ -1,0 +1,29 @@
+"""A progress bar on a terminal or in a notebook, and silence everywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+DELAY_SECONDS = 1.0
+
+
+class Bar(NamedTuple):
+    update: Callable[[float], object]
+    """Adds that many bytes to the work done."""
+    is_shown: bool
+
+
+@contextlib.contextmanager
+def progress_bar(total_bytes: int, label: str, wanted: bool = True) -> Iterator[Bar]:
+    """Yield a bar that appears only if the work takes more than a moment."""
+    if not wanted or not ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):
+        yield Bar(lambda _: None, is_shown=False)
+        return
+    from tqdm import tqdm
+
+    units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+    with tqdm(total=total_bytes, desc=label, delay=DELAY_SECONDS, leave=False, **units) as bar:
+        yield Bar(lambda size: bar.update(int(size)), is_shown=True)

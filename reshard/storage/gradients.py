@@ -1,0 +1,145 @@
+"""Cotangents of storage, which read as the gradient of the tensor's value.
+
+JAX adds cotangents leaf by leaf, so a Partial one is stored in a form that adds: for sum, as
+terms that add up to the gradient; for avg, max and min, as the gradient in every term.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from reshard.collectives.reductions import AVG, MAX, PROD, SUM, divided
+from reshard.devices import storage_sharding
+from reshard.layout.changes import with_placement
+from reshard.layout.dtypes import is_inexact
+from reshard.layout.spec import TensorSpec, relaid
+from reshard.options import Options
+from reshard.planner.running import run_waves
+from reshard.planner.tree_plan import plan_moves
+from reshard.planner.waves import Wave
+from reshard.storage.native import restored
+
+Moves: TypeAlias = tuple[tuple[TensorSpec, TensorSpec], ...]
+
+
+def moved_under_trace(storages: Sequence[Array], moves: Moves, options: Options) -> list[Array]:
+    """Return the moved storages, with the planned moves back as their backward pass."""
+    # A prod raises when a gradient reaches it, so it must not share a rule with the others.
+    groups: dict[object, list[int]] = {}
+    for number, (source, target) in enumerate(moves):
+        through_prod = PROD in (source._reduce_type, target._reduce_type)
+        groups.setdefault((is_inexact(source.dtype), through_prod), []).append(number)
+    results = list(storages)
+    for numbers in groups.values():
+        some = tuple(moves[number] for number in numbers)
+        waves = plan_moves(list(map(str, numbers)), some, options)._waves
+        moved = run_under_trace(waves, some, options, [storages[number] for number in numbers])
+        for number, result in zip(numbers, moved, strict=True):
+            results[number] = lax.with_sharding_constraint(
+                result, storage_sharding(moves[number][1])
+            )
+    return results
+
+
+def run_under_trace(
+    waves: Sequence[tuple[Sequence[int], Wave]],
+    moves: Moves,
+    options: Options,
+    storages: list[Array],
+) -> list[Array]:
+    def run(storages: list[Array]) -> list[Array]:
+        return run_waves(waves, _restored(storages, [source for source, _ in moves]), options)
+
+    def backward(_: None, cotangents: list[Array]) -> tuple[list[Array]]:
+        for move in moves:
+            for spec in move:
+                check_differentiable(spec)
+        back = tuple((target, cotangent_spec(source)) for source, target in moves)
+        results = moved_under_trace(_restored(cotangents, [t for t, _ in back]), back, options)
+        return ([_in_every_term(x, source) for x, (source, _) in zip(results, moves, strict=True)],)
+
+    if not is_inexact(moves[0][0].dtype):
+        return run(storages)
+    move = jax.custom_vjp(run)
+    move.defvjp(lambda storages: (move(storages), None), backward)
+    return move(storages)
+
+
+def _restored(leaves: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
+    return [restored(leaf, spec) for leaf, spec in zip(leaves, specs, strict=True)]
+
+
+def cotangent_spec(spec: TensorSpec) -> TensorSpec:
+    """Return the layout whose blocks are those of a cotangent of `spec`."""
+    if spec._reduce_type in (None, SUM):
+        return spec
+    return relaid(spec, with_placement(spec.dist_attr, spec._partial_axes))
+
+
+def check_differentiable(spec: TensorSpec) -> None:
+    if spec._reduce_type is PROD:
+        raise ValueError(
+            f"Gradients cannot pass through the layout {spec.dist_attr}: the cotangents of a "
+            "prod do not add. Keep it out of the differentiated function, or use stop_gradient."
+        )
+
+
+def _in_every_term(x: Array, spec: TensorSpec) -> Array:
+    if x.shape == spec._storage_shape:
+        return x
+    return lax.with_sharding_constraint(
+        jnp.broadcast_to(x, spec._storage_shape), storage_sharding(spec)
+    )
+
+
+def as_value_of_terms(terms: Array, spec: TensorSpec) -> Array:
+    """Mark raw terms as a tensor's storage. Backward, each gets its share of the gradient."""
+    return _value_of_terms(terms, spec) if spec._partial_axes else terms
+
+
+def as_terms_of_value(storage: Array, spec: TensorSpec) -> Array:
+    """Mark storage as raw terms. Backward, they count as if R to P had made them of the value."""
+    return _terms_of_value(storage, spec) if spec._partial_axes else storage
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _value_of_terms(terms: Array, spec: TensorSpec) -> Array:
+    return terms
+
+
+def _shares(spec: TensorSpec, terms: Array, cotangent: Array) -> tuple[Array]:
+    check_differentiable(spec)
+    axes = tuple(range(len(spec._partial_axes)))
+    if spec._reduce_type is SUM:
+        return (_in_every_term(cotangent.sum(axes), spec),)
+    if spec._reduce_type is AVG:
+        return (divided(cotangent, spec._count(spec._partial_axes)),)
+    extreme = terms.max(axes) if spec._reduce_type is MAX else terms.min(axes)
+    wins = terms == extreme
+    return (jnp.where(wins, cotangent / jnp.maximum(wins.sum(axes), 1).astype(terms.dtype), 0),)
+
+
+_value_of_terms.defvjp(lambda terms, spec: (_value_of_terms(terms, spec), terms), _shares)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _terms_of_value(storage: Array, spec: TensorSpec) -> Array:
+    return storage
+
+
+def _gradient(spec: TensorSpec, _: None, cotangents: Array) -> tuple[Array]:
+    check_differentiable(spec)
+    axes = tuple(range(len(spec._partial_axes)))
+    if spec._reduce_type is SUM:
+        first = sum(lax.broadcasted_iota(jnp.int32, cotangents.shape, axis) for axis in axes) == 0
+        return (jnp.where(first, cotangents, 0),)
+    return (_in_every_term(cotangents.sum(axes), spec),)
+
+
+_terms_of_value.defvjp(lambda storage, spec: (_terms_of_value(storage, spec), None), _gradient)

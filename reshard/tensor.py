@@ -1,0 +1,265 @@
+"""`DistTensor`: a tensor whose blocks lie on the devices of a mesh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from reshard.devices import one_device_per_host
+from reshard.functions import registry
+from reshard.functions.base import ReshardFunction
+from reshard.layout.changes import with_placement
+from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
+from reshard.layout.dtypes import DType
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.placements import Placement
+from reshard.layout.spec import TensorSpec, relaid
+from reshard.options import Options, options_or_default
+from reshard.planner.planning import context, plan_move, plan_step
+from reshard.planner.program import is_one_program, program_for
+from reshard.planner.running import run_waves
+from reshard.planner.waves import Wave
+from reshard.storage import gradients, host, native
+from reshard.storage.blocks import block_of, storage_from_blocks
+
+
+@jax.tree_util.register_pytree_node_class
+class DistTensor:
+    """A tensor laid out by a `TensorDistAttr`. It is a pytree with one array as its leaf.
+
+    Args:
+        value: The whole tensor: a NumPy or JAX array, or nested lists. It is copied, and 64-bit
+            data is narrowed unless `jax_enable_x64` is on.
+        dist_attr: Its layout. Each device receives only its own block.
+    """
+
+    __slots__ = ("__weakref__", "_checked", "_dist_attr", "_leaf", "_shape")
+    _leaf: Any
+    _shape: tuple[int, ...]
+    _dist_attr: TensorDistAttr
+    _checked: TensorSpec | None
+    """The spec, once the leaf is known to fit it."""
+
+    def __init__(self, value: Any, dist_attr: TensorDistAttr) -> None:
+        self._hold(*_placed(value, dist_attr))
+
+    @classmethod
+    def from_local(
+        cls,
+        blocks: Mapping[int, Any],
+        dist_attr: TensorDistAttr,
+        shape: Sequence[int] | None = None,
+    ) -> DistTensor:
+        """Build a tensor from each process id's block, without padding.
+
+        With several hosts, give `shape` and the blocks of this host's own devices.
+        """
+        return wrap(*storage_from_blocks(blocks, dist_attr, shape))
+
+    @classmethod
+    def from_jax(cls, array: Array) -> DistTensor:
+        """Return a sharded JAX array as a tensor on the same devices, without a copy."""
+        if not isinstance(array, Array) or native.is_traced(array):
+            raise TypeError(
+                f"from_jax reads the devices of a concrete jax.Array, got {type(array).__name__}. "
+                "Use DistTensor(value, dist_attr), which also works under jax.jit."
+            )
+        layout = native.layout_of(array)
+        if layout is None:
+            raise ValueError(f"No layout matches {array.sharding}. Use a plain NamedSharding.")
+        spec = TensorSpec(array.shape, array.dtype, layout)
+        return wrap(native.restored(array, spec), spec)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._leaf.dtype
+
+    @property
+    def dist_attr(self) -> TensorDistAttr:
+        return self._dist_attr
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return self._dist_attr.placements
+
+    @property
+    def process_mesh(self) -> ProcessMesh:
+        return self._dist_attr.process_mesh
+
+    def reshard(
+        self,
+        target: TensorDistAttr | Placements,
+        *,
+        options: Options | None = None,
+        donate: bool = False,
+    ) -> DistTensor:
+        """Return the same value in another layout, or this very tensor if it is already there.
+
+        Args:
+            target: A layout on any mesh, or placements on this tensor's mesh.
+            options: How the move is planned.
+            donate: Free this tensor's memory, after which it cannot be used.
+        """
+        storage, source = self._storage()
+        layout, options = as_dist_attr(target, source.process_mesh), options_or_default(options)
+        spec, wave, program = _prepared(source, layout, options, context())
+        if native.is_traced(storage):
+            return wrap(gradients.moved_under_trace([storage], ((source, spec),), options)[0], spec)
+        if wave is None:
+            return self
+        if program and not donate:
+            return wrap(program(storage)[0], spec)
+        return wrap(run_waves([([0], wave)], [storage], options, donate)[0], spec)
+
+    def local(self, process: int) -> Array:
+        """Return a process's block, on its device and without padding."""
+        return block_of(*self._storage(), process)
+
+    def numpy(self) -> host.HostArray:
+        """Return the whole value, with Partial reduced. With several hosts, all must call it."""
+        storage, spec = self._storage()
+        if native.is_traced(storage):
+            raise TypeError("A traced DistTensor has no value yet. Use to_jax() under jit or grad.")
+        if jax.process_count() > 1:
+            layout = replicated(one_device_per_host())
+        else:
+            layout = with_placement(spec.dist_attr, spec._partial_axes)
+        with jax.ensure_compile_time_eval():
+            return host.value_of(*self.reshard(layout)._storage())
+
+    def to_jax(self) -> Array:
+        """Return the tensor as a sharded JAX array, without a copy."""
+        storage, spec = self._storage()
+        if not spec._is_plain:
+            raise ValueError(
+                f"JAX cannot express the layout {spec.dist_attr} of shape {spec.shape}: it has no "
+                "Partial, uneven or fused shards. Reshard to an even layout first, such as "
+                f"tensor.reshard('{replicated(spec.process_mesh)}'), or use numpy()."
+            )
+        return storage
+
+    def block_until_ready(self) -> DistTensor:
+        self._storage()[0].block_until_ready()
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> host.HostArray:
+        if copy is False:
+            raise ValueError("A DistTensor's blocks lie on devices; a NumPy array needs a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        dtype = getattr(self._leaf, "dtype", type(self._leaf).__name__)
+        return f"DistTensor(shape={self._shape}, dtype={dtype}, dist_attr={self._dist_attr!r})"
+
+    def tree_flatten(self) -> tuple[tuple[Any], tuple[tuple[int, ...], TensorDistAttr]]:
+        return (self._leaf,), (self._shape, self._dist_attr)
+
+    @classmethod
+    def tree_unflatten(
+        cls, layout: tuple[tuple[int, ...], TensorDistAttr], leaves: Sequence[Any]
+    ) -> DistTensor:
+        tensor = object.__new__(cls)
+        (tensor._leaf,), (tensor._shape, tensor._dist_attr), tensor._checked = leaves, layout, None
+        return tensor
+
+    def _hold(self, storage: Array, spec: TensorSpec) -> None:
+        self._leaf, self._checked = storage, spec
+        self._shape, self._dist_attr = spec.shape, spec.dist_attr
+
+    @property
+    def _spec(self) -> TensorSpec:
+        return self._checked or _spec(self._shape, self.dtype, self._dist_attr)
+
+    def _storage(self) -> tuple[Array, TensorSpec]:
+        """Return the leaf, checked and on its devices, with the spec that it stores."""
+        leaf, spec = self._leaf, self._checked
+        if isinstance(leaf, Array) and not native.is_traced(leaf) and leaf.is_deleted():
+            raise RuntimeError(
+                "This DistTensor was donated and freed. Use the result of that call."
+            )
+        if spec is None:
+            spec = self._spec
+            host.check_width(spec.dtype)
+            self._hold(leaf := native.restored(leaf, spec), spec)
+        return leaf, spec
+
+    def _moved_by(
+        self, function: ReshardFunction, target: TensorSpec, options: Options
+    ) -> DistTensor:
+        storage, source = self._storage()
+        waves = [([0], _step_wave(function, source, target, options, context()))]
+        if native.is_traced(storage):
+            return wrap(
+                gradients.run_under_trace(waves, ((source, target),), options, [storage])[0], target
+            )
+        return self if source == target else wrap(run_waves(waves, [storage], options)[0], target)
+
+
+def wrap(storage: Array, spec: TensorSpec) -> DistTensor:
+    """Return a tensor around storage that is known to fit `spec`."""
+    tensor = object.__new__(DistTensor)
+    tensor._hold(storage, spec)
+    return tensor
+
+
+_spec = functools.lru_cache(maxsize=4096)(TensorSpec)
+
+
+@functools.lru_cache(maxsize=256)
+def _prepared(
+    source: TensorSpec, layout: TensorDistAttr, options: Options, _: object
+) -> tuple[TensorSpec, Wave | None, Callable[[Array], Sequence[Array]] | None]:
+    """Return the target, the wave if there is work, and its program if it needs just one."""
+    target = relaid(source, layout)
+    if target == source:
+        return target, None, None
+    wave = Wave((plan_move(source, target, options),))
+    return target, wave, program_for(wave, False) if is_one_program(wave) else None
+
+
+registry.on_change(_prepared.cache_clear)
+
+
+@functools.lru_cache(maxsize=256)
+def _step_wave(
+    function: ReshardFunction, source: TensorSpec, target: TensorSpec, options: Options, _: object
+) -> Wave:
+    return Wave((plan_step(function, source, target, options),))
+
+
+def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
+    """Return storage of its own for a whole value."""
+    if not isinstance(value, Array | DistTensor):
+        try:
+            value = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            value = jnp.asarray(value)
+    if isinstance(value, Array) and not native.is_traced(value):
+        TensorSpec(value.shape, value.dtype, dist_attr)
+        if len(value.sharding.device_set) > 1 and native.layout_of(value):
+            value = DistTensor.from_jax(value)
+        elif jax.process_count() > 1:
+            value = np.asarray(value)
+    if isinstance(value, np.ndarray):
+        spec = TensorSpec(value.shape, host.narrowed_dtype(value), dist_attr)
+        return host.storage_from_reader(spec, value.__getitem__), spec
+    spec = TensorSpec(value.shape, value.dtype, dist_attr)
+    if isinstance(value, DistTensor):
+        moved = value.reshard(dist_attr)
+        return moved._leaf.copy() if moved is value else moved._leaf, spec
+    whole = relaid(spec, with_placement(spec.dist_attr, spec._partial_axes))
+    return wrap(native.storage_from_array(value, whole), whole).reshard(spec.dist_attr)._leaf, spec

@@ -1,0 +1,159 @@
+"""Whole pytrees moved with one plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
+from reshard.layout.placements import Placement
+from reshard.layout.rules import Rules, layouts_by_rules
+from reshard.layout.spec import TensorSpec, relaid
+from reshard.options import Options, options_or_default
+from reshard.planner.running import run_waves
+from reshard.planner.tree_plan import TreePlan, plan_moves
+from reshard.storage import gradients, native
+from reshard.tensor import DistTensor, wrap
+
+_ARRAYS = (DistTensor, TensorSpec, jax.Array, np.ndarray, np.generic)
+
+
+def reshard(
+    tree: Any, targets: Any, *, options: Options | None = None, donate: bool = False
+) -> Any:
+    """Return `tree` with every array as a `DistTensor` in its target layout.
+
+    Args:
+        tree: Any pytree. DistTensors are moved, NumPy and JAX arrays are placed, and whatever
+            is not an array passes through.
+        targets: One layout for all, a matching tree of layouts, or `Rules`.
+        options: How the moves are planned and combined.
+        donate: Free each DistTensor of `tree` as soon as it has moved.
+    """
+    flat, chosen = FlatTree(tree), options_or_default(options)
+    leaves, layouts = flat.arrays, flat.layouts(targets)
+    numbers = [n for n, leaf in enumerate(leaves) if isinstance(leaf, DistTensor)]
+    storages = [leaves[n]._storage()[0] for n in numbers]
+    moves = tuple(_move(flat.names[n], leaves[n]._spec, layouts[n]) for n in numbers)
+    plan = plan_moves([flat.names[n] for n in numbers], moves, chosen)
+
+    # Placing can still fail on bad input, so it comes before anything is donated.
+    results = [
+        leaf if isinstance(leaf, DistTensor) else _named(name, DistTensor, leaf, layout)
+        for name, leaf, layout in zip(flat.names, leaves, layouts, strict=True)
+    ]
+    if any(map(native.is_traced, storages)):
+        moved = gradients.moved_under_trace(storages, moves, chosen)
+    else:
+        moved = run_waves(plan._waves, storages, chosen, donate)
+    for number, storage, (_, target) in zip(numbers, moved, moves, strict=True):
+        if storage is not leaves[number]._leaf:
+            results[number] = wrap(storage, target)
+    return flat.rebuilt(results)
+
+
+def plan_tree(tree: Any, targets: Any, *, options: Options | None = None) -> TreePlan:
+    """Return the plan that `reshard` would run. With `TensorSpec` leaves it needs no devices.
+
+    Plain arrays are placed, not moved, so they count as being in their target layout.
+    """
+    flat, moves = FlatTree(tree), []
+    for name, leaf, layout in zip(flat.names, flat.arrays, flat.layouts(targets), strict=True):
+        if isinstance(leaf, DistTensor):
+            leaf = leaf._spec
+        elif not isinstance(leaf, TensorSpec):
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            leaf = _named(name, TensorSpec, leaf.shape, dtype, layout)
+        moves.append(_move(name, leaf, layout))
+    return plan_moves(flat.names, moves, options_or_default(options))
+
+
+class FlatTree:
+    """The arrays of a pytree with their dotted paths, and the way back to the tree."""
+
+    structure: Any
+
+    def __init__(self, tree: Any) -> None:
+        self.leaves, self.structure = jax.tree.flatten(tree, lambda x: isinstance(x, DistTensor))
+        self.numbers = [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, _ARRAYS)]
+        self.arrays = [self.leaves[number] for number in self.numbers]
+        paths = _paths(self.structure)
+        self.names = [paths[number] for number in self.numbers]
+
+    def rebuilt(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(self.leaves)
+        for number, array in zip(self.numbers, arrays, strict=True):
+            leaves[number] = array
+        return self.structure.unflatten(leaves)
+
+    def layouts(self, targets: Any) -> list[TensorDistAttr]:
+        """Return the layout that `targets` gives each array."""
+        if isinstance(targets, Rules):
+            return layouts_by_rules(targets, list(zip(self.names, self.arrays, strict=True)))
+        if isinstance(targets, TensorDistAttr):
+            return [targets] * len(self.arrays)
+        wanted = self._matched(targets)
+        return [
+            _named(name, _layout, wanted[number], leaf)
+            for name, number, leaf in zip(self.names, self.numbers, self.arrays, strict=True)
+        ]
+
+    def _matched(self, targets: Any) -> list[Any]:
+        """Return a target for each leaf. One target may stand for a whole subtree."""
+        try:
+            return self.structure.flatten_up_to(targets)
+        except (ValueError, TypeError):
+            pass
+        prefix: Any
+        found, prefix = jax.tree.flatten(targets, _is_target)
+        try:
+            subtrees = prefix.flatten_up_to(self.structure.unflatten([0] * len(self.leaves)))
+        except ValueError as error:
+            raise ValueError(
+                f"The targets do not match the tree: {error} "
+                "Give one layout, a tree of the same structure, or Rules."
+            ) from None
+        return [t for t, sub in zip(found, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
+
+
+@functools.lru_cache(maxsize=64)
+def _paths(structure: Any) -> list[str]:
+    """Return each leaf's dotted path. Paths that would read the same are numbered apart."""
+    skeleton = structure.unflatten([0] * structure.num_leaves)
+    paths: dict[str, None] = {}
+    for number, (path, _) in enumerate(jax.tree.leaves_with_path(skeleton)):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        paths[f"{name}#{number}" if name in paths else name] = None
+    return list(paths)
+
+
+def _is_target(x: Any) -> bool:
+    listed = isinstance(x, list | tuple) and bool(x) and all(isinstance(p, Placement) for p in x)
+    return x is None or listed or isinstance(x, DistTensor)
+
+
+def _layout(target: Any, leaf: Any) -> TensorDistAttr:
+    if isinstance(target, DistTensor | TensorSpec):
+        return target.dist_attr
+    if isinstance(target, TensorDistAttr):
+        return target
+    if target is None or not isinstance(leaf, DistTensor | TensorSpec):
+        raise TypeError(f"Its target is {target!r}. Give it a TensorDistAttr(mesh, placements).")
+    return as_dist_attr(target, leaf.process_mesh)
+
+
+def _move(name: str, source: TensorSpec, layout: TensorDistAttr) -> tuple[TensorSpec, TensorSpec]:
+    return source, _named(name, relaid, source, layout)
+
+
+def _named(name: str, function: Any, *arguments: Any) -> Any:
+    """Call `function`, and name the leaf in what it raises about bad input."""
+    try:
+        return function(*arguments)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"Leaf {name!r}: {error}") from None
