@@ -24,6 +24,13 @@ def progress_bar(total_bytes: int, label: str, wanted: bool = True) -> Iterator[
         return
     from tqdm import tqdm
 
-    units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
-    with tqdm(total=total_bytes, desc=label, delay=DELAY_SECONDS, leave=False, **units) as bar:
+    with tqdm(
+        total=total_bytes,
+        desc=label,
+        delay=DELAY_SECONDS,
+        leave=False,
+        unit="B",
+        unit_scale=True,
+        unit_divisor=1024,
+    ) as bar:
         yield Bar(lambda size: bar.update(int(size)), is_shown=True)
