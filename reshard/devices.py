@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reshard import compat
@@ -110,8 +111,9 @@ def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., An
         with _LAUNCH:
             results = program(*arguments)
         if wait:
-            for result in jax.tree.leaves(results)[:1]:
-                if not isinstance(result, jax.core.Tracer):
+            flat = type(results) is tuple and results and isinstance(results[0], jax.Array)
+            for result in (results if flat else jax.tree.leaves(results))[:1]:
+                if not isinstance(result, Tracer):
                     result.block_until_ready()
         return results
 

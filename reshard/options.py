@@ -26,7 +26,7 @@ class _Links(NamedTuple):
 
 # The CPU row is measured by benchmarks/calibrate.py; the others are nominal.
 _LINKS = {
-    "cpu": _Links(1.2e-4, 1.1e9, 4e-4, 3e8),
+    "cpu": _Links(1.9e-4, 1.6e9, 4e-4, 3e8),
     "gpu": _Links(1e-5, 2e11, 3e-5, 2.5e10),
     "tpu": _Links(5e-6, 9e10, 5e-6, 9e10),
 }
@@ -107,6 +107,11 @@ class Topology:
     def _is_shared_memory(self) -> bool:
         """Whether these are the links of CPU devices, on which sending is copying."""
         return self.bandwidth == _LINKS["cpu"].bandwidth
+
+    def _latency_of(self, crowd: int) -> float:
+        """Threads take longer to meet the more there are. `latency` is for eight of them."""
+        share = math.log2(2 * max(crowd, 2)) / 4
+        return self.latency * share if self._is_shared_memory else self.latency
 
     @property
     def _copy_bandwidth(self) -> float:

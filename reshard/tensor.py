@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from reshard.devices import one_device_per_host
-from reshard.functions import registry
 from reshard.functions.base import ReshardFunction
 from reshard.layout.changes import with_placement
-from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
+from reshard.layout.dist_attr import Placements, TensorDistAttr, replicated
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec, relaid
-from reshard.options import Options, options_or_default
-from reshard.planner.planning import context, plan_move, plan_step
-from reshard.planner.program import is_one_program, program_for
+from reshard.options import Options
+from reshard.planner.planning import context, plan_step
+from reshard.planner.prepared import prepare, recent
 from reshard.planner.running import run_waves
 from reshard.planner.waves import Wave
 from reshard.storage import gradients, host, native
@@ -114,9 +114,13 @@ class DistTensor:
             options: How the move is planned.
             donate: Free this tensor's memory, after which it cannot be used.
         """
+        known, storage = recent.get((id(self._checked), id(target), id(options))), self._leaf
+        if known and not (donate or isinstance(storage, Tracer) or storage.is_deleted()):
+            spec, _, _, program = known[0]
+            if program:
+                return wrap(program(storage)[0], spec)
         storage, source = self._storage()
-        layout, options = as_dist_attr(target, source.process_mesh), options_or_default(options)
-        spec, wave, program = _prepared(source, layout, options, context())
+        spec, options, wave, program = prepare(source, target, options)
         if native.is_traced(storage):
             return wrap(gradients.moved_under_trace([storage], ((source, spec),), options)[0], spec)
         if wave is None:
@@ -153,7 +157,7 @@ class DistTensor:
         return storage
 
     def block_until_ready(self) -> DistTensor:
-        self._storage()[0].block_until_ready()
+        (self._leaf if self._checked else self._storage()[0]).block_until_ready()
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> host.HostArray:
@@ -217,21 +221,6 @@ def wrap(storage: Array, spec: TensorSpec) -> DistTensor:
 
 
 _spec = functools.lru_cache(maxsize=4096)(TensorSpec)
-
-
-@functools.lru_cache(maxsize=256)
-def _prepared(
-    source: TensorSpec, layout: TensorDistAttr, options: Options, _: object
-) -> tuple[TensorSpec, Wave | None, Callable[[Array], Sequence[Array]] | None]:
-    """Return the target, the wave if there is work, and its program if it needs just one."""
-    target = relaid(source, layout)
-    if target == source:
-        return target, None, None
-    wave = Wave((plan_move(source, target, options),))
-    return target, wave, program_for(wave, False) if is_one_program(wave) else None
-
-
-registry.on_change(_prepared.cache_clear)
 
 
 @functools.lru_cache(maxsize=256)

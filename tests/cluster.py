@@ -34,7 +34,12 @@ def run_workers(function, processes, devices_each=1, arguments=(), seconds=200, 
         started = []
         for rank in range(processes):
             log = stack.enter_context(tempfile.TemporaryFile("w+"))
-            command = [sys.executable, "-m", "tests.cluster", json.dumps([*job, rank, devices_each])]
+            command = [
+                sys.executable,
+                "-m",
+                "tests.cluster",
+                json.dumps([*job, rank, devices_each]),
+            ]
             process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment)
             stack.enter_context(process)
             stack.callback(process.kill)

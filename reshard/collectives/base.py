@@ -33,6 +33,8 @@ class Collective(abc.ABC):
 
     takes_rows: ClassVar[bool] = False
     """Whether the payload has a leading dim with a row for each member."""
+    takes_any_shape: ClassVar[bool] = False
+    """Whether a lone payload keeps its shape. A copy that also flattens is several times slower."""
 
     @property
     @abc.abstractmethod
@@ -47,6 +49,11 @@ class Collective(abc.ABC):
 class GroupCollective(Collective):
     """A collective in which every member has a part, so that its cost follows from a size."""
 
+    @property
+    def crowd(self) -> int:
+        """How many devices wait for each other in a round. In a `ppermute`, the whole mesh does."""
+        return self.group.size
+
     @abc.abstractmethod
     def load(self, elements: int, itemsize: int) -> Load:
         """Return the cost for this many elements in a row."""
@@ -54,6 +61,8 @@ class GroupCollective(Collective):
 
 def run_together(collective: Collective, payloads: Sequence[Sequence[Array]]) -> list[list[Array]]:
     """Run one collective for the payloads of several tensors, and return each one's result."""
+    if len(payloads) == 1 and collective.takes_any_shape:
+        return [[collective.run(x, part) for part, x in enumerate(payloads[0])]]
     rows = int(collective.takes_rows)
     results: list[list[Array]] = [[] for _ in payloads]
     for part, arrays in enumerate(zip(*payloads, strict=True)):

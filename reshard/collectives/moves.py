@@ -12,12 +12,14 @@ from reshard.collectives.base import Collective, GroupCollective, Load
 class AllGather(GroupCollective):
     """Every member's payload, stacked in rank order."""
 
+    takes_any_shape = True
+
     @property
     def name(self) -> str:
         return "all_gather"
 
     def run(self, x: Array, part: int) -> Array:
-        return lax.all_gather(x, self.group.names, tiled=True).reshape(self.group.size, -1)
+        return lax.all_gather(x, self.group.names, tiled=True).reshape(self.group.size, *x.shape)
 
     def load(self, elements: int, itemsize: int) -> Load:
         return Load(1, (self.group.size - 1) * elements * itemsize, elements * itemsize)
@@ -27,7 +29,7 @@ class AllGather(GroupCollective):
 class AllToAll(GroupCollective):
     """Row j of member i becomes row i of member j."""
 
-    takes_rows = True
+    takes_rows = takes_any_shape = True
 
     @property
     def name(self) -> str:
@@ -45,6 +47,8 @@ class Permutes(Collective):
     """One `ppermute` for each part of the payload, along that round's pairs of ranks."""
 
     rounds: tuple[tuple[tuple[int, int], ...], ...]
+
+    takes_any_shape = True
 
     @property
     def name(self) -> str:

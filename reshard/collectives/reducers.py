@@ -70,6 +70,10 @@ class CirculantReduceScatter(Reducer):
     def name(self) -> str:
         return "circulant reduce-scatter"
 
+    @property
+    def crowd(self) -> int:
+        return self.group.mesh.size
+
     def run(self, x: Array, part: int) -> Array:
         terms = self.reduction.encode(x)
         total = circulant.reduce_scatter(terms, self.group, self.reduction.combine)
@@ -111,6 +115,10 @@ class ScatterGather(Reducer):
         return "circulant all-reduce" if self.is_circulant else "all_to_all and all_gather"
 
     @property
+    def crowd(self) -> int:
+        return self._scatter.crowd
+
+    @property
     def _scatter(self) -> Reducer:
         kind = CirculantReduceScatter if self.is_circulant else ReduceScatter
         return kind(self.group, self.reduction)
@@ -141,6 +149,10 @@ class PipelinedAllReduce(Reducer):
     @property
     def name(self) -> str:
         return "pipelined all-reduce"
+
+    @property
+    def crowd(self) -> int:
+        return self.group.mesh.size
 
     def run(self, x: Array, part: int) -> Array:
         terms = self.reduction.encode(_as_rows(x, self._chunks(x.size)))

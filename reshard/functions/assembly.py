@@ -88,6 +88,8 @@ class Assembly:
 
     def assembled(self, block: Array, received: Sequence[Array]) -> Array:
         """Return this device's new block, put together in one pass."""
+        if self.routing.lands_whole:
+            return received[0]
         messages = self.routing.messages
         parts: list[list[_Part]] = [[] for _ in range(self.group.size)]
         for message in np.flatnonzero(messages.sender == messages.receiver).tolist():

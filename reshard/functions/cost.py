@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import attrs
 
+from reshard.layout.changes import change_between
+from reshard.layout.mesh import union_mesh
+from reshard.layout.spec import TensorSpec
 from reshard.options import Topology
 
 _NOT_NEGATIVE = attrs.validators.ge(0)
@@ -35,13 +38,19 @@ class FullCost(Cost):
     """What it writes to its own memory, apart from what it receives."""
     total_bytes: int = 0
     """What all devices together receive."""
+    crowd: int = 2
+    """How many devices wait for each other in a round, where they are threads."""
+
+    def waiting(self, topology: Topology) -> float:
+        """Return the seconds that do not depend on the size."""
+        latency = topology.host_latency if self.host_bytes else topology._latency_of(self.crowd)
+        return self.rounds * latency
 
     def seconds(self, topology: Topology) -> float:
-        latency = topology.host_latency if self.host_bytes else topology.latency
         slow_sending = max(self.sent_bytes - self.received_bytes, 0) / topology.bandwidth
         copying = self.copied_bytes / topology._copy_bandwidth
         return (
-            self.rounds * latency
+            self.waiting(topology)
             + self.link_bytes(topology) / topology.bandwidth
             + (slow_sending + copying)
         )
@@ -63,10 +72,16 @@ class FullCost(Cost):
 Score = tuple[float, float, float, float]
 
 
-def in_full(cost: Cost, devices: int) -> FullCost:
+def in_full(cost: Cost, source: TensorSpec, target: TensorSpec) -> FullCost:
     """Return `cost` with its finer figures, taking every device to be as busy as the busiest."""
     if isinstance(cost, FullCost):
         return cost
     if not isinstance(cost, Cost):
         raise TypeError(f"A reshard function's cost must return a Cost(...), got {cost!r}.")
-    return FullCost(*attrs.astuple(cost)[:3], total_bytes=cost.received_bytes * devices)
+    crowd = devices = union_mesh(source.process_mesh, target.process_mesh).size
+    if source.process_mesh == target.process_mesh:
+        change = change_between(source, target)
+        crowd = source._count([*change.joined_axes, *change.reduced])
+    return FullCost(
+        *attrs.astuple(cost)[:3], total_bytes=cost.received_bytes * devices, crowd=crowd
+    )

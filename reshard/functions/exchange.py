@@ -80,8 +80,7 @@ class ExchangeReshardFunction(StagedFunction):
         ]
         incoming = sum(size for size, _ in sizes)
         sliced = sum(size for size, batch in sizes if batch.shape != source.block_shape)
-        whole = len(routing.remote) == len(routing.messages.sender) == target.process_mesh.size
-        if whole and [(b.shape, b.rounds) for b in routing.batches] == [(target.block_shape, 1)]:
+        if routing.lands_whole:
             return Work(sliced, sliced)
         # Parts that meet along several dims are joined one dim at a time.
         joins = sum(map(_is_stitched, source._cuts, target._cuts))
@@ -99,6 +98,7 @@ class ExchangeReshardFunction(StagedFunction):
             host_bytes=int(routing.per_process(receivers, routing.sizes * routing.far).max()),
             copied_bytes=work.copied,
             total_bytes=int(routing.sizes.sum()),
+            crowd=routing.mesh.size,
         )
 
     def _estimate(self, move: Move) -> FullCost:
@@ -108,7 +108,10 @@ class ExchangeReshardFunction(StagedFunction):
         )
         rounds = max(parts - 1, bool(bound.busiest))
         copied = move.target.block_bytes if parts > 1 else 0
-        return FullCost(rounds, bound.busiest, copied_bytes=copied, total_bytes=bound.total)
+        crowd = move.source.process_mesh.size
+        return FullCost(
+            rounds, bound.busiest, copied_bytes=copied, total_bytes=bound.total, crowd=crowd
+        )
 
     def _describe(self, move: Move) -> tuple[str, tuple[str, ...]]:
         routing = _routing(move)

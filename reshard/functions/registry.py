@@ -101,6 +101,6 @@ def choose_reshard_function(
 
     def score(function: ReshardFunction) -> tuple[float, ...]:
         cost = function.cost(source, target.dist_attr, chosen)
-        return in_full(cost, source.process_mesh.size).score(chosen.topology)
+        return in_full(cost, source, target).score(chosen.topology)
 
     return min(suitable, key=score)

@@ -39,6 +39,8 @@ class Routing:
     """Their bytes, padding included."""
     far: Ints
     """1 for those that cross between hosts."""
+    lands_whole: bool
+    """Whether one round delivers every new block as it is, so that none is put together."""
 
     def per_process(self, ends: Ints, sizes: Ints) -> Ints:
         totals = np.zeros(self.mesh.size, np.int64)
@@ -79,7 +81,14 @@ def _route(source: TensorSpec, target: TensorSpec, topology: Topology, _: bool) 
     for batch in batches:
         sizes[batch.members] = np.prod(batch.shape, dtype=np.int64) * source.dtype.itemsize
     far = (hosts[messages.sender] != hosts[messages.receiver]).astype(np.int64)
-    return Routing(mesh, messages, batches, remote, sizes[remote], far[remote])
+    lands_whole = False
+    if [(batch.shape, batch.rounds) for batch in batches] == [(target.block_shape, 1)]:
+        # A process that holds its new block sends it to itself, unless that takes another round.
+        everything = np.arange(len(messages.sender))
+        alone = all(len(np.unique(end)) == len(everything) for end in messages[:2])
+        if lands_whole := alone and bool((messages.shape == target.block_shape).all()):
+            batches = [batches[0]._replace(members=everything)]
+    return Routing(mesh, messages, batches, remote, sizes[remote], far[remote], lands_whole)
 
 
 def _batches(messages: Messages, remote: Ints, round_elements: float) -> list[Batch]:

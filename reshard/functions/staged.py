@@ -67,6 +67,7 @@ class Move:
             host_bytes=round(load.received * far_shares(group, self.options.topology).max()),
             copied_bytes=load.copied + work.copied,
             total_bytes=load.received * group.mesh.size,
+            crowd=collective.crowd,
         )
 
 

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from reshard.layout.bound import source_positions
 from reshard.layout.cuts import Cut, Ints, meetings
@@ -65,17 +66,23 @@ def list_messages(source: TensorSpec, target: TensorSpec, hosts: Ints) -> Messag
     holds = source._block_numbers
     remote = np.append(holds, -1)[np.minimum(receiver, len(holds))] != block
     sender = receiver.copy()
+    keeps = np.isin(np.arange(len(holds)), receiver[~remote])
     sender[remote] = _choose_senders(
-        holds, hosts, block[remote], receiver[remote], shape[remote].prod(axis=1)
+        holds, keeps, hosts, block[remote], receiver[remote], shape[remote].prod(axis=1)
     )
     return Messages(sender, receiver, meeting, shape)
 
 
-def _choose_senders(holds: Ints, hosts: Ints, block: Ints, receiver: Ints, size: Ints) -> Ints:
-    """Deal each block's messages out among its replicas, on the receiver's host if it has one."""
+def _choose_senders(
+    holds: Ints, keeps: NDArray[np.bool_], hosts: Ints, block: Ints, receiver: Ints, size: Ints
+) -> Ints:
+    """Deal each block's messages out among its replicas, on the receiver's host if it has one.
+
+    Replicas that keep no part for themselves have the least to do, and are dealt to first.
+    """
     span = int(hosts.max()) + 1
     holder_keys = holds * span + hosts[: len(holds)]
-    holders = np.argsort(holder_keys, kind="stable")
+    holders = np.lexsort((keeps, holder_keys))
     holder_keys = holder_keys[holders]
     wanted = block * span + hosts[receiver]
     first, last = (np.searchsorted(holder_keys, wanted + step) for step in (0, 1))

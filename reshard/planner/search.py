@@ -15,6 +15,7 @@ from reshard.functions.staged import Move, StagedFunction, is_stock
 from reshard.layout.bound import lower_bound
 from reshard.layout.chunks import ChunkSpec
 from reshard.layout.mesh import union_mesh
+from reshard.layout.messages import count_messages
 from reshard.layout.spec import TensorSpec, relaid
 from reshard.options import Options
 
@@ -32,8 +33,7 @@ class Edge(NamedTuple):
 def edge(
     function: ReshardFunction, source: TensorSpec, target: TensorSpec, options: Options
 ) -> Edge:
-    devices = union_mesh(source.process_mesh, target.process_mesh).size
-    cost = in_full(function.cost(source, target.dist_attr, options), devices)
+    cost = in_full(function.cost(source, target.dist_attr, options), source, target)
     return Edge(function, source, target, cost)
 
 
@@ -166,7 +166,11 @@ class Search:
             bound = lower_bound(at, self.goal)
             unwritten = max(self.goal.block_bytes - bound.busiest, 0)
             least = FullCost(
-                bool(bound.busiest), bound.busiest, copied_bytes=unwritten, total_bytes=bound.total
+                bool(bound.busiest),
+                bound.busiest,
+                copied_bytes=unwritten,
+                total_bytes=bound.total,
+                crowd=count_messages(at, self.goal)[0],
             )
             self._estimates[at] = (
                 least.score(self.options.topology) if self._trusts_bound else _NOTHING

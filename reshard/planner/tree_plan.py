@@ -95,9 +95,7 @@ def _plan_moves(
             first = batch.members[0][1]
             if first.rounds:
                 buckets.append(_bucket([(names[numbers[n]], step) for n, step in batch.members]))
-                topology = options.topology
-                latency = topology.host_latency if first._edge.cost.host_bytes else topology.latency
-                seconds -= (len(batch.members) - 1) * first.rounds * latency
+                seconds -= (len(batch.members) - 1) * first._edge.cost.waiting(options.topology)
     scratch = max((wave.scratch_bytes for _, wave in waves), default=0)
     return TreePlan(
         steps=steps,
