@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,8 @@ from reshard.functions.blocks import by_rank, resized
 from reshard.functions.routing import Batch, Routing
 from reshard.layout.cuts import Cut, cells, meetings
 from reshard.layout.spec import TensorSpec
+
+_BRANCH_BYTES, _BRANCH_DEVICES = 4 << 20, 16
 
 
 class _Run(NamedTuple):
@@ -45,6 +47,20 @@ def _runs_by_meeting(source: Cut, target: Cut) -> list[list[_Run]]:
     return runs
 
 
+def is_tiled(source: TensorSpec, target: TensorSpec, routing: Routing) -> bool:
+    """Whether new blocks are grids of equal parts, and are best built without branches.
+
+    A branch for each device copies less, but takes long to compile.
+    """
+    if len(routing.batches) != 1 or any(cut.is_padded for cut in target._cuts):
+        return False
+    if target.block_bytes >= _BRANCH_BYTES and routing.mesh.size <= _BRANCH_DEVICES:
+        return False
+    pairs = zip(source._cuts, target._cuts, strict=True)
+    boxes = all(len(cells(*pair).length) == len(meetings(*pair).length) for pair in pairs)
+    return boxes and bool((routing.messages.shape == routing.batches[0].shape).all())
+
+
 class Assembly:
     """Both ends of every message of one exchange."""
 
@@ -61,14 +77,8 @@ class Assembly:
         """Return what this device sends in a round."""
         senders = self.routing.messages.sender[batch.members].tolist()
         if self._is_boxes(batch):
-            starts = np.array([self._window(m, batch) for m in batch.members.tolist()], np.int64)
-            if (starts == starts[0]).all():
-                return lax.slice(block, starts[0].tolist(), (starts[0] + batch.shape).tolist())
-            table = np.zeros((self.group.size, block.ndim), np.int64)
-            table[senders] = starts
-            mine = self.group.look_up(table)
-            varies = (starts != starts[0]).any(axis=0)
-            start = [mine[d] if varies[d] else np.int32(starts[0, d]) for d in range(block.ndim)]
+            windows = [self._window(message, batch) for message in batch.members.tolist()]
+            start = self._own_start(dict(zip(senders, windows, strict=True)))
             return lax.dynamic_slice(block, start, batch.shape, allow_negative_indices=False)
 
         def build(dims: tuple[tuple[tuple[int, int], ...], ...], x: Array) -> Array:
@@ -87,7 +97,7 @@ class Assembly:
         return by_rank(self.group, variants, build, block)
 
     def assembled(self, block: Array, received: Sequence[Array]) -> Array:
-        """Return this device's new block, put together in one pass."""
+        """Return this device's new block."""
         if self.routing.lands_whole:
             return received[0]
         messages = self.routing.messages
@@ -106,6 +116,9 @@ class Assembly:
                     reads = [[0, *itertools.accumulate(r.length for r in runs)] for runs in dims]
                 parts[messages.receiver[message]] += self._parts(message, array, reads)
 
+        if is_tiled(self.source, self.target, self.routing):
+            return self._tiled(parts, block, received)
+
         variants = [tuple(sorted(found)) for found in parts]
         # A device outside the target mesh may build anything, so it takes a branch that exists.
         members = set(self.target.process_mesh.process_ids)
@@ -113,6 +126,40 @@ class Assembly:
         spare = variants[wanted.index(True)]
         variants = [v if needed else spare for v, needed in zip(variants, wanted, strict=True)]
         return by_rank(self.group, variants, self._build, block, *received)
+
+    def _tiled(self, parts: list[list[_Part]], block: Array, received: Sequence[Array]) -> Array:
+        """Return the new block with each part written in place, which takes no branches."""
+        by_array: list[dict[int, _Part]] = [{} for _ in range(len(received) + 1)]
+        for rank, found in enumerate(parts):
+            for part in found:
+                by_array[part.array][rank] = part
+        result, shape = received[0], received[0].shape
+        steps = list(zip(received[1:], by_array[2:], strict=True))
+        if kept := by_array[0]:
+            start = self._own_start({rank: part.start for rank, part in kept.items()})
+            own = lax.dynamic_slice(block, start, shape, allow_negative_indices=False)
+            steps.append((own, kept))
+        # The first part fills every place, and so its own.
+        for dim, length in enumerate(self.target.block_shape):
+            result = jnp.concatenate([result] * (length // shape[dim]), dim)
+        for new, places in steps:
+            start = self._own_start({rank: part.target for rank, part in places.items()})
+            if len(places) < self.target.process_mesh.size:
+                receives = self.group.look_up([rank in places for rank in range(self.group.size)])
+                old = lax.dynamic_slice(result, start, shape, allow_negative_indices=False)
+                new = jnp.where(receives == 1, new, old)
+            result = lax.dynamic_update_slice(result, new, start, allow_negative_indices=False)
+        return result
+
+    def _own_start(self, starts: Mapping[int, Sequence[int]]) -> list[Any]:
+        """Return this device's index, given those of some ranks. The rest get any of them."""
+        spare = next(iter(starts.values()))
+        table = np.array([starts.get(rank, spare) for rank in range(self.group.size)], np.int64)
+        mine = self.group.look_up(table)
+        return [
+            mine[dim] if np.ptp(column) else mine.dtype.type(column[0])
+            for dim, column in enumerate(table.T)
+        ]
 
     def _is_boxes(self, batch: Batch) -> bool:
         return all(len(runs) == 1 for m in batch.members.tolist() for runs in self.runs[m])
