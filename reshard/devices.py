@@ -25,7 +25,7 @@ MAX_SIMULATED_DEVICES = 256
 def simulate_devices(count: int) -> None:
     """Make JAX use `count` CPU devices. Call it before anything touches a device.
 
-    Later calls do nothing as long as JAX already has that many devices.
+    A call for no more devices than JAX has, or than were asked for before, does nothing.
     """
     count = integer(count, "The number of devices", 1)
     if count > MAX_SIMULATED_DEVICES:
@@ -33,10 +33,11 @@ def simulate_devices(count: int) -> None:
             f"{count} simulated devices are past the limit of {MAX_SIMULATED_DEVICES}, where "
             "collectives start to stall. Simulate fewer; planning needs no devices."
         )
+    most = max(count, jax.config.jax_num_cpu_devices)  # type: ignore[attr-defined]
     try:
         # JAX accepts an unchanged value even after its backend has started, so change it first.
-        jax.config.update("jax_num_cpu_devices", count + 1)
-        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_num_cpu_devices", most + 1)
+        jax.config.update("jax_num_cpu_devices", most)
     except RuntimeError:
         if jax.device_count() < count:
             raise RuntimeError(

@@ -1,0 +1,42 @@
+# Each target sets up its own virtual environment. Pick another with
+#   make test PYTHON=python3.12 VENV=.venv-3.12
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint notebook bench wheel
+.PRECIOUS: $(VENV)/has-%
+
+demo: $(VENV)/has-checkpoint
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/has-lint $(VENV)/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebook: $(VENV)/has-notebook $(VENV)/has-examples
+	$(BIN)/jupyter lab notebooks
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Builds the wheel, and runs the main job from it outside the checkout.
+wheel: $(VENV)/has-lint
+	rm -rf build dist
+	$(BIN)/python -m build --quiet
+	set -e; place=$$(mktemp -d); trap 'rm -rf "$$place"' EXIT; \
+	$(PYTHON) -m venv "$$place"; "$$place/bin/pip" install --quiet dist/*.whl; cd "$$place"; \
+	test -f lib/*/site-packages/reshard/py.typed; \
+	bin/reshard run --shape 301,64 --mesh dp=2,tp=4 S0,P R,S1
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]" $(PINS)
+	touch $@

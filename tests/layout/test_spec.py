@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import reshard as rs
+from tests import strategies
+from tests.support import attr, holdings, mesh_of
+
+
+def sizes(length, mesh, text):
+    spec = rs.TensorSpec((length,), "float32", attr(mesh, text))
+    return [spec.local_shape(process)[0] for process in mesh.process_ids]
+
+
+def test_cuts_are_ceil_sized_and_follow_one_another():
+    assert sizes(10, mesh_of(4), "S0") == [3, 3, 3, 1]
+    assert sizes(5, mesh_of(4), "S-1") == [2, 2, 1, 0]
+    assert sizes(10, mesh_of(2, 2), "S0,S0") == [3, 2, 3, 2]
+    assert sizes(10, mesh_of(2, 2), "S0(order=1),S0") == [3, 3, 2, 2]
+    assert sizes(9 * 64, mesh_of(4), "S0(unit=64)") == [192, 192, 192, 0]
+
+
+def test_a_fused_cut_gives_a_part_of_each_section():
+    spec = rs.TensorSpec((12,), "int8", attr(mesh_of(2), "S0(split=3)"))
+    assert spec.ranges(1) == ((range(2, 4), range(6, 8), range(10, 12)),)
+
+
+@given(st.data(), strategies.meshes(), strategies.shapes, st.booleans())
+def test_ranges_agree_with_the_numpy_model(data, mesh, shape, fused):
+    layout = data.draw(strategies.layouts_on(mesh, shape, fused=fused))
+    spec = rs.TensorSpec(shape, "float32", layout)
+    for process, index, _, _ in holdings(shape, layout):
+        held = [[i for run in runs for i in run] for runs in spec.ranges(process)]
+        assert held == [list(i) for i in index]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "text", "message"),
+    [
+        ((4,), "float32", "S1", "dim 1, which is out of range"),
+        ((), "float32", "S0", "Use R or P"),
+        ((-1,), "float32", "R", "shape"),
+        ((4,), bool, "P(avg)", "bool cannot be Partial"),
+        ((4,), "float32", "P(any)", "float32 cannot be Partial"),
+        ((4,), "complex64", "P(max)", "complex64 cannot be Partial"),
+        ((4,), "int2", "R", "cannot carry"),
+        ((4,), np.str_, "R", "numbers or bools"),
+        ((4,), "flaot32", "R", "not a dtype"),
+        ((10,), "float32", "S0(split=3)", "10"),
+        ((10,), "float32", "S0(unit=4)", "10"),
+        ((10,), "float32", "S0(sections=(4,4))", "10"),
+        ((10,), "float32", "S0(sizes=(5,3,2))", "sizes"),
+        ((2**30, 2**30), "float32", "R", "limit"),
+    ],
+)
+def test_a_layout_that_does_not_fit_is_refused(shape, dtype, text, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        rs.TensorSpec(shape, dtype, attr(mesh_of(2), text))

@@ -1,0 +1,55 @@
+"""Moves between meshes."""
+
+import jax
+import numpy as np
+import pytest
+
+import reshard as rs
+from tests.support import assert_every_block_matches, attr, counting, mesh_of, random_tensor
+
+MESHES = {
+    "disjoint": (mesh_of(2, 2), mesh_of(4, first=4)),
+    "overlapping": (mesh_of(3), mesh_of(4, first=1)),
+    "subset": (mesh_of(2, 4), mesh_of(2, first=5)),
+    "superset": (mesh_of(2, first=3), mesh_of(2, 3)),
+    "reshaped": (mesh_of(4), mesh_of(2, 2)),
+    "reversed": (mesh_of(4), rs.ProcessMesh([3, 2, 1, 0])),
+    "from one": (mesh_of(1, first=7), mesh_of(3)),
+    "to one": (mesh_of(2, 2), mesh_of(1, first=6)),
+}
+
+
+def padded(mesh, word):
+    return attr(mesh, [word, "S1"][: mesh.ndim])
+
+
+@pytest.mark.parametrize(("old", "new"), MESHES.values(), ids=MESHES)
+@pytest.mark.parametrize(("source", "target"), [("S0", "R"), ("P(avg)", "S0"), ("R", "P")])
+def test_a_move_lands_on_the_target_devices_only(old, new, source, target):
+    tensor, whole = random_tensor((7, 6), padded(old, source))
+    assert_every_block_matches(tensor.reshard(padded(new, target)), whole, rtol=1e-6)
+
+
+def test_other_devices_are_refused_under_jit():
+    tensor = rs.DistTensor(counting(8), attr(mesh_of(4), "S0"))
+    for mesh in (mesh_of(4, first=4), mesh_of(2), rs.ProcessMesh([1, 0, 2, 3])):
+        with pytest.raises(ValueError, match="outside the jitted function"):
+            jax.jit(lambda t, mesh=mesh: t.reshard(attr(mesh, "R")))(tensor)
+
+
+def test_another_shape_of_the_same_devices_works_under_jit():
+    tensor, whole = random_tensor((5, 6), attr(mesh_of(4), "S0"))
+    moved = jax.jit(lambda t: t.reshard(attr(mesh_of(2, 2), "S1,R")))(tensor)
+    assert_every_block_matches(moved, whole)
+
+
+@pytest.mark.parametrize("limit", [None, 30_000])
+def test_nothing_passes_through_the_host(limit):
+    tensor, whole = random_tensor((128, 192), attr(mesh_of(2, 4), "S0,S1"))
+    target, options = attr(mesh_of(3, first=4), "S1"), rs.Options(max_scratch_bytes=limit)
+    sharding = jax.tree.leaves(tensor.reshard(target, options=options))[0].sharding
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        moved = tensor.reshard(target, options=options)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed host-to-device"):
+            jax.device_put(tensor.to_jax(), sharding)
+    np.testing.assert_array_equal(moved.numpy(), whole)

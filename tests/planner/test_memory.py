@@ -1,0 +1,114 @@
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import reshard as rs
+from reshard.planner import crossing
+from tests import strategies
+from tests.support import assert_every_block_matches, attr, layouts, mesh_of, random_tensor
+
+MESH = mesh_of(2, 4)
+
+
+def compiled_memory(shape, dtype, source, target, options=None):
+    tensor = rs.DistTensor(np.zeros(shape, dtype), source)
+    move = jax.jit(lambda t: t.reshard(target, options=options))
+    return move.lower(tensor).compile().memory_analysis()
+
+
+def least_scratch(shape, dtype, source, target):
+    try:
+        rs.plan(shape, dtype, source, target, options=rs.Options(max_scratch_bytes=0))
+    except ValueError as error:
+        return int(re.search(r"least that would do is (\d+) bytes", str(error))[1])
+    return 0
+
+
+PAIRS = [
+    pair
+    for pair in itertools.product(layouts(MESH, 3, ["P"]), layouts(MESH, 3))
+    if len({*pair}) > 1
+]
+
+
+@pytest.mark.parametrize(("source", "target"), PAIRS[::11], ids=str)
+def test_the_peak_is_near_what_xla_allocates(source, target):
+    shape = (64, 64, 64)
+    memory = compiled_memory(shape, np.float32, source, target)
+    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    assert rs.plan(shape, "float32", source, target).peak_bytes == pytest.approx(peak, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((256, 256), np.float32), ((301, 203), np.float32), ((256, 512), jnp.bfloat16)],
+)
+@pytest.mark.parametrize(
+    ("source", "target"), [("S0,S1", "S1,S0"), ("S1,S1", "R,R"), ("P,S0", "S1,R"), ("R,P", "S0,S1")]
+)
+def test_a_program_keeps_to_the_limit(shape, dtype, source, target):
+    options, layout = rs.Options(max_scratch_bytes=20_000), attr(MESH, source)
+    assert rs.plan(shape, dtype, layout, target, options=options).scratch_bytes <= 20_000
+    assert compiled_memory(shape, dtype, layout, target, options).temp_size_in_bytes <= 20_000
+    tensor, whole = random_tensor(shape, layout, dtype)
+    assert_every_block_matches(tensor.reshard(target, options=options), whole)
+
+
+def test_programs_between_meshes_keep_to_the_limit(monkeypatch):
+    needs, call = [], crossing._Leg.__call__
+
+    def measured(leg, *arguments):
+        memory = leg.compiled.lower(*arguments).compile().memory_analysis()
+        crosses = leg.mesh.dim_names == ("union",)
+        ends = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        needs.append(memory.temp_size_in_bytes + ends * crosses)
+        return call(leg, *arguments)
+
+    monkeypatch.setattr(crossing._Leg, "__call__", measured)
+    tensor, whole = random_tensor((250, 256), attr(mesh_of(2, 2), "S0,S1"))
+    options = rs.Options(max_scratch_bytes=60_000)
+    moved = tensor.reshard(attr(mesh_of(3, first=5), "S1"), options=options)
+    assert_every_block_matches(moved, whole)
+    assert 0 < max(needs) <= 60_000
+
+
+@settings(max_examples=25)
+@given(st.data(), strategies.meshes(), strategies.meshes(), st.booleans())
+def test_the_least_limit_that_is_named_will_do(data, mesh, other, fused):
+    shape = (36, 30)
+    source = data.draw(strategies.layouts_on(mesh, shape, fused=fused))
+    target = data.draw(strategies.layouts_on(data.draw(st.sampled_from([mesh, other])), shape))
+    least = least_scratch(shape, "float32", source, target)
+    tensor, whole = random_tensor(shape, source)
+    if least:
+        with pytest.raises(ValueError, match=f"least that would do is {least} bytes"):
+            tensor.reshard(target, options=rs.Options(max_scratch_bytes=least - 1), donate=True)
+    moved = tensor.reshard(target, options=rs.Options(max_scratch_bytes=least))
+    assert_every_block_matches(moved, whole)
+
+
+def test_a_tree_moves_in_waves_that_keep_to_the_limit():
+    made = [random_tensor((32, 32), attr(MESH, "S0,S1"), seed=seed) for seed in range(12)]
+    tree, target = [tensor for tensor, _ in made], attr(MESH, "R,R")
+    options = rs.Options(max_scratch_bytes=50_000)
+    plan = rs.plan_tree(tree, target, options=options)
+    assert plan.scratch_bytes <= 50_000
+    assert 1 < len(plan.buckets) < 12
+    for moved, (_, whole) in zip(rs.reshard(tree, target, options=options), made, strict=True):
+        assert_every_block_matches(moved, whole)
+
+
+def test_a_tree_past_the_limit_is_refused_before_anything_moves():
+    tree = {
+        "fine": rs.DistTensor(np.ones(8), attr(MESH, "S0,S0")),
+        "tight": rs.DistTensor(np.ones((8, 8)), attr(MESH, "S1,S1")),
+    }
+    with pytest.raises(ValueError, match=r"Cannot move 'tight'.*least that would do"):
+        rs.reshard(tree, attr(MESH, "R,R"), options=rs.Options(max_scratch_bytes=1), donate=True)
+    assert [tensor.numpy().sum() for tensor in tree.values()] == [8, 64]
