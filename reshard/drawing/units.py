@@ -32,3 +32,12 @@ def format_table(rows: Sequence[Sequence[object]], indent: str = "  ") -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun.
+
+    >>> counted(1, "round"), counted(2048, "round")
+    ('1 round', '2,048 rounds')
+    """
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,103 @@
+"""What pictures are drawn from: plain descriptions of meshes, layouts, tensors and plans.
+
+A position is a place in the flattened mesh.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int64]
+
+
+class Grid(NamedTuple):
+    """A mesh: the process ids as an array, and a name for each of its axes."""
+
+    ids: Ints
+    names: tuple[str, ...]
+    title: str
+
+
+class Layout(NamedTuple):
+    grid: Grid
+    placements: tuple[str, ...]
+    meanings: tuple[str, ...]
+    """What each mesh axis does, in words."""
+    parts: Mapping[int, Ints]
+    """For each dim that is cut, the number of the piece at each position."""
+    terms: Ints
+    """The number of the Partial term at each position."""
+    operator: str | None
+
+
+class Dim(NamedTuple):
+    length: int
+    pieces: Sequence[Sequence[range]]
+    """The index ranges of each piece."""
+    runs: Ints
+    """A row of (start, piece) for each of those ranges, by rising start."""
+    borders: Ints
+    """Where one fused section ends and the next begins."""
+
+
+class Numbers(NamedTuple):
+    whole: NDArray[Any]
+    blocks: Mapping[int, NDArray[Any]]
+    """By process id, without padding."""
+
+
+class Tensor(NamedTuple):
+    layout: Layout
+    dtype: str
+    dims: tuple[Dim, ...]
+    block_bytes: int
+    numbers: Numbers | None = None
+
+
+class Groups(NamedTuple):
+    """In each row of `members`, every process sends `size` bytes to every other."""
+
+    members: Ints
+    size: int
+
+    def times(self, repeats: int) -> Groups:
+        return self._replace(size=self.size * repeats)
+
+
+class Pairs(NamedTuple):
+    """Messages between processes. A pair may come more than once."""
+
+    senders: Ints
+    receivers: Ints
+    sizes: Ints
+
+    def times(self, repeats: int) -> Pairs:
+        return self._replace(sizes=self.sizes * repeats)
+
+
+class Step(NamedTuple):
+    function: str
+    collective: str
+    axes: tuple[str, ...]
+    rounds: int
+    received: int
+    sources: Ints
+    targets: Ints
+    """The process ids of the mesh before and after the step, in rising order."""
+    traffic: Groups | Pairs | None
+    """None where the function does not tell."""
+
+
+class Totals(NamedTuple):
+    """A plan's bytes and seconds, as `Plan` defines them."""
+
+    received: int
+    bound: int
+    cross_host: int
+    scratch: int
+    peak: int
+    seconds: float

@@ -1,0 +1,88 @@
+"""A finished picture as HTML for a notebook, as a web page, or as one SVG file."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from reshard.drawing import svg
+from reshard.drawing.elision import clipped
+from reshard.drawing.svg import Figure
+
+Table: TypeAlias = Sequence[Sequence[str | Figure]]
+"""A header and rows. A row of one cell spans the table."""
+
+_INK = f'font-family="{svg.FONT}" font-size="{svg.NORMAL}" fill="currentColor"'
+_MARGIN = 16
+
+
+class Picture(NamedTuple):
+    title: str
+    panels: Sequence[Figure] = ()
+    legend: Sequence[Figure] = ()
+    tables: Sequence[Table] = ()
+
+
+def to_html(picture: Picture) -> str:
+    """Return a fragment that takes its colours from the page around it."""
+    title = f'<div style="font-weight:bold">{html.escape(clipped(picture.title, 400))}</div>'
+    parts = _wrapping(picture.panels, "14px 28px"), _wrapping(picture.legend, "4px 20px")
+    # The classes keep MathJax from typesetting a name that has dollar signs in it.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="display:grid;gap:10px;padding:4px 0;'
+        f'overflow-x:auto;justify-items:start;font:13px/1.4 {svg.FONT}">'
+        f"{title}{''.join(parts)}{''.join(map(_table, picture.tables))}</div>"
+    )
+
+
+def to_page(picture: Picture) -> str:
+    """Return a whole HTML file, which follows the browser's light or dark theme."""
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="color-scheme" content="light dark">'
+        f"<title>{html.escape(picture.title)}</title></head>\n"
+        f'<body style="margin:{_MARGIN}px">{to_html(picture)}</body></html>\n'
+    )
+
+
+def to_svg(picture: Picture) -> str:
+    """Return the title, panels and legend as a file with its own ground, legible on any page."""
+    panels = svg.row(picture.panels, 28)
+    legend = [svg.flow(picture.legend, panels.width, 20)] if picture.legend else []
+    whole = svg.column([svg.label(picture.title, bold=True), panels, *legend], 14)
+    width, height = whole.width + 2 * _MARGIN, whole.height + 2 * _MARGIN
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" {_INK}>\n'
+        "<style>svg{color:#1f2328}rect{fill:#fff}"
+        "@media(prefers-color-scheme:dark){svg{color:#e6edf3}rect{fill:#0d1117}}</style>\n"
+        f'<rect width="{width}" height="{height}" rx="6"/>\n{whole.at(_MARGIN, _MARGIN)}\n</svg>\n'
+    )
+
+
+def _inline(figure: Figure) -> str:
+    size = f'width="{figure.width}" height="{figure.height}"'
+    style = "flex:none;max-width:none;overflow:visible;vertical-align:middle"
+    return f'<svg {size} {_INK} style="{style}">{figure.markup}</svg>'
+
+
+def _wrapping(figures: Sequence[Figure], gap: str) -> str:
+    opening = f'<div style="display:flex;flex-wrap:wrap;align-items:flex-start;gap:{gap}">'
+    return f"{opening}{''.join(map(_inline, figures))}</div>" if figures else ""
+
+
+def _table(table: Table) -> str:
+    def line(cells: Sequence[str | Figure], tag: str) -> str:
+        inner = (
+            _inline(c) if isinstance(c, Figure) else html.escape(clipped(c, 120)) for c in cells
+        )
+        style = 'style="text-align:left;padding:2px 12px 2px 4px"'
+        style += f' colspan="{len(table[0])}"' * (len(cells) == 1)
+        return "<tr>" + "".join(f"<{tag} {style}>{c}</{tag}>" for c in inner) + "</tr>"
+
+    body = "".join(line(cells, "td") for cells in table[1:])
+    return (
+        '<table style="border-collapse:collapse;table-layout:auto;margin:0;font-size:12px">'
+        f"<thead>{line(table[0], 'th')}</thead><tbody>{body}</tbody></table>"
+    )

@@ -1,0 +1,142 @@
+"""A tensor of any rank as flat sheets of blocks.
+
+Two dims are a sheet's rows and columns. Any other dim that is cut adds sheets, one for each of its
+ranges; with numbers, every leading index has a sheet, as when NumPy prints an array.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from reshard.drawing.elision import shown
+from reshard.drawing.holdings import Blocks, Look
+from reshard.drawing.model import Dim, Ints, Tensor
+from reshard.drawing.numbers import MOST_MATRICES, MOST_PER_DIM, lines_of, written
+
+
+class Span(NamedTuple):
+    """Neighbouring indices of one dim that lie in one piece and one fused section."""
+
+    start: int
+    stop: int
+    piece: int
+    opens_section: bool
+
+
+class Cell(NamedTuple):
+    owners: list[str]
+    numbers: list[str]
+    look: Look
+
+
+class Sheet(NamedTuple):
+    """None stands for the rows or columns that are left out."""
+
+    heading: str
+    row_dim: int | None
+    column_dim: int | None
+    rows: list[Span | None]
+    columns: list[Span | None]
+    cells: dict[tuple[int, int], Cell]
+
+
+class Limits(NamedTuple):
+    """How much is shown in full. `characters` bounds the labels along one row."""
+
+    sheets: int
+    rows: int
+    characters: int
+
+
+_NO_DIM = Span(0, 1, 0, False)
+_KEPT, _MOST_COLUMNS = 4, 24
+_MOST_LABEL_LINES = 256
+"""Bounds the size of a picture. Hatching takes about as many bytes as one more line."""
+
+
+def face_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """Return the dims to draw one tensor's layouts by: the two that are cut the finest."""
+    dims = range(len(tensors[0].dims))
+    if not tensors[0].numbers:
+        finest = sorted(dims, key=lambda n: max(len(t.dims[n].runs) for t in tensors))
+        return tuple(sorted(finest[-2:]))
+    return tuple(dims[-2:])
+
+
+def sheets_of(blocks: Blocks, face: Sequence[int], limits: Limits) -> tuple[list[Sheet], int]:
+    """Return the sheets to show, and how many more there are. An empty tensor has none."""
+    dims, numbers = blocks.tensor.dims, blocks.tensor.numbers
+    if 0 in blocks.padded_shape:
+        return [], 0
+    starts = [
+        np.arange(dim.length) if numbers and n not in face else _starts(dim)
+        for n, dim in enumerate(dims)
+    ]
+    row_dim, column_dim = (None, None, *face)[-2:]
+
+    def spans(n: int | None, most: int) -> list[Span | None]:
+        if n is None:
+            return [_NO_DIM]
+        chosen = shown(len(starts[n]), MOST_PER_DIM if numbers else most, min(most, _KEPT))
+        return [None if at is None else _span(dims[n], starts[n], at) for at in chosen]
+
+    last = blocks.label(blocks.pieces_at(int(blocks.layout.grid.ids.argmax())))
+    tick = "" if column_dim is None else str(dims[column_dim].length)
+    most_columns = max(limits.characters // (max(map(len, [*last, tick])) + 2), 3)
+    most_cells = _MOST_LABEL_LINES // (len(last) + bool(blocks.layout.operator))
+    columns = spans(column_dim, min(most_columns, _MOST_COLUMNS))
+    rows = spans(row_dim, min(limits.rows, max(most_cells // len(columns), _KEPT)))
+
+    others = [n for n in range(len(dims)) if n not in face]
+    counts = [len(starts[n]) for n in others]
+    most = (
+        MOST_MATRICES if numbers else min(limits.sheets, most_cells // (len(rows) * len(columns)))
+    )
+    total, sheets = math.prod(counts), []
+    words = written(numbers.whole) if numbers else None
+    for number in range(total if total <= most else min(most, 2) or 1):
+        at = zip(others, np.unravel_index(number, counts) if others else (), strict=True)
+        fixed = {n: _span(dims[n], starts[n], int(i)) for n, i in at}
+        cells = {}
+        for r, c in np.ndindex(len(rows), len(columns)):
+            if (row := rows[r]) and (column := columns[c]):
+                on_face = {row_dim: row, column_dim: column}
+                box = [fixed.get(n) or on_face[n] for n in range(len(dims))]
+                pieces = {n: span.piece for n, span in enumerate(box)}
+                inside = tuple(slice(span.start, span.stop) for span in box)
+                lines = [] if words is None else lines_of(np.asarray(words[inside]))
+                cells[r, c] = Cell(blocks.label(pieces), lines, blocks.look(pieces))
+        sheets.append(Sheet(_heading(dims, fixed), row_dim, column_dim, rows, columns, cells))
+    return sheets, total - len(sheets)
+
+
+def edge_indices(spans: Sequence[Span | None]) -> dict[int, str]:
+    """Return the index at each edge, counted from the one before the first span."""
+    present = ((n, span) for n, span in enumerate(spans) if span)
+    return {n + side: str(at) for n, span in present for side, at in enumerate(span[:2])}
+
+
+def _starts(dim: Dim) -> Ints:
+    return np.union1d(dim.runs[:, 0], dim.borders)
+
+
+def _span(dim: Dim, starts: Ints, at: int) -> Span:
+    start = int(starts[at])
+    stop = int(starts[at + 1]) if at + 1 < len(starts) else dim.length
+    piece = int(dim.runs[np.searchsorted(dim.runs[:, 0], start, "right") - 1, 1])
+    return Span(start, stop, piece, start in dim.borders)
+
+
+def _heading(dims: Sequence[Dim], fixed: dict[int, Span]) -> str:
+    """Return the part of the tensor that a sheet shows, as an index."""
+    index = [":"] * len(dims)
+    for n, span in fixed.items():
+        if span.stop - span.start == 1:
+            index[n] = str(span.start)
+        elif span.stop - span.start < dims[n].length:
+            index[n] = f"{span.start}:{span.stop}"
+    return f"[{', '.join(index)}]" if set(index) - {":"} else ""

@@ -1,0 +1,127 @@
+"""Small SVG figures that know their size, and ways to put them together.
+
+Ink is `currentColor` and fills are translucent, so one picture suits a light page and a dark one.
+Nothing has an id or a style sheet, which would reach the other outputs of a notebook.
+"""
+
+from __future__ import annotations
+
+import html
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from reshard.drawing.holdings import Look
+
+FONT = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
+NORMAL, SMALL = 12, 10
+LINE = 15
+# Okabe and Ito's colours, which people with any common colour blindness can tell apart.
+COLOURS = ("#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#0072b2", "#d55e00", "#999")
+
+
+class Figure(NamedTuple):
+    width: int
+    height: int
+    markup: str
+
+    def at(self, x: int, y: int) -> str:
+        return f'<g transform="translate({x} {y})">{self.markup}</g>' if x or y else self.markup
+
+
+def width_of(lines: Iterable[str], size: int = NORMAL) -> int:
+    """Return the width of the longest line in a monospaced font."""
+    cells = (sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in line) for line in lines)
+    return round(max(cells, default=0) * size * 0.61)
+
+
+def text(
+    x: int, y: int, words: str, anchor: str = "start", size: int = NORMAL, bold: bool = False
+) -> str:
+    """Return one line of text whose middle is at height `y`."""
+    style = f' text-anchor="{anchor}"' * (anchor != "start")
+    style += f' font-size="{size}"' * (size != NORMAL) + ' font-weight="bold"' * bold
+    return f'<text x="{x}" y="{y + size // 3}"{style}>{html.escape(words)}</text>'
+
+
+def ruled(y: int, width: int, lines: Sequence[str], size: int) -> str:
+    """Return a rule across a tile, and below it lines of numbers that keep their spacing."""
+    drawn = (
+        text(width // 2, y + size - 1 + n * (size + 3), line.replace(" ", "\xa0"), "middle", size)
+        for n, line in enumerate(lines)
+    )
+    return f'{stroke(f"M6 {y + 0.5}H{width - 6}", 0.45)}<g class="numbers">{"".join(drawn)}</g>'
+
+
+def label(*lines: str, size: int = NORMAL, bold: bool = False) -> Figure:
+    step = size + 3
+    drawn = (text(0, n * step + step // 2, s, size=size, bold=bold) for n, s in enumerate(lines))
+    return Figure(width_of(lines, size), step * len(lines), "".join(drawn))
+
+
+def stroke(path: str, opacity: float = 1, width: int = 1, dashed: bool = False) -> str:
+    style = f' opacity="{opacity}"' * (opacity != 1) + f' stroke-width="{width}"' * (width != 1)
+    style += ' stroke-dasharray="4 3"' * dashed
+    return f'<path d="{path}" fill="none" stroke="currentColor"{style}/>'
+
+
+def box(x: float, y: float, width: float, height: float) -> str:
+    """Return the path of a rectangle."""
+    return f"M{x:g} {y:g}h{width:g}v{height:g}h{-width:g}z"
+
+
+def tinted(path: str, colour: str, opacity: float = 0.3) -> str:
+    """Return a shape with a translucent fill and an outline."""
+    fill = f'fill="{colour}" fill-opacity="{opacity}"'
+    return f'<path d="{path}" {fill} stroke="currentColor" stroke-opacity=".6"/>'
+
+
+def tile(width: int, height: int, look: Look) -> str:
+    """Return the ground of a block or a device, with a mark for each thing that sets it apart."""
+    outline = box(0.5, 0.5, width - 1, height - 1)
+    if look.empty:
+        return stroke(outline, 0.7, dashed=True)
+    count = len(COLOURS)
+    marks = [tinted(outline, COLOURS[(look.number + look.number // count * 3) % count])]
+    if look.partial:
+        marks.append(stroke(_hatching(width, height), 0.17))
+    if look.copied:
+        marks.append(stroke(box(2.5, 2.5, width - 5, height - 5), 0.6))
+    if look.short:
+        marks.append(f'<path d="M{width} {height}h-9l9-9z" opacity=".8"/>')
+    return "".join(marks)
+
+
+def row(figures: Sequence[Figure], gap: int) -> Figure:
+    x, drawn = 0, []
+    for figure in figures:
+        drawn.append(figure.at(x, 0))
+        x += figure.width + gap
+    return Figure(x - gap, max(figure.height for figure in figures), "".join(drawn))
+
+
+def column(figures: Sequence[Figure], gap: int) -> Figure:
+    y, drawn = 0, []
+    for figure in figures:
+        drawn.append(figure.at(0, y))
+        y += figure.height + gap
+    return Figure(max(figure.width for figure in figures), y - gap, "".join(drawn))
+
+
+def flow(figures: Sequence[Figure], width: int, gap: int) -> Figure:
+    """Return figures from left to right, going on below where `width` is used up."""
+    rows: list[list[Figure]] = []
+    for figure in figures:
+        if not rows or sum(f.width + gap for f in rows[-1]) + figure.width > width:
+            rows.append([])
+        rows[-1].append(figure)
+    return column([row(members, gap) for members in rows], gap // 2)
+
+
+def _hatching(width: int, height: int) -> str:
+    strokes = []
+    for reach in range(7, width + height, 7):
+        x, y = min(reach, width), max(reach - width, 0)
+        length = min(x, height - y)
+        strokes.append(f"M{x} {y}l-{length} {length}")
+    return "".join(strokes)

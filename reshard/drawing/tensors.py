@@ -1,0 +1,180 @@
+"""The picture of a tensor: cut into blocks with their owners, beside what each device holds."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+
+from reshard.drawing import meshes, svg
+from reshard.drawing.elision import GAP, listed
+from reshard.drawing.holdings import Blocks, Look, shape_text
+from reshard.drawing.model import Tensor
+from reshard.drawing.numbers import lines_of, written
+from reshard.drawing.page import Picture
+from reshard.drawing.sheets import Cell, Limits, Sheet, Span, edge_indices, face_of, sheets_of
+from reshard.drawing.svg import Figure
+from reshard.drawing.units import counted, format_bytes
+
+LIMITS = Limits(sheets=8, rows=24, characters=144)
+_MOST_CARD_LINES, _MOST_CARD_CHARACTERS = 16, 10_000
+_SPACE, _SECTION_SPACE, _GAP_SIZE = 2, 9, 22
+
+
+def tensor_picture(tensor: Tensor) -> Picture:
+    blocks = Blocks(tensor)
+    size = (0, 0) if tensor.numbers else (280, 160)
+    whole = blocks_figure(blocks, face_of([tensor]), LIMITS, size, 760)
+    panels = [
+        svg.column([svg.label("The tensor, and who holds each block"), whole], 6),
+        svg.column([svg.label("The mesh, and what each process holds"), _cards(blocks)], 6),
+    ]
+    return Picture(tensor_title(tensor), panels, legend([blocks]))
+
+
+def tensor_title(tensor: Tensor) -> str:
+    return (
+        f"{tensor.dtype}{[dim.length for dim in tensor.dims]}: "
+        f"{meshes.layout_title(tensor.layout)}, {format_bytes(tensor.block_bytes)} per device"
+    )
+
+
+def legend(layouts: Sequence[Blocks]) -> list[Figure]:
+    """Return a key to the marks that any of these layouts has."""
+    marks = zip(*(blocks.features() for blocks in layouts), strict=True)
+    keys = meshes.legend(Look(*map(any, marks)))
+    if any(len(dim.borders) for blocks in layouts for dim in blocks.tensor.dims):
+        keys.append(meshes.key(svg.stroke("M12 0v16", width=3), "border of fused sections"))
+    return keys
+
+
+def blocks_figure(
+    blocks: Blocks, face: Sequence[int], limits: Limits, size: tuple[int, int], width: int
+) -> Figure:
+    """Return a tensor's sheets within `width`, each about `size` unless its labels need more."""
+    sheets, more = sheets_of(blocks, face, limits)
+    if not sheets:
+        return svg.label("no elements", size=svg.SMALL)
+    if len(sheets) > 1:
+        size = (size[0] // 2, size[1] // 3)
+    figures = [svg.flow([_sheet(sheet, size) for sheet in sheets], width, 18)]
+    if notes := remarks(blocks, more):
+        figures.append(svg.label(*notes, size=svg.SMALL))
+    return svg.column(figures, 6)
+
+
+def remarks(blocks: Blocks, more_sheets: int) -> list[str]:
+    """Return what the sheets cannot show."""
+    idle = blocks.idle()
+    notes = [
+        (more_sheets, f"and {counted(more_sheets, 'more slice')}"),
+        (blocks.copies > 4, f"{blocks.copies:,} replicas of each block"),
+        (blocks.terms > 4, f"{blocks.terms:,} terms in each block"),
+        (len(idle), f"empty on {listed(idle)}" + f" ({len(idle):,} in all)" * (len(idle) > 4)),
+    ]
+    for n, dim in enumerate(blocks.tensor.dims):
+        notes.append((len(dim.borders), f"{len(dim.borders) + 1:,} fused sections in dim {n}"))
+    return [note for needed, note in notes if needed]
+
+
+def _sheet(sheet: Sheet, size: tuple[int, int]) -> Figure:
+    widths, heights = [_GAP_SIZE] * len(sheet.columns), [_GAP_SIZE] * len(sheet.rows)
+    for (r, c), cell in sheet.cells.items():
+        widths[c] = max(widths[c], svg.width_of([*cell.owners, *cell.numbers]) + 12)
+        heights[r] = max(
+            heights[r],
+            svg.LINE * (len(cell.owners) + len(cell.numbers)) + 9 + 4 * bool(cell.numbers),
+        )
+    across, down = edge_indices(sheet.columns), edge_indices(sheet.rows)
+    widths = [max(width, svg.width_of(across.values(), svg.SMALL) + 6) for width in widths]
+    has_rows, has_columns = sheet.row_dim is not None, sheet.column_dim is not None
+    left = svg.width_of(down.values(), svg.SMALL) + 20 if has_rows else 4
+    top = 28 * has_columns
+    xs = _places(sheet.columns, widths, size[0] if has_columns else 0, left)
+    ys = _places(sheet.rows, heights, size[1] if has_rows else 0, top)
+    right, bottom = sum(xs[-1]), sum(ys[-1])
+
+    drawn = []
+    for (r, (y, height)), (c, (x, width)) in itertools.product(enumerate(ys), enumerate(xs)):
+        if (r, c) in sheet.cells:
+            drawn.append(_block(sheet.cells[r, c], width, height).at(x, y))
+        else:
+            drawn.append(svg.text(x + width // 2, y + height // 2 - 3, GAP, "middle"))
+    for span, (x, _) in zip(sheet.columns, xs, strict=True):
+        if span and span.opens_section:
+            drawn.append(svg.stroke(f"M{x - _SECTION_SPACE / 2} {top}V{bottom + 3}", width=3))
+    for span, (y, _) in zip(sheet.rows, ys, strict=True):
+        if span and span.opens_section:
+            drawn.append(svg.stroke(f"M{left} {y - _SECTION_SPACE / 2}H{right + 3}", width=3))
+    if has_columns:
+        edges = _edges(xs)
+        ticks = (svg.text(edges[n], 20, tick, "middle", svg.SMALL) for n, tick in across.items())
+        drawn.append(f'<g class="columns">{"".join(ticks)}</g>')
+        drawn.append(
+            svg.text((left + right) // 2, 6, f"dim {sheet.column_dim}", "middle", svg.SMALL)
+        )
+    if has_rows:
+        edges = [top + 4, *_edges(ys)[1:]]  # The first keeps clear of the other dim's 0.
+        ticks = (svg.text(left - 4, edges[n], tick, "end", svg.SMALL) for n, tick in down.items())
+        name = svg.text(-(top + bottom) // 2, 6, f"dim {sheet.row_dim}", "middle", svg.SMALL)
+        drawn.append(f'<g class="rows">{"".join(ticks)}</g><g transform="rotate(-90)">{name}</g>')
+    overhang = svg.width_of(across.values(), svg.SMALL) // 2
+    figure = Figure(right + overhang, bottom + 5, "".join(drawn))
+    if sheet.heading:
+        figure = svg.column([svg.label(sheet.heading, size=svg.SMALL, bold=True), figure], 0)
+    return figure._replace(markup=f'<g class="sheet">{figure.markup}</g>')
+
+
+def _places(
+    spans: Sequence[Span | None], least: Sequence[int], total: int, start: int
+) -> list[tuple[int, int]]:
+    """Return where each span starts and its size: its share of `total`, or what its text needs."""
+    lengths = [span.stop - span.start if span else 0 for span in spans]
+    # Without numbers to set their sizes, equal spans should look equal whatever their labels.
+    needs = [
+        max(least) if total and span else need for span, need in zip(spans, least, strict=True)
+    ]
+    places: list[tuple[int, int]] = []
+    for span, length, need in zip(spans, lengths, needs, strict=True):
+        space = _SECTION_SPACE if span and span.opens_section else _SPACE
+        at = sum(places[-1]) + space if places else start
+        places.append((at, max(need, total * length // sum(lengths))))
+    return places
+
+
+def _edges(places: Sequence[tuple[int, int]]) -> list[int]:
+    between = ((sum(before) + after[0]) // 2 for before, after in itertools.pairwise(places))
+    return [places[0][0], *between, sum(places[-1])]
+
+
+def _block(cell: Cell, width: int, height: int) -> Figure:
+    drawn = [svg.tile(width, height, cell.look)]
+    top = 12 if cell.numbers else (height - svg.LINE * (len(cell.owners) - 1)) // 2
+    for n, line in enumerate(cell.owners):
+        drawn.append(svg.text(width // 2, top + svg.LINE * n, line, "middle", bold=True))
+    if cell.numbers:
+        rule = 6 + svg.LINE * len(cell.owners)
+        drawn.append(svg.ruled(rule, width, cell.numbers, svg.NORMAL))
+    return Figure(width, height, f'<g class="block">{"".join(drawn)}</g>')
+
+
+def _cards(blocks: Blocks) -> Figure:
+    grid, numbers = blocks.layout.grid, blocks.tensor.numbers
+    table = meshes.table_of(grid, 32, 4)
+    local = {}
+    if numbers and grid.ids.size <= 32:
+        local = {p: lines_of(written(block)) for p, block in numbers.blocks.items() if block.size}
+    characters = sum(len(line) for lines in local.values() for line in lines)
+    if characters > _MOST_CARD_CHARACTERS or any(len(x) > _MOST_CARD_LINES for x in local.values()):
+        local = {}
+
+    def card(position: int) -> meshes.Card:
+        pieces = blocks.pieces_at(position)
+        look, shape = blocks.look(pieces), f"shape {shape_text(blocks.shape(pieces))}"
+        if look.empty:
+            return meshes.Card(look, ["empty", shape])
+        index = textwrap.wrap(blocks.index(pieces), 22)
+        lines = [*([*index, shape] if blocks.tensor.dims else ["scalar"]), *blocks.roles(position)]
+        return meshes.Card(look, lines, local.get(int(grid.ids.flat[position]), ()))
+
+    return meshes.cards_figure(grid, table, card)

@@ -1,0 +1,116 @@
+"""The pictures as plain ASCII, for `print`."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+
+from reshard.drawing import meshes, tensors, traffic
+from reshard.drawing.elision import GAP, clipped, shown
+from reshard.drawing.holdings import Blocks, shape_text
+from reshard.drawing.model import Grid, Step, Tensor
+from reshard.drawing.numbers import lines_of, written
+from reshard.drawing.plans import Ranking
+from reshard.drawing.sheets import Limits, Sheet, edge_indices, face_of, sheets_of
+from reshard.drawing.units import format_bytes, format_table
+
+_LIMITS = Limits(sheets=4, rows=12, characters=80)
+
+
+def mesh_text(grid: Grid) -> str:
+    table, ids = meshes.table_of(grid, 64, 10), grid.ids.reshape(-1, grid.ids.shape[-1])
+    rows = [
+        (
+            name,
+            *(
+                GAP if row is None or column is None else ids[row, column]
+                for column in table.columns
+            ),
+        )
+        for name, row in zip(table.row_names, table.rows, strict=True)
+    ]
+    return f"{meshes.mesh_title(grid)}\n{format_table([('', *table.column_names), *rows])}"
+
+
+def tensor_text(tensor: Tensor) -> str:
+    blocks = Blocks(tensor)
+    sheets, more = sheets_of(blocks, face_of([tensor]), _LIMITS)
+    lines = [line for sheet in sheets for line in _sheet(sheet)] + tensors.remarks(blocks, more)
+    axes = [[clipped(cell, 100) for cell in row] for row in meshes.axes_table(tensor.layout)]
+    parts = format_table(axes), textwrap.indent("\n".join(lines), "  "), _holdings(blocks)
+    return tensors.tensor_title(tensor) + "\n" + "\n\n".join(parts)
+
+
+def traffic_text(steps: Sequence[Step]) -> list[str]:
+    """Return lines on who sends how much to whom, for each step that sends anything."""
+    lines = []
+    for n, step in enumerate(steps, start=1):
+        if step.received:
+            lines.append(f"  step {n}: {traffic.summary(step)}")
+            lines += [f"    {line}" for line in traffic.sends(step)]
+    return lines
+
+
+def ranking_text(ranking: Ranking) -> list[str]:
+    if not ranking.rows:
+        return []
+    rows = [(*(clipped(c, 60) for c in cells), format_bytes(size)) for cells, size in ranking.rows]
+    table = format_table([(*ranking.header, "received"), *rows])
+    return [table, f"  ... and {ranking.rest}"] if ranking.rest else [table]
+
+
+def _sheet(sheet: Sheet) -> list[str]:
+    """Return a grid of blocks with an index at each edge. `#` is the border of fused sections."""
+    across = edge_indices(sheet.columns) if sheet.column_dim is not None else {}
+    down = edge_indices(sheet.rows) if sheet.row_dim is not None else {}
+    contents = {at: [*_owners(c.owners, c.numbers), *c.numbers] for at, c in sheet.cells.items()}
+    columns = range(len(sheet.columns))
+    grid = [[contents.get((r, c), [GAP]) for c in columns] for r in range(len(sheet.rows))]
+    widths = [
+        max(len(across.get(c, "")) - 2, *(len(line) for row in grid for line in row[c]))
+        for c in columns
+    ]
+    walls = ["#" if span and span.opens_section else "|" for span in sheet.columns]
+    margin = max(map(len, down.values()), default=-1) + 1
+
+    def rule(edge: int, fill: str) -> str:
+        index = f"{down[edge]} " if down else ""
+        return f"{index:>{margin}}{''.join('+' + fill * (width + 2) for width in widths)}+"
+
+    dims = {"down": sheet.row_dim, "across": sheet.column_dim}
+    names = [f"dim {dim} {way}" for way, dim in dims.items() if dim is not None]
+    ticks = "".join(across.get(c, "").ljust(width + 3) for c, width in enumerate([*widths, 0]))
+    lines = [f"{sheet.heading} {', '.join(names)}".strip(), (" " * margin + ticks).rstrip()]
+    for r, span in enumerate(sheet.rows):
+        lines.append(rule(r, "#" if span and span.opens_section else "-"))
+        for cells in itertools.zip_longest(*grid[r], fillvalue=""):
+            inner = (f"{wall} {c:^{w}} " for wall, c, w in zip(walls, cells, widths, strict=True))
+            lines.append(f"{'':{margin}}{''.join(inner)}|")
+    return [*filter(None, lines), rule(len(sheet.rows), "-")]
+
+
+def _owners(owners: list[str], numbers: list[str]) -> list[str]:
+    """Without bold type, owners above numbers need a word to tell them apart."""
+    return [f"on {owners[0]}", *owners[1:]] if numbers else owners
+
+
+def _holdings(blocks: Blocks) -> str:
+    ids, numbers = blocks.layout.grid.ids.ravel(), blocks.tensor.numbers
+    # The sheets show only what the terms reduce to.
+    terms = numbers.blocks if numbers and blocks.layout.operator else {}
+    rows: list[Sequence[object]] = [("process", "holds", "shape", "")]
+    for position in shown(len(ids), 16, 6):
+        if position is None:
+            rows.append((GAP, "", "", ""))
+            continue
+        pieces, process = blocks.pieces_at(position), int(ids[position])
+        look, shape = blocks.look(pieces), shape_text(blocks.shape(pieces))
+        if look.empty:
+            rows.append((process, "nothing", shape, "empty"))
+            continue
+        note = ", ".join(blocks.roles(position) + ["short"] * look.short)
+        if process in terms:
+            note += ": " + clipped(" / ".join(filter(None, lines_of(written(terms[process])))), 48)
+        rows.append((process, blocks.index(pieces), shape, note))
+    return format_table(rows)

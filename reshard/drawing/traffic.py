@@ -1,0 +1,147 @@
+"""Who sends how much to whom in one step, as a matrix and in words."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reshard.drawing import svg
+from reshard.drawing.elision import GAP, listed, shown
+from reshard.drawing.model import Groups, Ints, Pairs, Step
+from reshard.drawing.svg import Figure
+from reshard.drawing.units import counted, format_bytes
+
+_MOST_WITH_NUMBERS, _MOST_BINS = 16, 32
+_Matrix: TypeAlias = NDArray[Any]
+
+
+def summary(step: Step) -> str:
+    """Return a step's traffic in one sentence."""
+    traffic = step.traffic
+    if not step.received:
+        return "nothing is sent"
+    if traffic is None:
+        return "the function does not say who sends to whom"
+    if isinstance(traffic, Groups):
+        count, size = traffic.members.shape
+        groups = [f"{{{listed(members)}}}" for members in traffic.members[: 4 if count <= 4 else 2]]
+        others = f" and {count - 2:,} more groups" if count > 4 else ""
+        whom = "the other" if size == 2 else f"each of the other {size - 1:,}"
+        return f"in {' '.join(groups)}{others}, each sends {format_bytes(traffic.size)} to {whom}"
+    _, receivers, sizes = _merged(traffic)
+    amounts = " to ".join(dict.fromkeys(map(format_bytes, (sizes.min(), sizes.max()))))
+    senders = counted(int(np.bincount(receivers).max()), "sender")
+    return f"{amounts} in {counted(len(sizes), 'pair')}; at most {senders} to a process"
+
+
+def sends(step: Step) -> list[str]:
+    """Return a line for each sender of a step that names its pairs, such as `0 -> 2,3: 64 B`."""
+    if not isinstance(step.traffic, Pairs) or not step.received:
+        return []
+    senders, receivers, sizes = _merged(step.traffic)
+    distinct, lines = np.unique(senders), []
+    for n in shown(len(distinct), 8, 4):
+        if n is None:
+            lines.append(GAP)
+            continue
+        mine = senders == distinct[n]
+        parts = [
+            f"{listed(receivers[mine & (sizes == size)], most=8)}: {format_bytes(size)}"
+            for size in np.unique(sizes[mine])[::-1]
+        ]
+        lines.append(f"{distinct[n]} -> {listed(parts, '; ')}")
+    return lines
+
+
+def traffic_figure(step: Step) -> Figure:
+    words = svg.label(*textwrap.wrap(summary(step), 42), size=svg.SMALL)
+    if step.traffic is None or not step.received:
+        return words
+    sides = step.sources, step.targets
+    if max(map(len, sides)) <= _MOST_WITH_NUMBERS:
+        return svg.column([_numbers(_binned(step.traffic, *sides, 1), *sides), words], 6)
+    per_bin = math.ceil(max(map(len, sides)) / _MOST_BINS)
+    sent = _binned(step.traffic, *sides, per_bin)
+    key = [f"a row or column is {per_bin} processes"] * (per_bin > 1)
+    key.append(f"largest square: {format_bytes(sent.max())}")
+    squares = _squares(sent, step.sources[::per_bin], step.targets[::per_bin])
+    return svg.column([squares, svg.label(*key, size=svg.SMALL), words], 6)
+
+
+def _merged(pairs: Pairs) -> Pairs:
+    """Return each pair once, by rising sender and then receiver."""
+    span = int(pairs.receivers.max()) + 1
+    keys, which = np.unique(pairs.senders * span + pairs.receivers, return_inverse=True)
+    return Pairs(keys // span, keys % span, np.bincount(which, pairs.sizes).astype(np.int64))
+
+
+def _binned(traffic: Groups | Pairs, sources: Ints, targets: Ints, per_bin: int) -> _Matrix:
+    """Return the bytes from each run of `per_bin` sources to each such run of targets."""
+    rows, columns = (math.ceil(len(ids) / per_bin) for ids in (sources, targets))
+    if isinstance(traffic, Pairs):
+        row = np.searchsorted(sources, traffic.senders) // per_bin
+        column = np.searchsorted(targets, traffic.receivers) // per_bin
+        return np.bincount(row * columns + column, traffic.sizes, rows * columns).reshape(rows, -1)
+    # A group of thousands has too many pairs to list, so count its members in each run.
+    bins = np.searchsorted(sources, traffic.members) // per_bin
+    members = np.zeros((len(bins), rows))
+    np.add.at(members, (np.arange(len(bins))[:, None], bins), 1)
+    return (members.T @ members - np.diag(members.sum(axis=0))) * traffic.size
+
+
+def _numbers(sent: _Matrix, sources: Ints, targets: Ints) -> Figure:
+    unit = format_bytes(sent.max()).split()[1]
+    scale = 1024 ** "BKMGT".index(unit[0])
+    words = {(r, c): _amount(sent[r, c] / scale) for r, c in np.argwhere(sent).tolist()}
+    width = max(svg.width_of([*words.values(), *map(str, targets)], svg.SMALL) + 8, 24)
+    boxes = "".join(svg.box(c * width + 0.5, r * 16 + 0.5, width, 16) for r, c in words)
+    amounts = (
+        svg.text(c * width + width // 2, r * 16 + 9, word, "middle", svg.SMALL)
+        for (r, c), word in words.items()
+    )
+    cells = svg.tinted(boxes, svg.COLOURS[0]) + "".join(amounts)
+    return _framed(cells, sources, targets, (width, 16), 1, f"to (in {unit})")
+
+
+def _amount(value: float) -> str:
+    if value < 0.01:
+        return "<.01"
+    return f"{round(value, 0 if value >= 100 else 1 if value >= 10 else 2):g}"
+
+
+def _squares(sent: _Matrix, sources: Ints, targets: Ints) -> Figure:
+    """Return a matrix in which area stands for bytes."""
+    side, paths = 192 // max(sent.shape), []
+    for r, c in np.argwhere(sent).tolist():
+        size = max(round((side - 1) * math.sqrt(sent[r, c] / sent.max()), 1), 1.5)
+        inset = round((side + 1 - size) / 2, 1)
+        paths.append(svg.box(c * side + inset, r * side + inset, size, size))
+    every = math.ceil((svg.width_of([str(targets[-1])], svg.SMALL) + 8) / side / 4) * 4
+    squares = f'<path d="{"".join(paths)}" opacity=".75"/>'
+    return _framed(squares, sources, targets, (side, side), every, "to")
+
+
+def _framed(
+    cells: str, sources: Ints, targets: Ints, cell: tuple[int, int], every: int, heading: str
+) -> Figure:
+    """Return a matrix with senders down its side and receivers along its top."""
+    left, top = svg.width_of([str(sources[-1])], svg.SMALL) + 20, 27
+    width, height = cell[0] * len(targets), cell[1] * len(sources)
+    side = svg.text(-(top + height // 2), 6, "from", "middle", svg.SMALL)
+    drawn = [
+        svg.text(left + width // 2, 6, heading, "middle", svg.SMALL),
+        f'<g transform="rotate(-90)">{side}</g>',
+        svg.stroke(svg.box(left + 0.5, top + 0.5, width, height), 0.35),
+        Figure(width, height, f'<g class="traffic">{cells}</g>').at(left, top),
+    ]
+    for n in range(0, len(targets), every):
+        x = left + n * cell[0] + cell[0] // 2
+        drawn.append(svg.text(x, 20, str(targets[n]), "middle", svg.SMALL))
+    for n in range(0, len(sources), every):
+        y = top + n * cell[1] + cell[1] // 2 + 1
+        drawn.append(svg.text(left - 4, y, str(sources[n]), "end", svg.SMALL))
+    return Figure(left + width + 1, top + height + 1, "".join(drawn))
