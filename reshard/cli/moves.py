@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from reshard.cli.trial import run_and_verify
+from reshard.drawing.page import to_page
 from reshard.drawing.units import format_seconds
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.text import parse_mesh, parse_shape
@@ -40,6 +42,7 @@ def add_commands(commands: Any) -> None:
         add("--devices-per-host", type=int, help="plan for several hosts")
         add("--max-scratch", type=parse_size, help="a memory limit, such as 32MiB")
         add("--json", action="store_true", help="print JSON, for scripts")
+    planning.add_argument("--html", type=Path, metavar="FILE", help="also draw it as a web page")
 
 
 def parse_size(text: str) -> int:
@@ -63,6 +66,8 @@ def _planned(arguments: argparse.Namespace) -> TensorPlan:
 
 def _plan(arguments: argparse.Namespace) -> None:
     found = _planned(arguments)
+    if arguments.html:
+        arguments.html.write_text(to_page(found._picture()), encoding="utf-8")
     print(json.dumps(found.to_dict(), indent=2) if arguments.json else found)
 
 
