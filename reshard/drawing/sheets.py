@@ -93,9 +93,8 @@ def sheets_of(blocks: Blocks, face: Sequence[int], limits: Limits) -> tuple[list
 
     others = [n for n in range(len(dims)) if n not in face]
     counts = [len(starts[n]) for n in others]
-    most = (
-        MOST_MATRICES if numbers else min(limits.sheets, most_cells // (len(rows) * len(columns)))
-    )
+    affordable = most_cells // (len(rows) * len(columns))
+    most = MOST_MATRICES if numbers else min(limits.sheets, affordable)
     total, sheets = math.prod(counts), []
     words = written(numbers.whole) if numbers else None
     for number in range(total if total <= most else min(most, 2) or 1):

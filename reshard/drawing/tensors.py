@@ -81,10 +81,8 @@ def _sheet(sheet: Sheet, size: tuple[int, int]) -> Figure:
     widths, heights = [_GAP_SIZE] * len(sheet.columns), [_GAP_SIZE] * len(sheet.rows)
     for (r, c), cell in sheet.cells.items():
         widths[c] = max(widths[c], svg.width_of([*cell.owners, *cell.numbers]) + 12)
-        heights[r] = max(
-            heights[r],
-            svg.LINE * (len(cell.owners) + len(cell.numbers)) + 9 + 4 * bool(cell.numbers),
-        )
+        lines, padding = len(cell.owners) + len(cell.numbers), 13 if cell.numbers else 9
+        heights[r] = max(heights[r], svg.LINE * lines + padding)
     across, down = edge_indices(sheet.columns), edge_indices(sheet.rows)
     widths = [max(width, svg.width_of(across.values(), svg.SMALL) + 6) for width in widths]
     has_rows, has_columns = sheet.row_dim is not None, sheet.column_dim is not None

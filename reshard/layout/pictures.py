@@ -44,7 +44,7 @@ def drawn_layout(mesh: ProcessMesh, placements: Sequence[Placement]) -> model.La
 
 def drawn_dim(cut: Cut, chain: Sequence[tuple[int, Shard]], mesh: ProcessMesh) -> model.Dim:
     """Describe a dim that the (mesh axis, cut) pairs of `chain` have cut, major first."""
-    borders, coarse = [], uncut(cut.length)
+    borders, coarse = set[int](), uncut(cut.length)
     for axis, shard in chain:
         # A minor axis sees its sections within each piece that the axes before it have left.
         for piece in coarse.pieces if shard.sections or shard.split_factor > 1 else ():
@@ -52,11 +52,10 @@ def drawn_dim(cut: Cut, chain: Sequence[tuple[int, Shard]], mesh: ProcessMesh) -
             ends = np.cumsum(section_lengths(shard, int(offsets[-1])))
             inside = ends[(ends > 0) & (ends < offsets[-1])]
             runs = np.searchsorted(offsets, inside, "right") - 1
-            borders += (
-                np.array([run.start for run in piece])[runs] + inside - offsets[runs]
-            ).tolist()
+            starts = np.array([run.start for run in piece])
+            borders.update((starts[runs] + inside - offsets[runs]).tolist())
         coarse = subdivided(coarse, shard, mesh.shape[axis])
-    return model.Dim(cut.length, cut.pieces, cut.runs[:, :2], np.array(borders, np.int64))
+    return model.Dim(cut.length, cut.pieces, cut.runs[:, :2], np.fromiter(borders, np.int64))
 
 
 def _cutting(shard: Shard, parts: int, earlier: Sequence[str]) -> str:

@@ -1,0 +1,146 @@
+import collections
+import itertools
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import reshard as rs
+from reshard.drawing.units import format_bytes
+from tests.drawing import reading
+from tests.drawing.reading import parsed, words_in
+from tests.support import FEWEST_BYTES, attr, holdings, layouts, mesh_of
+
+GRID = rs.ProcessMesh([[5, 0, 7, 2], [1, 6, 3, 4]], ["dp", "tp"])
+MOVES = [
+    *list(itertools.product(layouts(GRID, 2, ["P"]), repeat=2))[::7],
+    (attr(GRID, "S0,R"), attr(mesh_of(3, first=6), "S1")),
+    (attr(GRID, "P,S1(split=2)"), attr(mesh_of(2, 2, first=8), "S0,R")),
+]
+
+
+def matrices(picture):
+    """Return the bytes by (sender, receiver) of each matrix, read by its row and column labels."""
+    found = []
+    for frame in picture.iter():
+        if (cells := frame.find("g/g[@class='traffic']")) is not None:
+            holder = next(g for g in frame if cells in list(g))
+            _, left, top = next(reading.placed(holder))
+            heading, *labels = frame.findall("text")
+            scale = 1024 ** "BKMG".index(heading.text[len("to (in ")])
+            columns = {float(t.get("x")) - left: t.text for t in labels if t.get("y") == "23"}
+            rows = {float(t.get("y")) - top: t.text for t in labels if t.get("y") != "23"}
+            found.append(
+                {
+                    (int(rows[float(t.get("y"))]), int(columns[float(t.get("x"))])): float(t.text)
+                    * scale
+                    for t in cells.findall("text")
+                }
+            )
+    return found
+
+
+@pytest.mark.parametrize(("source", "target"), MOVES, ids=str)
+def test_a_plan_draws_each_layout_and_what_each_step_sends(source, target):
+    plan = rs.plan((8, 8), "int8", source, target, options=FEWEST_BYTES)
+    picture = parsed(plan)
+    stops = [source, *(step.target for step in plan.steps)]
+    for (sheet, _, _), layout in zip(reading.groups(picture, "sheet"), stops, strict=True):
+        assert (reading.assert_blocks_are_true(sheet, (8, 8), layout) == 1).all()
+    sending = [step for step in plan.steps if step.received_bytes]
+    for sent, step in zip(matrices(picture), sending, strict=True):
+        inbox = collections.Counter()
+        for (_, receiver), size in sent.items():
+            inbox[receiver] += size
+        assert max(inbox.values()) == step.received_bytes
+    words = " ".join(words_in(picture))
+    assert f"received {format_bytes(plan.received_bytes)}" in words
+    assert f"lower bound {format_bytes(plan.lower_bound_bytes)}" in words
+    assert f"peak memory {format_bytes(plan.peak_bytes)}" in words
+
+
+@pytest.mark.parametrize(
+    ("target", "limit"),
+    [
+        (attr(GRID, "S1,S0"), None),
+        (attr(GRID, "R,S1"), None),
+        (attr(mesh_of(4, first=6), "S0"), None),
+        (attr(mesh_of(4, first=6), "S0"), 3072),
+    ],
+    ids=str,
+)
+def test_each_pair_sends_what_one_holds_and_the_other_lacks(target, limit):
+    source, shape = attr(GRID, "S0,S1"), (128, 128)
+    options = rs.Options(topology=rs.Topology(latency=0), max_scratch_bytes=limit)
+    plan = rs.plan(shape, "int8", source, target, options=options)
+    assert (plan.chunks > 1) == bool(limit)
+    shared = {
+        (sender, receiver): math.prod(
+            len(np.intersect1d(*pair)) for pair in zip(has, needs, strict=True)
+        )
+        for sender, has, _, _ in holdings(shape, source)
+        for receiver, needs, _, _ in holdings(shape, target)
+        if sender != receiver
+    }
+    assert matrices(parsed(plan)) == [{pair: size for pair, size in shared.items() if size}]
+
+
+@pytest.mark.parametrize("algorithm", ["circulant", "pipelined"])
+def test_a_scheduled_all_reduce_shows_the_messages_of_its_program(algorithm):
+    options = rs.Options(all_reduce=algorithm, chunk_bytes=48)
+    tensor = rs.DistTensor(np.ones(36, np.float32), attr(mesh_of(6), "P"))
+    program = jax.jit(lambda t: t.reshard("R", options=options)).lower(tensor).as_text()
+    sent = collections.Counter()
+    for pairs, shape in re.findall(r"pairs = dense<(.*?)>.*\(tensor<([\dx]+)x\w+>\)", program):
+        for pair in re.findall(r"(\d+), (\d+)", pairs):
+            sent[tuple(map(int, pair))] += 4 * math.prod(map(int, shape.split("x")))
+    plan = rs.plan((36,), "float32", tensor.dist_attr, "R", options=options)
+    assert matrices(parsed(plan)) == [sent]
+
+
+def test_at_scale_a_square_stands_for_a_run_of_processes():
+    plan = rs.plan((512, 512), "int8", attr(mesh_of(8, 64), "S0,S1"), "S0,R", options=FEWEST_BYTES)
+    picture = parsed(plan)
+    ((cells, _, _),) = reading.groups(picture, "traffic")
+    corners = re.findall(r"M(\S+) (\S+?)h", cells[0].get("d"))
+    assert {(float(y) // 6, float(x) // 6) for x, y in corners} == {
+        (row, column) for row, column in np.ndindex(32, 32) if row // 4 == column // 4
+    }
+    assert {"a row or column is 16 processes", "largest square: 128 KiB"} <= set(words_in(picture))
+
+
+def test_print_tells_who_sends_to_whom():
+    total = rs.plan((6,), "int8", attr(mesh_of(2, 3), "S0,P"), "S0,S0", options=FEWEST_BYTES)
+    assert "step 1: in {0,1,2} {3,4,5}, each sends 1 B to each of the other 2" in str(total)
+    swap = rs.plan((4, 4), "int8", attr(mesh_of(2, 2), "S0,S1"), "S1,S0", options=FEWEST_BYTES)
+    assert re.findall(r"\d -> \d: .*", str(swap)) == ["1 -> 2: 4 B", "2 -> 1: 4 B"]
+
+
+def test_a_users_function_is_drawn_without_made_up_traffic():
+    class Cheap(rs.functions.SToRReshardFunction):
+        def cost(self, spec, dist_attr, options):
+            return rs.functions.Cost(rounds=1, received_bytes=1)
+
+    with rs.functions.register_reshard_function(Cheap()):
+        plan = rs.plan((8,), "int8", attr(mesh_of(4), "S0"), "R")
+    assert not matrices(parsed(plan))
+    for text in (" ".join(words_in(parsed(plan))), str(plan)):
+        assert "Cheap" in text
+        assert "does not say who sends to whom" in text
+
+
+def test_a_tree_lists_its_costliest_tensors_and_counts_the_rest():
+    sharded = attr(mesh_of(2), "S0")
+    tree = {f"w{n}": rs.TensorSpec((2 * n,), "int8", sharded) for n in range(1, 14)}
+    tree |= {"x": tree["w13"], "still": rs.TensorSpec((9,), "int8", attr(mesh_of(2), "R"))}
+    plan = rs.plan_tree(tree, attr(mesh_of(2), "R"))
+    *rows, rest = map(words_in, parsed(plan).find("table/tbody"))
+    assert [(row[0], row[-1]) for row in rows] == [
+        ("w13 (+1 alike)", "13 B"),
+        *((f"w{n}", f"{n} B") for n in range(12, 3, -1)),
+    ]
+    assert rest == ["3 other tensors, 6 B in all; 1 tensor with nothing to send"]
+    assert "lower bound 104 B" in words_in(parsed(plan))
+    assert "w13 (+1 alike)" in str(plan)
