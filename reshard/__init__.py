@@ -7,6 +7,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Partial, Placement, ReduceType, Replicated, Shard
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
+from reshard.notebook import explore
 from reshard.options import Options, Topology
 from reshard.planner.plan import Plan
 from reshard.planner.planning import plan
@@ -29,6 +30,7 @@ __all__ = [
     "TensorDistAttr",
     "TensorSpec",
     "Topology",
+    "explore",
     "functions",
     "plan",
     "plan_tree",

@@ -13,6 +13,10 @@ from jax import Array
 from jax.core import Tracer
 
 from reshard.devices import one_device_per_host
+from reshard.drawing.model import Tensor
+from reshard.drawing.page import to_html
+from reshard.drawing.tensors import tensor_picture
+from reshard.drawing.terminal import tensor_text
 from reshard.functions.base import ReshardFunction
 from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import Placements, TensorDistAttr, replicated
@@ -27,6 +31,7 @@ from reshard.planner.running import run_waves
 from reshard.planner.waves import Wave
 from reshard.storage import gradients, host, native
 from reshard.storage.blocks import block_of, storage_from_blocks
+from reshard.storage.pictures import drawn_storage
 
 
 @jax.tree_util.register_pytree_node_class
@@ -142,7 +147,7 @@ class DistTensor:
             layout = replicated(one_device_per_host())
         else:
             layout = with_placement(spec.dist_attr, spec._partial_axes)
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             return host.value_of(*self.reshard(layout)._storage())
 
     def to_jax(self) -> Array:
@@ -168,6 +173,21 @@ class DistTensor:
     def __repr__(self) -> str:
         dtype = getattr(self._leaf, "dtype", type(self._leaf).__name__)
         return f"DistTensor(shape={self._shape}, dtype={dtype}, dist_attr={self._dist_attr!r})"
+
+    def __str__(self) -> str:
+        drawn = self._drawn()
+        return tensor_text(drawn) if drawn else repr(self)
+
+    def _repr_html_(self) -> str | None:
+        drawn = self._drawn()
+        return to_html(tensor_picture(drawn)) if drawn else None
+
+    def _drawn(self) -> Tensor | None:
+        try:
+            spec = self._spec
+        except (AttributeError, TypeError, ValueError):  # jax.tree.map may put anything in a leaf.
+            return None
+        return drawn_storage(self._leaf, spec, self.numpy)
 
     def tree_flatten(self) -> tuple[tuple[Any], tuple[tuple[int, ...], TensorDistAttr]]:
         return (self._leaf,), (self._shape, self._dist_attr)

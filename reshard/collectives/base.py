@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reshard.collectives.group import Group
+from reshard.layout.cuts import Ints
 
 
 class Load(NamedTuple):
@@ -57,6 +58,10 @@ class GroupCollective(Collective):
     @abc.abstractmethod
     def load(self, elements: int, itemsize: int) -> Load:
         """Return the cost for this many elements in a row."""
+
+    def messages(self, elements: int, itemsize: int) -> Ints | None:
+        """Return rows of (sending rank, receiving rank, bytes), or None if the backend routes."""
+        return None
 
 
 def run_together(collective: Collective, payloads: Sequence[Sequence[Array]]) -> list[list[Array]]:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from reshard.collectives.group import Group
 from reshard.collectives.schedules import Message, broadcast_rounds, reduce_rounds, skips
+from reshard.layout.cuts import Ints
 
 Combine: TypeAlias = Callable[[Array, Array], Array]
 
@@ -30,6 +32,16 @@ def all_gather(row: Array, group: Group) -> Array:
     for near, far in itertools.pairwise(skips(group.size)):
         held = jnp.concatenate([held, _rotate(held[: far - near], group, -near)])
     return jnp.roll(held, group.rank(), axis=0)
+
+
+def messages(size: int, row_bytes: int, direction: int) -> Ints:
+    """Return the (sender, receiver, bytes) rows of `reduce_scatter` (1) or `all_gather` (-1)."""
+    ranks, distances = np.arange(size), np.array(skips(size))[:, None]
+    near, far = distances[:-1], distances[1:]
+    columns = np.broadcast_arrays(
+        ranks, (ranks + direction * near) % size, (far - near) * row_bytes
+    )
+    return np.stack(columns, axis=-1).reshape(-1, 3)
 
 
 def broadcast(chunks: Array, group: Group) -> Array:

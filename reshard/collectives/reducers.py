@@ -8,6 +8,7 @@ import math
 
 import attrs
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from reshard.collectives import circulant
@@ -16,6 +17,7 @@ from reshard.collectives.group import Group
 from reshard.collectives.reductions import MAX, MIN, PROD, SUM, Reduction
 from reshard.collectives.schedules import broadcast_rounds, chunk_count, skips
 from reshard.collectives.wire import from_bits, to_bits
+from reshard.layout.cuts import Ints
 from reshard.options import Options
 
 _NATIVE = {SUM: lax.psum, MAX: lax.pmax, MIN: lax.pmin}
@@ -85,6 +87,9 @@ class CirculantReduceScatter(Reducer):
         rounds = len(skips(size)) - 1
         return Load(rounds, (size - 1) * row, copied + 4 * size * row, held + 4 * size * row)
 
+    def messages(self, elements: int, itemsize: int) -> Ints:
+        return circulant.messages(self.group.size, elements * self.reduction.wire_itemsize, 1)
+
 
 @attrs.frozen
 class AllReduce(Reducer):
@@ -139,6 +144,14 @@ class ScatterGather(Reducer):
         received = first.received + (size - 1) * row * itemsize
         return Load(2 * first.rounds, received, copied, first.scratch + whole)
 
+    def messages(self, elements: int, itemsize: int) -> Ints | None:
+        size = self.group.size
+        row = math.ceil(elements / size)
+        first = self._scatter.messages(row, itemsize)
+        if first is None:
+            return None
+        return np.concatenate([first, circulant.messages(size, row * itemsize, -1)])
+
 
 @attrs.frozen
 class PipelinedAllReduce(Reducer):
@@ -172,6 +185,12 @@ class PipelinedAllReduce(Reducer):
         return Load(
             2 * len(rounds), max(inbox.values()), copied, held + (2 * count + 3) * row * wire
         )
+
+    def messages(self, elements: int, itemsize: int) -> Ints:
+        count, wire = self._chunks(elements), self.reduction.wire_itemsize
+        row, rounds = math.ceil(elements / count), broadcast_rounds(self.group.size, count)
+        down = [(m.sender, m.receiver, row * itemsize) for sent in rounds for m in sent]
+        return np.array([*((receiver, sender, row * wire) for sender, receiver, _ in down), *down])
 
     def _chunks(self, elements: int) -> int:
         return chunk_count(elements, self.reduction.wire_itemsize, self.chunk_bytes)

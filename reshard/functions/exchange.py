@@ -12,6 +12,7 @@ from jax import Array
 from reshard.collectives.base import Collective
 from reshard.collectives.group import whole_mesh
 from reshard.collectives.moves import Permutes
+from reshard.drawing.model import Pairs
 from reshard.functions.assembly import Assembly
 from reshard.functions.base import Described, specs_of
 from reshard.functions.cost import FullCost
@@ -122,10 +123,11 @@ class ExchangeReshardFunction(StagedFunction):
         inbox = routing.per_process(routing.messages.receiver, routing.sizes)
         return inbox, int((routing.sizes * routing.far).sum())
 
-    def _traffic(self, move: Move, received: int) -> tuple[Ints, Ints, Ints]:
+    def _traffic(self, move: Move, received: int) -> Pairs:
         routing = _routing(move)
         messages, remote = routing.messages, routing.remote
-        return messages.sender[remote], messages.receiver[remote], routing.sizes
+        ids = routing.mesh.mesh.ravel()
+        return Pairs(ids[messages.sender[remote]], ids[messages.receiver[remote]], routing.sizes)
 
 
 _assembly = functools.lru_cache(maxsize=8)(Assembly)

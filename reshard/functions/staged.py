@@ -21,6 +21,7 @@ from reshard.collectives.group import Group
 from reshard.collectives.reductions import Reduction
 from reshard.collectives.wire import from_bits, to_bits, travels_as_bits
 from reshard.devices import hosts_of
+from reshard.drawing.model import Groups, Pairs
 from reshard.functions.base import Described, ReshardFunction, specs_of
 from reshard.functions.cost import FullCost
 from reshard.layout.changes import Change, change_between
@@ -171,14 +172,17 @@ class StagedFunction(ReshardFunction):
         far = far_shares(collective.group, move.options.topology) if collective else 0
         return inbox, round((inbox * far).sum())
 
-    def _traffic(self, move: Move, received: int) -> tuple[Ints, Ints, Ints]:
-        """Return senders, receivers and bytes, with a collective spread evenly over its group."""
+    def _traffic(self, move: Move, received: int) -> Groups | Pairs | None:
+        """Return who sends to whom. A collective that the backend routes is spread evenly."""
         collective = self._collective(move)
-        members = collective.group.members if collective else np.zeros((0, 2), np.int64)
-        size = members.shape[1]
-        senders, receivers = np.nonzero(~np.eye(size, dtype=bool))
-        pairs = members[:, senders].ravel(), members[:, receivers].ravel()
-        return *pairs, np.full(len(pairs[0]), received // (size - 1))
+        if not isinstance(collective, GroupCollective):
+            return None
+        members = move.source.process_mesh.mesh.ravel()[collective.group.members]
+        rows = collective.messages(self._row(move), move.source.dtype.itemsize)
+        if rows is None:
+            return Groups(members, round(received / (collective.group.size - 1)))
+        senders, receivers = members[:, rows[:, 0]].ravel(), members[:, rows[:, 1]].ravel()
+        return Pairs(senders, receivers, np.tile(rows[:, 2], len(members)))
 
 
 def apply_together(jobs: Sequence[tuple[StagedFunction, Move, Array]]) -> list[Array]:

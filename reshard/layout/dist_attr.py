@@ -8,8 +8,11 @@ from typing import TypeAlias
 
 import attrs
 
+from reshard.drawing.meshes import layout_picture
+from reshard.drawing.page import to_html
 from reshard.layout.checks import integer
 from reshard.layout.mesh import ProcessMesh
+from reshard.layout.pictures import drawn_layout
 from reshard.layout.placements import (
     Partial,
     Placement,
@@ -159,6 +162,9 @@ class TensorDistAttr:
 
     def __repr__(self) -> str:
         return f"TensorDistAttr({self.process_mesh!r}, {str(self)!r})"
+
+    def _repr_html_(self) -> str:
+        return to_html(layout_picture(drawn_layout(self.process_mesh, self.placements)))
 
 
 def as_dist_attr(target: TensorDistAttr | Placements, mesh: ProcessMesh) -> TensorDistAttr:

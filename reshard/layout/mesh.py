@@ -12,6 +12,10 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from reshard.drawing.meshes import mesh_picture
+from reshard.drawing.model import Grid
+from reshard.drawing.page import to_html
+from reshard.drawing.terminal import mesh_text
 from reshard.layout.checks import integer
 
 MAX_PROCESSES = 32_768
@@ -107,6 +111,16 @@ class ProcessMesh:
         else:
             ids = str(self.mesh.tolist())
         return f"ProcessMesh({ids}, dim_names={list(self.dim_names)})"
+
+    def __str__(self) -> str:
+        return mesh_text(self._drawn)
+
+    def _repr_html_(self) -> str:
+        return to_html(mesh_picture(self._drawn))
+
+    @property
+    def _drawn(self) -> Grid:
+        return Grid(self.mesh, self.dim_names, describe_mesh(self))
 
 
 def describe_mesh(mesh: ProcessMesh) -> str:

@@ -11,11 +11,16 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from reshard.drawing.model import Tensor
+from reshard.drawing.page import to_html
+from reshard.drawing.tensors import tensor_picture
+from reshard.drawing.terminal import tensor_text
 from reshard.layout.checks import lengths
 from reshard.layout.cuts import Cut, Ints, Piece, subdivided, uncut
 from reshard.layout.dist_attr import TensorDistAttr, resolved
 from reshard.layout.dtypes import DType, as_dtype, check_reduce_type
 from reshard.layout.mesh import ProcessMesh, position_of, ranks_along
+from reshard.layout.pictures import drawn_dim, drawn_layout
 from reshard.layout.placements import Partial, Placement, ReduceType, Shard, respelled
 
 Chain: TypeAlias = tuple[tuple[int, Shard], ...]
@@ -100,7 +105,19 @@ class TensorSpec:
         """Return the shape of a process's block without padding."""
         return tuple(sum(map(len, piece)) for piece in self.ranges(process))
 
+    def __str__(self) -> str:
+        return tensor_text(self._drawn)
+
+    def _repr_html_(self) -> str:
+        return to_html(tensor_picture(self._drawn))
+
     # The rest serves the package, and is not part of the public API.
+
+    @property
+    def _drawn(self) -> Tensor:
+        mesh = self.process_mesh
+        dims = tuple(drawn_dim(*dim, mesh) for dim in zip(self._cuts, self._chains, strict=True))
+        return Tensor(drawn_layout(mesh, self.placements), self.dtype.name, dims, self.block_bytes)
 
     @functools.cached_property
     def _partial_axes(self) -> tuple[int, ...]:

@@ -10,6 +10,10 @@ from typing import Any
 import attrs
 import numpy as np
 
+from reshard.drawing import model
+from reshard.drawing.page import Picture, to_html
+from reshard.drawing.plans import move_picture, tree_picture
+from reshard.drawing.terminal import traffic_text
 from reshard.drawing.units import format_bytes, format_seconds, format_table
 from reshard.functions.base import ReshardFunction
 from reshard.functions.staged import Move, StagedFunction, is_stock
@@ -18,7 +22,7 @@ from reshard.layout.chunks import Chunking, ChunkSpec
 from reshard.layout.cuts import Ints
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import describe_mesh, union_mesh
-from reshard.layout.spec import TensorSpec
+from reshard.layout.spec import TensorSpec, relaid
 from reshard.options import Options
 from reshard.planner.search import Edge, scratch_of
 from reshard.planner.windows import window_scratch
@@ -105,12 +109,13 @@ class Step:
             inbox, far = self._stock._inbox(self._move, received)
         return inbox * self._repeats, far * self._repeats
 
-    def _traffic(self) -> tuple[Ints, Ints, Ints] | None:
-        """Return sending process, receiving process and bytes for each pair, if they are known."""
-        if not self._stock:
-            return None
-        senders, receivers, sizes = self._stock._traffic(self._move, self._edge.cost.received_bytes)
-        return self._processes[senders], self._processes[receivers], sizes * self._repeats
+    @property
+    def _drawn(self) -> model.Step:
+        stock, received = self._stock, self._edge.cost.received_bytes
+        traffic = stock._traffic(self._move, received) if stock else None
+        figures = self._name, self.collective, self.mesh_axes, self.rounds, self.received_bytes
+        old, new = (np.sort(end.process_mesh.process_ids) for end in (self.source, self.target))
+        return model.Step(*figures, old, new, traffic and traffic.times(self._repeats))
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -156,6 +161,17 @@ class Plan:
 
     def __str__(self) -> str:
         return self._totals()
+
+    def _repr_html_(self) -> str:
+        return to_html(self._picture())
+
+    def _picture(self) -> Picture:
+        return tree_picture("Plan", self._drawn, ())
+
+    @property
+    def _drawn(self) -> model.Totals:
+        traffic = self.received_bytes, self.lower_bound_bytes, self.cross_host_bytes
+        return model.Totals(*traffic, self.scratch_bytes, self.peak_bytes, self.seconds)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -214,7 +230,17 @@ class TensorPlan(Plan):
         ]
         header = ("", "function", "collective", "axes", "layout after", "rounds", "received")
         body = format_table([header, *rows]) if rows else "  nothing to do"
-        return f"{self._title()}\n{body}\n{self._totals()}"
+        traffic = traffic_text([step._drawn for step in self.steps])
+        return "\n".join([self._title(), body, *traffic, self._totals()])
+
+    def _picture(self) -> Picture:
+        layouts, steps = [self.source._drawn], [step._drawn for step in self.steps]
+        for step in self.steps:
+            try:
+                layouts.append(relaid(self.source, step.target)._drawn)
+            except ValueError:  # Sections and units on the way may fit only a chunk's length.
+                layouts.append(step._edge.target._drawn)
+        return move_picture(self._title(), layouts, steps, self._drawn)
 
     @property
     def _score(self) -> tuple[float, ...]:

@@ -9,9 +9,13 @@ from typing import Any
 
 import attrs
 
+from reshard.drawing.page import Picture
+from reshard.drawing.plans import Ranking, ranking, tree_picture
+from reshard.drawing.terminal import ranking_text
 from reshard.drawing.units import format_bytes, format_table
 from reshard.functions import registry
 from reshard.layout.bound import joint_lower_bound
+from reshard.layout.mesh import describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.plan import Plan, Step, TensorPlan, busiest_inbox
@@ -31,6 +35,10 @@ class Bucket:
     tensors: tuple[str, ...]
     rounds: int
     received_bytes: int
+
+    @property
+    def _members(self) -> str:
+        return self.tensors[0] + (f" and {len(self.tensors) - 1} more" if self.tensors[1:] else "")
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -61,7 +69,7 @@ class TreePlan(Plan):
         costliest = sorted(self.buckets, key=lambda bucket: -bucket.received_bytes)
         rows = [
             (b.collective, ",".join(b.mesh_axes), b.dtype, format_bytes(b.received_bytes))
-            + (b.tensors[0] + (f" and {len(b.tensors) - 1} more" if b.tensors[1:] else ""),)
+            + (b._members,)
             for b in costliest[:_MOST_ROWS]
         ]
         header = ("collective", "axes", "dtype", "received", "tensors")
@@ -69,7 +77,27 @@ class TreePlan(Plan):
         if rest := costliest[_MOST_ROWS:]:
             size = format_bytes(sum(bucket.received_bytes for bucket in rest))
             body += f"\n  ... and {len(rest)} smaller buckets, {size}"
-        return f"{self._title()}\n{body}\n{self._totals()}"
+        tensors = ranking_text(self._costliest(5))
+        return "\n".join([self._title(), body, *tensors, self._totals()])
+
+    def _picture(self) -> Picture:
+        rows = [
+            ((b._members, b.collective, ",".join(b.mesh_axes), b.dtype), b.received_bytes)
+            for b in self.buckets
+        ]
+        buckets = ranking(("bucket", "collective", "axes", "dtype"), rows, 10)
+        return tree_picture(self._title(), self._drawn, [self._costliest(10), buckets])
+
+    def _costliest(self, count: int) -> Ranking:
+        rows = []
+        for name, plan in self.tensors.items():
+            old, new = plan.source, plan.target
+            move = f"{old.dist_attr} -> {new.dist_attr}"
+            if old.process_mesh != new.process_mesh:
+                move += f" on {describe_mesh(new.process_mesh)}"
+            cells = name, f"{old.dtype}{list(old.shape)}", move
+            rows.append(((*cells, format_bytes(plan.lower_bound_bytes)), plan.received_bytes))
+        return ranking(("tensor", "type", "move", "lower bound"), rows, count)
 
 
 def plan_moves(
