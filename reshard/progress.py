@@ -19,7 +19,8 @@ class Bar(NamedTuple):
 @contextlib.contextmanager
 def progress_bar(total_bytes: int, label: str, wanted: bool = True) -> Iterator[Bar]:
     """Yield a bar that appears only if the work takes more than a moment."""
-    if not wanted or not ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):
+    in_notebook = "ipykernel" in sys.modules
+    if not wanted or not (in_notebook or (sys.stderr and sys.stderr.isatty())):
         yield Bar(lambda _: None, is_shown=False)
         return
     from tqdm import tqdm
@@ -27,6 +28,7 @@ def progress_bar(total_bytes: int, label: str, wanted: bool = True) -> Iterator[
     with tqdm(
         total=total_bytes,
         desc=label,
+        file=sys.stdout if in_notebook else sys.stderr,  # Jupyter paints stderr red.
         delay=DELAY_SECONDS,
         leave=False,
         unit="B",

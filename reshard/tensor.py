@@ -215,9 +215,10 @@ class DistTensor:
             raise RuntimeError(
                 "This DistTensor was donated and freed. Use the result of that call."
             )
+        if leaf.dtype.itemsize >= 8:
+            host.check_width(leaf.dtype)
         if spec is None:
             spec = self._spec
-            host.check_width(spec.dtype)
             self._hold(leaf := native.restored(leaf, spec), spec)
         return leaf, spec
 

@@ -73,7 +73,7 @@ def test_64_bits_narrow_only_where_nothing_overflows():
             rs.DistTensor(np.array(value), layout)
     with jax.enable_x64():
         moved = rs.DistTensor(np.array([2**40 + 1, 0]), layout).reshard("R")
-        assert moved.numpy().tolist() == [2**40 + 1, 0]
+        assert moved.reshard("S0").numpy().tolist() == [2**40 + 1, 0]
     with pytest.raises(ValueError, match="narrow int64"):
         moved.reshard("S0")
 
@@ -98,6 +98,11 @@ def test_a_tensor_is_built_and_moved_under_jit():
     moved = jax.jit(lambda x: rs.DistTensor(x, attr(MESH, "P,S0")).reshard("S1,S1"))(WHOLE)
     assert_every_block_matches(moved, WHOLE)
     assert_every_block_matches(jax.jit(lambda: moved.reshard("S0,R"))(), WHOLE)
+
+
+def test_a_value_can_be_read_in_the_middle_of_a_trace():
+    tensor = rs.DistTensor(counting(512, 1024), attr(mesh_of(2, 4), "R,P(max)"))
+    assert tensor.numpy()[-1, -1] == jax.jit(lambda: tensor.numpy()[-1, -1])() == 512 * 1024
 
 
 def test_a_leaf_that_jax_moved_is_put_back():

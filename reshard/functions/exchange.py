@@ -13,7 +13,7 @@ from reshard.collectives.base import Collective
 from reshard.collectives.group import whole_mesh
 from reshard.collectives.moves import Permutes
 from reshard.drawing.model import Pairs
-from reshard.functions.assembly import Assembly
+from reshard.functions.assembly import Assembly, is_tiled
 from reshard.functions.base import Described, specs_of
 from reshard.functions.cost import FullCost
 from reshard.functions.routing import Routing, route
@@ -21,6 +21,7 @@ from reshard.functions.staged import Move, StagedFunction, Work
 from reshard.functions.suggestions import finer_layouts, pending_axes
 from reshard.layout.bound import lower_bound
 from reshard.layout.changes import Change, change_between, with_placement
+from reshard.layout.chunks import ChunkSpec
 from reshard.layout.cuts import Cut, Ints, cells
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.messages import count_messages
@@ -86,7 +87,15 @@ class ExchangeReshardFunction(StagedFunction):
         # Parts that meet along several dims are joined one dim at a time.
         joins = sum(map(_is_stitched, source._cuts, target._cuts))
         nested = target.block_bytes * max(joins - 1 + any(c.is_padded for c in target._cuts), 0)
-        return Work(sliced + target.block_bytes, sliced + incoming + nested)
+        # XLA copies a block that is written in place and then reshaped, or that a branch hands on.
+        if is_tiled(source, target, routing):
+            again = bool(target._partial_axes) or isinstance(target, ChunkSpec)
+        else:
+            again = source.block_shape == target.block_shape and any(
+                cut.is_padded for cut in target._cuts
+            )
+        held = sliced + incoming + nested + again * target.block_bytes
+        return Work(sliced + target.block_bytes, held)
 
     def _cost(self, move: Move) -> FullCost:
         routing, work = _routing(move), self._work(move)

@@ -59,7 +59,8 @@ class SToPReshardFunction(StagedFunction):
             return gather_work(move)
         passes = blocks.copies_to_rearrange(move.target, move.change.joined, move.source._cuts)
         spread = passes * move.source.block_bytes * move.source._count(move.change.joined_axes)
-        return Work(move.target.block_bytes + move.source.block_bytes + spread, spread)
+        copied = move.target.block_bytes + move.source.block_bytes + spread
+        return Work(copied, spread + move.target.block_bytes * bool(passes))
 
 
 def _gathers(move: Move) -> bool:

@@ -16,10 +16,9 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from reshard.arrays import absent, regrouped
-from reshard.collectives.wire import from_bits
 from reshard.devices import jax_mesh, launcher, local_devices, partition_spec, storage_sharding
 from reshard.layout.mesh import ProcessMesh, union_mesh
-from reshard.planner.per_device import blank_bits, put_chunk, run_legs, take_chunk
+from reshard.planner.per_device import blank_block, put_chunk, run_legs, take_chunk
 from reshard.planner.waves import ARRIVAL, CROSSING, DEPARTURE, Wave
 
 _OWN = PartitionSpec()
@@ -112,15 +111,15 @@ class Crossing:
         return self._as_shards(run_legs(self.wave, [ARRIVAL], blocks))
 
     def _blank(self) -> tuple[Array, Array]:
-        return blank_bits(self.plan.target), _first_chunk()
+        return blank_block(self.plan.target), _first_chunk()
 
     def _put(self, state: tuple[Array, Array], blocks: Sequence[Array]) -> tuple[Array, Array]:
         assert self.plan._chunking
-        (bits, k), (chunk,) = state, run_legs(self.wave, [ARRIVAL], blocks)
-        return put_chunk(self.plan._chunking, bits, chunk, k), k + 1
+        (block, k), (chunk,) = state, run_legs(self.wave, [ARRIVAL], blocks)
+        return put_chunk(self.plan._chunking, block, chunk, k), k + 1
 
-    def _finish(self, bits: Array) -> tuple[Array, ...]:
-        return self._as_shards([from_bits(bits, self.plan.target.dtype)])
+    def _finish(self, block: Array) -> tuple[Array, ...]:
+        return self._as_shards([block])
 
     def _as_shards(self, blocks: Sequence[Array]) -> tuple[Array, ...]:
         pairs = zip(blocks, self.wave.plans, strict=True)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from reshard.collectives.wire import from_bits, to_bits
 from reshard.functions.staged import apply_together
 from reshard.layout.chunks import Chunking
 from reshard.layout.spec import TensorSpec
@@ -30,8 +29,7 @@ def run_wave(wave: Wave, blocks: Sequence[Array]) -> list[Array]:
         (chunk,) = run_legs(wave, ALL_LEGS, [take_chunk(chunking, blocks[0], k)])
         return put_chunk(chunking, result, chunk, k)
 
-    result = lax.fori_loop(0, chunking.count, move_chunk, blank_bits(first.target))
-    return [from_bits(result, first.target.dtype)]
+    return [lax.fori_loop(0, chunking.count, move_chunk, blank_block(first.target))]
 
 
 def run_legs(wave: Wave, legs: Sequence[int], blocks: Sequence[Array]) -> list[Array]:
@@ -46,15 +44,15 @@ def run_legs(wave: Wave, legs: Sequence[int], blocks: Sequence[Array]) -> list[A
 
 
 def take_chunk(chunking: Chunking, block: Array, k: Array) -> Array:
-    return from_bits(Window(chunking, is_source=True).take(to_bits(block), k), block.dtype)
+    return Window(chunking, is_source=True).take(block, k)
 
 
-def put_chunk(chunking: Chunking, bits: Array, chunk: Array, k: Array) -> Array:
-    return Window(chunking, is_source=False).put(bits, to_bits(chunk), k)
+def put_chunk(chunking: Chunking, block: Array, chunk: Array, k: Array) -> Array:
+    return Window(chunking, is_source=False).put(block, chunk, k)
 
 
-def blank_bits(spec: TensorSpec) -> Array:
-    return jnp.zeros(spec.block_shape, to_bits(jnp.zeros((), spec.dtype)).dtype)
+def blank_block(spec: TensorSpec) -> Array:
+    return jnp.zeros(spec.block_shape, spec.dtype)
 
 
 def _custom(number: int, step: Step, blocks: Sequence[Array]) -> Array:

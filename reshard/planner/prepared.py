@@ -38,7 +38,8 @@ def prepare(
 ) -> Prepared:
     layout, now = as_dist_attr(target, source.process_mesh), context()
     move = _prepared(source, layout, options_or_default(options), now)
-    if isinstance(target, TensorDistAttr | str):
+    # A list can change, and 64-bit data must be checked against jax_enable_x64 on every call.
+    if isinstance(target, TensorDistAttr | str) and source.dtype.itemsize < 8:
         if len(recent) >= _CAPACITY:
             recent.clear()
         recent[id(source), id(target), id(options)] = move, (source, target, options)

@@ -49,7 +49,10 @@ def scratch_of(step: Edge, first: bool, last: bool) -> int:
         held.append(before + after * (not last))
     if union > step.target.process_mesh.size:
         held.append(before * (not first) + after)
-    return step.cost.scratch_bytes + max(held)
+    # XLA may pad, or cut padding off, in a pass of its own.
+    ragged = any(cut.is_padded for cut in (*step.source._cuts, *step.target._cuts))
+    padding = max(before, after) if ragged and step.cost.scratch_bytes else 0
+    return step.cost.scratch_bytes + max(held) + padding
 
 
 class _Path(NamedTuple):

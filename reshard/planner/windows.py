@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from reshard.collectives.group import Group
+from reshard.collectives.wire import from_bits, to_bits, travels_as_bits
 from reshard.layout.chunks import Chunking
-from reshard.layout.cuts import Ints
+
+_LOOP_BYTES = 512
+"""Counters and tuple tables of a loop, each of which XLA aligns to 64 bytes."""
 
 
 class Window:
@@ -26,17 +31,18 @@ class Window:
 
     def take(self, block: Array, k: Array) -> Array:
         if self.is_regular:
+            block, k = _in_this_pass(block, k)
             cells = self._by_cell(block, self.lengths[0])
             width = int(self.widths[0])
-            chunk = lax.dynamic_slice_in_dim(cells, self._start(k), width, self.dim + 1)
-            return chunk.reshape(self.chunk_shape)
+            chunk = _read(cells, self._start(k), width, self.dim + 1)
+            return from_bits(chunk.reshape(self.chunk_shape), block.dtype)
         return self._copy_cells(jnp.zeros(self.chunk_shape, block.dtype), block, k, taking=True)
 
     def put(self, block: Array, chunk: Array, k: Array) -> Array:
-        if self.is_regular:
+        # With both a change of shape and of type around it, XLA would not write in place.
+        if self.is_regular and not travels_as_bits(block.dtype):
             cells, new = self._by_cell(block, self.lengths[0]), self._by_cell(chunk, self.widths[0])
-            cells = lax.dynamic_update_slice_in_dim(cells, new, self._start(k), self.dim + 1)
-            return cells.reshape(block.shape)
+            return _write(cells, new, self._start(k), self.dim + 1).reshape(block.shape)
         return self._copy_cells(block, chunk, k, taking=False)
 
     def _start(self, k: Array) -> Array:
@@ -45,46 +51,52 @@ class Window:
     def _by_cell(self, x: Array, length: int) -> Array:
         return x.reshape(*x.shape[: self.dim], -1, length, *x.shape[self.dim + 1 :])
 
-    def _table(self) -> Ints:
-        """Return (offset in the block, offset in the chunk, width, length) by piece and cell."""
-        table = np.zeros((self.group.size, np.bincount(self.owners).max(), 4), np.int64)
-        used = np.zeros((self.group.size, 2), np.int64)
-        for owner, offset, width, length in zip(
-            self.owners, self.offsets, self.widths, self.lengths, strict=True
-        ):
-            slot, filled = used[owner]
-            table[owner, slot] = offset, filled, width, length
-            used[owner] += 1, width
-        return table
+    def _tables(self) -> dict[int, list[list[tuple[int, int, int]]]]:
+        """Return (offset in the block, offset in the chunk, length) by width, piece and cell."""
+        tables: dict[int, list[list[tuple[int, int, int]]]] = {
+            width: [[] for _ in range(self.group.size)] for width in self.widths.tolist()
+        }
+        filled = [0] * self.group.size
+        cells = np.column_stack([self.owners, self.offsets, self.widths, self.lengths])
+        for owner, offset, width, length in cells.tolist():
+            tables[width][owner].append((offset, filled[owner], length))
+            filled[owner] += width
+        return tables
 
     def _copy_cells(self, into: Array, source: Array, k: Array, taking: bool) -> Array:
-        mine, dim, widest = self.group.look_up(self._table()), self.dim, int(self.widths.max())
-
-        def copy(slot: Array, into: Array) -> Array:
-            offset, in_chunk, width, length = mine[slot]
+        def copy(width: int, cells: Array, slot: Array, into: Array) -> Array:
+            offset, in_chunk, length = cells[slot]
             in_block = offset + jnp.minimum(k * width, length - width)
             read, write = (in_block, in_chunk) if taking else (in_chunk, in_block)
-            # A slice has one fixed width, so near the end it starts early and is shifted.
-            read_at = jnp.minimum(read, source.shape[dim] - widest)
-            write_at = jnp.minimum(write, into.shape[dim] - widest)
-            new = lax.dynamic_slice_in_dim(source, read_at, widest, dim)
-            new = jnp.roll(new, (write - write_at) - (read - read_at), dim)
-            index = lax.broadcasted_iota(write.dtype, new.shape, dim) - (write - write_at)
-            old = lax.dynamic_slice_in_dim(into, write_at, widest, dim)
-            new = jnp.where((index >= 0) & (index < width), new, old)
-            return lax.dynamic_update_slice_in_dim(into, new, write_at, dim)
+            return _write(into, _read(source, read, width, self.dim), write, self.dim)
 
-        return lax.fori_loop(0, len(mine), copy, into)
+        # A slice has one fixed width, so each width has a loop of its own.
+        for width, table in self._tables().items():
+            counts = list(map(len, table))
+            most = max(counts)
+            cells = self.group.look_up([row + [(0, 0, 0)] * (most - len(row)) for row in table])
+            count = most if min(counts) == most else self.group.look_up(counts)
+            into = lax.fori_loop(0, count, functools.partial(copy, width, cells), into)
+        return into
+
+
+def _in_this_pass(x: Array, counter: Array) -> tuple[Array, Array]:
+    """Keep XLA from lifting a change of shape or type out of the loop, which copies all of `x`."""
+    return lax.optimization_barrier((x, counter))
+
+
+def _read(x: Array, start: Array, width: int, dim: int) -> Array:
+    """Return the bits of a slice."""
+    x, start = _in_this_pass(x, start)
+    return lax.dynamic_slice_in_dim(to_bits(x), start, width, dim)
+
+
+def _write(x: Array, bits: Array, start: Array, dim: int) -> Array:
+    """Return `x` with a slice replaced. XLA does it in place, both changes of type included."""
+    return from_bits(lax.dynamic_update_slice_in_dim(to_bits(x), bits, start, dim), x.dtype)
 
 
 def window_scratch(chunking: Chunking) -> int:
     """Return the memory that taking and putting a chunk needs, beyond the chunk itself."""
-    ends = ((chunking.source, True), (chunking.target, False))
-    return LOOP_BYTES + max(
-        0 if Window(chunking, is_source).is_regular else 3 * chunking.chunk_of(end).block_bytes
-        for end, is_source in ends
-    )
-
-
-LOOP_BYTES = 1024
-"""Counters and tuple tables of the loops, each of which XLA aligns to 64 bytes."""
+    loops = 1 + len(np.unique(chunking.widths))
+    return _LOOP_BYTES * loops

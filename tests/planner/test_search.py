@@ -123,7 +123,7 @@ def test_large_plans_lower_with_few_collectives(platform, source, target):
         )
         block = jax.ShapeDtypeStruct(plan.source.block_shape, np.float32)
         text = jax.jit(program).trace(block).lower(lowering_platforms=(platform,)).as_text()
-        assert f"num_partitions = {mesh.size} " in text
+        assert f'"dp"={rows}, "tp"=8' in text
         return len(re.findall(r"stablehlo\.(all_|reduce_scatter|collective_)", text))
 
     assert 1 <= collectives(64) <= max(collectives(16), 3)

@@ -52,7 +52,8 @@ def test_each_term_gets_its_share(name):
 def test_a_local_block_passes_gradients():
     tensor = rs.DistTensor(WHOLE, attr(MESH, "S0,R"))
     want = np.where(np.arange(5)[:, None] >= 3, 2 * WHOLE, 0)
-    assert_every_block_matches(jax.grad(lambda t: (t.local(2) ** 2).sum())(tensor), want)
+    gradient = jax.grad(lambda t: (t.local(2) ** 2).sum())(tensor)
+    np.testing.assert_array_equal(gradient.numpy(), want)
 
 
 @pytest.mark.parametrize(("source", "target"), [("S0,P", "S1"), ("S0,S1", "P(avg)")])
