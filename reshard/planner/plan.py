@@ -24,6 +24,7 @@ from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import describe_mesh, union_mesh
 from reshard.layout.spec import TensorSpec, relaid
 from reshard.options import Options
+from reshard.planner.peak import likely_scratch
 from reshard.planner.search import Edge, scratch_of
 from reshard.planner.windows import window_scratch
 
@@ -127,8 +128,8 @@ class Plan:
         received_bytes: The most that any device receives, padding included.
         lower_bound_bytes: What some device must receive under any plan.
         cross_host_bytes: What all devices together receive from other hosts.
-        scratch_bytes: The memory that a device needs beyond the source and the target.
-        peak_bytes: That memory, with the source and the target.
+        scratch_bytes: The most memory that a device may need beyond the source and the target.
+        peak_bytes: The memory that it is likely to need, with the source and the target.
         seconds: The time, as the topology models it.
     """
 
@@ -151,7 +152,7 @@ class Plan:
         bound = format_bytes(self.lower_bound_bytes)
         if self.lower_bound_bytes:
             bound += f" ({self.received_bytes / self.lower_bound_bytes:.2f}x)"
-        peak = f"{format_bytes(self.peak_bytes)} ({format_bytes(self.scratch_bytes)} scratch)"
+        peak = f"{format_bytes(self.peak_bytes)} (scratch up to {format_bytes(self.scratch_bytes)})"
         far = f", between hosts {format_bytes(self.cross_host_bytes)} in all"
         return (
             f"  received {format_bytes(self.received_bytes)} per device, lower bound {bound}"
@@ -171,7 +172,13 @@ class Plan:
     @property
     def _drawn(self) -> model.Totals:
         traffic = self.received_bytes, self.lower_bound_bytes, self.cross_host_bytes
-        return model.Totals(*traffic, self.scratch_bytes, self.peak_bytes, self.seconds)
+        likely = self.peak_bytes - self._data_bytes
+        return model.Totals(*traffic, likely, self.peak_bytes, self.seconds)
+
+    @property
+    def _data_bytes(self) -> int:
+        """What the source and the target take on a device."""
+        return self.peak_bytes - self.scratch_bytes
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -243,6 +250,10 @@ class TensorPlan(Plan):
         return move_picture(self._title(), layouts, steps, self._drawn)
 
     @property
+    def _data_bytes(self) -> int:
+        return self.source.block_bytes + self.target.block_bytes * bool(self.steps)
+
+    @property
     def _score(self) -> tuple[float, ...]:
         scores = [step._edge.cost.score(self._options.topology) for step in self.steps]
         return tuple(sum(column) * self.chunks for column in zip(*scores, strict=True))
@@ -257,13 +268,15 @@ def plan_of(
     steps = tuple(Step(edge, options, chunking.count if chunking else 1) for edge in edges)
     needs = [scratch_of(edge, edge is edges[0], edge is edges[-1]) for edge in edges]
     scratch = max(needs, default=0) + (window_scratch(chunking) if chunking else 0)
+    in_one_pass = not chunking and source.process_mesh == target.process_mesh
+    likely = likely_scratch(edges) if in_one_pass else scratch
     return TensorPlan(
         steps=steps,
         received_bytes=busiest_inbox(steps),
         lower_bound_bytes=lower_bound(source, target).busiest,
         cross_host_bytes=sum(step._inbox[1] for step in steps),
         scratch_bytes=scratch,
-        peak_bytes=source.block_bytes + target.block_bytes * bool(steps) + scratch,
+        peak_bytes=source.block_bytes + target.block_bytes * bool(steps) + likely,
         seconds=sum(step.seconds for step in steps),
         source=source,
         target=target,

@@ -131,7 +131,7 @@ def _plan_moves(
         lower_bound_bytes=joint_lower_bound(collections.Counter(moves)),
         cross_host_bytes=sum(plan.cross_host_bytes for plan in plans),
         scratch_bytes=scratch,
-        peak_bytes=sum(plan.peak_bytes - plan.scratch_bytes for plan in plans) + scratch,
+        peak_bytes=sum(plan._data_bytes for plan in plans) + scratch,
         seconds=seconds,
         tensors=dict(zip(names, plans, strict=True)),
         buckets=tuple(buckets),

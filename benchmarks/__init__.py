@@ -1,0 +1,1 @@
+"""Each module's `measure()` returns one section of docs/benchmarks.md."""

@@ -1,0 +1,115 @@
+"""How long planning takes, and what plans predict past the devices at hand."""
+
+import gc
+import itertools
+import random
+import re
+import statistics
+
+import jax
+import numpy as np
+
+import reshard as rs
+from benchmarks.timing import ms, table, timed
+from reshard.drawing.units import format_bytes, format_seconds
+from reshard.planner.per_device import run_wave
+from reshard.planner.waves import Wave
+
+GPUS = rs.Topology(
+    latency=1e-5, bandwidth=2e11, devices_per_host=8, host_latency=3e-5, host_bandwidth=2.5e10
+)
+
+
+def mesh_of(rows, columns=8, first=0):
+    return rs.ProcessMesh(first + np.arange(rows * columns).reshape(rows, -1), ["dp", "tp"])
+
+
+def planning_times():
+    words = list(itertools.product(["R", "S0", "S1", "P"], repeat=2))
+    pairs = random.Random(0).sample(list(itertools.permutations(words, 2)), 60)
+    for mesh in (mesh_of(2, 4), mesh_of(64), mesh_of(512)):
+        seconds = []
+        for number, (source, target) in enumerate(pairs):
+            # No two plans have the same lengths, so none finds its geometry in a cache.
+            shape, layout = (4096 * (number + 2),) * 2, rs.TensorDistAttr(mesh, source)
+            gc.collect()
+            seconds.append(timed(lambda: rs.plan(shape, "float32", layout, target))[0])  # noqa: B023
+        yield [mesh.size, ms(statistics.median(seconds)), ms(max(seconds))]
+
+
+def collectives(mesh, source, target, platform):
+    options = rs.Options(topology=rs.Topology(latency=GPUS.latency, bandwidth=GPUS.bandwidth))
+    plan = rs.plan(
+        (8192, 8192), "float32", rs.TensorDistAttr(mesh, source), target, options=options
+    )
+    program = jax.shard_map(
+        lambda block: run_wave(Wave((plan,)), [block])[0],
+        mesh=jax.sharding.AbstractMesh(mesh.shape, mesh.dim_names),
+        in_specs=jax.P(),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
+    block = jax.ShapeDtypeStruct(plan.source.block_shape, np.float32)
+    text = jax.jit(program).trace(block).lower(lowering_platforms=(platform,)).as_text()
+    return len(re.findall(r"stablehlo\.(all_|reduce_scatter|collective_)", text))
+
+
+def lowerings():
+    for source, target in [
+        ("S0,R", "R,S1"),
+        ("S0,S1", "S1,S0"),
+        ("S0,S0", "S1,S1"),
+        ("P,S0", "S1,R"),
+    ]:
+        counts = (
+            " / ".join(str(collectives(mesh_of(rows), source, target, p)) for p in ("tpu", "cuda"))
+            for rows in (4, 16, 64)
+        )
+        yield [f"`{source}` to `{target}`", *counts]
+
+
+def llama_70b(mesh):
+    """Return bfloat16 specs in FSDP x TP, with 80 layers 8192 wide, and 8 KV heads of 128."""
+    columns = {"q": 8192, "k": 1024, "v": 1024, "gate": 28672, "up": 28672}
+    layer = {name: ((length, 8192), "S1,S0") for name, length in columns.items()}
+    layer |= {"o": ((8192, 8192), "S0,S1"), "down": ((8192, 28672), "S0,S1")}
+    layer |= dict.fromkeys(("attention_norm", "mlp_norm"), ((8192,), "S0,R"))
+    tensors = {f"{n}.{name}": tensor for n in range(80) for name, tensor in layer.items()}
+    tensors |= dict.fromkeys(("embedding", "head"), ((128256, 8192), "S1,S0"))
+    tensors["final_norm"] = layer["mlp_norm"]
+    return {
+        name: rs.TensorSpec(shape, "bfloat16", rs.TensorDistAttr(mesh, text))
+        for name, (shape, text) in tensors.items()
+    }
+
+
+def large_model():
+    training, serving = mesh_of(64), rs.ProcessMesh(range(512, 576), ["tp"])
+    tree, options = llama_70b(training), rs.Options(topology=GPUS)
+    rules = rs.Rules(serving, {"*norm": "R", "*.o": "S1", "*.down": "S1", "*": "S0"})
+    for name, targets in [
+        ("Planned move", rules),
+        ("Whole tensors gathered on each receiver", rs.TensorDistAttr(serving, "R")),
+    ]:
+        plan = rs.plan_tree(tree, targets, options=options)
+        sizes = plan.received_bytes, plan.lower_bound_bytes, plan.cross_host_bytes
+        yield [name, *map(format_bytes, sizes), format_seconds(plan.seconds)]
+
+
+def measure():
+    rs.simulate_devices(1)
+    header = ["Way", "Busiest device receives", "Lower bound", "Between hosts", "Modelled time"]
+    return "\n\n".join(
+        [
+            "`rs.plan` for 60 sampled pairs of layouts of a matrix, Partial included, with shapes "
+            "that are in no cache:",
+            table(["Devices", "Median", "Slowest"], planning_times()),
+            "Collectives in an 8192x8192 move, lowered for `tpu` / `cuda` on an `AbstractMesh` "
+            "with 8 devices in its second axis. These programs were not compiled or run.",
+            table(["Move", "32 devices", "128 devices", "512 devices"], lowerings()),
+            "**A model, not a measurement:** a Llama-style model of 70.6B bfloat16 parameters goes "
+            "from FSDP x TP on 64x8 devices to TP on 64 others. Hosts have 8 devices, with 10 µs "
+            "and 200 GB/s inside a host, and 30 µs and 25 GB/s a device between hosts.",
+            table(header, large_model()),
+        ]
+    )

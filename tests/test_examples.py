@@ -1,0 +1,22 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("demo", "20 tensors, 1 bucket"),
+        ("reshard_gpt2", "All 17 tensors match bit for bit"),
+        ("train_to_serve", "Heads of Q, K and V on each: [1, 1, 1]"),
+    ],
+)
+def test_an_example_runs(name, ending, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", [name, "--tiny"])
+    runpy.run_path(EXAMPLES / f"{name}.py", run_name="__main__")
+    assert ending in capsys.readouterr().out
