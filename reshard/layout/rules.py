@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import os
+import tomllib
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
 
-from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr
+from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
 from reshard.layout.mesh import ProcessMesh
+from reshard.layout.placements import Placement, Replicated
 from reshard.layout.spec import TensorSpec
+from reshard.layout.text import MAX_TEXT, parse_placements
 
 
 @attrs.frozen(init=False)
@@ -39,6 +44,23 @@ class Rules:
             except (TypeError, ValueError) as error:
                 raise type(error)(f"Rule {pattern!r}: {error}") from None
         self.__attrs_init__(mesh, tuple(patterns))
+
+    @classmethod
+    def from_toml(cls, file: str | os.PathLike[str], mesh: ProcessMesh) -> Rules:
+        """Read rules from a TOML file, in which each quoted pattern is a key.
+
+        A value is layout text such as `"R,S1"`; or `{ tp = "S1" }`, which names mesh axes and
+        replicates along the others; or `"R"`, which replicates on any mesh.
+        """
+        if not isinstance(mesh, ProcessMesh):
+            raise TypeError(f"Got {mesh!r} as the mesh. Wrap process ids in ProcessMesh(...).")
+        rules = {}
+        for pattern, value in _read_toml(Path(file).expanduser()).items():
+            try:
+                rules[pattern] = _toml_layout(value, mesh)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"Rule {pattern!r} in {file}: {error}") from None
+        return cls(mesh, rules)
 
     def match(self, name: str) -> TensorDistAttr:
         """Return the layout for the tensor at a dotted path."""
@@ -76,3 +98,39 @@ def _apply(
     names = [name for name, _, _ in tensors]
     idle = [p for p, _ in rules.patterns if not any(fnmatch.fnmatchcase(n, p) for n in names)]
     return layouts, idle
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    example = 'A rule looks like "*.weight" = { tp = "S0" }, with plain quotes.'
+    if file.stat().st_size > MAX_TEXT:
+        raise ValueError(f"{file} is past the limit of {MAX_TEXT:,} bytes for a rules file.")
+    try:
+        # Without a final newline, tomllib gives no number for the last line.
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig") + "\n")
+    except UnicodeDecodeError:
+        raise ValueError(f"The rules file {file} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The rules file {file} is not valid TOML: {error}. {example}") from None
+    if list(table) == ["rules"] and isinstance(table["rules"], dict):
+        table = table["rules"]
+    if not table:
+        raise ValueError(f"{file} has no rules. {example}")
+    return table
+
+
+def _toml_layout(value: Any, mesh: ProcessMesh) -> TensorDistAttr:
+    if isinstance(value, str) and parse_placements(value) == (Replicated(),):
+        return replicated(mesh)
+    if not isinstance(value, dict):
+        return TensorDistAttr(mesh, value)
+    placements: list[Placement] = [Replicated()] * mesh.ndim
+    for axis, text in value.items():
+        if axis not in mesh.dim_names:
+            raise ValueError(
+                f"The mesh has no axis {axis!r}; its axes are {mesh.dim_names}. Give the mesh that "
+                "name or, if it is part of the pattern, put the whole pattern in quotes."
+            )
+        if not isinstance(text, str) or len(found := parse_placements(text)) != 1:
+            raise ValueError(f'Axis {axis!r} takes one placement such as "S0", got {text!r:.60}.')
+        placements[mesh.dim_names.index(axis)] = found[0]
+    return TensorDistAttr(mesh, placements)
