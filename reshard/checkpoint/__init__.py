@@ -1,0 +1,1 @@
+"""Checkpoints in safetensors files, opened and saved in any layout."""

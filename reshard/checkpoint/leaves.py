@@ -1,0 +1,43 @@
+"""The leaves of a tree that a checkpoint keeps, under their dotted names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from reshard.tensor import DistTensor
+from reshard.tree import FlatTree
+
+
+def is_number(leaf: Any) -> bool:
+    return isinstance(leaf, int | float) and not isinstance(leaf, np.generic)
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether this is a typed random key, which is stored as its integer data."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def flattened(tree: Any) -> tuple[FlatTree, list[Any]]:
+    """Return a tree flattened with numbers counted as arrays, and those leaves as they were."""
+    leaves, structure = jax.tree.flatten(tree, lambda leaf: isinstance(leaf, DistTensor))
+    flat = FlatTree(jax.tree.unflatten(structure, map(_as_array, leaves)))
+    return flat, [leaves[number] for number in flat.numbers]
+
+
+def _as_array(leaf: Any) -> Any:
+    """Return a leaf as what is stored for it, or as a stand-in of that shape and dtype."""
+    if is_number(leaf):
+        wide = np.asarray(leaf)
+        if wide.dtype.kind not in "if":
+            return wide
+        # 32 bits open without jax_enable_x64, so they are used wherever they are exact.
+        with np.errstate(over="ignore"):
+            narrow = wide.astype(f"{wide.dtype.kind}4")
+        return narrow if narrow == wide else wide
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        data = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
+        return np.broadcast_to(np.zeros((), data.dtype), data.shape)
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf

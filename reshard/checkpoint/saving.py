@@ -1,0 +1,130 @@
+"""`save`: a tree of tensors to safetensors files."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from reshard.checkpoint.hosts import Hosts
+from reshard.checkpoint.leaves import flattened
+from reshard.checkpoint.stored import WHOLE
+from reshard.checkpoint.writing import Output
+from reshard.devices import local_devices
+from reshard.layout.dist_attr import replicated
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.storage.host import HostArray
+from reshard.storage.native import is_traced
+from reshard.tensor import DistTensor
+
+
+def save(
+    tree: Any,
+    path: str | os.PathLike[str],
+    *,
+    per_rank: bool = False,
+    overwrite: bool = False,
+    max_file_bytes: int | None = None,
+) -> None:
+    """Save a tree as safetensors, atomically. With several hosts, all must call it.
+
+    Args:
+        tree: Any pytree of DistTensors, arrays and numbers. Each is named by its dotted path.
+        path: A folder, or a name that ends in `.safetensors` for one file.
+        per_rank: Write each process's blocks to a file of its own, instead of whole tensors.
+        overwrite: Replace an earlier checkpoint. Other files in the folder are left alone.
+        max_file_bytes: The most tensor data in one file, by default 2 GiB for a folder.
+            A larger tensor gets a file of its own.
+    """
+    hosts = Hosts(jax.process_index(), jax.process_count())
+    tensors: dict[str, Any] = {}
+    outputs: list[Output] = []
+
+    def prepare() -> None:
+        tensors.update(_tensors(tree))
+        outputs.append(Output(path, _specs(tensors, per_rank), {}, per_rank, max_file_bytes))
+
+    def blocks_of(name: str, spec: TensorSpec) -> dict[int, HostArray]:
+        tensor = tensors[name]
+        if isinstance(tensor, DistTensor) and (per_rank or hosts.total > 1):
+            return _local_blocks(tensor.reshard(spec.dist_attr))
+        return dict.fromkeys(spec.process_mesh.process_ids, np.asarray(tensor))
+
+    hosts.each(prepare)
+    (output,) = outputs
+    if hosts.total > 1:
+        _check_same_request(hosts, repr((output.files, [t._spec for t in _distributed(tensors)])))
+    own = local_devices(ProcessMesh(range(jax.device_count())))
+    output.write(blocks_of, "save", overwrite, hosts, own)
+
+
+def _tensors(tree: Any) -> dict[str, Any]:
+    """Return what is to be saved, each as a DistTensor or an array that this host has whole."""
+    flat, leaves = flattened(tree)
+    kept = set(flat.numbers)
+    for number, leaf in enumerate(flat.leaves):
+        # Functions are part of a model's structure, which `like=` gives back.
+        if number not in kept and not callable(leaf):
+            raise TypeError(
+                f"A checkpoint holds arrays and numbers, but the tree has the leaf {leaf!r:.60}. "
+                "Take it out, and keep it in a file of its own."
+            )
+    tensors = {}
+    for name, leaf, array in zip(flat.names, leaves, flat.arrays, strict=True):
+        traced = any(map(is_traced, jax.tree.leaves(array)))
+        if traced or isinstance(leaf, TensorSpec | jax.ShapeDtypeStruct):
+            raise TypeError(f"{name!r} has no value to save. Save real arrays, outside jax.jit.")
+        if isinstance(array, jax.Array) and not (
+            array.is_fully_replicated and array.is_fully_addressable
+        ):
+            array = DistTensor.from_jax(array)
+        if isinstance(array, DistTensor):
+            array._storage()
+        tensors[name] = array
+    return tensors
+
+
+def _distributed(tensors: dict[str, Any]) -> list[DistTensor]:
+    return [tensor for tensor in tensors.values() if isinstance(tensor, DistTensor)]
+
+
+def _specs(tensors: dict[str, Any], per_rank: bool) -> dict[str, TensorSpec]:
+    """Return each tensor's spec. In per-rank files, every rank gets a copy of a plain array."""
+    ranks = {rank for t in _distributed(tensors) for rank in t.process_mesh.process_ids}
+    if per_rank and not ranks:
+        raise ValueError(
+            "per_rank=True takes the ranks from the tree's DistTensors, but it has none. "
+            "Lay it out first with reshard.reshard(tree, targets)."
+        )
+    everywhere = replicated(ProcessMesh(sorted(ranks), ["ranks"])) if per_rank else WHOLE
+    specs = {}
+    for name, tensor in tensors.items():
+        try:
+            is_plain = not isinstance(tensor, DistTensor)
+            specs[name] = (
+                TensorSpec(tensor.shape, tensor.dtype, everywhere) if is_plain else tensor._spec
+            )
+        except TypeError as error:
+            raise TypeError(f"Cannot save {name!r}: {error}") from None
+    return specs
+
+
+def _local_blocks(tensor: DistTensor) -> dict[int, HostArray]:
+    storage, spec = tensor._storage()
+    shards = {shard.device: shard.data for shard in storage.addressable_shards}
+    return {
+        process: np.asarray(shards[device]).reshape(spec.block_shape)
+        for process, device in local_devices(spec.process_mesh).items()
+    }
+
+
+def _check_same_request(hosts: Hosts, request: str) -> None:
+    if len(set(hosts.exchange(hashlib.sha256(request.encode()).hexdigest()))) > 1:
+        raise ValueError(
+            "The hosts are saving different trees. Call save on every host with the same names, "
+            "shapes, layouts and options."
+        )

@@ -1,0 +1,173 @@
+"""Replacing a checkpoint in one step.
+
+New files are written to a hidden folder and moved in under names that nothing else has. They
+count for nothing until the head that lists them is renamed into place, or, where an old head
+takes precedence over it, until that one is removed. A journal lets the next save clear away
+whatever a killed one left.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from reshard.checkpoint import folders
+from reshard.checkpoint.files import SUFFIX
+from reshard.checkpoint.folders import Journal, mark_of
+from reshard.checkpoint.indexes import SINGLE
+
+_LOCK = "lock"
+
+
+class Destination:
+    """A folder, or one `.safetensors` file, that a checkpoint is saved to."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.is_file = self.path.suffix == SUFFIX and not self.path.is_dir()
+        self.single = self.path if self.is_file else self.path / SINGLE
+        self.folder = self.single.parent
+        self.staging = folders.staging_folder(self.single)
+
+    def check(self, overwrite: bool) -> None:
+        """Refuse a place that cannot take a checkpoint, without writing anything."""
+        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        if not nearest.is_dir():
+            raise NotADirectoryError(
+                f"Cannot save to {self.path}: {nearest} is a file. "
+                f"Give a folder, or a name that ends in {SUFFIX}."
+            )
+        if not overwrite and self._earlier_files():
+            raise FileExistsError(
+                f"There is already a checkpoint at {self.path}. Choose another path, or replace "
+                "it with overwrite=True (--overwrite on the command line)."
+            )
+
+    @contextlib.contextmanager
+    def saving(self, overwrite: bool) -> Iterator[None]:
+        """Hold the staging folder. On the way out, whatever was not committed is removed."""
+        self.check(overwrite)
+        created = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
+        self.staging.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            try:
+                self.check(overwrite)  # Another save may have committed before we had the lock.
+                self._remove_leftovers()
+                for stale in self.staging.iterdir():
+                    if stale.name != _LOCK:
+                        stale.unlink()
+                yield
+            finally:
+                self._remove_leftovers()
+                shutil.rmtree(self.staging, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    for folder in created:
+                        folder.rmdir()
+
+    def commit(
+        self, files: Sequence[str], head: str, index: Callable[[Mapping[str, str]], str] | None
+    ) -> None:
+        """Make the staged files the checkpoint.
+
+        Args:
+            files: The staged files that the head lists.
+            head: The name of the index, or of a staged file that is the whole checkpoint.
+            index: Gives the text of the index, from the name under which each file is kept.
+        """
+        plain = {name: name for name in files}
+        kept, tag = plain, secrets.token_hex(4)
+        if any(os.path.lexists(self.folder / name) for name in files):
+            kept = {name: f"{name.removesuffix(SUFFIX)}.{tag}{SUFFIX}" for name in files}
+        if index:
+            _write(self.staging / head, index(kept))
+        old = [] if self.is_file else self._earlier_files()
+        if not self.is_file:
+            moves = {(head, head), *plain.items(), *kept.items()}
+            new = [mark_of(self.staging / name, final) for name, final in moves]
+            _write(Journal.path(self.folder), json.dumps(Journal(new, list(map(mark_of, old)))))
+
+        for name in files:
+            os.replace(self.staging / name, self.folder / kept[name])
+        self._install(head)
+        # From the last to the first, so that no head comes to light that was not the checkpoint.
+        for other in reversed(folders.heads(self.folder)):
+            if other.name != head and other in old:
+                other.unlink()
+        sync(self.folder)
+        self._remove_leftovers()
+
+        if index and kept != plain:
+            # The checkpoint is complete as it is, so the plain names are taken only if they can be.
+            with contextlib.suppress(OSError):
+                for name in files:
+                    os.link(self.folder / kept[name], self.folder / name)
+                _write(self.staging / head, index(plain))
+                self._install(head)
+
+    def _install(self, head: str) -> None:
+        sync(self.folder)
+        os.replace(self.staging / head, self.folder / head)
+        sync(self.folder)
+
+    def _earlier_files(self) -> list[Path]:
+        if self.is_file or not self.folder.is_dir():
+            return [self.single] if os.path.lexists(self.single) else []
+        found = []
+        for head in folders.heads(self.folder):
+            try:
+                found += folders.files_under(head)
+            except (ValueError, FileNotFoundError):
+                found.append(head)
+        return list(filter(os.path.lexists, found)) or folders.loose_rank_files(self.folder)
+
+    def _remove_leftovers(self) -> None:
+        """Delete the journal's files, old or new, that are not part of the checkpoint now."""
+        if self.single.name != SINGLE:
+            return
+        journal, heads = Journal.read(self.folder), folders.heads(self.folder)
+        try:
+            live = folders.files_under(heads[0]) if heads else []
+        except (ValueError, OSError):
+            return  # With the index unreadable, any of them may be in use.
+        for path in folders.marked_files(self.folder, journal.new + (journal.old if heads else [])):
+            if path not in live:
+                path.unlink()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self.staging / _LOCK).open("w") as file:
+            if sys.platform != "win32":
+                import fcntl
+
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise BlockingIOError(
+                        f"Another save to {self.path} is running. Wait for it, or choose another "
+                        "path. Processes that save together need jax.distributed.initialize."
+                    ) from None
+                except OSError:
+                    pass  # Some shared file systems have no locks.
+            yield
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or the names in a folder, would survive a power cut."""
+    if path.is_dir() and sys.platform == "win32":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+    sync(path)

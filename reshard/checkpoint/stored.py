@@ -1,0 +1,192 @@
+"""A tensor whose blocks lie in files, read a window at a time into any other layout."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from reshard.checkpoint.files import Entry
+from reshard.collectives.reductions import ALL, ANY, AVG, MAX, MIN, PROD, SUM, identity
+from reshard.layout import dtypes
+from reshard.layout.dist_attr import replicated
+from reshard.layout.dtypes import DType
+from reshard.layout.mesh import ProcessMesh, position_of
+from reshard.layout.placements import ReduceType
+from reshard.layout.spec import Box, TensorSpec, boxes, relaid
+from reshard.storage.host import HostArray, blank_shard
+
+WHOLE = replicated(ProcessMesh([0]))
+"""The layout of an ordinary checkpoint: one process holds everything."""
+WINDOW_BYTES = 4 << 20
+
+_OPERATORS: dict[ReduceType, np.ufunc] = {
+    SUM: np.add,
+    PROD: np.multiply,
+    MAX: np.maximum,
+    MIN: np.minimum,
+    ANY: np.logical_or,
+    ALL: np.logical_and,
+}
+
+
+class _Window(NamedTuple):
+    terms: list[list[Entry]]
+    """The replicas of each Partial term; there is one term if nothing is Partial."""
+    box: Box
+    hits: list[tuple[int, Box, Box]]
+    """The number of a wanted box, and the shared part as slices of that box and of the window."""
+
+
+@attrs.frozen
+class StoredTensor:
+    """The blocks of a tensor by process id, which are known to fit `spec`."""
+
+    name: str
+    spec: TensorSpec
+    entries: Mapping[int, Entry]
+    is_trusted: bool = True
+    """Whether the writer recorded the layout. If it was only told to us, replicas are compared."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    def blocks(self, target: TensorSpec, processes: Iterable[int]) -> dict[int, HostArray]:
+        """Return those processes' padded blocks in another layout. Replicas share an array."""
+        found, distinct = {}, dict[Any, HostArray]()
+        requests: list[tuple[Box, HostArray]] = []
+        for process in processes:
+            term = target._term_numbers[position_of(target.process_mesh, process)]
+            is_value = not term or target._reduce_type not in (SUM, PROD)
+            key = target.ranges(process), is_value
+            if key not in distinct:
+                block = distinct[key] = blank_shard(target, process)
+                for whole, local in boxes(target, process):
+                    if is_value:
+                        requests.append((whole, block[local] if local else block))
+                    else:
+                        block[local] = identity(target._reduce_type or SUM, target.dtype)
+            found[process] = distinct[key]
+        self._read_into(requests)
+        return found
+
+    def read(self, box: Box | None = None) -> HostArray:
+        """Return a box of the value, by default all of it."""
+        if box is None:
+            return self.blocks(relaid(self.spec, WHOLE), [0])[0]
+        box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(box, self.shape, strict=True))
+        value = np.empty([s.stop - s.start for s in box], self.dtype)
+        self._read_into([(box, value)])
+        return value
+
+    def verified(self) -> StoredTensor:
+        """Compare all replicas now, rather than as they are read."""
+        if not self.is_trusted:
+            for window in self._windows([tuple(slice(0, n) for n in self.shape)]):
+                self._compare_replicas(window)
+        return attrs.evolve(self, is_trusted=True)
+
+    def _read_into(self, requests: Sequence[tuple[Box, HostArray]]) -> None:
+        for window in self._windows([box for box, _ in requests]):
+            if not self.is_trusted:
+                self._compare_replicas(window)
+            terms = [replicas[0].view(window.box) for replicas in window.terms]
+            value = terms[0] if len(terms) == 1 else _reduced(terms, self.spec._reduce_type or SUM)
+            for number, there, here in window.hits:
+                requests[number][1][there] = value[here]
+
+    def _windows(self, wanted: Sequence[Box]) -> Iterator[_Window]:
+        """Yield the stretches of the files that hold some of the wanted boxes."""
+        grid = len(wanted), self.spec.ndim
+        starts = np.array([[s.start for s in box] for box in wanted], np.int64).reshape(grid)
+        stops = np.array([[s.stop for s in box] for box in wanted], np.int64).reshape(grid)
+        for process, terms in self._pieces():
+            for whole, local in boxes(self.spec, process):
+                shift = [w.start - s.start for w, s in zip(whole, local, strict=True)]
+                for box in _cut_to_windows(local, terms[0][0]):
+                    first = np.array([s.start for s in box], np.int64) + shift
+                    last = np.array([s.stop for s in box], np.int64) + shift
+                    low, high = np.maximum(starts, first), np.minimum(stops, last)
+                    hits = [
+                        (n, _box(low[n], high[n], starts[n]), _box(low[n], high[n], first))
+                        for n in np.flatnonzero((low < high).all(axis=1)).tolist()
+                    ]
+                    if hits:
+                        yield _Window(terms, box, hits)
+
+    def _pieces(self) -> Iterator[tuple[int, list[list[Entry]]]]:
+        """Yield one holder of each distinct part of the tensor, and where that part is stored."""
+        holders, pieces = dict[Any, int](), dict[int, Any]()
+        terms = self.spec._term_numbers.tolist()
+        for process, term in zip(self.spec.process_mesh.process_ids, terms, strict=True):
+            holder = holders.setdefault(self.spec.ranges(process), process)
+            piece = pieces.setdefault(holder, collections.defaultdict(list))
+            piece[term].append(self.entries[process])
+        return ((holder, list(piece.values())) for holder, piece in pieces.items())
+
+    def _compare_replicas(self, window: _Window) -> None:
+        bits = f"u{self.dtype.itemsize}"
+        for first, *others in window.terms:
+            for other in others:
+                ours, theirs = (entry.view(window.box).view(bits) for entry in (first, other))
+                if not np.array_equal(ours, theirs):
+                    raise ValueError(
+                        f"The source layout {self.spec.dist_attr} makes {self.name!r} the same in "
+                        f"{first.path} and {other.path}, but it differs. Give it a rule that "
+                        "cuts it, or check that the files come from one save."
+                    )
+
+
+class Checkpoint(NamedTuple):
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+    """What the files say about themselves, apart from this package's own keys."""
+    file_count: int
+    is_per_rank: bool
+
+
+def whole_bytes(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * spec.dtype.itemsize
+
+
+def _box(low: HostArray, high: HostArray, origin: HostArray) -> Box:
+    return tuple(map(slice, (low - origin).tolist(), (high - origin).tolist()))
+
+
+def _cut_to_windows(box: Box, entry: Entry) -> Iterator[Box]:
+    """Cut a box of a stored array into boxes that each span at most `WINDOW_BYTES` of its file."""
+    spans = []
+    for dim, span in enumerate(box):
+        stride = math.prod(entry.shape[dim + 1 :]) * entry.dtype.itemsize
+        step = max(1, WINDOW_BYTES // stride)
+        spans.append(
+            [slice(i, min(i + step, span.stop)) for i in range(span.start, span.stop, step)]
+        )
+    return itertools.product(*spans)
+
+
+def _reduced(terms: Sequence[HostArray], reduce_type: ReduceType) -> HostArray:
+    """Reduce Partial terms on the host, as the devices would to within rounding."""
+    dtype, count = terms[0].dtype, len(terms)
+    with np.errstate(all="ignore"):
+        if reduce_type is not AVG:
+            wide = np.dtype(np.float32) if dtypes.is_narrow_float(dtype) else dtype
+            value = functools.reduce(_OPERATORS[reduce_type], (t.astype(wide) for t in terms))
+        elif dtypes.is_inexact(dtype):
+            wide = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+            value = functools.reduce(np.add, (t.astype(wide) / count for t in terms))
+        else:
+            total: Any = sum(t.astype(np.int64 if dtype.itemsize < 8 else object) for t in terms)
+            value = abs(total) // count * (1 - 2 * (total < 0))
+        return np.asarray(value).astype(dtype)

@@ -1,0 +1,107 @@
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+import reshard as rs
+from tests.checkpoint.samples import INDEX, assert_files_hold, model, names_in, saved, tp
+from tests.support import attr, counting, mesh_of, random_tensor
+
+
+@pytest.mark.parametrize("text", ["S0,S1", "S1(split=3),S0", "P,S0", "S1,P(max)", "R,R"])
+def test_files_hold_whole_values_without_padding(tmp_path, text):
+    tensor, value = random_tensor((5, 9), attr(mesh_of(2, 4), text))
+    rs.save({"block": [{"w": tensor}]}, tmp_path)
+    assert names_in(tmp_path) == ["model.safetensors"]
+    assert_files_hold([tmp_path / "model.safetensors"], {"block.0.w": value})
+
+
+def test_files_are_bounded_and_indexed_as_on_the_hub(tmp_path):
+    values = {name: counting(n) for name, n in zip("abcde", [10, 15, 40, 20, 5], strict=True)}
+    rs.save(values, tmp_path, max_file_bytes=100)
+    first, second, third = (f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3))
+    assert names_in(tmp_path) == [first, second, third, INDEX]
+    assert json.loads((tmp_path / INDEX).read_text()) == {
+        "metadata": {"total_size": 360},
+        "weight_map": {"a": first, "b": first, "c": second, "d": third, "e": third},
+    }
+    assert_files_hold(tmp_path.glob("*.safetensors"), values)
+    with safe_open(tmp_path / first, "numpy") as file:
+        assert file.metadata()["format"] == "pt"
+
+
+def test_arrays_are_saved_by_value_whatever_their_memory_order(tmp_path):
+    value = counting(3, 4)
+    rs.save({"transposed": value.T, "big": value.astype(">f4"), "step": 3}, tmp_path)
+    expected = {"transposed": value.T.copy(), "big": value, "step": np.array(3, np.int32)}
+    assert_files_hold([tmp_path / "model.safetensors"], expected)
+
+
+def test_an_empty_tree_is_an_empty_checkpoint(tmp_path):
+    rs.save({}, tmp_path)
+    assert rs.load(tmp_path, attr(tp(2), "R")) == {}
+
+
+def test_others_may_read_the_files_as_the_umask_allows(tmp_path):
+    before = os.umask(0o027)
+    try:
+        saved(tmp_path, per_rank=True)
+    finally:
+        os.umask(before)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o640}
+
+
+@pytest.mark.parametrize(
+    ("tree", "options", "error", "message"),
+    [
+        ({"x": np.zeros(2, ml_dtypes.int4)}, {}, TypeError, "'x' is int4"),
+        ({"x": np.zeros(2, np.complex128)}, {}, TypeError, "'x' is complex128"),
+        ({"x": np.array(["text"])}, {}, TypeError, "Cannot save 'x'"),
+        ({"x": "adam"}, {}, TypeError, "leaf 'adam'"),
+        ({"x": jax.ShapeDtypeStruct((2,), np.float32)}, {}, TypeError, "'x' has no value"),
+        ({"__metadata__": counting(2)}, {}, ValueError, "Rename"),
+        (model(), {"per_rank": True}, ValueError, "Lay it out first"),
+        (model(), {"max_file_bytes": 0}, ValueError, "at least 1"),
+    ],
+)
+def test_what_cannot_be_saved_is_refused_first(tmp_path, tree, options, error, message):
+    with pytest.raises(error, match=message):
+        rs.save(tree, tmp_path / "new", **options)
+    assert not names_in(tmp_path)
+
+
+def test_traced_values_are_refused(tmp_path):
+    with pytest.raises(TypeError, match=r"outside jax\.jit"):
+        jax.jit(lambda x: rs.save({"x": x}, tmp_path))(counting(2))
+
+
+def test_a_path_must_suit_the_checkpoint(tmp_path):
+    for options in ({"per_rank": True}, {"max_file_bytes": 100}):
+        with pytest.raises(ValueError, match="Give a folder"):
+            saved(tmp_path / "x.safetensors", **options)
+    with pytest.raises(ValueError, match="Leave out the size limit"):
+        saved(tmp_path, per_rank=True, max_file_bytes=100)
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(NotADirectoryError, match="notes is a file"):
+        saved(tmp_path / "notes", overwrite=True)
+    assert names_in(tmp_path) == ["notes"]
+
+
+@pytest.mark.slow
+def test_only_saving_needs_the_extra(tmp_path):
+    script = (
+        "import sys; sys.modules['safetensors'] = None; import reshard as rs\n"
+        "tree = rs.load(sys.argv[1], rs.TensorDistAttr(rs.ProcessMesh([0]), 'R'))\n"
+        "print(*tree); rs.save(tree, sys.argv[2])"
+    )
+    command = [sys.executable, "-c", script, saved(tmp_path / "old"), tmp_path / "new"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout == "norm qkv rows\n"
+    assert 'pip install ".[checkpoint]"' in result.stderr
+    assert names_in(tmp_path) == ["old"]
