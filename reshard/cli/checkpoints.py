@@ -1,0 +1,126 @@
+"""`reshard inspect` and `reshard convert`. Neither starts a JAX backend."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.checkpoint.hosts import Hosts
+from reshard.checkpoint.opening import open_checkpoint
+from reshard.checkpoint.stored import Checkpoint, whole_bytes
+from reshard.checkpoint.writing import Output
+from reshard.cli.moves import parse_size
+from reshard.drawing.units import format_bytes, format_table
+from reshard.layout.mesh import describe_mesh
+from reshard.layout.rules import Rules, layouts_by_rules
+from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.text import parse_mesh
+
+
+def add_commands(commands: Any) -> None:
+    inspecting = commands.add_parser("inspect", help="list a checkpoint's tensors and layouts")
+    converting = commands.add_parser(
+        "convert",
+        help="split a checkpoint into per-rank files, cut them anew, or merge them",
+        description="Write one file for each process of --mesh. Without a mesh, or with a mesh of "
+        "one process, write an ordinary checkpoint of whole tensors.",
+    )
+    inspecting.set_defaults(command=_inspect)
+    converting.set_defaults(command=_convert)
+    for parser in (inspecting, converting):
+        add = parser.add_argument
+        add("checkpoint", help="a .safetensors file, an index file or a folder")
+        add("--rules", metavar="FILE", help="a TOML file that gives each tensor's layout")
+        add("--mesh", help="the mesh for those rules, such as tp=4 or dp=2,tp=4")
+        add("--source-mesh", metavar="MESH", help="the mesh of another tool's per-rank files")
+        add("--source-rules", metavar="FILE", help="how those are cut; default: as in --rules")
+    add = converting.add_argument
+    add("destination", help="a folder, or a .safetensors file to merge into")
+    add("--max-file-size", type=parse_size, metavar="SIZE", help="when merging; default: 2GiB")
+    add("--overwrite", action="store_true", help="replace a checkpoint at the destination")
+    add("--dry-run", action="store_true", help="check everything and list the files; write nothing")
+
+
+def _opened(arguments: argparse.Namespace) -> tuple[Checkpoint, dict[str, TensorSpec] | None]:
+    """Return the checkpoint, and its tensors under the rules if there are any."""
+    rules = source = None
+    if arguments.source_mesh or arguments.source_rules:
+        file = arguments.source_rules or arguments.rules
+        if not (file and arguments.source_mesh):
+            raise ValueError("Give --source-mesh, such as tp=4, together with --source-rules FILE.")
+        source = Rules.from_toml(file, parse_mesh(arguments.source_mesh))
+    rules_are_for_source = source and not arguments.source_rules
+    if arguments.mesh or (arguments.rules and not rules_are_for_source):
+        if not (arguments.rules and arguments.mesh):
+            raise ValueError("Give --mesh, such as tp=4, together with --rules FILE.")
+        rules = Rules.from_toml(arguments.rules, parse_mesh(arguments.mesh))
+    checkpoint = open_checkpoint(arguments.checkpoint, source)
+    if rules is None:
+        return checkpoint, None
+    tensors = checkpoint.tensors.items()
+    pairs = zip(tensors, layouts_by_rules(rules, tensors), strict=True)
+    return checkpoint, {name: relaid(tensor.spec, layout) for (name, tensor), layout in pairs}
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    checkpoint, targets = _opened(arguments)
+    stored = {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
+    rows: list[list[object]] = [["tensor", "dtype", "shape", "size"]]
+    rows[0] += ["stored as"] * checkpoint.is_per_rank + ["layout", "per device"] * bool(targets)
+    for name in sorted(stored, key=_in_counting_order):
+        spec = stored[name]
+        shape = "x".join(map(str, spec.shape)) or "scalar"
+        row = [name if name.isprintable() else repr(name), spec.dtype, shape]
+        rows.append([*row, format_bytes(whole_bytes(spec))])
+        if checkpoint.is_per_rank:
+            rows[-1].append(spec.dist_attr)
+        if targets:
+            rows[-1] += [targets[name].dist_attr, format_bytes(targets[name].block_bytes)]
+    print(format_table(rows, indent=""))
+    print(f"\n{_summary(stored, checkpoint.file_count, checkpoint.is_per_rank)}")
+    if targets:
+        mesh = describe_mesh(next(iter(targets.values())).process_mesh)
+        held = format_bytes(sum(spec.block_bytes for spec in targets.values()))
+        print(f"on {mesh} each device holds {held}, padding included")
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    checkpoint, targets = _opened(arguments)
+    specs = targets or {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
+    per_rank = any(spec.process_mesh.size > 1 for spec in (targets or {}).values())
+    output = Output(
+        arguments.destination, specs, checkpoint.metadata, per_rank, arguments.max_file_size
+    )
+    output.destination.check(arguments.overwrite)
+    tensors = {name: tensor.verified() for name, tensor in checkpoint.tensors.items()}
+    if not arguments.dry_run:
+        output.write(
+            lambda name, spec: tensors[name].blocks(spec, spec.process_mesh.process_ids),
+            "convert",
+            arguments.overwrite,
+            Hosts(),
+        )
+    summary = _summary(output.specs, len(output.files), per_rank)
+    print(f"{'would write' if arguments.dry_run else 'wrote'} {arguments.destination}: {summary}")
+    if arguments.dry_run:
+        print(format_table([[file.name, format_bytes(file.nbytes)] for file in output.files]))
+
+
+def _summary(specs: Mapping[str, TensorSpec], files: int, per_rank: bool) -> str:
+    size = format_bytes(sum(map(whole_bytes, specs.values())))
+    text = f"{_counted(len(specs), 'tensor')}, {size}, in "
+    if not per_rank or not specs:
+        return text + _counted(files, "file")
+    meshes = dict.fromkeys(describe_mesh(spec.process_mesh) for spec in specs.values())
+    return f"{text}{_counted(files, 'per-rank file')} on {' and '.join(meshes)}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _in_counting_order(name: str) -> str:
+    """Return a key that sorts layer 2 before layer 10."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), name)
