@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import difflib
 import os
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from reshard.arrays import storage_from_shards
 from reshard.checkpoint.leaves import flattened, is_key, is_number
 from reshard.checkpoint.opening import open_checkpoint
 from reshard.checkpoint.stored import StoredTensor, whole_bytes
-from reshard.devices import local_devices
+from reshard.devices import local_devices, storage_sharding
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.rules import Rules, layouts_by_rules
 from reshard.layout.spec import TensorSpec, relaid
 from reshard.progress import progress_bar
 from reshard.storage.host import HostArray, check_width
 from reshard.tensor import DistTensor, wrap
+from reshard.tree import FlatTree
 
 _READERS = 4
+_READ_AHEAD_BYTES = 1 << 30
 
 
 def load(
@@ -76,25 +76,26 @@ def _layouts(stored: Mapping[str, StoredTensor], targets: Any) -> dict[str, Tens
 
 def _load_like(stored: Mapping[str, StoredTensor], like: Any, targets: Any) -> Any:
     flat, leaves = flattened(like)
-    given = [None] * len(leaves) if targets is None else flat.layouts(targets)
-    layouts = {}
-    for name, leaf, array, layout in zip(flat.names, leaves, flat.arrays, given, strict=True):
+    named = dict(zip(flat.names, leaves, strict=True))
+    for (name, leaf), array in zip(named.items(), flat.arrays, strict=True):
         tensor = _find(stored, name)
         if tensor.shape != array.shape or (tensor.dtype != array.dtype and not is_number(leaf)):
             raise ValueError(
                 f"{name!r} is {tensor.dtype} of shape {tensor.shape} in the checkpoint, but "
                 f"{array.dtype} of shape {array.shape} in `like`. Make that leaf match."
             )
-        if layout is not None and not is_number(leaf) and not is_key(leaf):
-            layouts[name] = layout
-        elif isinstance(leaf, DistTensor | TensorSpec):
-            layouts[name] = leaf.dist_attr
+    if targets is None:
+        layouts = {
+            n: x.dist_attr for n, x in named.items() if isinstance(x, DistTensor | TensorSpec)
+        }
+    else:
+        # Numbers and random keys take no layout, so the targets need not cover them.
+        pairs = zip(leaves, flat.arrays, strict=True)
+        arrays = FlatTree(flat.rebuilt([0 if is_number(x) or is_key(x) else a for x, a in pairs]))
+        layouts = dict(zip(arrays.names, arrays.layouts(targets), strict=True))
     loaded = _load_all(stored, layouts)
     return flat.rebuilt(
-        [
-            loaded[name] if name in loaded else _load_plain(stored[name], leaf)
-            for name, leaf in zip(flat.names, leaves, strict=True)
-        ]
+        [loaded[n] if n in loaded else _load_plain(stored[n], leaf) for n, leaf in named.items()]
     )
 
 
@@ -108,27 +109,43 @@ def _load_all(
             specs[name] = relaid(stored[name].spec, layout)
             check_width(specs[name].dtype)
         local_devices(layout.process_mesh)
-    loaded: dict[str, DistTensor] = {}
-    reading: collections.deque[tuple[str, Future[dict[int, HostArray]]]] = collections.deque()
+    sizes = {name: whole_bytes(spec) for name, spec in specs.items()}
+    # The largest go first, so that no reader is left working alone at the end.
+    waiting = sorted(specs, key=sizes.__getitem__)
+    reading: dict[Future[dict[int, HostArray]], str] = {}
+    loaded = {}
 
-    def place_next() -> None:
-        name, future = reading.popleft()
-        spec, blocks = specs[name], future.result()
-        storage = storage_from_shards(spec, lambda p: blocks[p].reshape(spec._shard_shape))
-        # Copies that were only queued would all hold their host memory at once.
-        loaded[name] = wrap(storage.block_until_ready(), spec)
-        bar.update(whole_bytes(spec))
+    def has_room() -> bool:
+        ahead = sum(sizes[name] for name in reading.values())
+        return len(reading) < 2 * _READERS and ahead < _READ_AHEAD_BYTES
 
-    total = sum(map(whole_bytes, specs.values()))
-    with ThreadPoolExecutor(_READERS) as pool, progress_bar(total, "load") as bar:
-        for name, spec in specs.items():
-            processes = local_devices(spec.process_mesh)
-            reading.append((name, pool.submit(stored[name].blocks, spec, processes)))
-            if len(reading) > _READERS:
-                place_next()
-        while reading:
-            place_next()
-    return loaded
+    with ThreadPoolExecutor(_READERS) as pool, progress_bar(sum(sizes.values()), "load") as bar:
+        while waiting or reading:
+            while waiting and has_room():
+                spec = specs[name := waiting.pop()]
+                processes = local_devices(spec.process_mesh)
+                reading[pool.submit(stored[name].blocks, spec, processes)] = name
+            for done in wait(reading, return_when=FIRST_COMPLETED).done:
+                spec = specs[name := reading.pop(done)]
+                # Copies that were only queued would all hold their host memory at once.
+                loaded[name] = wrap(_storage(spec, done.result()).block_until_ready(), spec)
+                bar.update(sizes[name])
+    return {name: loaded[name] for name in specs}
+
+
+def _storage(spec: TensorSpec, blocks: Mapping[int, HostArray]) -> jax.Array:
+    """Return blocks by process id as storage, in one transfer for all devices."""
+    sharding, shape = storage_sharding(spec), spec._storage_shape
+    places = sharding.addressable_devices_indices_map(shape)
+    shards = {
+        tuple(s.start or 0 for s in places[device] or ()): blocks[process].reshape(
+            spec._shard_shape
+        )
+        for process, device in local_devices(spec.process_mesh).items()
+    }
+    return jax.make_array_from_callback(
+        shape, sharding, lambda place: shards[tuple(s.start or 0 for s in place or ())], spec.dtype
+    )
 
 
 def _load_plain(tensor: StoredTensor, leaf: Any) -> Any:

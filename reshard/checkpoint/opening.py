@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -95,6 +96,14 @@ def _open_index(path: Path) -> Checkpoint:
                 "Copy the index and all shards of one save again."
             )
         entries[tensor] = headers[name].entries[tensor]
+    if unlisted := sorted(
+        {t for header in headers.values() for t in header.entries} - set(entries)
+    ):
+        warnings.warn(
+            f"{path} leaves out {len(unlisted)} of the tensors in its files, such as "
+            f"{unlisted[0]!r}. They are skipped; add them to its weight_map to keep them.",
+            stacklevel=2,
+        )
     return _ordinary(list(headers.values()), entries)
 
 
@@ -160,9 +169,10 @@ def _metadata(headers: Sequence[Header]) -> dict[str, str]:
 
 
 def _nothing_in(folder: Path) -> Exception:
-    for pattern in ("*", "*/*"):
-        if pickles := [p for p in folder.glob(pattern) if p.suffix in PICKLE_SUFFIXES]:
-            return pickle_error(min(pickles))
+    below = list(folder.glob("*/*"))
+    nearby = [*folder.iterdir(), *([] if any(p.suffix == SUFFIX for p in below) else below)]
+    if pickles := [path for path in nearby if path.suffix in PICKLE_SUFFIXES]:
+        return pickle_error(min(pickles))
     return FileNotFoundError(
         f"{folder} holds no checkpoint. Give a folder with {SUFFIX} files directly in it."
     )

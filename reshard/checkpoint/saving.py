@@ -57,7 +57,8 @@ def save(
     hosts.each(prepare)
     (output,) = outputs
     if hosts.total > 1:
-        _check_same_request(hosts, repr((output.files, [t._spec for t in _distributed(tensors)])))
+        sources = [tensor._spec for tensor in _distributed(tensors)]
+        _check_same_request(hosts, repr((output.specs, sources, per_rank, max_file_bytes)))
     own = local_devices(ProcessMesh(range(jax.device_count())))
     output.write(blocks_of, "save", overwrite, hosts, own)
 

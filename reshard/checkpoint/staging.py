@@ -9,6 +9,7 @@ whatever a killed one left.
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -164,6 +165,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some shared file systems cannot sync a folder.
+            raise
     finally:
         os.close(descriptor)
 

@@ -20,11 +20,12 @@ from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh, position_of
 from reshard.layout.placements import ReduceType
 from reshard.layout.spec import Box, TensorSpec, boxes, relaid
-from reshard.storage.host import HostArray, blank_shard
+from reshard.storage.host import HostArray
 
 WHOLE = replicated(ProcessMesh([0]))
 """The layout of an ordinary checkpoint: one process holds everything."""
-WINDOW_BYTES = 4 << 20
+WINDOW_BYTES = 8 << 20
+_ALIGNMENT = 64
 
 _OPERATORS: dict[ReduceType, np.ufunc] = {
     SUM: np.add,
@@ -64,22 +65,23 @@ class StoredTensor:
 
     def blocks(self, target: TensorSpec, processes: Iterable[int]) -> dict[int, HostArray]:
         """Return those processes' padded blocks in another layout. Replicas share an array."""
-        found, distinct = {}, dict[Any, HostArray]()
-        requests: list[tuple[Box, HostArray]] = []
+        keys = {}
         for process in processes:
             term = target._term_numbers[position_of(target.process_mesh, process)]
             is_value = not term or target._reduce_type not in (SUM, PROD)
-            key = target.ranges(process), is_value
-            if key not in distinct:
-                block = distinct[key] = blank_shard(target, process)
-                for whole, local in boxes(target, process):
-                    if is_value:
-                        requests.append((whole, block[local] if local else block))
-                    else:
-                        block[local] = identity(target._reduce_type or SUM, target.dtype)
-            found[process] = distinct[key]
+            keys[process] = target.ranges(process), is_value
+        holders = {key: process for process, key in keys.items()}
+        blocks = dict(zip(holders, _zero_blocks(target, len(holders)), strict=True))
+        requests: list[tuple[Box, HostArray]] = []
+        for (ranges, is_value), process in holders.items():
+            block = blocks[ranges, is_value]
+            for whole, local in boxes(target, process):
+                if is_value:
+                    requests.append((whole, block[local] if local else block))
+                else:
+                    block[local] = identity(target._reduce_type or SUM, target.dtype)
         self._read_into(requests)
-        return found
+        return {process: blocks[key] for process, key in keys.items()}
 
     def read(self, box: Box | None = None) -> HostArray:
         """Return a box of the value, by default all of it."""
@@ -158,6 +160,19 @@ class Checkpoint(NamedTuple):
 
 def whole_bytes(spec: TensorSpec) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize
+
+
+def _zero_blocks(spec: TensorSpec, count: int) -> list[HostArray]:
+    """Return blocks that CPU devices adopt without a copy, cut from one allocation.
+
+    First touching its pages is most of the cost of a load, and one allocation gets huge pages.
+    """
+    step = spec.block_bytes + -spec.block_bytes % _ALIGNMENT
+    memory = np.zeros(count * step + _ALIGNMENT, np.uint8)
+    first = -memory.ctypes.data % _ALIGNMENT
+    return [
+        np.ndarray(spec.block_shape, spec.dtype, memory, first + n * step) for n in range(count)
+    ]
 
 
 def _box(low: HostArray, high: HostArray, origin: HostArray) -> Box:

@@ -186,6 +186,28 @@ def test_like_must_match_the_checkpoint(tmp_path, like, message):
         rs.load(saved(tmp_path), like=like)
 
 
+def test_targets_need_not_cover_numbers_and_keys(tmp_path):
+    state = {"w": counting(5), "step": 3, "key": jax.random.key(1)}
+    rs.save(state, tmp_path)
+    back = rs.load(tmp_path, attr(tp(2), "S0"), like=jax.eval_shape(lambda: state) | {"step": 0})
+    assert (back["step"], back["key"]) == (3, state["key"])
+    assert_every_block_matches(back["w"], counting(5))
+
+
+def test_replicas_that_were_read_once_can_be_donated(tmp_path):
+    rs.save({"x": counting(4096)}, tmp_path)
+    loaded = rs.load(tmp_path, attr(GRID, "R,S0"))
+    doubled = jax.jit(lambda tree: jax.tree.map(lambda x: 2 * x, tree), donate_argnums=0)(loaded)
+    assert_holds(doubled, {"x": 2 * counting(4096)})
+
+
+def test_tensors_that_an_index_leaves_out_are_mentioned(tmp_path):
+    saved(tmp_path / "a.safetensors")
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"qkv": "a.safetensors"}}))
+    with pytest.warns(UserWarning, match="leaves out 2 .* such as 'norm'"):
+        assert list(rs.load(tmp_path, attr(tp(2), "R"))) == ["qkv"]
+
+
 def test_an_index_may_keep_its_shards_in_a_subfolder(tmp_path):
     saved(tmp_path / "parts" / "a.safetensors")
     weight_map = dict.fromkeys(model(), "parts/a.safetensors")
