@@ -1,0 +1,213 @@
+"""Loading and converting real checkpoints: `python -m benchmarks.checkpoints`.
+
+It downloads GPT-2 and SmolLM2-135M, needs 13 GB in the temporary folder, and reads peak memory
+from /proc, so it runs on Linux. Every measurement has a fresh process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import io
+import json
+import multiprocessing
+import re
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import reshard as rs
+from reshard.cli import main
+
+RULES = Path(__file__).parent.parent / "examples" / "rules"
+MODELS = {"openai-community/gpt2": "gpt2.toml", "HuggingFaceTB/SmolLM2-135M-Instruct": "llama.toml"}
+LAYOUTS = {"8 devices, rows": ((1, 8), 0), "8 devices, columns": ((1, 8), -1), "2x4": ((2, 4), -1)}
+OURS, WHOLE, ORBAX = "rs.load", "read whole, device_put", "Orbax"
+ROUNDS = 7
+MIB = 1 << 20
+
+
+def measure() -> str:
+    from huggingface_hub import hf_hub_download
+
+    files = {name: Path(hf_hub_download(name, "model.safetensors")) for name in MODELS}
+    gpt2 = files["openai-community/gpt2"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        loading = _loading_table(gpt2, folder / "orbax")
+        converting = _converting_table(gpt2, folder)
+        trips = [[m, *_isolated(_round_trip, files[m], r, folder / r)] for m, r in MODELS.items()]
+    return "\n\n".join(
+        [
+            "GPT-2 is loaded from the page cache onto 8 simulated CPU devices, in even layouts "
+            f"that the peers can express too; times are medians of {ROUNDS} interleaved rounds, "
+            "and Orbax reads its own format. Memory is the peak resident size above the idle "
+            "interpreter, and every result is compared bit for bit with the original.",
+            loading,
+            converting,
+            "Loaded on 2x4, saved, loaded on 3 devices, saved per rank at TP 4, converted to TP 2 "
+            "and merged:",
+            _table(["Model", "Tensors", "Bit-identical in plain safetensors"], trips),
+        ]
+    )
+
+
+def _loading_table(file: Path, orbax: Path) -> str:
+    seconds = _isolated(_time_loads, file, orbax)
+    rows = []
+    for layout, (ours, *peers) in seconds.items():
+        peaks = [_isolated(_load_peak, file, orbax, layout, way) for way in (OURS, WHOLE, ORBAX)]
+        speeds = [f"{peer / ours:.2f}x" for peer in peers]
+        rows.append([layout, f"{ours:.2f} s", *speeds, *(f"{peak:.2f}x" for peak in peaks)])
+    columns = ["Layout", OURS, f"Speed-up over {WHOLE}", f"over {ORBAX}"]
+    return _table([*columns, f"Peak / held by devices: {OURS}", WHOLE, ORBAX], rows)
+
+
+def _loader(file: Path, orbax: Path, layout: str, way: str) -> Callable[[], dict[str, jax.Array]]:
+    """Return a function that loads with each tensor cut on the layout's dim, or else its last."""
+    (shape, dim), targets, structs = LAYOUTS[layout], {}, {}
+    mesh = rs.ProcessMesh(np.arange(8).reshape(shape))
+    devices = jax.sharding.Mesh(np.reshape(jax.devices()[:8], shape), ("dp", "tp"))
+    with safe_open(file, "numpy") as opened:
+        for name in opened.keys():  # noqa: SIM118
+            lengths = opened.get_slice(name).get_shape()
+            cut = (dim if lengths[dim] % 8 == 0 else -1) % len(lengths)
+            targets[name] = rs.TensorDistAttr(mesh, f"R,S{cut}")
+            sharding = jax.NamedSharding(devices, jax.P(*[None] * cut, "tp"))
+            structs[name] = jax.ShapeDtypeStruct(lengths, np.float32, sharding=sharding)
+    if way == OURS:
+        return lambda: {name: t.to_jax() for name, t in rs.load(file, targets).items()}
+    if way == WHOLE:
+        return lambda: jax.device_put(load_file(file), {n: s.sharding for n, s in structs.items()})
+    import orbax.checkpoint as ocp
+
+    return functools.partial(ocp.StandardCheckpointer().restore, orbax, structs)
+
+
+def _time_loads(file: Path, orbax: Path) -> dict[str, list[float]]:
+    import orbax.checkpoint as ocp
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(orbax, _loader(file, orbax, next(iter(LAYOUTS)), WHOLE)())
+    medians = {}
+    for layout in LAYOUTS:
+        loaders = [_loader(file, orbax, layout, way) for way in (OURS, WHOLE, ORBAX)]
+        seconds: list[list[float]] = [[] for _ in loaders]
+        for _ in range(ROUNDS):
+            for loader, times in zip(loaders, seconds, strict=True):
+                gc.collect()
+                start = time.perf_counter()
+                tree = jax.block_until_ready(loader())
+                times.append(time.perf_counter() - start)
+                del tree
+        medians[layout] = list(map(statistics.median, seconds))
+    return medians
+
+
+def _load_peak(file: Path, orbax: Path, layout: str, way: str) -> float:
+    loader = _loader(file, orbax, layout, way)
+    idle = _memory("VmRSS")
+    tree = jax.block_until_ready(loader())
+    peak = _memory("VmHWM") - idle
+    shards = {name: array.addressable_shards for name, array in tree.items()}
+    for name, value in load_file(file).items():
+        for shard in shards[name]:
+            _require_same(np.asarray(shard.data), value[shard.index], name)
+    return peak / sum(shard.data.nbytes for group in shards.values() for shard in group)
+
+
+def _converting_table(file: Path, folder: Path) -> str:
+    values, rows = load_file(file), []
+    largest, size = max(v.nbytes for v in values.values()), sum(v.nbytes for v in values.values())
+    split, merge = {"split to TP 4": "tp=4"}, {"merge": "tp=1"}
+    for copies, steps in ((1, split | {"TP 4 to 2": "tp=2"} | merge), (10, split | merge)):
+        source = _repeated(values, copies, folder / "source")
+        for step, mesh in steps.items():
+            peak, seconds = _isolated(_convert, source, folder / mesh, "gpt2.toml", mesh)
+            shutil.rmtree(source)
+            source, label = folder / mesh, f"GPT-2 x{copies}, {copies * size / MIB:.0f} MiB"
+            rows.append([label, step, f"{seconds:.1f} s", f"{peak / largest:.2f}x"])
+        _require_holds(source, {f"{n}.{k}": v for n in range(copies) for k, v in values.items()})
+        shutil.rmtree(source)
+    return _table(["Checkpoint", "reshard convert", "Time", "Peak / largest tensor"], rows)
+
+
+def _repeated(values: dict[str, np.ndarray], copies: int, folder: Path) -> Path:
+    folder.mkdir()
+    weight_map = {}
+    for copy in range(copies):
+        named = {f"{copy}.{name}": value for name, value in values.items()}
+        save_file(named, folder / f"{copy}.safetensors")
+        weight_map |= dict.fromkeys(named, f"{copy}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
+def _convert(source: Path, target: Path, rules: str, mesh: str) -> tuple[int, float]:
+    command = ["convert", source, target, "--rules", RULES / rules, "--mesh", mesh]
+    idle, start = _memory("VmRSS"), time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        if main(list(map(str, command))):
+            raise RuntimeError(f"{command} failed.")
+    return _memory("VmHWM") - idle, time.perf_counter() - start
+
+
+def _round_trip(file: Path, name: str, folder: Path) -> tuple[int, str]:
+    def rules(*shape: int) -> rs.Rules:
+        ids = np.arange(np.prod(shape)).reshape(shape)
+        return rs.Rules.from_toml(RULES / name, rs.ProcessMesh(ids, ["dp", "tp"][-len(shape) :]))
+
+    rs.save(rs.load(file, rules(2, 4)), folder / "whole")
+    on_three = rs.load(folder / "whole", rules(3))
+    rs.save(rs.reshard(on_three, rules(4)), folder / "tp4", per_rank=True)
+    _convert(folder / "tp4", folder / "tp2", name, "tp=2")
+    _convert(folder / "tp2", folder / "merged", name, "tp=1")
+    original = load_file(file)
+    _require_holds(folder / "merged", original)
+    return len(original), "yes"
+
+
+def _require_holds(folder: Path, expected: dict[str, np.ndarray]) -> None:
+    missing = dict(expected)
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "numpy") as opened:
+            for name in opened.keys():  # noqa: SIM118
+                _require_same(opened.get_tensor(name), missing.pop(name), name)
+    if missing:
+        raise RuntimeError(f"{folder} lacks {list(missing)}.")
+
+
+def _require_same(got: np.ndarray, want: np.ndarray, name: str) -> None:
+    bits = f"u{want.itemsize}"
+    if got.dtype != want.dtype or not np.array_equal(got.view(bits), want.view(bits)):
+        raise RuntimeError(f"{name} differs from the original.")
+
+
+def _isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, rs.simulate_devices, (8,)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _memory(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _table(columns: list[str], rows: list[list[Any]]) -> str:
+    lines = [columns, ["---"] * len(columns), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+if __name__ == "__main__":
+    print(measure())
