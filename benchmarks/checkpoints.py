@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import io
+import itertools
 import json
 import multiprocessing
 import re
@@ -32,9 +32,8 @@ from reshard.cli import main
 
 RULES = Path(__file__).parent.parent / "examples" / "rules"
 MODELS = {"openai-community/gpt2": "gpt2.toml", "HuggingFaceTB/SmolLM2-135M-Instruct": "llama.toml"}
-LAYOUTS = {"8 devices, rows": ((1, 8), 0), "8 devices, columns": ((1, 8), -1), "2x4": ((2, 4), -1)}
+LAYOUTS = {"8, rows": ((1, 8), 0), "8, columns": ((1, 8), -1), "2x4, columns": ((2, 4), -1)}
 OURS, WHOLE, ORBAX = "rs.load", "read whole, device_put", "Orbax"
-ROUNDS = 7
 MIB = 1 << 20
 
 
@@ -51,9 +50,9 @@ def measure() -> str:
     return "\n\n".join(
         [
             "GPT-2 is loaded from the page cache onto 8 simulated CPU devices, in even layouts "
-            f"that the peers can express too; times are medians of {ROUNDS} interleaved rounds, "
-            "and Orbax reads its own format. Memory is the peak resident size above the idle "
-            "interpreter, and every result is compared bit for bit with the original.",
+            "that the peers can express too; times are medians of 6 interleaved runs in fresh "
+            "processes, and Orbax reads its own format. Memory is the highest resident size above "
+            "the idle interpreter, and every result is compared bit for bit with the original.",
             loading,
             converting,
             "Loaded on 2x4, saved, loaded on 3 devices, saved per rank at TP 4, converted to TP 2 "
@@ -64,12 +63,17 @@ def measure() -> str:
 
 
 def _loading_table(file: Path, orbax: Path) -> str:
-    seconds = _isolated(_time_loads, file, orbax)
-    rows = []
-    for layout, (ours, *peers) in seconds.items():
-        peaks = [_isolated(_load_peak, file, orbax, layout, way) for way in (OURS, WHOLE, ORBAX)]
-        speeds = [f"{peer / ours:.2f}x" for peer in peers]
-        rows.append([layout, f"{ours:.2f} s", *speeds, *(f"{peak:.2f}x" for peak in peaks)])
+    _isolated(_save_for_orbax, file, orbax)
+    ways, rows = (OURS, WHOLE, ORBAX), []
+    for layout in LAYOUTS:
+        samples: dict[str, list[tuple[float, float]]] = {way: [] for way in ways}
+        # A run's speed depends on the memory that the one before freed, so every order is used.
+        for order in itertools.permutations(ways):
+            for way in order:
+                samples[way].append(_isolated(_load, file, orbax, layout, way))
+        ours, *peers = (statistics.median(t for t, _ in samples[way]) for way in ways)
+        peaks = [f"{max(peak for _, peak in samples[way]):.2f}x" for way in ways]
+        rows.append([layout, f"{ours:.2f} s", *(f"{peer / ours:.2f}x" for peer in peers), *peaks])
     columns = ["Layout", OURS, f"Speed-up over {WHOLE}", f"over {ORBAX}"]
     return _table([*columns, f"Peak / held by devices: {OURS}", WHOLE, ORBAX], rows)
 
@@ -95,36 +99,26 @@ def _loader(file: Path, orbax: Path, layout: str, way: str) -> Callable[[], dict
     return functools.partial(ocp.StandardCheckpointer().restore, orbax, structs)
 
 
-def _time_loads(file: Path, orbax: Path) -> dict[str, list[float]]:
+def _save_for_orbax(file: Path, orbax: Path) -> None:
     import orbax.checkpoint as ocp
 
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(orbax, _loader(file, orbax, next(iter(LAYOUTS)), WHOLE)())
-    medians = {}
-    for layout in LAYOUTS:
-        loaders = [_loader(file, orbax, layout, way) for way in (OURS, WHOLE, ORBAX)]
-        seconds: list[list[float]] = [[] for _ in loaders]
-        for _ in range(ROUNDS):
-            for loader, times in zip(loaders, seconds, strict=True):
-                gc.collect()
-                start = time.perf_counter()
-                tree = jax.block_until_ready(loader())
-                times.append(time.perf_counter() - start)
-                del tree
-        medians[layout] = list(map(statistics.median, seconds))
-    return medians
 
 
-def _load_peak(file: Path, orbax: Path, layout: str, way: str) -> float:
+def _load(file: Path, orbax: Path, layout: str, way: str) -> tuple[float, float]:
+    """Return the seconds of one load, and its peak memory over what the devices hold."""
     loader = _loader(file, orbax, layout, way)
-    idle = _memory("VmRSS")
+    idle, start = _memory("VmRSS"), time.perf_counter()
     tree = jax.block_until_ready(loader())
-    peak = _memory("VmHWM") - idle
+    seconds, peak = time.perf_counter() - start, _memory("VmHWM") - idle
     shards = {name: array.addressable_shards for name, array in tree.items()}
-    for name, value in load_file(file).items():
-        for shard in shards[name]:
-            _require_same(np.asarray(shard.data), value[shard.index], name)
-    return peak / sum(shard.data.nbytes for group in shards.values() for shard in group)
+    with safe_open(file, "numpy") as opened:
+        for name in opened.keys():  # noqa: SIM118
+            value = opened.get_tensor(name)
+            for shard in shards[name]:
+                _require_same(np.asarray(shard.data), value[shard.index], name)
+    return seconds, peak / sum(shard.data.nbytes for group in shards.values() for shard in group)
 
 
 def _converting_table(file: Path, folder: Path) -> str:
@@ -195,7 +189,8 @@ def _require_same(got: np.ndarray, want: np.ndarray, name: str) -> None:
 
 
 def _isolated(function: Callable[..., Any], *arguments: Any) -> Any:
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["reshard.cli", "orbax.checkpoint"])
     with ProcessPoolExecutor(1, context, rs.simulate_devices, (8,)) as pool:
         return pool.submit(function, *arguments).result()
 
