@@ -6,6 +6,8 @@ import collections
 import functools
 import itertools
 import math
+import mmap
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from reshard.storage.host import HostArray
 WHOLE = replicated(ProcessMesh([0]))
 """The layout of an ordinary checkpoint: one process holds everything."""
 WINDOW_BYTES = 8 << 20
+LARGE_BYTES = 1 << 20
 _ALIGNMENT = 64
 
 _OPERATORS: dict[ReduceType, np.ufunc] = {
@@ -163,12 +166,15 @@ def whole_bytes(spec: TensorSpec) -> int:
 
 
 def _zero_blocks(spec: TensorSpec, count: int) -> list[HostArray]:
-    """Return blocks that CPU devices adopt without a copy, cut from one allocation.
-
-    First touching its pages is most of the cost of a load, and one allocation gets huge pages.
-    """
+    """Return blocks that CPU devices adopt without a copy, cut from one allocation."""
     step = spec.block_bytes + -spec.block_bytes % _ALIGNMENT
-    memory = np.zeros(count * step + _ALIGNMENT, np.uint8)
+    size = count * step + _ALIGNMENT
+    if sys.platform == "linux" and size > LARGE_BYTES:
+        # Faulting pages in one by one would be most of the cost of a load.
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        memory = np.frombuffer(pages, np.uint8)
+    else:
+        memory = np.zeros(size, np.uint8)
     first = -memory.ctypes.data % _ALIGNMENT
     return [
         np.ndarray(spec.block_shape, spec.dtype, memory, first + n * step) for n in range(count)

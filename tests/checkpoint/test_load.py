@@ -54,6 +54,12 @@ def test_every_dtype_keeps_its_bits(tmp_path, dtype, per_rank):
     assert_files_hold([tmp_path / "out.safetensors"], values)
 
 
+def test_a_tensor_of_several_windows_is_read_whole(tmp_path):
+    values = {"x": random_bits((stored.WINDOW_BYTES // 1000 + 9, 1503), np.uint8)}
+    save_file(values, tmp_path / "x.safetensors")
+    assert_holds(rs.load(tmp_path, attr(GRID, "S1(split=3),S0")), values)
+
+
 def test_64_bits_are_never_narrowed(tmp_path):
     rs.save({"ids": np.array([2**40 + 1])}, tmp_path)
     with pytest.raises(ValueError, match=r"'ids'.*jax_enable_x64"):

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 import reshard as rs
 from reshard import progress
+from reshard.checkpoint.stored import LARGE_BYTES
 from reshard.cli import main
 from tests.checkpoint.samples import (
     RULES_FOLDER,
@@ -194,7 +195,7 @@ def test_progress_shows_on_a_terminal(capsys, monkeypatch):
 
 @pytest.mark.parametrize("options", ["", "--rules r.toml --mesh dp=2,tp=2"])
 def test_convert_holds_one_tensor_at_a_time(run, options):
-    size = 1 << 20
+    size = LARGE_BYTES * 3 // 4  # tracemalloc does not see larger blocks, which are mapped.
     save_file(model() | {str(n): np.ones(size, np.uint8) for n in range(12)}, "in.safetensors")
     tracemalloc.start()
     try:
