@@ -1,6 +1,8 @@
 """Move JAX tensors between any two layouts, in the fewest bytes, by a plan that you can read."""
 
 from reshard import functions
+from reshard.checkpoint.loading import load
+from reshard.checkpoint.saving import save
 from reshard.devices import simulate_devices
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
@@ -32,8 +34,10 @@ __all__ = [
     "Topology",
     "explore",
     "functions",
+    "load",
     "plan",
     "plan_tree",
     "reshard",
+    "save",
     "simulate_devices",
 ]

@@ -40,7 +40,7 @@ def storage_from_blocks(
         )
     first = next(iter(arrays.values()))
     spec = TensorSpec(
-        _shape_of(arrays, dist_attr) if shape is None else shape, first.dtype, dist_attr
+        shape_of_blocks(arrays, dist_attr) if shape is None else shape, first.dtype, dist_attr
     )
     check_width(spec.dtype)
     for process, block in arrays.items():
@@ -96,7 +96,7 @@ def _shard(block: Any, spec: TensorSpec, process: int) -> Any:
     return shard.reshape(spec._shard_shape)
 
 
-def _shape_of(blocks: Mapping[int, Any], dist_attr: TensorDistAttr) -> list[int]:
+def shape_of_blocks(blocks: Mapping[int, Any], dist_attr: TensorDistAttr) -> list[int]:
     mesh, ranks = dist_attr.process_mesh, {block.ndim for block in blocks.values()}
     if len(ranks) > 1:
         raise ValueError(f"The blocks have {sorted(ranks)} dims. Give them all the same number.")
