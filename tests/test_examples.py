@@ -18,5 +18,5 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def test_an_example_runs(name, ending, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [name, "--tiny"])
-    runpy.run_path(EXAMPLES / f"{name}.py", run_name="__main__")
+    runpy.run_path(f"{EXAMPLES}/{name}.py", run_name="__main__")
     assert ending in capsys.readouterr().out

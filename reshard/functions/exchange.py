@@ -28,6 +28,7 @@ from reshard.layout.messages import count_messages
 from reshard.layout.spec import TensorSpec, relaid
 
 MAX_MESSAGES = 1 << 21
+MAX_SENDERS = 32
 
 
 class ExchangeReshardFunction(StagedFunction):
@@ -110,6 +111,12 @@ class ExchangeReshardFunction(StagedFunction):
             total_bytes=int(routing.sizes.sum()),
             crowd=routing.mesh.size,
         )
+
+    def _is_practical(self, move: Move) -> bool:
+        # Every round is written out in the program, and on one mesh collectives lead there too.
+        optional = move.source.process_mesh == move.target.process_mesh
+        senders = count_messages(move.source, move.target)[0]
+        return senders <= MAX_SENDERS or not (optional and move.options.topology.latency)
 
     def _estimate(self, move: Move) -> FullCost:
         bound, parts = (

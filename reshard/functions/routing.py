@@ -68,7 +68,7 @@ def route(source: TensorSpec, target: TensorSpec, topology: Topology) -> Routing
     return _route(source, target, topology, jax.distributed.is_initialized())
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=64)
 def _route(source: TensorSpec, target: TensorSpec, topology: Topology, _: bool) -> Routing:
     mesh = union_mesh(source.process_mesh, target.process_mesh)
     hosts = hosts_of(mesh, topology)

@@ -8,6 +8,7 @@ from reshard.collectives.base import GroupCollective
 from reshard.collectives.moves import AllGather
 from reshard.functions import blocks
 from reshard.functions.staged import Move, StagedFunction, Work
+from reshard.functions.suggestions import stray_axes
 from reshard.layout.changes import Change, change_between, with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec, relaid
@@ -32,6 +33,8 @@ class SToRReshardFunction(StagedFunction):
                     yield with_placement(spec.dist_attr, axes[-1:])
         elif not spec._partial_axes:
             yield with_placement(spec.dist_attr, cutting)
+            if stray := stray_axes(spec, relaid(spec, goal)):
+                yield with_placement(spec.dist_attr, stray)
 
     def _collectives(self, move: Move) -> Sequence[GroupCollective]:
         return [AllGather(move.group(move.change.joined_axes))]

@@ -9,7 +9,7 @@ from reshard.collectives.base import GroupCollective
 from reshard.collectives.moves import AllToAll
 from reshard.functions import blocks
 from reshard.functions.staged import Move, StagedFunction, Work
-from reshard.functions.suggestions import goal_cuts, plain_shard
+from reshard.functions.suggestions import goal_cuts, plain_shard, stray_axes
 from reshard.layout.changes import Change, change_between, with_cuts, with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec, relaid
@@ -24,9 +24,14 @@ class SToSReshardFunction(StagedFunction):
         return bool(same_axes) and apart and change.keeps_terms
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
-        if goal.process_mesh != spec.process_mesh:
-            return
         end = relaid(spec, goal)
+        if goal.process_mesh != spec.process_mesh:
+            # Cut like the goal, blocks cross to the other mesh in few rounds.
+            stray = stray_axes(spec, end)
+            for dim in (dim for dim, axes in enumerate(end._dim_axes) if axes and stray):
+                lifted = with_placement(spec.dist_attr, stray)
+                yield with_cuts(lifted, [(axis, plain_shard(dim)) for axis in stray])
+            return
         change = change_between(spec, end)
         if wanted := goal_cuts(spec, end, change.joined_axes):
             yield with_cuts(spec.dist_attr, wanted)

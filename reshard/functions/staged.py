@@ -6,7 +6,6 @@ Keeping the collective apart from the code around it is what lets tensors share 
 from __future__ import annotations
 
 import abc
-import functools
 import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
@@ -147,6 +146,10 @@ class StagedFunction(ReshardFunction):
             return move.priced(collective, self._row(move), work)
         return FullCost(0, 0, work.scratch, copied_bytes=work.copied)
 
+    def _is_practical(self, move: Move) -> bool:
+        """Whether the planner should weigh this move, which the function can make."""
+        return True
+
     def _estimate(self, move: Move) -> FullCost | None:
         """Return a quick cost that is no higher than the true one, if the true one is slow."""
         return None
@@ -198,7 +201,8 @@ def apply_together(jobs: Sequence[tuple[StagedFunction, Move, Array]]) -> list[A
     return results
 
 
-@functools.lru_cache(maxsize=256)
-def is_stock(kind: type[ReshardFunction]) -> bool:
-    """Whether functions of this class cost and run exactly as their stages say."""
-    return kind.apply is StagedFunction.apply and kind.cost is StagedFunction.cost
+def as_stock(function: ReshardFunction) -> StagedFunction | None:
+    """Return the function if it costs and runs exactly as its stages say."""
+    kind = type(function)
+    unchanged = kind.apply is StagedFunction.apply and kind.cost is StagedFunction.cost
+    return function if unchanged and isinstance(function, StagedFunction) else None

@@ -39,6 +39,12 @@ def goal_cuts(spec: TensorSpec, goal: TensorSpec, axes: Sequence[int]) -> list[t
     return cuts
 
 
+def stray_axes(spec: TensorSpec, goal: TensorSpec) -> list[int]:
+    """Return the axes that cut dims which the goal leaves whole."""
+    sides = zip(spec._dim_axes, goal._dim_axes, strict=True)
+    return [axis for have, want in sides if not want for axis in have]
+
+
 def finer_layouts(
     spec: TensorSpec, other: TensorSpec, axes: Sequence[int]
 ) -> Iterator[TensorDistAttr]:

@@ -84,10 +84,15 @@ def _choose_senders(
     holder_keys = holds * span + hosts[: len(holds)]
     holders = np.lexsort((keeps, holder_keys))
     holder_keys = holder_keys[holders]
-    wanted = block * span + hosts[receiver]
-    first, last = (np.searchsorted(holder_keys, wanted + step) for step in (0, 1))
-    far = first == last
-    first[far], last[far] = (np.searchsorted(holder_keys, (block[far] + n) * span) for n in (0, 1))
+    borders = np.searchsorted(holder_keys, np.arange(holds.max() + 2) * span)
+    if len(borders) > len(holds):  # Each block has one holder.
+        return holders[block]
+    first, last, far = borders[block], borders[block + 1], np.zeros(len(block), bool)
+    if span > 1:
+        wanted = block * span + hosts[receiver]
+        near, beyond = (np.searchsorted(holder_keys, wanted + step) for step in (0, 1))
+        far = near == beyond
+        first, last = np.where(far, first, near), np.where(far, last, beyond)
     pool = first * 2 + far
     order = np.lexsort((-size, pool))
     turn = np.empty_like(order)
@@ -97,4 +102,5 @@ def _choose_senders(
 
 def _ranks_within(groups: Ints) -> Ints:
     """Number the members of each run of equal values in a sorted array from 0."""
-    return np.arange(len(groups)) - np.searchsorted(groups, groups)
+    places = np.arange(len(groups))
+    return places - np.maximum.accumulate(places * (np.diff(groups, prepend=-1) != 0))

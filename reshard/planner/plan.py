@@ -16,7 +16,7 @@ from reshard.drawing.plans import move_picture, tree_picture
 from reshard.drawing.terminal import traffic_text
 from reshard.drawing.units import format_bytes, format_seconds, format_table
 from reshard.functions.base import ReshardFunction
-from reshard.functions.staged import Move, StagedFunction, is_stock
+from reshard.functions.staged import Move, StagedFunction, as_stock
 from reshard.layout.bound import lower_bound
 from reshard.layout.chunks import Chunking, ChunkSpec
 from reshard.layout.cuts import Ints
@@ -84,10 +84,7 @@ class Step:
     @property
     def _stock(self) -> StagedFunction | None:
         """The function, if its stages can be looked into."""
-        function = self.function
-        return (
-            function if isinstance(function, StagedFunction) and is_stock(type(function)) else None
-        )
+        return as_stock(self.function)
 
     @property
     def _processes(self) -> Ints:

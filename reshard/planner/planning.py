@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 
+from reshard.devices import MAX_SIMULATED_DEVICES
 from reshard.drawing.units import format_bytes
 from reshard.functions import registry
 from reshard.functions.base import ReshardFunction
-from reshard.functions.staged import is_stock
+from reshard.functions.staged import as_stock
 from reshard.layout.chunks import Chunking, chunk_counts
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr
 from reshard.layout.mesh import union_mesh
@@ -93,9 +94,11 @@ def plan_step(
 def _eased(best: TensorPlan) -> TensorPlan:
     """Return `best` in chunks where that is faster or safer, and moves next to nothing more."""
     topology, meshes = best._options.topology, (best.source.process_mesh, best.target.process_mesh)
-    if topology.latency and topology._is_shared_memory and best.scratch_bytes > _HOST_SCRATCH:
+    devices = union_mesh(*meshes).size
+    in_one_memory = topology._is_shared_memory and devices <= MAX_SIMULATED_DEVICES
+    if topology.latency and in_one_memory and best.scratch_bytes > _HOST_SCRATCH:
         limit = _HOST_CHUNK_SCRATCH
-    elif union_mesh(*meshes).size > min(mesh.size for mesh in meshes):
+    elif devices > min(mesh.size for mesh in meshes):
         limit = _CROSSING_SCRATCH
     else:
         return best
@@ -108,7 +111,7 @@ def _eased(best: TensorPlan) -> TensorPlan:
 def _within(best: TensorPlan, limit: int, functions: Sequence[ReshardFunction]) -> TensorPlan:
     """Return the cheapest of a leaner route and `best` in chunks, or else do both."""
     source, target, options = best.source, best.target, best._options
-    stock = [function for function in functions if is_stock(type(function))]
+    stock = [function for function in functions if as_stock(function)]
 
     def search(chunking: Chunking | None, limit: float) -> tuple[TensorPlan | None, float]:
         if chunking:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reshard.functions.base import ReshardFunction
 from reshard.functions.cost import FullCost, Score, in_full
 from reshard.functions.registry import BUILT_IN
-from reshard.functions.staged import Move, StagedFunction, is_stock
+from reshard.functions.staged import Move, as_stock
 from reshard.layout.bound import lower_bound
 from reshard.layout.chunks import ChunkSpec
 from reshard.layout.mesh import union_mesh
@@ -136,15 +136,20 @@ class Search:
                     continue
                 if target in settled or any(layout.is_shard(a) for a in self._uncut_axes):
                     continue
-                if not function.is_suitable(at, target.dist_attr):
+                if not self._offers(function, at, target):
                     continue
-                quick = None
-                if isinstance(function, StagedFunction) and is_stock(type(function)):
-                    quick = function._estimate(Move(at, target, self.options))
+                stock = as_stock(function)
+                quick = stock._estimate(Move(at, target, self.options)) if stock else None
                 if quick is None:
                     yield edge(function, at, target, self.options), False
                 else:
                     yield Edge(function, at, target, quick), True
+
+    def _offers(self, function: ReshardFunction, at: TensorSpec, target: TensorSpec) -> bool:
+        if not function.is_suitable(at, target.dist_attr):
+            return False
+        stock = as_stock(function)
+        return not stock or stock._is_practical(Move(at, target, self.options))
 
     def _extended(self, path: _Path, step: Edge) -> _Path:
         return _Path(_plus(path.score, step.cost.score(self.options.topology)), (*path.edges, step))
@@ -189,13 +194,12 @@ class Search:
         route = list(edges[:1])
         for step in edges[1:]:
             last = route[-1]
-            if step.function is last.function and step.function.is_suitable(
-                last.source, step.target.dist_attr
+            if step.function is last.function and self._offers(
+                step.function, last.source, step.target
             ):
                 both = edge(step.function, last.source, step.target, self.options)
-                if self._scored([both]).score <= self._scored([last, step]).score and self._fits(
-                    both
-                ):
+                no_dearer = self._scored([both]).score <= self._scored([last, step]).score
+                if no_dearer and self._fits(both):
                     route[-1] = both
                     continue
             route.append(step)

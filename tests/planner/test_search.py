@@ -100,6 +100,14 @@ def test_a_replica_on_the_same_host_sends():
     assert plan.cross_host_bytes == 0
 
 
+def test_many_small_blocks_are_merged_before_they_cross():
+    options = rs.Options(topology=rs.Topology(latency=1e-5, bandwidth=2e11, devices_per_host=8))
+    source, target = attr(mesh_of(64, 8), "S1,S0"), attr(mesh_of(64, first=512), "S0")
+    plan = planned(source, target, (8192, 8192), options)
+    assert sum(step.rounds for step in plan.steps) < 10
+    assert plan.received_bytes == plan.lower_bound_bytes
+
+
 def test_replicas_share_the_sending():
     (step,) = planned(attr(mesh_of(4), "R"), attr(mesh_of(4, first=4), "S0")).steps
     assert step.rounds == 1
