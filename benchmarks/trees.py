@@ -38,6 +38,7 @@ def race(values, sources, targets, repeats):
 def measure():
     rs.simulate_devices(MESH.size)
     rng, rows = np.random.default_rng(0), []
+    jax.jit(lambda x: x + 1)(0)  # The compiler's own start belongs to neither contender.
     small = {f"t{n}": rng.random((32, 32), np.float32) for n in range(200)}
     for source in ("S0,S0", "S0,S1"):
         rules = rs.Rules(MESH, {"*": source}), rs.Rules(MESH, {"*": "R,R"})

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import attrs
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from reshard.collectives.group import Group
 from reshard.layout.cuts import Ints
@@ -74,8 +76,24 @@ def run_together(collective: Collective, payloads: Sequence[Sequence[Array]]) ->
         shapes = [x.shape[rows:] for x in arrays]
         flat = [x.reshape(*x.shape[:rows], -1) for x in arrays]
         joint = collective.run(jnp.concatenate(flat, axis=-1), part)
-        borders = list(itertools.accumulate(map(math.prod, shapes)))[:-1]
-        pieces = jnp.split(joint, borders, axis=-1) if borders else [joint]
+        pieces = _pieces(joint, list(map(math.prod, shapes)))
         for result, piece, shape in zip(results, pieces, shapes, strict=True):
             result.append(piece.reshape(piece.shape[:-1] + shape))
     return results
+
+
+def _pieces(joint: Array, lengths: list[int]) -> list[Array]:
+    """Return `joint` cut along its last dim."""
+    repeats = len(lengths) >= 2 * len(set(lengths))
+    if not repeats or joint.size >= 2**30 or jax.default_backend() != "cpu":
+        return list(lax.split(joint, lengths, axis=joint.ndim - 1))
+    # On CPU, each slice with a start of its own takes 20 ms to compile, while those that are told
+    # their start share a kernel. The remainder changes no start, but keeps XLA from folding them.
+    start, beyond = lax.optimization_barrier((np.int32(0), np.int32(joint.shape[-1] + 1)))
+    pieces = []
+    for length in lengths:
+        pieces.append(
+            lax.dynamic_slice_in_dim(joint, start, length, -1, allow_negative_indices=False)
+        )
+        start = lax.rem(start + length, beyond)
+    return pieces

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from reshard.options import Options
 from reshard.planner.plan import Step, TensorPlan
@@ -58,30 +59,38 @@ class Wave:
 def form_waves(plans: Sequence[TensorPlan], options: Options) -> Iterator[tuple[list[int], Wave]]:
     """Yield waves that keep to the options' limits, each with the numbers of its plans."""
     for family in _families(plans):
-        members: list[int] = []
-        counts: collections.Counter[Hashable] = collections.Counter()
-        sizes: collections.Counter[Hashable] = collections.Counter()
-        scratch = 0
-        for number in family:
-            loads, need = _loads(plans[number]), _shared_scratch(plans[number])
-            limit = options.max_scratch_bytes
-            full = (limit is not None and scratch + need > limit) or any(
-                counts[key] >= options.combine_count or sizes[key] + size > options.combine_bytes
-                for key, size in loads.items()
-            )
-            if members and full:
-                yield members, Wave(tuple(plans[n] for n in members))
-                members, counts, sizes, scratch = (
-                    [],
-                    collections.Counter(),
-                    collections.Counter(),
-                    0,
-                )
-            members.append(number)
-            counts.update(loads.keys())
-            sizes.update(loads)
-            scratch += need
-        yield members, Wave(tuple(plans[n] for n in members))
+        groups = list(_filled(family, plans, options))
+        if len({plans[number] for number in family}) == 1:
+            # Shared out evenly, equal tensors make equal waves, which are compiled once.
+            groups = [part.tolist() for part in np.array_split(family, len(groups))]
+        for members in groups:
+            yield members, Wave(tuple(plans[number] for number in members))
+
+
+def _filled(
+    family: list[int], plans: Sequence[TensorPlan], options: Options
+) -> Iterator[list[int]]:
+    """Cut a family into runs, each as long as the limits allow."""
+    members: list[int] = []
+    counts: collections.Counter[Hashable] = collections.Counter()
+    sizes: collections.Counter[Hashable] = collections.Counter()
+    scratch, limit = 0, options.max_scratch_bytes
+    for number in family:
+        loads, need = _loads(plans[number]), _shared_scratch(plans[number])
+        full = (limit is not None and scratch + need > limit) or any(
+            counts[key] >= options.combine_count or sizes[key] + size > options.combine_bytes
+            for key, size in loads.items()
+        )
+        if members and full:
+            yield members
+            members, scratch = [], 0
+            counts.clear()
+            sizes.clear()
+        members.append(number)
+        counts.update(loads.keys())
+        sizes.update(loads)
+        scratch += need
+    yield members
 
 
 def _families(plans: Sequence[TensorPlan]) -> list[list[int]]:
