@@ -19,6 +19,9 @@ class AllGather(GroupCollective):
         return "all_gather"
 
     def run(self, x: Array, part: int) -> Array:
+        if x.ndim == 1:
+            return lax.all_gather(x, self.group.names)
+        # Stacked directly, the rows would take the layout of whatever transposes them next.
         return lax.all_gather(x, self.group.names, tiled=True).reshape(self.group.size, *x.shape)
 
     def load(self, elements: int, itemsize: int) -> Load:
