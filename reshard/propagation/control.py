@@ -1,0 +1,91 @@
+"""Layouts through `scan`, `while` and `cond`, whose bodies must agree on them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.propagation.factors import Chains, chains_of
+from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.prices import Prices, only_narrows
+from reshard.propagation.rule import Strategy
+from reshard.propagation.schedule import Schedule
+from reshard.propagation.strategies import laid, whole
+
+
+class BodySolver(Protocol):
+    mesh: ProcessMesh
+    prices: Prices
+
+    def is_ever_reduced(self, graph: Graph, value: Value) -> bool: ...
+
+    def solve(
+        self,
+        graph: Graph,
+        inputs: Sequence[TensorSpec],
+        outer: Mapping[Value, TensorSpec],
+        outputs: Sequence[TensorSpec | None],
+    ) -> Schedule: ...
+
+
+def through_control_flow(
+    solver: BodySolver, op: Op, operands: list[TensorSpec], outer: Mapping[Value, TensorSpec]
+) -> tuple[Strategy, tuple[Schedule, ...]]:
+    """Return the layouts around an op, and its bodies. Every device takes the same path."""
+    return (_cond if op.name == "cond" else _loop)(solver, op, operands, outer)
+
+
+def _ends(schedule: Schedule) -> list[TensorSpec]:
+    return [spec for _, spec in schedule.outputs]
+
+
+def _cond(
+    solver: BodySolver, op: Op, operands: list[TensorSpec], outer: Mapping[Value, TensorSpec]
+) -> tuple[Strategy, tuple[Schedule, ...]]:
+    free = [solver.solve(body, operands[1:], outer, [None] * len(op.outputs)) for body in op.bodies]
+    results = tuple(
+        min(specs, key=lambda target: sum(solver.prices(spec, target) for spec in specs))
+        for specs in zip(*map(_ends, free), strict=True)
+    )
+    bodies = tuple(solver.solve(body, operands[1:], outer, results) for body in op.bodies)
+    return Strategy((whole(op.inputs[0], solver.mesh), *operands[1:]), results), bodies
+
+
+def _loop(
+    solver: BodySolver, op: Op, operands: list[TensorSpec], outer: Mapping[Value, TensorSpec]
+) -> tuple[Strategy, tuple[Schedule, ...]]:
+    *tests, body = op.bodies
+    count = op.carried
+
+    def like(value: Value, chains: Chains, spec: TensorSpec) -> TensorSpec:
+        return laid(whole(value, solver.mesh), chains, spec._partial_axes, spec._reduce_type)
+
+    def entering(number: int, spec: TensorSpec) -> TensorSpec:
+        """What a turn would have to reduce is reduced before the turn begins."""
+        reduced = any(solver.is_ever_reduced(graph, graph.inputs[number]) for graph in op.bodies)
+        return laid(spec, chains_of(spec)) if reduced else spec
+
+    operands = [entering(number, spec) for number, spec in enumerate(operands)]
+    carry, stacks = operands[:count], operands[count:]
+    rows = [like(v, chains_of(s)[1:], s) for v, s in zip(body.inputs[count:], stacks, strict=True)]
+    # A carry that starts replicated, as zeros do, takes on the cuts that the body gives it.
+    while True:
+        ends = _ends(solver.solve(body, carry + rows, outer, [None] * len(body.outputs)))
+        after = [entering(number, spec) for number, spec in enumerate(ends[:count])]
+        finer = [b if only_narrows(a, b) else a for a, b in zip(carry, after, strict=True)]
+        if finer == carry:
+            break
+        carry = finer
+    turn = solver.solve(body, carry + rows, outer, [*carry, *[None] * (len(ends) - count)])
+    checks = [solver.solve(t, carry, outer, [whole(t.outputs[0], solver.mesh)]) for t in tests]
+
+    def stacked(values: Sequence[Value], specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        return [like(v, ((), *chains_of(s)), s) for v, s in zip(values, specs, strict=True)]
+
+    strategy = Strategy(
+        (*carry, *stacked(op.inputs[count:], rows)),
+        (*carry, *stacked(op.outputs[count:], _ends(turn)[count:])),
+    )
+    return strategy, (*checks, turn)

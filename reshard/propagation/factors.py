@@ -1,0 +1,221 @@
+"""Factors: the dims of an op's tensors that must be cut alike for it to run block by block.
+
+An op's tensors are numbered operands first, then results.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from reshard.layout.cuts import Cut, Piece, joined, subdivided, uncut
+from reshard.layout.placements import Shard, respelled
+from reshard.layout.spec import Chain, TensorSpec
+
+Slot: TypeAlias = tuple[int, int]
+"""The number of a tensor, and one of its dims."""
+Chains: TypeAlias = tuple[Chain, ...]
+"""The cuts of each dim, with every `Shard` spelled for dim 0."""
+Sizes: TypeAlias = tuple[int, ...]
+
+_PLAIN = Shard(0)
+_MOST_SECTIONS = 128
+"""Past this, a fused layout costs more to compile than the move that it saves."""
+
+
+@functools.lru_cache(maxsize=8192)
+def chains_of(spec: TensorSpec) -> Chains:
+    return tuple(tuple((a, respelled(shard, 0)) for a, shard in chain) for chain in spec._chains)
+
+
+def axes_of(chains: Sequence[Chain]) -> frozenset[int]:
+    return frozenset(axis for chain in chains for axis, _ in chain)
+
+
+def without(chains: Sequence[Chain], axes: frozenset[int]) -> Chains:
+    return tuple(tuple(link for link in chain if link[0] not in axes) for chain in chains)
+
+
+def plainly(chain: Chain) -> Chain:
+    return tuple((axis, _PLAIN) for axis, _ in chain)
+
+
+def _cut(length: int, chain: Chain, mesh: Sizes) -> Cut | None:
+    """Return the pieces that `chain` makes of a length, or None if it does not fit that."""
+    cut = uncut(length)
+    with contextlib.suppress(ValueError):
+        for axis, shard in chain:
+            cut = subdivided(cut, shard, mesh[axis])
+        return cut
+    return None
+
+
+@attrs.frozen(cache_hash=True)
+class Factor(abc.ABC):
+    slots: tuple[Slot, ...]
+
+    @abc.abstractmethod
+    def spread(self, tensor: int, chains: Chains, mesh: Sizes) -> Iterator[Chains]:
+        """Yield ways to cut all slots that follow from, or come near to, one tensor's cuts."""
+
+
+@attrs.frozen(cache_hash=True)
+class Same(Factor):
+    """Dims of one length that run together, as a letter of an einsum does."""
+
+    def spread(self, tensor: int, chains: Chains, mesh: Sizes) -> Iterator[Chains]:
+        for number, dim in self.slots:
+            if number == tensor:
+                yield (chains[dim],) * len(self.slots)
+
+
+@attrs.frozen(cache_hash=True)
+class Windows(Factor):
+    """A long dim, in the first slot, and dims that are ranges of it: a slice, or what is joined."""
+
+    length: int
+    windows: tuple[range, ...]
+
+    def spread(self, tensor: int, chains: Chains, mesh: Sizes) -> Iterator[Chains]:
+        for place, (number, dim) in enumerate(self.slots):
+            if number != tensor or not chains[dim]:
+                continue
+            wholes = self._around(place - 1, chains[dim], mesh) if place else [chains[dim]]
+            for whole in wholes:
+                if cut := _cut(self.length, whole, mesh):
+                    inner = [self._inside(window, whole, cut, mesh) for window in self.windows]
+                    if all(inner):
+                        yield (whole, *inner)
+
+    def _around(self, number: int, chain: Chain, mesh: Sizes) -> Iterator[Chain]:
+        """Yield cuts of the long dim under which one window may keep its own."""
+        window, (axis, shard) = self.windows[number], chain[0]
+        yield plainly(chain)
+        count, rest = divmod(self.length, len(window))
+        if (
+            not rest
+            and count <= _MOST_SECTIONS
+            and not any(s.sizes or s.sections for _, s in chain)
+        ):
+            yield tuple((a, attrs.evolve(s, split_factor=s.split_factor * count)) for a, s in chain)
+        elif len(chain) == 1 and 1 < len(self.windows) <= _MOST_SECTIONS:
+            yield ((axis, Shard(0, sections=tuple(map(len, self.windows)), unit=shard.unit)),)
+        if len(chain) == len(self.windows) == 1 and (cut := _cut(len(window), chain, mesh)):
+            sizes = cut.sizes.tolist()
+            sizes[0] += window.start
+            sizes[-1] += self.length - window.stop
+            yield ((axis, Shard(0, sizes=sizes)),)
+
+    def _inside(self, window: range, whole: Chain, cut: Cut, mesh: Sizes) -> Chain:
+        """Return the cuts that give each device what it holds of a window, if any can say so."""
+        pieces = tuple(_within(piece, window) for piece in cut.pieces)
+        counts = [max(s.split_factor * len(window) // self.length, 1) for _, s in whole]
+        spellings = [
+            plainly(whole),
+            tuple((axis, Shard(0, unit=shard.unit)) for axis, shard in whole),
+            tuple(
+                (axis, Shard(0, split_factor=count, unit=shard.unit))
+                for (axis, shard), count in zip(whole, counts, strict=True)
+            ),
+        ]
+        if len(whole) == 1:
+            sizes = [sum(map(len, piece)) for piece in pieces]
+            spellings.append(((whole[0][0], Shard(0, sizes=sizes)),))
+        for chain in spellings:
+            if (found := _cut(len(window), chain, mesh)) and found.pieces == pieces:
+                return chain
+        return ()
+
+
+def _within(piece: Piece, window: range) -> Piece:
+    start, stop = window.start, window.stop
+    return joined(range(max(r.start, start) - start, min(r.stop, stop) - start) for r in piece)
+
+
+@attrs.frozen(cache_hash=True)
+class Regrouped(Factor):
+    """Dims of an operand, and dims of a result that hold the same elements in the same order.
+
+    Both sides are compared as cuts of the flattened elements.
+    """
+
+    before: Sizes
+    after: Sizes
+
+    def spread(self, tensor: int, chains: Chains, mesh: Sizes) -> Iterator[Chains]:
+        given = tuple(chains[dim] for number, dim in self.slots if number == tensor)
+        if not any(given):
+            return
+        is_before = tensor == self.slots[0][0]
+        exact = [*self._matching(given, is_before, mesh)]
+        yield from exact
+        for side, shape in ((True, self.before), (False, self.after)) if not exact else ():
+            major = (plainly(tuple(itertools.chain(*given))), *[()] * (len(shape) - 1))
+            yield from self._matching(major, side, mesh)
+
+    def _matching(self, given: Chains, is_before: bool, mesh: Sizes) -> Iterator[Chains]:
+        shape, other = (self.before, self.after) if is_before else (self.after, self.before)
+        if flat := _flattened(shape, given, mesh):
+            for guess in _unflattened(other, flat[0], ((),) * len(other), 0, mesh):
+                if (found := _flattened(other, guess, mesh)) and found[1] == flat[1]:
+                    yield (*given, *guess) if is_before else (*guess, *given)
+                    return
+
+
+def _flattened(shape: Sizes, chains: Chains, mesh: Sizes) -> tuple[Chain, tuple[Piece, ...]] | None:
+    """Return the cuts and pieces of the flattened dims, if flattening keeps padding at the end."""
+    flat: list[tuple[int, Shard]] = []
+    outer, is_ragged = 1, False
+    for dim, chain in enumerate(chains):
+        cut, inner = _cut(shape[dim], chain, mesh), math.prod(shape[dim + 1 :])
+        if not cut or (chain and is_ragged) or (cut.is_padded and outer > 1):
+            return None
+        for axis, shard in chain:
+            if outer * shard.split_factor > _MOST_SECTIONS or (shard.sizes and outer > 1):
+                return None
+            flat.append((axis, _scaled(shard, outer, inner)))
+        outer, is_ragged = outer * cut.block, is_ragged or cut.is_padded
+    whole = _cut(math.prod(shape), tuple(flat), mesh)
+    return (tuple(flat), whole.pieces) if whole else None
+
+
+def _scaled(shard: Shard, outer: int, inner: int) -> Shard:
+    if shard.sizes:
+        return Shard(0, sizes=[n * inner for n in shard.sizes])
+    if shard.sections:
+        return Shard(
+            0, sections=[n * inner for n in shard.sections] * outer, unit=shard.unit * inner
+        )
+    return Shard(0, split_factor=shard.split_factor * outer, unit=shard.unit * inner)
+
+
+def _unflattened(
+    shape: Sizes, flat: Chain, done: Chains, first: int, mesh: Sizes
+) -> Iterator[Chains]:
+    """Yield guesses at cuts of `shape` that flatten to `flat`, the plainest first."""
+    if not flat:
+        yield done
+        return
+    axis, shard = flat[0]
+    guesses: list[tuple[int, Shard]] = []
+    for dim in range(first, len(shape)):
+        cuts = [_cut(shape[d], done[d], mesh) for d in range(dim)]
+        outer, inner = math.prod(cut.block for cut in cuts if cut), math.prod(shape[dim + 1 :])
+        for unit in dict.fromkeys([1, max(shard.unit // inner, 1)]):
+            count = max(shard.split_factor // outer, 1)
+            guesses.append((dim, Shard(0, split_factor=count, unit=unit)))
+            if shard.sections:
+                sections = shard.sections[: max(len(shard.sections) // outer, 1)]
+                guesses.append((dim, Shard(0, sections=[n // inner for n in sections], unit=unit)))
+        if shard.sizes:
+            guesses.append((dim, Shard(0, sizes=[n // inner for n in shard.sizes])))
+    for dim, guess in sorted(guesses, key=lambda item: item[1] != _PLAIN):
+        chains = (*done[:dim], (*done[dim], (axis, guess)), *done[dim + 1 :])
+        yield from _unflattened(shape, flat[1:], chains, dim, mesh)

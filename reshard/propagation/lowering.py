@@ -1,0 +1,75 @@
+"""A schedule as code for one device, to be traced inside `shard_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import source_info_util
+
+from reshard.collectives.group import whole_mesh
+from reshard.collectives.reductions import identity
+from reshard.functions.blocks import with_padding
+from reshard.layout.mesh import ProcessMesh
+from reshard.options import Options
+from reshard.planner.per_device import run_wave
+from reshard.planner.waves import form_waves
+from reshard.propagation.markers import pin_p
+from reshard.propagation.schedule import Compute, Copy, Schedule
+
+
+def run_schedule(
+    schedule: Schedule,
+    blocks: Sequence[Array],
+    outer: dict[Copy, Array],
+    mesh: ProcessMesh,
+    options: Options,
+) -> list[Array]:
+    """Return the blocks of the results, whose padding may hold anything."""
+    known = {copy: outer[copy] for copy in schedule.free}
+    known.update(zip(schedule.inputs, blocks, strict=True))
+
+    def read(copy: Copy) -> Array:
+        return known[copy] if copy in known else jnp.asarray(copy[0].constant)
+
+    def body(inner: Schedule) -> Callable[..., list[Array]]:
+        return lambda *operands: run_schedule(inner, operands, known, mesh, options)
+
+    for step in schedule.steps(options):
+        if isinstance(step, Compute):
+            operands = [*map(read, step.operands)]
+            with source_info_util.user_context(step.op.source_info.traceback):
+                if step.bodies:
+                    results = step.op.run_bodies(operands, [*map(body, step.bodies)])
+                else:
+                    results = _compute(step, operands, mesh)
+            known.update(zip(step.writes, results, strict=True))
+            continue
+        for numbers, wave in form_waves([move.plan(options) for move in step], options):
+            moved = run_wave(wave, [read(step[n].reads[0]) for n in numbers])
+            known.update(zip((step[n].writes[0] for n in numbers), moved, strict=True))
+    return [*map(read, schedule.outputs)]
+
+
+def _compute(step: Compute, blocks: list[Array], mesh: ProcessMesh) -> Sequence[Any]:
+    op, rule, strategy = step.op, step.rule, step.strategy
+    if op.primitive is pin_p:
+        return blocks
+    if op.has_effects:
+        # Every device has the whole operands, and one of them prints.
+        return lax.cond(whole_mesh(mesh).rank() == 0, lambda: op.bind(*blocks), list)
+    reduced = {slot for factor in rule.reduced(len(blocks)) for slot in factor.slots}
+    for number in rule.masked:
+        spec, kind = strategy.operands[number], rule.mask_as or rule.reduce
+        if kind and any(c.is_padded and (number, d) in reduced for d, c in enumerate(spec._cuts)):
+            blocks[number] = with_padding(blocks[number], spec, identity(kind, spec.dtype))
+    results = rule.local(op, strategy, *blocks) if rule.local else op.bind(*blocks)
+    shapes, expected = [x.shape for x in results], [s.block_shape for s in strategy.results]
+    if shapes != expected:
+        raise ValueError(
+            f"On blocks, {op.name} at {op.source} gave shapes {shapes}, but its rule promises "
+            f"{expected}. Mark each dim whose length is one of its parameters as whole, with _."
+        )
+    return results

@@ -1,0 +1,104 @@
+"""The primitives by which a traced function speaks of layouts."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import jax
+from jax import Array
+from jax.extend import source_info_util
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from reshard.layout.dist_attr import Placements, TensorDistAttr, _as_placements
+from reshard.layout.placements import Placement, Replicated, Shard, respelled
+from reshard.layout.spec import TensorSpec
+
+Target: TypeAlias = TensorDistAttr | tuple[Placement, ...]
+
+# A move is reported at the user's line, not at the line of this package that it called.
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+pin_p = Primitive("constrain")
+captured_p = Primitive("captured")
+
+_inside = contextvars.ContextVar("inside_spmd", default=False)
+
+
+def is_inside_spmd() -> bool:
+    return _inside.get()
+
+
+@contextlib.contextmanager
+def inside_spmd() -> Iterator[None]:
+    token = _inside.set(True)
+    try:
+        yield
+    finally:
+        _inside.reset(token)
+
+
+def pin(x: Any, target: TensorDistAttr | Placements, *, is_result: bool = False) -> Array:
+    """Return `x`, marked as lying in `target`. Outside `spmd` the mark does nothing."""
+    layout = target if isinstance(target, TensorDistAttr) else _as_placements(target)
+    return pin_p.bind(x, target=layout, is_result=is_result)
+
+
+def placements_of(target: Target) -> tuple[Placement, ...]:
+    return target.placements if isinstance(target, TensorDistAttr) else target
+
+
+def _respelled(target: Target, placements: Sequence[Placement]) -> Target:
+    if isinstance(target, TensorDistAttr):
+        return TensorDistAttr(target.process_mesh, placements)
+    return tuple(placements)
+
+
+def _transposed(cotangent: Any, _: Any, *, target: Target, is_result: bool) -> list[Any]:
+    """Each term of a Partial receives the whole gradient, so that axis is replicated."""
+    if isinstance(cotangent, ad.Zero):
+        return [cotangent]
+    whole = [Replicated() if p.is_partial() else p for p in placements_of(target)]
+    return [pin(cotangent, _respelled(target, whole))]
+
+
+def _batched(xs: Any, dims: Any, *, target: Target, is_result: bool) -> tuple[Array, int]:
+    shifted = [
+        respelled(p, p.dim + (p.dim >= 0), p.shard_order) if isinstance(p, Shard) else p
+        for p in placements_of(target)
+    ]
+    return pin(jax.numpy.moveaxis(xs[0], dims[0], 0), _respelled(target, shifted)), 0
+
+
+pin_p.def_impl(lambda x, **_: jax.numpy.asarray(x))
+pin_p.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(pin_p, lambda _, x, **__: [x])
+ad.deflinear2(pin_p, _transposed)
+batching.primitive_batchers[pin_p] = _batched
+
+
+@attrs.frozen(eq=False)
+class Captured:
+    """An array that a function closes over, with its spec if it is a distributed tensor."""
+
+    storage: Array
+    spec: TensorSpec | None
+
+
+def captured(storage: Array, spec: TensorSpec) -> Array:
+    """Return a closed-over tensor as a value of the function that `spmd` is tracing."""
+    if isinstance(storage, jax.core.Tracer):
+        raise ValueError(
+            "A function under spmd closes over a traced DistTensor. Pass it as an argument."
+        )
+    return captured_p.bind(tensor=Captured(storage, spec))
+
+
+captured_p.def_abstract_eval(
+    lambda *, tensor: jax.core.ShapedArray(tensor.spec.shape, tensor.spec.dtype)
+)

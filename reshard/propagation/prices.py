@@ -1,0 +1,47 @@
+"""What a move costs, as the planner sees it."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from reshard.layout.changes import change_between
+from reshard.layout.spec import TensorSpec
+from reshard.options import Options
+from reshard.planner.plan import TensorPlan
+from reshard.planner.planning import ScratchLimitError, plan_move
+
+
+@functools.lru_cache(maxsize=8192)
+def only_narrows(source: TensorSpec, target: TensorSpec) -> bool:
+    """Whether each device gets its new block by keeping a part, or nothing, of its old one."""
+    change = change_between(source, target)
+    return not change.joined_axes and not change.reduced
+
+
+def communicates(plan: TensorPlan) -> bool:
+    return any(step.rounds or step.received_bytes for step in plan.steps)
+
+
+class Prices:
+    """The price of each move that one program considers. A local move is free."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._known: dict[tuple[TensorSpec, TensorSpec], float] = {}
+
+    def __call__(self, source: TensorSpec, target: TensorSpec) -> float:
+        if only_narrows(source, target):
+            return 0
+        if (source, target) not in self._known:
+            try:
+                plan = plan_move(source, target, self.options)
+                self._known[source, target] = plan._score[0] if communicates(plan) else 0
+            except ScratchLimitError:
+                self._known[source, target] = math.inf
+        return self._known[source, target]
+
+    def of_work(self, written_bytes: int) -> float:
+        """Return the price of computing blocks. At latency 0, it only breaks ties."""
+        topology = self.options.topology
+        return written_bytes / topology._copy_bandwidth if topology.latency else 0

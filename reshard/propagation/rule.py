@@ -1,0 +1,86 @@
+"""`Rule`: what a primitive allows, as data."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from reshard.layout.placements import ReduceType
+from reshard.layout.spec import TensorSpec
+from reshard.propagation.factors import Factor, Same, Slot
+from reshard.propagation.graph import Op
+
+SUMS = frozenset({ReduceType.SUM, ReduceType.AVG})
+EVERY_TYPE = frozenset(ReduceType)
+
+Labels: TypeAlias = Iterable[Hashable | None]
+"""A name for each dim of a tensor, or None for a dim that must be whole."""
+
+
+class Strategy(NamedTuple):
+    """Layouts in which an op runs without communication."""
+
+    operands: tuple[TensorSpec, ...]
+    results: tuple[TensorSpec, ...]
+
+
+@attrs.frozen(cache_hash=True)
+class Rule:
+    """What an op allows. A dim that is in no factor must be whole.
+
+    Attributes:
+        factors: The dims that may be cut. A factor that no result has is reduced.
+        reduce: The type of Partial that cutting a reduced factor leaves.
+        masked: The operands whose padding along reduced factors is replaced first.
+        mask_as: The reduction whose identity replaces it, if that is not `reduce`.
+        addends: The operands that are added to the reduction, so only one device may count them.
+        linear: Groups of operands. A Partial passes when exactly one group is Partial.
+        passes: The types of Partial that may pass.
+        local: Makes result blocks of (op, strategy, *blocks), if the primitive alone does not.
+    """
+
+    factors: tuple[Factor, ...] = ()
+    reduce: ReduceType | None = None
+    masked: tuple[int, ...] = ()
+    mask_as: ReduceType | None = None
+    addends: tuple[int, ...] = ()
+    linear: tuple[tuple[int, ...], ...] = ()
+    passes: frozenset[ReduceType] = SUMS
+    local: Callable[..., Sequence[Any]] | None = None
+
+    def reduced(self, operands: int) -> list[Factor]:
+        return [f for f in self.factors if all(tensor < operands for tensor, _ in f.slots)]
+
+
+def einsum(*tensors: Labels) -> tuple[Factor, ...]:
+    """Return a factor for each label among those of the operands and then the results."""
+    slots: dict[Hashable, list[Slot]] = collections.defaultdict(list)
+    for number, labels in enumerate(tensors):
+        for dim, label in enumerate(labels):
+            if label is not None:
+                slots[label].append((number, dim))
+    return tuple(Same(tuple(found)) for found in slots.values())
+
+
+def aligned(op: Op, whole: Iterable[int] = ()) -> tuple[Factor, ...]:
+    """Return a factor for each dim but `whole`. Scalars and dims of length 1 are broadcast."""
+    shape, skipped = op.outputs[0].shape, set(whole)
+    return einsum(
+        *(
+            [d if n == shape[d] and d not in skipped else None for d, n in enumerate(value.shape)]
+            for value in (*op.inputs, *op.outputs)
+        )
+    )
+
+
+def together(op: Op, first: int = 0) -> tuple[tuple[int, ...], ...]:
+    """Return the operands from `first` on as one linear group."""
+    return (tuple(range(first, len(op.inputs))),)
+
+
+def with_block_shape(parameter: str) -> Callable[..., Sequence[Any]]:
+    """Return local code for a primitive that has the result's shape as a parameter."""
+    return lambda op, at, *blocks: op.bind(*blocks, **{parameter: at.results[0].block_shape})

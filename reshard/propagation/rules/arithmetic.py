@@ -1,0 +1,155 @@
+"""Rules for elementwise ops, products and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from reshard.collectives.reductions import ALL, ANY, MAX, MIN, PROD, SUM
+from reshard.layout.dtypes import is_inexact
+from reshard.layout.placements import ReduceType
+from reshard.propagation.graph import Op, Value
+from reshard.propagation.rule import EVERY_TYPE, SUMS, Rule, Strategy, aligned, einsum, together
+from reshard.propagation.rules.places import global_indices
+
+_NONLINEAR = """
+    abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
+    cbrt ceil clamp clz complex cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
+    expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
+    lgamma log log1p log2 log2p1 logistic lt lt_to ne nextafter not one_minus_square polygamma
+    population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh
+    tanpi xor zeta
+"""
+# A Partial passes only between equal dtypes, so a conversion that changes anything reduces first.
+_COMMUTING: dict[str, frozenset[ReduceType]] = {
+    **dict.fromkeys(["add", "add_any", "sub", "neg", "conj"], SUMS),
+    **dict.fromkeys(["copy", "name", "stop_gradient", "convert_element_type"], EVERY_TYPE),
+    "max": frozenset({MAX}),
+    "min": frozenset({MIN}),
+    "or": frozenset({ANY}),
+    "and": frozenset({ALL}),
+}
+_REDUCTIONS = {
+    "reduce_sum": SUM,
+    "reduce_max": MAX,
+    "reduce_min": MIN,
+    "reduce_prod": PROD,
+    "reduce_or": ANY,
+    "reduce_and": ALL,
+}
+EXTREMES = {"argmax": MAX, "argmin": MIN}
+
+
+def _elementwise(op: Op) -> Rule:
+    if op.name in _COMMUTING:
+        return Rule(aligned(op), linear=together(op), passes=_COMMUTING[op.name])
+    return Rule(aligned(op))
+
+
+def _is_known(value: Value, test: Callable[[np.ndarray], np.ndarray]) -> bool:
+    return isinstance(value.constant, np.ndarray) and bool(test(value.constant).any())
+
+
+def _multiply(op: Op) -> Rule:
+    # A term of 0 times infinity would be NaN.
+    infinite = any(_is_known(value, np.isinf) for value in op.inputs)
+    return Rule(aligned(op), linear=() if infinite else ((0,), (1,)))
+
+
+def _divide(op: Op) -> Rule:
+    exact = is_inexact(op.outputs[0].dtype) and not _is_known(op.inputs[1], lambda x: x == 0)
+    return Rule(aligned(op), linear=((0,),) if exact else ())
+
+
+def _select(op: Op) -> Rule:
+    return Rule(aligned(op), linear=together(op, 1), passes=EVERY_TYPE)
+
+
+def _bitcast(op: Op) -> Rule:
+    ranks = op.inputs[0].ndim, op.outputs[0].ndim
+    return Rule(einsum(*([d if d < min(ranks) else None for d in range(n)] for n in ranks)))
+
+
+def _dot(op: Op) -> Rule:
+    contracted, batch = op.params["dimension_numbers"]
+    sides: list[list[tuple[str, int]]] = []
+    for side, value, summed, shared in zip("lr", op.inputs, contracted, batch, strict=True):
+        names = {dim: ("sum", n) for n, dim in enumerate(summed)}
+        names |= {dim: ("batch", n) for n, dim in enumerate(shared)}
+        sides.append([names.get(dim, (side, dim)) for dim in range(value.ndim)])
+    result = [("batch", n) for n in range(len(batch[0]))]
+    result += [label for labels in sides for label in labels if label[0] in ("l", "r")]
+    return Rule(einsum(*sides, result), SUM, masked=(0, 1), linear=((0,), (1,)))
+
+
+def _convolution(op: Op) -> Rule:
+    is_grouped = op.params["feature_group_count"] > 1
+    if op.params["batch_group_count"] > 1:
+        return Rule()
+    into, out = (None, None) if is_grouped else ("in", "out")
+    names = ("batch", into), (out, into), ("batch", out)
+    labels = [
+        [dict(zip(dims, pair, strict=False)).get(dim) for dim in range(len(dims))]
+        for dims, pair in zip(op.params["dimension_numbers"], names, strict=True)
+    ]
+    return Rule(einsum(*labels), SUM, masked=(0, 1), linear=((0,), (1,)))
+
+
+def _kept(op: Op) -> list[int]:
+    return [dim for dim in range(op.inputs[0].ndim) if dim not in op.params["axes"]]
+
+
+def _reduction(op: Op) -> Rule:
+    kind, dims = _REDUCTIONS[op.name], range(op.inputs[0].ndim)
+    if kind in (ANY, ALL) and op.inputs[0].dtype != np.bool_:
+        return Rule(einsum([dim if dim in _kept(op) else None for dim in dims], _kept(op)))
+    passes = SUMS if kind is SUM else frozenset({kind})
+    return Rule(einsum(dims, _kept(op)), kind, masked=(0,), linear=((0,),), passes=passes)
+
+
+def extreme(x: Array, op: Op) -> Array:
+    """Return the value that an argmax or argmin looks for."""
+    return (jnp.max if EXTREMES[op.name] is MAX else jnp.min)(x, op.params["axes"])
+
+
+def _arg_extreme(op: Op) -> Rule:
+    """The second operand is the extreme itself. The least index at which it stands wins."""
+    factors = einsum(range(op.inputs[0].ndim), _kept(op), _kept(op))
+    return Rule(factors, MIN, masked=(0,), mask_as=EXTREMES[op.name], local=_first_index)
+
+
+def _first_index(op: Op, at: Strategy, x: jax.Array, best: jax.Array) -> list[Array]:
+    (dim,), (index,), own = op.params["axes"], op.bind(x), extreme(x, op)
+    if not at.operands[0]._dim_axes[dim]:
+        return [index]
+    found = global_indices(at.operands[0], dim, index)
+    return [lax.select((own == best) | (own != own), found, jnp.full_like(found, _most(found)))]
+
+
+def _most(x: Array) -> int:
+    return int(np.iinfo(x.dtype).max)
+
+
+def _cumulative(op: Op) -> Rule:
+    return Rule(aligned(op, [op.params["axis"]]), linear=((0,),) if op.name == "cumsum" else ())
+
+
+RULES: dict[str, Callable[[Op], Rule]] = {
+    **dict.fromkeys([*_NONLINEAR.split(), *_COMMUTING], _elementwise),
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(EXTREMES, _arg_extreme),
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"], _cumulative),
+    "mul": _multiply,
+    "div": _divide,
+    "select_n": _select,
+    "bitcast_convert_type": _bitcast,
+    "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+    "sort": lambda op: Rule(aligned(op, [op.params["dimension"]])),
+    "top_k": lambda op: Rule(aligned(op, [op.params["axis"]])),
+}

@@ -1,0 +1,72 @@
+"""Per-device code that turns places in a block into indices of the whole tensor, and back."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from reshard.collectives.group import Group
+from reshard.functions.blocks import resized
+from reshard.layout.spec import TensorSpec
+
+
+def _group(spec: TensorSpec, dim: int) -> Group:
+    return Group(spec.process_mesh, spec._dim_axes[dim])
+
+
+def _runs(spec: TensorSpec, dim: int) -> tuple[Array, Array, Array]:
+    """Return where this device's ranges start in the tensor and in the block, and their sizes."""
+    pieces = spec._cuts[dim].pieces
+    table = np.zeros((len(pieces), 3, max(map(len, pieces))), np.int64)
+    for row, piece in zip(table, pieces, strict=True):
+        for number, run in enumerate(piece):
+            row[:, number] = run.start, row[2].sum(), len(run)
+    starts, offsets, lengths = _group(spec, dim).look_up(table)
+    return starts, offsets, lengths
+
+
+def _translated(index: Array, old: Array, new: Array, lengths: Array) -> tuple[Array, Array]:
+    old, new, lengths = (jnp.expand_dims(x, range(index.ndim)) for x in (old, new, lengths))
+    along = index[..., None].astype(old.dtype) - old
+    inside = (along >= 0) & (along < lengths)
+    return jnp.where(inside, along + new, 0).sum(-1).astype(index.dtype), inside.any(-1)
+
+
+def global_indices(spec: TensorSpec, dim: int, places: Array) -> Array:
+    """Return the indices at these places of the block. Padding gets the largest integer."""
+    starts, offsets, lengths = _runs(spec, dim)
+    found, inside = _translated(places, offsets, starts, lengths)
+    return jnp.where(inside, found, np.array(np.iinfo(found.dtype).max, found.dtype))
+
+
+def local_places(spec: TensorSpec, dim: int, indices: Array) -> tuple[Array, Array]:
+    """Return the places of these indices in the block, and whether this device holds each."""
+    return _translated(indices, *_runs(spec, dim))
+
+
+def window_offsets(spec: TensorSpec, dim: int, start: int) -> list[int]:
+    """Return, for each piece of a dim, how many of its indices lie before `start`."""
+    pieces = spec._cuts[dim].pieces
+    return [sum(len(range(r.start, min(r.stop, start))) for r in piece) for piece in pieces]
+
+
+def _lengthened(block: Array, dim: int, length: int) -> Array:
+    return resized(block, (*block.shape[:dim], length, *block.shape[dim + 1 :]))
+
+
+def take_window(block: Array, spec: TensorSpec, dim: int, start: int, length: int) -> Array:
+    """Return `length` places of the block, from the first whose index is at least `start`."""
+    offsets = window_offsets(spec, dim, start)
+    block = _lengthened(block, dim, max(block.shape[dim], max(offsets) + length))
+    if len(set(offsets)) == 1:
+        return lax.slice_in_dim(block, offsets[0], offsets[0] + length, axis=dim)
+    return lax.dynamic_slice_in_dim(block, _group(spec, dim).look_up(offsets), length, dim)
+
+
+def put_window(block: Array, part: Array, spec: TensorSpec, dim: int, start: int) -> Array:
+    """Undo `take_window`. The padding of `part` is written too."""
+    offsets, length = window_offsets(spec, dim, start), block.shape[dim]
+    block = _lengthened(block, dim, max(length, max(offsets) + part.shape[dim]))
+    block = lax.dynamic_update_slice_in_dim(block, part, _group(spec, dim).look_up(offsets), dim)
+    return _lengthened(block, dim, length)

@@ -1,0 +1,150 @@
+"""Finding an op's rule, and registering one in the notation of einsum."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable, Hashable, Iterable
+
+import attrs
+from jax.extend.core import Primitive
+
+from reshard.layout.placements import ReduceType
+from reshard.propagation.graph import Op, Value
+from reshard.propagation.rule import Rule, einsum
+from reshard.propagation.rules import arithmetic, indexing, shapes
+
+BUILT_IN = arithmetic.RULES | shapes.RULES | indexing.RULES
+
+_TENSOR = r"(\.\.\.)?[A-Za-z_]*"
+_NOTATION = re.compile(rf"{_TENSOR}(,{_TENSOR})*->{_TENSOR}(,{_TENSOR})*")
+
+
+@attrs.frozen(eq=False)
+class RuleRegistration:
+    """The handle of a registered rule. As a context manager, it removes it on exit."""
+
+    primitive: str
+    _factors: str | Callable[..., str]
+    _reduce: ReduceType
+    _linear: tuple[tuple[int, ...], ...]
+
+    def remove(self) -> None:
+        """Take the rule out again. A second call does nothing."""
+        with _lock:
+            _entries[:] = [entry for entry in _entries if entry is not self]
+
+    def __enter__(self) -> RuleRegistration:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _rule(self, op: Op) -> Rule:
+        text = self._factors
+        if callable(text):
+            text = text(*(value.shape for value in op.inputs), **op.params)
+        operands, results = _parsed(text)
+        tensors = (*op.inputs, *op.outputs)
+        misfit = ValueError(
+            f"The rule {text!r} does not fit {op.name} of shapes {[v.shape for v in op.inputs]} "
+            f"-> {[v.shape for v in op.outputs]} at {op.source}. Give each operand and result one "
+            "letter for each dim, with equal letters for equal lengths and _ for a whole dim."
+        )
+        if (len(operands), len(results)) != (len(op.inputs), len(op.outputs)):
+            raise misfit
+        labels = [*map(_labels, (*operands, *results), tensors)]
+        lengths: dict[Hashable, int] = {}
+        for names, value in zip(labels, tensors, strict=True):
+            if len(names) != value.ndim or any(
+                name is not None and lengths.setdefault(name, n) != n
+                for name, n in zip(names, value.shape, strict=True)
+            ):
+                raise misfit
+        if any(number not in range(len(operands)) for group in self._linear for number in group):
+            raise ValueError(f"linear={self._linear} names operands that {op.name} lacks.")
+        # The primitive cannot know its place in a dim that it makes, nor share one result's cut.
+        given = {name for names in labels[: len(operands)] for name in names}
+        made = [set(names) for names in labels[len(operands) :]]
+        whole = set.union(*made) - given.intersection(*made)
+        factors = einsum(*([None if name in whole else name for name in row] for row in labels))
+        return Rule(factors, self._reduce, tuple(range(len(operands))), linear=self._linear)
+
+
+def _parsed(text: object) -> tuple[list[str], list[str]]:
+    compact = "".join(text.split()) if isinstance(text, str) else ""
+    if not _NOTATION.fullmatch(compact) or re.search(r"([A-Za-z])\w*\1", compact):
+        raise ValueError(
+            f"Got {text!r} as a rule. Write it as an einsum, such as 'ij,jk->ik' or '..._->..._', "
+            "with no letter twice in one tensor."
+        )
+    operands, results = compact.split("->")
+    return operands.split(","), results.split(",")
+
+
+def _labels(word: str, value: Value) -> list[Hashable | None]:
+    letters = word.removeprefix("...")
+    leading = range(value.ndim - len(letters), 0, -1) if letters != word else ()
+    return [*leading, *(None if letter == "_" else letter for letter in letters)]
+
+
+_lock = threading.Lock()
+_entries: list[RuleRegistration] = []
+
+
+def register_spmd_rule(
+    primitive: Primitive | str,
+    factors: str | Callable[..., str],
+    *,
+    reduce: ReduceType | str = "sum",
+    linear: Iterable[int | Iterable[int]] = (),
+) -> RuleRegistration:
+    """Let `spmd` run a primitive on blocks, in place of any earlier rule for it.
+
+    Args:
+        primitive: The primitive, or its name as `explain` reports it.
+        factors: Its dims as in einsum, such as "ij,jk->ik". A letter that the results lack is
+            reduced, `_` is a dim that must be whole, and `...` stands for leading dims. It may
+            be a function that returns such text, given the operands' shapes and, as keywords,
+            the primitive's parameters.
+        reduce: How the blocks' results combine when a reduced dim is cut.
+        linear: The operands through which a Partial sum may pass: `[0, 1]` for either one, as in
+            a product, and `[(0, 1)]` for both at once, as in an addition.
+    """
+    if not isinstance(primitive, Primitive | str):
+        raise TypeError(f"Got {primitive!r}. Give a JAX primitive, such as lax.fft_p, or its name.")
+    if not callable(factors):
+        _parsed(factors)
+    if ReduceType(reduce) is ReduceType.AVG:
+        raise ValueError("Uneven blocks have no common average. Register the sum, and divide.")
+    groups = tuple((group,) if isinstance(group, int) else tuple(group) for group in linear)
+    name = primitive if isinstance(primitive, str) else primitive.name
+    entry = RuleRegistration(name, factors, ReduceType(reduce), groups)
+    with _lock:
+        _entries.append(entry)
+    return entry
+
+
+def registered() -> tuple[RuleRegistration, ...]:
+    """Return what has been registered, as a value that is fit for a cache key."""
+    return tuple(_entries)
+
+
+def registered_for(op: Op) -> RuleRegistration | None:
+    return next((entry for entry in reversed(registered()) if entry.primitive == op.name), None)
+
+
+def has_rule(op: Op) -> bool:
+    return op.name in BUILT_IN or registered_for(op) is not None
+
+
+def rule_for(op: Op) -> Rule:
+    """Return what an op allows. Without a rule, that is only to run replicated."""
+    if not has_rule(op) or not can_be_cut(op):
+        return Rule()
+    entry = registered_for(op)
+    return entry._rule(op) if entry else BUILT_IN[op.name](op)
+
+
+def can_be_cut(op: Op) -> bool:
+    return not any(value.is_opaque or not value.size for value in (*op.inputs, *op.outputs))

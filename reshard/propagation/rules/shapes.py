@@ -1,0 +1,185 @@
+"""Rules for ops that only rearrange elements, through which every type of Partial passes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from reshard.functions.blocks import with_padding
+from reshard.propagation.factors import Factor, Regrouped, Same, Windows
+from reshard.propagation.graph import Op
+from reshard.propagation.rule import (
+    EVERY_TYPE,
+    Rule,
+    Strategy,
+    aligned,
+    einsum,
+    together,
+    with_block_shape,
+)
+from reshard.propagation.rules.places import (
+    global_indices,
+    put_window,
+    take_window,
+    window_offsets,
+)
+
+_SHAPE, _NEW_SIZES = with_block_shape("shape"), with_block_shape("new_sizes")
+
+
+def _rearranging(op: Op, factors: Sequence[Factor], local: Any = None) -> Rule:
+    return Rule(tuple(factors), linear=together(op), passes=EVERY_TYPE, local=local)
+
+
+def _broadcast(op: Op) -> Rule:
+    shape, pairs = op.outputs[0].shape, op.params["broadcast_dimensions"]
+    labels = [d if n == shape[d] else None for d, n in zip(pairs, op.inputs[0].shape, strict=True)]
+    return _rearranging(op, einsum(labels, range(len(shape))), _SHAPE)
+
+
+def _iota_block(op: Op, at: Strategy) -> Sequence[Array]:
+    (spec,), dim = at.results, op.params["dimension"]
+    if not spec._dim_axes[dim]:
+        return _SHAPE(op, at)
+    indices = global_indices(spec, dim, jnp.arange(spec.block_shape[dim]))
+    return [lax.broadcast_in_dim(indices.astype(spec.dtype), spec.block_shape, [dim])]
+
+
+def _reshape(op: Op) -> Rule:
+    """Dims fall into groups that hold the same elements. Those of length 1 are in none."""
+    if op.params["dimensions"] is not None:
+        return _rearranging(op, ())
+    shapes = op.inputs[0].shape, op.outputs[0].shape
+    waiting = [[dim for dim, n in enumerate(shape) if n > 1] for shape in shapes]
+    factors: list[Factor] = []
+    while waiting[0]:
+        groups = [[side.pop(0)] for side in waiting]
+        while True:
+            before, after = (tuple(s[d] for d in g) for s, g in zip(shapes, groups, strict=True))
+            if math.prod(before) == math.prod(after):
+                break
+            smaller = int(math.prod(after) < math.prod(before))
+            groups[smaller].append(waiting[smaller].pop(0))
+        slots = tuple((tensor, dim) for tensor, group in enumerate(groups) for dim in group)
+        factors.append(Same(slots) if before == after else Regrouped(slots, before, after))
+    return _rearranging(op, factors, _NEW_SIZES)
+
+
+def _transpose(op: Op) -> Rule:
+    return _rearranging(op, einsum(range(op.inputs[0].ndim), op.params["permutation"]))
+
+
+def _with_new_dims(op: Op) -> Rule:
+    """Squeeze, stack and unstack: some tensors have dims that the others lack."""
+    extra = op.params["dimensions"] if op.name == "squeeze" else [op.params["axis"]]
+    ndim = max(op.inputs[0].ndim, op.outputs[0].ndim)
+    long = [None if dim in extra else dim for dim in range(ndim)]
+    short = [label for label in long if label is not None]
+    tensors = (*op.inputs, *op.outputs)
+    return _rearranging(op, einsum(*(long if v.ndim == ndim else short for v in tensors)))
+
+
+def _tile(op: Op) -> Rule:
+    if op.inputs[0].ndim != op.outputs[0].ndim:
+        return _rearranging(op, ())
+    return _rearranging(op, aligned(op, [d for d, n in enumerate(op.params["reps"]) if n != 1]))
+
+
+def _slice(op: Op) -> Rule:
+    starts, stops = op.params["start_indices"], op.params["limit_indices"]
+    factors: list[Factor] = []
+    for dim, length in enumerate(op.inputs[0].shape):
+        slots, window = ((0, dim), (1, dim)), range(starts[dim], stops[dim])
+        if len(window) == op.outputs[0].shape[dim]:
+            factors.append(
+                Same(slots) if len(window) == length else Windows(slots, length, (window,))
+            )
+    return _rearranging(op, factors, _slice_block)
+
+
+def _slice_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
+    starts, stops = [*op.params["start_indices"]], [*op.params["limit_indices"]]
+    for dim, length in enumerate(at.results[0].block_shape):
+        if at.operands[0]._dim_axes[dim]:
+            block = take_window(block, at.operands[0], dim, starts[dim], length)
+            starts[dim], stops[dim] = 0, length
+    return op.bind(block, start_indices=(*starts,), limit_indices=(*stops,))
+
+
+def _pad(op: Op) -> Rule:
+    factors: list[Factor] = []
+    for dim, (low, high, between) in enumerate(op.params["padding_config"]):
+        slots, length = ((2, dim), (0, dim)), op.inputs[0].shape[dim]
+        if min(low, high) >= 0 and not between:
+            window = Windows(slots, op.outputs[0].shape[dim], (range(low, low + length),))
+            factors.append(window if low or high else Same(slots))
+    return _rearranging(op, factors, _pad_block)
+
+
+def _pad_block(op: Op, at: Strategy, block: Array, filler: Array) -> Sequence[Array]:
+    (spec,), config = at.results, [*op.params["padding_config"]]
+    block = with_padding(block, at.operands[0], filler)
+    for dim, length in enumerate(spec.block_shape):
+        if not spec._dim_axes[dim]:
+            continue
+        start = config[dim][0]
+        low, *others = set(window_offsets(spec, dim, start))
+        if others:
+            blank = jnp.full((*block.shape[:dim], length, *block.shape[dim + 1 :]), filler)
+            block, low = put_window(blank, block, spec, dim, start), 0
+        config[dim] = low, length - low - block.shape[dim], 0
+    return op.bind(block, filler, padding_config=(*config,))
+
+
+def _parts(op: Op) -> tuple[int, list[range]]:
+    """Return the dim along which tensors are split or concatenated, and the range of each."""
+    is_split = op.name == "split"
+    dim = op.params["axis" if is_split else "dimension"]
+    ends = itertools.accumulate(v.shape[dim] for v in (op.outputs if is_split else op.inputs))
+    return dim, [range(*pair) for pair in itertools.pairwise([0, *ends])]
+
+
+def _split_or_concatenate(op: Op) -> Rule:
+    (dim, windows), count = _parts(op), len(op.inputs) + len(op.outputs)
+    order = range(count) if op.name == "split" else [count - 1, *range(count - 1)]
+    along = Windows(tuple((tensor, dim) for tensor in order), windows[-1].stop, tuple(windows))
+    local = _split_block if op.name == "split" else _concatenate_blocks
+    return _rearranging(op, (*aligned(op, [dim]), along), local)
+
+
+def _split_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
+    dim, windows = _parts(op)
+    return [
+        take_window(block, at.operands[0], dim, window.start, part.block_shape[dim])
+        for window, part in zip(windows, at.results, strict=True)
+    ]
+
+
+def _concatenate_blocks(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]:
+    (dim, windows), (spec,) = _parts(op), at.results
+    if not any(part._cuts[dim].is_padded for part in at.operands):
+        return op.bind(*blocks)
+    joined = jnp.zeros(spec.block_shape, spec.dtype)
+    # In rising order, so that each part overwrites the padding of the one before.
+    for window, block in zip(windows, blocks, strict=True):
+        joined = put_window(joined, block, spec, dim, window.start)
+    return [joined]
+
+
+RULES: dict[str, Callable[[Op], Rule]] = {
+    **dict.fromkeys(["squeeze", "stack", "unstack"], _with_new_dims),
+    **dict.fromkeys(["split", "concatenate"], _split_or_concatenate),
+    "broadcast_in_dim": _broadcast,
+    "iota": lambda op: Rule(aligned(op), local=_iota_block),
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "tile": _tile,
+    "rev": lambda op: _rearranging(op, aligned(op, op.params["dimensions"])),
+    "slice": _slice,
+    "pad": _pad,
+}

@@ -1,0 +1,207 @@
+"""From a layout for each op to the moves between them, in an order that lets moves combine."""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from reshard.layout.spec import TensorSpec
+from reshard.options import Options
+from reshard.planner.plan import TensorPlan
+from reshard.planner.planning import plan_move
+from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.markers import pin_p
+from reshard.propagation.prices import Prices, communicates, only_narrows
+from reshard.propagation.rule import Rule, Strategy
+from reshard.propagation.strategies import laid
+
+Copy: TypeAlias = tuple[Value, TensorSpec]
+"""A value in one layout."""
+
+
+@attrs.frozen(eq=False)
+class Compute:
+    op: Op
+    rule: Rule
+    strategy: Strategy
+    bodies: tuple[Schedule, ...] = ()
+
+    @property
+    def operands(self) -> list[Copy]:
+        return [*zip(self.op.inputs, self.strategy.operands, strict=True)]
+
+    @property
+    def reads(self) -> list[Copy]:
+        return [*self.operands, *(copy for body in self.bodies for copy in body.free)]
+
+    @property
+    def writes(self) -> list[Copy]:
+        return [*zip(self.op.outputs, self.strategy.results, strict=True)]
+
+    @property
+    def turns(self) -> int:
+        return self.op.params["length"] if self.op.name == "scan" else 1
+
+
+@attrs.frozen(eq=False)
+class Move:
+    """A copy made from another. `reader` needs it; None stands for the graph's results."""
+
+    value: Value
+    source: TensorSpec
+    target: TensorSpec
+    reader: Op | None
+    need: int
+    """The place in the graph at which it is first read."""
+
+    @property
+    def reads(self) -> list[Copy]:
+        return [(self.value, self.source)]
+
+    @property
+    def writes(self) -> list[Copy]:
+        return [(self.value, self.target)]
+
+    def plan(self, options: Options) -> TensorPlan:
+        return plan_move(self.source, self.target, options)
+
+
+@attrs.frozen(eq=False)
+class Schedule:
+    """A graph with every layout chosen. `free` is what the graph around it must have ready."""
+
+    inputs: tuple[Copy, ...]
+    computes: tuple[Compute, ...]
+    moves: tuple[Move, ...]
+    outputs: tuple[Copy, ...]
+    free: tuple[Copy, ...]
+
+    def cost(self, prices: Prices) -> tuple[float, int]:
+        """Return the price of all moves, and the bytes that a device's ops write."""
+        price, work = sum(prices(move.source, move.target) for move in self.moves), 0
+        for compute in self.computes:
+            work += sum(spec.block_bytes for spec in compute.strategy.results)
+            for inner_price, inner_work in (body.cost(prices) for body in compute.bodies):
+                price += inner_price * compute.turns
+                work += inner_work * compute.turns
+        return price, work
+
+    def steps(self, options: Options) -> Iterator[Compute | list[Move]]:
+        """Yield ops, and moves that run together. A collective waits until nothing else can run."""
+        nodes: list[Compute | Move] = [*self.computes, *self.moves]
+        writers = {copy: n for n, node in enumerate(nodes) for copy in node.writes}
+        waits = [{writers[copy] for copy in node.reads if copy in writers} for node in nodes]
+        effects = [n for n, compute in enumerate(self.computes) if compute.op.has_effects]
+        for earlier, later in itertools.pairwise(effects):
+            waits[later].add(earlier)
+        followers = collections.defaultdict(list)
+        for number, before in enumerate(waits):
+            for other in before:
+                followers[other].append(number)
+        ready: list[tuple[int, int]] = []
+        held: dict[int, Move] = {}
+
+        def release(number: int) -> None:
+            node = nodes[number]
+            if isinstance(node, Move) and communicates(node.plan(options)):
+                held[number] = node
+            else:
+                heapq.heappush(ready, (node.need if isinstance(node, Move) else number, number))
+
+        for number in (n for n, before in enumerate(waits) if not before):
+            release(number)
+        while ready or held:
+            if ready:
+                done = [heapq.heappop(ready)[1]]
+                node = nodes[done[0]]
+                yield node if isinstance(node, Compute) else [node]
+            else:
+                done = _companions(held, options)
+                yield [held.pop(number) for number in done]
+            for number in done:
+                for follower in followers[number]:
+                    waits[follower].remove(number)
+                    if not waits[follower]:
+                        release(follower)
+
+
+def _companions(held: Mapping[int, Move], options: Options) -> list[int]:
+    """Return the move that is needed first, and those that fit into its collective."""
+
+    def kinds(move: Move) -> set[Hashable]:
+        steps = move.plan(options).steps
+        return {(s.collective, s.mesh_axes, move.source.dtype) for s in steps if s.rounds}
+
+    first, *others = sorted(held, key=lambda number: held[number].need)
+    found, room = [first], options.combine_bytes - held[first].target.block_bytes
+    shared = kinds(held[first])
+    for number in others:
+        if held[number].target.block_bytes <= room and kinds(held[number]) & shared:
+            found.append(number)
+            room -= held[number].target.block_bytes
+    return found
+
+
+def scheduled(
+    graph: Graph,
+    inputs: Sequence[TensorSpec],
+    computes: Sequence[Compute],
+    outputs: Sequence[TensorSpec],
+    prices: Prices,
+) -> Schedule:
+    """Return the graph with one move for each copy that is read and that no op writes."""
+    given = tuple(zip(graph.inputs, inputs, strict=True))
+    results = tuple(zip(graph.outputs, outputs, strict=True))
+    computes = _with_scatters(given, computes, results)
+    homes = dict([*given, *(copy for compute in computes for copy in compute.writes)])
+    moves, free = [], []
+    for value, readers in _readers(computes, results).items():
+        if value not in homes and value.constant is None:
+            free += [(value, spec) for spec in readers]
+            continue
+        home = homes.get(value) or laid(next(iter(readers)), ((),) * value.ndim)
+        sources = [home]
+        # The largest first, since the others may be mere slices of it.
+        for spec in sorted(readers, key=lambda spec: -spec.block_bytes):
+            if spec != home:
+                source = min(sources, key=lambda source: prices(source, spec))
+                moves.append(Move(value, source, spec, *readers[spec]))
+                sources += [] if spec._partial_axes else [spec]
+    return Schedule(given, tuple(computes), tuple(moves), results, tuple(free))
+
+
+def _readers(
+    computes: Sequence[Compute], results: Sequence[Copy]
+) -> dict[Value, dict[TensorSpec, tuple[Op | None, int]]]:
+    """Return the layouts that each value is read in: by whom, a pin if any, and where first."""
+    found: dict[Value, dict[TensorSpec, tuple[Op | None, int]]] = collections.defaultdict(dict)
+    for place, compute in enumerate(computes):
+        for value, spec in compute.reads:
+            reader, first = found[value].get(spec, (compute.op, place))
+            found[value][spec] = compute.op if compute.op.primitive is pin_p else reader, first
+    for value, spec in results:
+        found[value].setdefault(spec, (None, len(computes)))
+    return found
+
+
+def _with_scatters(
+    given: Sequence[Copy], computes: Sequence[Compute], results: Sequence[Copy]
+) -> list[Compute]:
+    """Turn each pinned all-reduce, whose only use is each device's own slice, into a scatter."""
+    homes = dict([*given, *(copy for compute in computes for copy in compute.writes)])
+    readers, changed = _readers(computes, results), []
+    for compute in computes:
+        if compute.op.primitive is pin_p and compute.op.inputs[0] in homes:
+            home, (pinned,) = homes[compute.op.inputs[0]], compute.strategy.results
+            use, *others = readers[compute.op.outputs[0]]
+            reduced = set(home._partial_axes) - set(pinned._partial_axes)
+            is_cut = any(use.placements[axis].is_shard() for axis in reduced)
+            if not others and is_cut and only_narrows(pinned, use):
+                compute = attrs.evolve(compute, strategy=Strategy((use,), (use,)))
+        changed.append(compute)
+    return changed

@@ -1,0 +1,180 @@
+"""The one algorithm: op by op, the cheapest strategy that the rule allows."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+
+from reshard.layout.dist_attr import as_dist_attr
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec, relaid
+from reshard.options import Options
+from reshard.propagation.control import through_control_flow
+from reshard.propagation.factors import chains_of
+from reshard.propagation.graph import BARRIER, Graph, Op, Value
+from reshard.propagation.lookahead import Wish, blank_of, reduction_sites, wishes_after
+from reshard.propagation.markers import pin_p
+from reshard.propagation.prices import Prices, only_narrows
+from reshard.propagation.rule import Rule, Strategy
+from reshard.propagation.rules.registry import rule_for
+from reshard.propagation.schedule import Compute, Schedule, scheduled
+from reshard.propagation.strategies import Pending, strategies, whole
+
+_PASSES = 3
+
+
+class Solver:
+    """Chooses the layouts of one program, and of the bodies inside it."""
+
+    def __init__(self, mesh: ProcessMesh, options: Options, strict: bool) -> None:
+        self.mesh, self.prices, self.strict = mesh, Prices(options), strict
+        self._studied: dict[Graph, tuple[dict[Op, Rule], dict[Value, frozenset[Value]]]] = {}
+        self._solved: dict[object, Schedule] = {}
+
+    def study(self, graph: Graph) -> tuple[dict[Op, Rule], dict[Value, frozenset[Value]]]:
+        """Return the rule of each op, and where each value is best reduced."""
+        if graph not in self._studied:
+            rules = {op: rule_for(op) for op in graph.ops}
+            self._studied[graph] = (
+                rules,
+                reduction_sites(graph, rules, self.prices.options.topology),
+            )
+        return self._studied[graph]
+
+    def is_ever_reduced(self, graph: Graph, value: Value) -> bool:
+        return bool(self.study(graph)[1][value])
+
+    def solve(
+        self,
+        graph: Graph,
+        inputs: Sequence[TensorSpec],
+        outer: Mapping[Value, TensorSpec],
+        outputs: Sequence[TensorSpec | None],
+    ) -> Schedule:
+        """Return the cheapest of a few passes. Each knows what the one before came to want.
+
+        Args:
+            outer: The layouts of the values around the graph.
+            outputs: The layout that each result must have, or None for any.
+        """
+        around = {value: outer[value] for value in graph.free}
+        key = graph, tuple(inputs), tuple(around.values()), tuple(outputs)
+        if key not in self._solved:
+            found: list[Schedule] = []
+            wishes: Mapping[Value, Wish] = collections.defaultdict(Wish)
+            chosen: dict[Op, Strategy] | None = None
+            for _ in range(_PASSES):
+                run = _Pass(
+                    self, graph, around | dict(zip(graph.inputs, inputs, strict=True)), wishes
+                )
+                computes = [*map(run.step, graph.ops)]
+                earlier, chosen = chosen, {compute.op: compute.strategy for compute in computes}
+                if earlier == chosen:
+                    break
+                ends = [spec or run.home(v) for v, spec in zip(graph.outputs, outputs, strict=True)]
+                found.append(scheduled(graph, inputs, computes, ends, self.prices))
+                wishes = wishes_after(graph, self.study(graph)[0], chosen, self.mesh)
+            self._solved[key] = min(found, key=self._rank)
+        return self._solved[key]
+
+    def _rank(self, schedule: Schedule) -> tuple[float, ...]:
+        price, work = schedule.cost(self.prices)
+        unasked = [m for m in schedule.moves if not m.reader or m.reader.primitive is not pin_p]
+        refused = self.strict and any(self.prices(m.source, m.target) for m in unasked)
+        return refused, price + self.prices.of_work(work), work
+
+
+class _Pass:
+    """One walk through a graph, which remembers the layouts that each value has been put in."""
+
+    def __init__(
+        self,
+        solver: Solver,
+        graph: Graph,
+        homes: dict[Value, TensorSpec],
+        wishes: Mapping[Value, Wish],
+    ) -> None:
+        self.solver, self.homes, self.wishes = solver, homes, wishes
+        self.rules, self.sites = solver.study(graph)
+        self.copies: dict[Value, dict[TensorSpec, None]] = collections.defaultdict(dict)
+
+    def home(self, value: Value) -> TensorSpec:
+        """Return the layout in which a value is made."""
+        return self.homes.get(value) or whole(value, self.solver.mesh)
+
+    def step(self, op: Op) -> Compute:
+        bodies: tuple[Schedule, ...] = ()
+        if op.bodies:
+            operands = [*map(self._best_copy, op.inputs)]
+            strategy, bodies = through_control_flow(self.solver, op, operands, self.homes)
+        elif op.name == BARRIER:
+            strategy = Strategy(*[tuple(map(self._best_copy, op.inputs))] * 2)
+        elif op.primitive is pin_p:
+            strategy = Strategy(*[(self._pinned(op),)] * 2)
+        else:
+            strategy = self._cheapest(op)
+        compute = Compute(op, self.rules[op], strategy, bodies)
+        for value, spec in compute.reads:
+            if not spec._partial_axes:
+                self.copies[value][spec] = None
+        self.homes.update(compute.writes)
+        return compute
+
+    def _best_copy(self, value: Value) -> TensorSpec:
+        """Return the home of a value or, if that is Partial, a copy that is already reduced."""
+        home = self.home(value)
+        return next(iter(self.copies[value]), home) if home._partial_axes else home
+
+    def _pinned(self, op: Op) -> TensorSpec:
+        spec = whole(op.inputs[0], self.solver.mesh)
+        try:
+            pinned = relaid(spec, as_dist_attr(op.params["target"], self.solver.mesh))
+            if op.inputs[0].is_opaque and pinned != spec:
+                raise ValueError(f"{op.inputs[0].dtype} is always replicated. Use R on every axis.")
+        except ValueError as error:
+            raise ValueError(f"At {op.source}: {error}") from None
+        return pinned
+
+    def _cheapest(self, op: Op) -> Strategy:
+        homes, count = [*map(self.home, op.inputs)], len(op.inputs)
+        seeds, pending = [], []
+        for number, (value, home) in enumerate(zip(op.inputs, homes, strict=True)):
+            seeds += [(number, chains_of(spec)) for spec in (home, *self.copies[value])]
+            if home._reduce_type:
+                seeds.append((number, self.wishes[value].cuts))
+                if self.solver.strict or value not in self.sites[value]:
+                    pending.append(Pending(number, home._partial_axes, home._reduce_type))
+        seeds += [(count + n, self.wishes[value].cuts) for n, value in enumerate(op.outputs)]
+        found: Sequence[Strategy] = strategies(
+            self.rules[op],
+            blank_of(op, self.solver.mesh),
+            tuple(dict.fromkeys(seed for seed in seeds if any(seed[1]))),
+            tuple(pending),
+        )
+        # Operands that fit as they lie stay there, so the user's layouts decide who computes what.
+        found = [s for s in found if self._fits(op, s)] or found
+        return min(found, key=lambda s: self._rank(op, s)) if found[1:] else found[0]
+
+    def _fits(self, op: Op, strategy: Strategy) -> bool:
+        pairs = [*zip(op.inputs, strategy.operands, strict=True)]
+        for value, spec in pairs:
+            if not any(only_narrows(c, spec) for c in (self.home(value), *self.copies[value])):
+                return False
+        # A small pending sum is not worth turning a large operand into terms.
+        sizes = [(bool(self.home(v)._partial_axes), v.size) for v, s in pairs if s._partial_axes]
+        is_pending = any(was for was, _ in sizes) and not self.rules[op].addends
+        return self.solver.strict or not is_pending or max(sizes, key=lambda p: p[::-1])[0]
+
+    def _rank(self, op: Op, strategy: Strategy) -> tuple[float, ...]:
+        prices = self.solver.prices
+        now = sum(
+            min(prices(copy, spec) for copy in (self.home(value), *self.copies[value]))
+            for value, spec in dict.fromkeys(zip(op.inputs, strategy.operands, strict=True))
+        )
+        later = sum(
+            prices(spec, self.wishes[value].applied_to(spec))
+            for value, spec in zip(op.outputs, strategy.results, strict=True)
+        )
+        work = sum(spec.block_bytes for spec in (*strategy.results, *strategy.operands))
+        # Sums of equal times differ in their last bits, which must not decide a tie.
+        return round(now + later, 12), later, work

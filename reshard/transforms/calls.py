@@ -1,0 +1,92 @@
+"""The arguments and results of a transformed function, as flat lists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import jax
+import numpy as np
+
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.placements import Placement
+from reshard.layout.rules import Rules
+from reshard.layout.spec import TensorSpec
+from reshard.propagation.tracing import Argument, plain_argument
+from reshard.tensor import DistTensor, wrap
+from reshard.tree import FlatTree
+
+_PLAIN = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
+
+
+def is_tensor(x: object) -> bool:
+    return isinstance(x, DistTensor)
+
+
+@attrs.frozen
+class Call:
+    """What a trace depends on. Leaves that are not arrays or numbers are part of it as they are."""
+
+    structure: Any
+    arguments: tuple[Argument, ...]
+    static: tuple[tuple[int, Any], ...]
+
+    def arrays_of(self, argnums: Sequence[int]) -> tuple[int, ...]:
+        """Return the numbers of the arrays within some of the positional arguments."""
+        args = self.rebuilt(range(len(self.arguments)))[0]
+        if missing := [n for n in argnums if n not in range(len(args))]:
+            raise ValueError(f"donate_argnums names {missing}, but got {len(args)} arguments.")
+        leaves = jax.tree.leaves([args[n] for n in argnums])
+        return tuple(leaf for leaf in leaves if isinstance(leaf, int))
+
+    def rebuilt(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        leaves = list(arrays)
+        for number, leaf in self.static:
+            leaves.insert(number, leaf)
+        return self.structure.unflatten(leaves)
+
+
+def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+    """Return a call, and its arrays: the storage of each DistTensor, and the plain ones."""
+    leaves, structure = jax.tree.flatten((args, kwargs), is_tensor)
+    pairs: list[tuple[Any, Argument]] = []
+    static = []
+    for number, leaf in enumerate(leaves):
+        if isinstance(leaf, DistTensor):
+            pairs.append(leaf._storage())
+        elif isinstance(leaf, TensorSpec):
+            pairs.append((leaf, leaf))
+        elif isinstance(leaf, _PLAIN):
+            pairs.append((leaf, plain_argument(leaf)))
+        elif type(leaf).__hash__ is None:
+            raise TypeError(
+                f"An argument of type {type(leaf).__name__} is neither an array nor hashable. "
+                "Close over it, or register it as a pytree."
+            )
+        else:
+            static.append((number, leaf))
+    return Call(structure, tuple(a for _, a in pairs), tuple(static)), [x for x, _ in pairs]
+
+
+def flat_results(results: Any, out_attrs: Any) -> tuple[list[Any], list[Any], Any]:
+    """Return the leaves of a function's results, the entry of `out_attrs` for each, and a tree."""
+    flat = FlatTree(jax.tree.map(_as_array, results, is_leaf=is_tensor))
+    if out_attrs is None:
+        targets = [None] * len(flat.leaves)
+    elif isinstance(out_attrs, Rules):
+        targets = [*flat.layouts(out_attrs)]
+    elif isinstance(out_attrs, TensorDistAttr | TensorSpec | Placement | str):
+        targets = [out_attrs] * len(flat.leaves)
+    else:
+        targets = flat._matched(out_attrs)
+    return flat.leaves, [t._spec if is_tensor(t) else t for t in targets], flat.structure
+
+
+def _as_array(x: Any) -> Any:
+    return x if is_tensor(x) or isinstance(x, jax.Array | np.ndarray) else jax.numpy.asarray(x)
+
+
+def wrapped(structure: Any, arrays: Sequence[Any], specs: Sequence[TensorSpec | None]) -> Any:
+    pairs = zip(arrays, specs, strict=True)
+    return structure.unflatten([x if spec is None else wrap(x, spec) for x, spec in pairs])

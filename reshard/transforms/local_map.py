@@ -1,0 +1,182 @@
+"""`local_map`: hand-written per-device code over DistTensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from reshard import compat
+from reshard.collectives.group import Group
+from reshard.devices import jax_mesh, launcher, storage_sharding
+from reshard.functions.blocks import with_padding
+from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec, _chains
+from reshard.propagation.graph import Reader, Value, evaluate
+from reshard.propagation.markers import is_inside_spmd
+from reshard.propagation.program import as_shard
+from reshard.propagation.replicas import varying_axes
+from reshard.propagation.scatter_creation import axis_sizes, with_reduce_scatters
+from reshard.propagation.tracing import TraceCache, everywhere, one_mesh, replicated_on, traced_at
+from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
+from reshard.storage.native import is_traced
+from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, wrapped
+
+
+class _Mapped(NamedTuple):
+    program: Callable[..., Sequence[Array]]
+    mesh: ProcessMesh
+    results: list[TensorSpec]
+    structure: Any
+    holds_tracers: bool
+
+
+def local_map(
+    f: Callable[..., Any], out_attrs: Any, *, check_replicas: bool = True
+) -> Callable[..., Any]:
+    """Return a function of DistTensors that runs `f` on every device, with axis names bound.
+
+    Args:
+        f: Per-device code. It gets each DistTensor's block, which for a Partial is one term, with
+            zeros as padding where a cut is uneven. Plain arrays arrive whole.
+        out_attrs: The layouts that the returned blocks form: one for all, a matching tree, or
+            `Rules`. A cut dim has the length of an argument's dim that is cut into the same
+            blocks, and is even if there is none. A `TensorSpec` names the shape outright.
+        check_replicas: Refuse a result that is declared replicated along an axis on which
+            the code may give devices different blocks.
+    """
+    if not callable(f):
+        raise TypeError(f"local_map takes a function, got {f!r}.")
+    mapped = TraceCache(functools.partial(_mapped, f, out_attrs, check_replicas), 64)
+
+    @functools.wraps(f, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if is_inside_spmd():
+            raise ValueError("Under spmd, arrays have no blocks. Call local_map outside of it.")
+        call, arrays = flattened(args, kwargs)
+        program, mesh, results, structure, _ = mapped(call)
+        arrays = [
+            x if isinstance(argument, TensorSpec) else replicated_on(x, mesh)
+            for x, argument in zip(arrays, call.arguments, strict=True)
+        ]
+        return wrapped(structure, program(*arrays), results)
+
+    return run
+
+
+def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: Call) -> _Mapped:
+    specs = [a if isinstance(a, TensorSpec) else None for a in call.arguments]
+    tensors = [spec for spec in specs if spec]
+    named = [*tensors, *jax.tree.leaves(out_attrs, is_tensor)]
+    mesh = one_mesh(x.process_mesh for x in named if hasattr(x, "process_mesh"))
+    if mesh is None:
+        raise ValueError(
+            "local_map needs a mesh. Pass a DistTensor, or a TensorDistAttr as out_attrs."
+        )
+    seen = []
+
+    def flat(*blocks: Array) -> list[Any]:
+        args, kwargs = call.rebuilt(blocks)
+        leaves, *rest = flat_results(f(*args, **kwargs), out_attrs)
+        seen.append(rest)
+        return leaves
+
+    shapes = [
+        jax.ShapeDtypeStruct(a.block_shape, a.dtype) if isinstance(a, TensorSpec) else a
+        for a in call.arguments
+    ]
+    jaxpr = traced_at(flat, shapes, axis_env=axis_sizes(mesh))
+    graph = with_reduce_scatters(Reader(keep_derivatives=True).graph(jaxpr), mesh)
+    ((targets, structure),) = seen
+    results = [_result(v, t, tensors, mesh) for v, t in zip(graph.outputs, targets, strict=True)]
+    if check_replicas:
+        _check_replicas(jaxpr, specs, results)
+
+    def per_device(*shards: Array) -> list[Array]:
+        blocks = [
+            with_padding(x.reshape(spec.block_shape), spec) if spec else x
+            for x, spec in zip(shards, specs, strict=True)
+        ]
+        return [*map(as_shard, map(jnp.asarray, evaluate(graph, blocks, {})), results)]
+
+    shardings = [*map(storage_sharding, results)]
+    on_shards = jax.shard_map(
+        per_device,
+        mesh=jax_mesh(mesh),
+        in_specs=tuple((storage_sharding(s) if s else everywhere(mesh)).spec for s in specs),
+        out_specs=[sharding.spec for sharding in shardings],
+        check_vma=False,
+    )
+
+    def local_map(*arrays: Array) -> list[Array]:
+        terms = [as_terms_of_value(x, s) if s else x for x, s in zip(arrays, specs, strict=True)]
+        return [*map(as_value_of_terms, on_shards(*terms), results)]
+
+    program = launcher(jax.jit(local_map, out_shardings=shardings), mesh)
+    return _Mapped(program, mesh, results, structure, any(map(is_traced, compat.opened(jaxpr)[1])))
+
+
+def _result(
+    block: Value, target: Any, tensors: Sequence[TensorSpec], mesh: ProcessMesh
+) -> TensorSpec:
+    """Return the spec of the tensor that has such blocks."""
+    if target is None:
+        raise ValueError("local_map cannot infer a layout. Give one in out_attrs for every result.")
+    if isinstance(target, TensorSpec):
+        spec = TensorSpec(target.shape, block.dtype, target.dist_attr)
+    else:
+        layout = resolved(as_dist_attr(target, mesh), block.ndim)
+        shape = [_length(block.shape[d], layout, d, block.ndim, tensors) for d in range(block.ndim)]
+        spec = TensorSpec(shape, block.dtype, layout)
+    if spec.block_shape != block.shape:
+        raise ValueError(
+            f"The function returned a block of shape {block.shape}, but in layout "
+            f"{spec.dist_attr} a tensor of shape {spec.shape} has padded blocks of "
+            f"{spec.block_shape}. Name the shape with a TensorSpec in out_attrs."
+        )
+    return spec
+
+
+def _length(
+    block: int, layout: TensorDistAttr, dim: int, ndim: int, tensors: Sequence[TensorSpec]
+) -> int:
+    chain = _chains(layout, ndim)[dim]
+    axes = tuple(axis for axis, _ in chain)
+    if chain and (named := chain[0][1].sizes or chain[0][1].sections):
+        return sum(named)
+    lengths = {
+        cut.length
+        for spec in tensors
+        for cut, its_axes in zip(spec._cuts, spec._dim_axes, strict=True)
+        if (its_axes, cut.block) == (axes, block)
+    }
+    if len(lengths) > 1:
+        raise ValueError(
+            f"Blocks of {block} along dim {dim} could make up a length of any of "
+            f"{sorted(lengths)}, as the arguments do. Name it with a TensorSpec in out_attrs."
+        )
+    return lengths.pop() if lengths else block * Group(layout.process_mesh, axes).size
+
+
+def _check_replicas(
+    jaxpr: Any, specs: Sequence[TensorSpec | None], results: Sequence[TensorSpec]
+) -> None:
+    def differing(spec: TensorSpec) -> frozenset[str]:
+        pairs = zip(spec.process_mesh.dim_names, spec.placements, strict=True)
+        return frozenset(name for name, placement in pairs if not placement.is_replicated())
+
+    inputs = [differing(spec) if spec else frozenset() for spec in specs]
+    found = varying_axes(Reader().graph(jaxpr), inputs, {})
+    for number, (axes, spec) in enumerate(zip(found, results, strict=True)):
+        sizes = dict(axis_sizes(spec.process_mesh))
+        if wrong := sorted(name for name in axes - differing(spec) if sizes.get(name, 1) > 1):
+            raise ValueError(
+                f"Result {number} is declared as {spec.dist_attr}, but its blocks may differ along "
+                f"{wrong}. Reduce or gather along that axis, declare it Shard or Partial, or "
+                "pass check_replicas=False if the blocks are known to be equal."
+            )
