@@ -107,7 +107,9 @@ def _towards(
     op: Op, rule: Rule, chosen: Strategy, later: list[Wish], mesh: ProcessMesh
 ) -> Strategy:
     """Return a strategy whose results are as they are wanted, or else `chosen`."""
-    wanted = [chains_of(wish.applied_to(s)) for wish, s in zip(later, chosen.results, strict=True)]
+    # A veto stops at a cut that was chosen, since the operands came with that cut.
+    pairs = zip(later, chosen.results, strict=True)
+    wanted = [chains_of(Wish(wish.cuts).applied_to(spec)) for wish, spec in pairs]
     if not rule.factors or wanted == [*map(chains_of, chosen.results)]:
         return chosen
     blank = blank_of(op, mesh)

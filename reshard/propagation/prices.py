@@ -11,6 +11,11 @@ from reshard.options import Options
 from reshard.planner.plan import TensorPlan
 from reshard.planner.planning import ScratchLimitError, plan_move
 
+from reshard.propagation.rule import Rule, Strategy
+
+_TERMS_PER_WRITE = 32
+"""Roughly how many terms a device adds up in the time that it takes to write one result."""
+
 
 @functools.lru_cache(maxsize=8192)
 def only_narrows(source: TensorSpec, target: TensorSpec) -> bool:
@@ -21,6 +26,17 @@ def only_narrows(source: TensorSpec, target: TensorSpec) -> bool:
 
 def communicates(plan: TensorPlan) -> bool:
     return any(step.rounds or step.received_bytes for step in plan.steps)
+
+
+@functools.lru_cache(maxsize=8192)
+def work_of(rule: Rule, strategy: Strategy) -> int:
+    """Return a device's share of an op, in bytes: those that it writes, and its reduction's."""
+    written = sum(spec.block_bytes for spec in strategy.results)
+    slots = [
+        f.slots[0] for f in rule.reduced(len(strategy.operands)) if f.slots[-1][0] in rule.masked
+    ]
+    terms = math.prod(strategy.operands[tensor].block_shape[dim] for tensor, dim in slots)
+    return written if rule.addends else written + written * terms // _TERMS_PER_WRITE
 
 
 class Prices:
@@ -41,7 +57,7 @@ class Prices:
                 self._known[source, target] = math.inf
         return self._known[source, target]
 
-    def of_work(self, written_bytes: int) -> float:
+    def of_work(self, work: int) -> float:
         """Return the price of computing blocks. At latency 0, it only breaks ties."""
         topology = self.options.topology
-        return written_bytes / topology._copy_bandwidth if topology.latency else 0
+        return work / topology._copy_bandwidth if topology.latency else 0

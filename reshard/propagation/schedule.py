@@ -16,7 +16,7 @@ from reshard.planner.plan import TensorPlan
 from reshard.planner.planning import plan_move
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p
-from reshard.propagation.prices import Prices, communicates, only_narrows
+from reshard.propagation.prices import Prices, communicates, only_narrows, work_of
 from reshard.propagation.rule import Rule, Strategy
 from reshard.propagation.strategies import laid
 
@@ -82,10 +82,10 @@ class Schedule:
     free: tuple[Copy, ...]
 
     def cost(self, prices: Prices) -> tuple[float, int]:
-        """Return the price of all moves, and the bytes that a device's ops write."""
+        """Return the price of all moves, and the work of a device's ops."""
         price, work = sum(prices(move.source, move.target) for move in self.moves), 0
         for compute in self.computes:
-            work += sum(spec.block_bytes for spec in compute.strategy.results)
+            work += work_of(compute.rule, compute.strategy)
             for inner_price, inner_work in (body.cost(prices) for body in compute.bodies):
                 price += inner_price * compute.turns
                 work += inner_work * compute.turns

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from reshard.layout.changes import change_between
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, relaid
@@ -14,7 +15,7 @@ from reshard.propagation.factors import chains_of
 from reshard.propagation.graph import BARRIER, Graph, Op, Value
 from reshard.propagation.lookahead import Wish, blank_of, reduction_sites, wishes_after
 from reshard.propagation.markers import pin_p
-from reshard.propagation.prices import Prices, only_narrows
+from reshard.propagation.prices import Prices, only_narrows, work_of
 from reshard.propagation.rule import Rule, Strategy
 from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule import Compute, Schedule, scheduled
@@ -60,22 +61,33 @@ class Solver:
         around = {value: outer[value] for value in graph.free}
         key = graph, tuple(inputs), tuple(around.values()), tuple(outputs)
         if key not in self._solved:
-            found: list[Schedule] = []
-            wishes: Mapping[Value, Wish] = collections.defaultdict(Wish)
-            chosen: dict[Op, Strategy] | None = None
-            for _ in range(_PASSES):
-                run = _Pass(
-                    self, graph, around | dict(zip(graph.inputs, inputs, strict=True)), wishes
-                )
-                computes = [*map(run.step, graph.ops)]
-                earlier, chosen = chosen, {compute.op: compute.strategy for compute in computes}
-                if earlier == chosen:
-                    break
-                ends = [spec or run.home(v) for v, spec in zip(graph.outputs, outputs, strict=True)]
-                found.append(scheduled(graph, inputs, computes, ends, self.prices))
-                wishes = wishes_after(graph, self.study(graph)[0], chosen, self.mesh)
+            homes = around | dict(zip(graph.inputs, inputs, strict=True))
+            found = [
+                schedule
+                for follows in (True, False)
+                for schedule in self._passes(graph, homes, outputs, follows)
+            ]
             self._solved[key] = min(found, key=self._rank)
         return self._solved[key]
+
+    def _passes(
+        self,
+        graph: Graph,
+        homes: dict[Value, TensorSpec],
+        outputs: Sequence[TensorSpec | None],
+        follows: bool,
+    ) -> Iterator[Schedule]:
+        wishes: Mapping[Value, Wish] = collections.defaultdict(Wish)
+        chosen: dict[Op, Strategy] | None = None
+        for _ in range(_PASSES):
+            run = _Pass(self, graph, dict(homes), wishes, follows)
+            computes = [*map(run.step, graph.ops)]
+            earlier, chosen = chosen, {compute.op: compute.strategy for compute in computes}
+            if earlier == chosen:
+                return
+            ends = [spec or run.home(v) for v, spec in zip(graph.outputs, outputs, strict=True)]
+            yield scheduled(graph, [homes[v] for v in graph.inputs], computes, ends, self.prices)
+            wishes = wishes_after(graph, self.study(graph)[0], chosen, self.mesh)
 
     def _rank(self, schedule: Schedule) -> tuple[float, ...]:
         price, work = schedule.cost(self.prices)
@@ -85,7 +97,13 @@ class Solver:
 
 
 class _Pass:
-    """One walk through a graph, which remembers the layouts that each value has been put in."""
+    """One walk through a graph, which remembers the layouts that each value has been put in.
+
+    Args:
+        follows: Where operands disagree, keep the cuts of the one that is furthest from the
+            inputs. Moving a weight to the activations can cost more at one op than the reverse,
+            and still be cheaper for all those that follow.
+    """
 
     def __init__(
         self,
@@ -93,8 +111,10 @@ class _Pass:
         graph: Graph,
         homes: dict[Value, TensorSpec],
         wishes: Mapping[Value, Wish],
+        follows: bool,
     ) -> None:
-        self.solver, self.homes, self.wishes = solver, homes, wishes
+        self.solver, self.homes, self.wishes, self.follows = solver, homes, wishes, follows
+        self.depths: collections.Counter[Value] = collections.Counter()
         self.rules, self.sites = solver.study(graph)
         self.copies: dict[Value, dict[TensorSpec, None]] = collections.defaultdict(dict)
 
@@ -118,6 +138,8 @@ class _Pass:
             if not spec._partial_axes:
                 self.copies[value][spec] = None
         self.homes.update(compute.writes)
+        depth = 1 + max((self.depths[value] for value in op.reads), default=0)
+        self.depths.update(dict.fromkeys(op.outputs, depth))
         return compute
 
     def _best_copy(self, value: Value) -> TensorSpec:
@@ -152,8 +174,16 @@ class _Pass:
             tuple(pending),
         )
         # Operands that fit as they lie stay there, so the user's layouts decide who computes what.
-        found = [s for s in found if self._fits(op, s)] or found
+        found = [s for s in found if self._fits(op, s)] or self._following(op, found) or found
         return min(found, key=lambda s: self._rank(op, s)) if found[1:] else found[0]
+
+    def _following(self, op: Op, found: Sequence[Strategy]) -> list[Strategy]:
+        cut = [n for n, value in enumerate(op.inputs) if any(self.home(value)._chains)]
+        if not self.follows or not cut:
+            return []
+        leader = max(cut, key=lambda number: self.depths[op.inputs[number]])
+        home = self.home(op.inputs[leader])
+        return [s for s in found if not change_between(home, s.operands[leader]).joined_axes]
 
     def _fits(self, op: Op, strategy: Strategy) -> bool:
         pairs = [*zip(op.inputs, strategy.operands, strict=True)]
@@ -175,6 +205,6 @@ class _Pass:
             prices(spec, self.wishes[value].applied_to(spec))
             for value, spec in zip(op.outputs, strategy.results, strict=True)
         )
-        work = sum(spec.block_bytes for spec in (*strategy.results, *strategy.operands))
+        work = work_of(self.rules[op], strategy)
         # Sums of equal times differ in their last bits, which must not decide a tie.
-        return round(now + later, 12), later, work
+        return round(now + later + prices.of_work(work), 12), later, work
