@@ -103,7 +103,7 @@ class Operators:
 
     def __getitem__(self: Any, index: Any) -> Any:
         parts = [*map(_index_part, index if isinstance(index, tuple) else [index])]
-        arrays = [part for part in parts if isinstance(part, (Operators, *_ARRAYS))]
+        arrays: list[Any] = [part for part in parts if isinstance(part, (Operators, *_ARRAYS))]
         if not any(isinstance(array, Operators | jax.Array) for array in arrays):
             # JAX would clamp an index that is out of bounds. NumPy raises.
             np.broadcast_to(np.empty((), "V0"), self.shape)[tuple(parts)]
@@ -139,7 +139,7 @@ class Operators:
         return self._apply(_reduce, *arrays.values(), static=(function, axes, (*arrays,), rest))
 
     def _apply(
-        self: Any, function: Callable[..., Any], *others: Any, static: tuple[Hashable, ...] = ()
+        self: Any, function: Callable[..., Any], *others: Any, static: tuple[Any, ...] = ()
     ) -> Any:
         """Return `function(self, *others, *static)`."""
         pairs = [

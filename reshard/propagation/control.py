@@ -19,7 +19,7 @@ class BodySolver(Protocol):
     mesh: ProcessMesh
     prices: Prices
 
-    def is_ever_reduced(self, graph: Graph, value: Value) -> bool: ...
+    def sites(self, graph: Graph) -> Mapping[Value, frozenset[Value]]: ...
 
     def solve(
         self,
@@ -57,14 +57,14 @@ def _loop(
     solver: BodySolver, op: Op, operands: list[TensorSpec], outer: Mapping[Value, TensorSpec]
 ) -> tuple[Strategy, tuple[Schedule, ...]]:
     *tests, body = op.bodies
-    count = op.carried
+    count, sites = op.carried, {graph: solver.sites(graph) for graph in op.bodies}
 
     def like(value: Value, chains: Chains, spec: TensorSpec) -> TensorSpec:
         return laid(whole(value, solver.mesh), chains, spec._partial_axes, spec._reduce_type)
 
     def entering(number: int, spec: TensorSpec) -> TensorSpec:
         """What a turn would have to reduce is reduced before the turn begins."""
-        reduced = any(solver.is_ever_reduced(graph, graph.inputs[number]) for graph in op.bodies)
+        reduced = any(found[graph.inputs[number]] for graph, found in sites.items())
         return laid(spec, chains_of(spec)) if reduced else spec
 
     operands = [entering(number, spec) for number, spec in enumerate(operands)]

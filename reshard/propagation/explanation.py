@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 
@@ -123,38 +123,40 @@ def _rows(moves: Sequence[InsertedMove]) -> list[tuple[tuple[str, ...], int]]:
 
 
 def explained(schedule: Schedule, options: Options) -> Explanation:
-    moves, local, collectives, replicated = [], [], [], {}
-    for step, inserted in _walk(schedule, None, 1, options):
-        if isinstance(step, Compute):
-            op = step.op
-            if not (has_rule(op) or op.bodies or op.name in (BARRIER, pin_p.name)):
-                replicated[op.name, op.source] = None
-        elif communicates(inserted[0].plan):
-            moves += inserted
-            for _, wave in form_waves([move.plan for move in inserted], options):
-                firsts = [batch.members[0][1] for batch in wave.batches]
-                collectives += [first.collective for first in firsts if first.rounds]
-        elif step[0].value.constant is None:
-            local += inserted
+    """Return the report of a whole program."""
+    moves: list[InsertedMove] = []
+    local: list[InsertedMove] = []
+    collectives: list[str] = []
+    replicated: dict[tuple[str, str], None] = {}
+
+    def walk(schedule: Schedule, around: Op | None, repeats: int) -> None:
+        makers = {value: c.op for c in schedule.computes for value in c.op.outputs}
+
+        def described(move: Move) -> InsertedMove:
+            op = move.reader or around
+            requested = op is None or op.primitive is pin_p
+            name = "result" if op is None or op.params.get("is_result") else op.name
+            op = makers.get(move.value, op) if name == "result" else op
+            line = op.source if op else ""
+            return InsertedMove(line, name, move.plan(options), repeats, requested)
+
+        for step in schedule.steps(options):
+            if isinstance(step, Compute):
+                op = step.op
+                if not (has_rule(op) or op.bodies or op.name in (BARRIER, pin_p.name)):
+                    replicated[op.name, op.source] = None
+                for body in step.bodies:
+                    walk(body, op, repeats * step.turns)
+            elif communicates(step[0].plan(options)):
+                moves.extend(map(described, step))
+                for _, wave in form_waves([move.plan(options) for move in step], options):
+                    firsts = [batch.members[0][1] for batch in wave.batches]
+                    collectives.extend(first.collective for first in firsts if first.rounds)
+            elif step[0].value.constant is None:
+                local.extend(map(described, step))
+
+    walk(schedule, None, 1)
     return Explanation(tuple(moves), tuple(local), tuple(collectives), tuple(replicated))
-
-
-def _walk(
-    schedule: Schedule, around: Op | None, repeats: int, options: Options
-) -> Iterator[tuple[Compute | list[Move], list[InsertedMove]]]:
-    makers = {value: c.op for c in schedule.computes for value in c.op.outputs}
-
-    def described(move: Move) -> InsertedMove:
-        op = move.reader or around
-        requested = op is None or op.primitive is pin_p
-        name = "result" if op is None or op.params.get("is_result") else op.name
-        op = makers.get(move.value, op) if name == "result" else op
-        return InsertedMove(op.source if op else "", name, move.plan(options), repeats, requested)
-
-    for step in schedule.steps(options):
-        yield step, [] if isinstance(step, Compute) else [*map(described, step)]
-        for body in step.bodies if isinstance(step, Compute) else ():
-            yield from _walk(body, step.op, repeats * step.turns, options)  # type: ignore[union-attr]
 
 
 def check_all_requested(explanation: Explanation) -> None:

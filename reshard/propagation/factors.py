@@ -111,7 +111,7 @@ class Windows(Factor):
             sizes = cut.sizes.tolist()
             sizes[0] += window.start
             sizes[-1] += self.length - window.stop
-            yield ((axis, Shard(0, sizes=sizes)),)
+            yield ((axis, Shard(0, sizes=tuple(sizes))),)
 
     def _inside(self, window: range, whole: Chain, cut: Cut, mesh: Sizes) -> Chain:
         """Return the cuts that give each device what it holds of a window, if any can say so."""
@@ -126,7 +126,7 @@ class Windows(Factor):
             ),
         ]
         if len(whole) == 1:
-            sizes = [sum(map(len, piece)) for piece in pieces]
+            sizes = tuple(sum(map(len, piece)) for piece in pieces)
             spellings.append(((whole[0][0], Shard(0, sizes=sizes)),))
         for chain in spellings:
             if (found := _cut(len(window), chain, mesh)) and found.pieces == pieces:
@@ -170,12 +170,12 @@ class Regrouped(Factor):
 
 
 def _flattened(shape: Sizes, chains: Chains, mesh: Sizes) -> tuple[Chain, tuple[Piece, ...]] | None:
-    """Return the cuts and pieces of the flattened dims, if flattening keeps padding at the end."""
+    """Return the cuts and pieces of the flattened dims, if a layout can express them."""
     flat: list[tuple[int, Shard]] = []
     outer, is_ragged = 1, False
     for dim, chain in enumerate(chains):
         cut, inner = _cut(shape[dim], chain, mesh), math.prod(shape[dim + 1 :])
-        if not cut or (chain and is_ragged) or (cut.is_padded and outer > 1):
+        if not cut or (chain and is_ragged):
             return None
         for axis, shard in chain:
             if outer * shard.split_factor > _MOST_SECTIONS or (shard.sizes and outer > 1):
@@ -188,10 +188,10 @@ def _flattened(shape: Sizes, chains: Chains, mesh: Sizes) -> tuple[Chain, tuple[
 
 def _scaled(shard: Shard, outer: int, inner: int) -> Shard:
     if shard.sizes:
-        return Shard(0, sizes=[n * inner for n in shard.sizes])
+        return Shard(0, sizes=tuple(n * inner for n in shard.sizes))
     if shard.sections:
         return Shard(
-            0, sections=[n * inner for n in shard.sections] * outer, unit=shard.unit * inner
+            0, sections=tuple(n * inner for n in shard.sections) * outer, unit=shard.unit * inner
         )
     return Shard(0, split_factor=shard.split_factor * outer, unit=shard.unit * inner)
 
@@ -213,9 +213,11 @@ def _unflattened(
             guesses.append((dim, Shard(0, split_factor=count, unit=unit)))
             if shard.sections:
                 sections = shard.sections[: max(len(shard.sections) // outer, 1)]
-                guesses.append((dim, Shard(0, sections=[n // inner for n in sections], unit=unit)))
+                guesses.append(
+                    (dim, Shard(0, sections=tuple(n // inner for n in sections), unit=unit))
+                )
         if shard.sizes:
-            guesses.append((dim, Shard(0, sizes=[n // inner for n in shard.sizes])))
+            guesses.append((dim, Shard(0, sizes=tuple(n // inner for n in shard.sizes))))
     for dim, guess in sorted(guesses, key=lambda item: item[1] != _PLAIN):
         chains = (*done[:dim], (*done[dim], (axis, guess)), *done[dim + 1 :])
         yield from _unflattened(shape, flat[1:], chains, dim, mesh)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 
 import attrs
 
@@ -19,12 +19,15 @@ from reshard.propagation.strategies import laid, strategies, whole
 
 
 def reduction_sites(
-    graph: Graph, rules: Mapping[Op, Rule], topology: Topology
+    graph: Graph, rule_of: Callable[[Op], Rule], topology: Topology, stuck: Container[Value] = ()
 ) -> dict[Value, frozenset[Value]]:
     """Return, for each value, the values at which it is best reduced should it be Partial.
 
     That is the value itself if an op needs it whole, or if reducing it once is cheaper than
     reducing all that linear ops make of it. It is nothing if no op ever needs the sum.
+
+    Args:
+        stuck: Values that a linear op was seen not to take as Partial, for its other operands.
     """
 
     def cost(value: Value) -> float:
@@ -33,7 +36,7 @@ def reduction_sites(
     sites: dict[Value, frozenset[Value]] = collections.defaultdict(frozenset)
     for op in reversed(graph.ops):
         for value in dict.fromkeys(op.reads):
-            after = _passed_on(op, rules[op], value)
+            after = () if value in stuck else _passed_on(op, rule_of(op), value)
             later = sites[value].union(*(sites[v] for v in after)) if after else frozenset([value])
             is_cheaper = after and value not in later and sum(map(cost, later)) <= cost(value)
             sites[value] = later if is_cheaper else frozenset([value])
@@ -76,7 +79,7 @@ class Wish:
 
 
 def wishes_after(
-    graph: Graph, rules: Mapping[Op, Rule], chosen: Mapping[Op, Strategy], mesh: ProcessMesh
+    graph: Graph, rule_of: Callable[[Op], Rule], chosen: Mapping[Op, Strategy], mesh: ProcessMesh
 ) -> dict[Value, Wish]:
     """Return what is wanted of each value, given the strategies of an earlier pass."""
     wishes: dict[Value, Wish] = collections.defaultdict(Wish)
@@ -86,7 +89,7 @@ def wishes_after(
             for value, result in zip(op.inputs, op.outputs, strict=True):
                 wishes[value] += wishes[result]
             continue
-        rule, later = rules[op], [wishes[value] for value in op.outputs]
+        rule, later = rule_of(op), [wishes[value] for value in op.outputs]
         strategy = _towards(op, rule, chosen[op], later, mesh)
         vetoed = frozenset().union(*(wish.vetoed for wish in later))
         reduces, slots = rule.reduced(len(op.inputs)), {s for f in rule.factors for s in f.slots}

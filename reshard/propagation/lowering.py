@@ -65,11 +65,4 @@ def _compute(step: Compute, blocks: list[Array], mesh: ProcessMesh) -> Sequence[
         spec, kind = strategy.operands[number], rule.mask_as or rule.reduce
         if kind and any(c.is_padded and (number, d) in reduced for d, c in enumerate(spec._cuts)):
             blocks[number] = with_padding(blocks[number], spec, identity(kind, spec.dtype))
-    results = rule.local(op, strategy, *blocks) if rule.local else op.bind(*blocks)
-    shapes, expected = [x.shape for x in results], [s.block_shape for s in strategy.results]
-    if shapes != expected:
-        raise ValueError(
-            f"On blocks, {op.name} at {op.source} gave shapes {shapes}, but its rule promises "
-            f"{expected}. Mark each dim whose length is one of its parameters as whole, with _."
-        )
-    return results
+    return rule.local(op, strategy, *blocks) if rule.local else op.bind(*blocks)

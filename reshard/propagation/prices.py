@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 
+import attrs
+
 from reshard.layout.changes import change_between
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.plan import TensorPlan
 from reshard.planner.planning import ScratchLimitError, plan_move
-
 from reshard.propagation.rule import Rule, Strategy
 
 _TERMS_PER_WRITE = 32
@@ -40,7 +41,7 @@ def work_of(rule: Rule, strategy: Strategy) -> int:
 
 
 class Prices:
-    """The price of each move that one program considers. A local move is free."""
+    """The price of each move that one program considers. Local copies, which fuse, are free."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -52,7 +53,9 @@ class Prices:
         if (source, target) not in self._known:
             try:
                 plan = plan_move(source, target, self.options)
-                self._known[source, target] = plan._score[0] if communicates(plan) else 0
+                costs = [attrs.evolve(step._edge.cost, copied_bytes=0) for step in plan.steps]
+                scores = (cost.score(self.options.topology)[0] for cost in costs)
+                self._known[source, target] = sum(scores) * plan.chunks
             except ScratchLimitError:
                 self._known[source, target] = math.inf
         return self._known[source, target]

@@ -40,7 +40,7 @@ def _after(op: Op, operands: list[Axes], known: dict[Value, Axes]) -> list[Axes]
                 return carry + results[op.carried :]
             operands = carry + operands[op.carried :]
     axes: Axes = frozenset().union(*operands)
-    named = op.params.get("axis_name", op.params.get("axes"))
+    named = op.params.get("axis_name", op.params.get("axes", ()))
     names = set(named if isinstance(named, tuple) else [named])
     if op.name in _SAME_AFTER and op.params["axis_index_groups"] is None:
         axes -= names

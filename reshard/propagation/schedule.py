@@ -73,13 +73,13 @@ class Move:
 
 @attrs.frozen(eq=False)
 class Schedule:
-    """A graph with every layout chosen. `free` is what the graph around it must have ready."""
+    """A graph with every layout chosen. `free` is what it reads from around it, and for whom."""
 
     inputs: tuple[Copy, ...]
     computes: tuple[Compute, ...]
     moves: tuple[Move, ...]
     outputs: tuple[Copy, ...]
-    free: tuple[Copy, ...]
+    free: dict[Copy, Op | None]
 
     def cost(self, prices: Prices) -> tuple[float, int]:
         """Return the price of all moves, and the work of a device's ops."""
@@ -159,20 +159,23 @@ def scheduled(
     results = tuple(zip(graph.outputs, outputs, strict=True))
     computes = _with_scatters(given, computes, results)
     homes = dict([*given, *(copy for compute in computes for copy in compute.writes)])
-    moves, free = [], []
+    moves: list[Move] = []
+    free: dict[Copy, Op | None] = {}
     for value, readers in _readers(computes, results).items():
         if value not in homes and value.constant is None:
-            free += [(value, spec) for spec in readers]
+            free |= {(value, spec): reader for spec, (reader, _) in readers.items()}
             continue
         home = homes.get(value) or laid(next(iter(readers)), ((),) * value.ndim)
-        sources = [home]
+        made: list[TensorSpec] = []
         # The largest first, since the others may be mere slices of it.
         for spec in sorted(readers, key=lambda spec: -spec.block_bytes):
             if spec != home:
-                source = min(sources, key=lambda source: prices(source, spec))
+                # A sum is taken only once, so that all copies of it have the same bits.
+                is_reduced = made and home._partial_axes and not spec._partial_axes
+                source = min(made if is_reduced else [home, *made], key=lambda s: prices(s, spec))
                 moves.append(Move(value, source, spec, *readers[spec]))
-                sources += [] if spec._partial_axes else [spec]
-    return Schedule(given, tuple(computes), tuple(moves), results, tuple(free))
+                made += [] if spec._partial_axes else [spec]
+    return Schedule(given, tuple(computes), tuple(moves), results, free)
 
 
 def _readers(
@@ -181,9 +184,11 @@ def _readers(
     """Return the layouts that each value is read in: by whom, a pin if any, and where first."""
     found: dict[Value, dict[TensorSpec, tuple[Op | None, int]]] = collections.defaultdict(dict)
     for place, compute in enumerate(computes):
-        for value, spec in compute.reads:
-            reader, first = found[value].get(spec, (compute.op, place))
-            found[value][spec] = compute.op if compute.op.primitive is pin_p else reader, first
+        inner = [pair for body in compute.bodies for pair in body.free.items()]
+        for (value, spec), op in (*((copy, None) for copy in compute.operands), *inner):
+            op = op or compute.op
+            reader, first = found[value].get(spec, (op, place))
+            found[value][spec] = op if op.primitive is pin_p else reader, first
     for value, spec in results:
         found[value].setdefault(spec, (None, len(computes)))
     return found

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from reshard.layout.changes import change_between
 from reshard.layout.dist_attr import as_dist_attr
@@ -16,12 +17,12 @@ from reshard.propagation.graph import BARRIER, Graph, Op, Value
 from reshard.propagation.lookahead import Wish, blank_of, reduction_sites, wishes_after
 from reshard.propagation.markers import pin_p
 from reshard.propagation.prices import Prices, only_narrows, work_of
-from reshard.propagation.rule import Rule, Strategy
+from reshard.propagation.rule import Strategy
 from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule import Compute, Schedule, scheduled
 from reshard.propagation.strategies import Pending, strategies, whole
 
-_PASSES = 3
+_PASSES = 4
 
 
 class Solver:
@@ -29,21 +30,11 @@ class Solver:
 
     def __init__(self, mesh: ProcessMesh, options: Options, strict: bool) -> None:
         self.mesh, self.prices, self.strict = mesh, Prices(options), strict
-        self._studied: dict[Graph, tuple[dict[Op, Rule], dict[Value, frozenset[Value]]]] = {}
+        self.rule = functools.cache(rule_for)
         self._solved: dict[object, Schedule] = {}
 
-    def study(self, graph: Graph) -> tuple[dict[Op, Rule], dict[Value, frozenset[Value]]]:
-        """Return the rule of each op, and where each value is best reduced."""
-        if graph not in self._studied:
-            rules = {op: rule_for(op) for op in graph.ops}
-            self._studied[graph] = (
-                rules,
-                reduction_sites(graph, rules, self.prices.options.topology),
-            )
-        return self._studied[graph]
-
-    def is_ever_reduced(self, graph: Graph, value: Value) -> bool:
-        return bool(self.study(graph)[1][value])
+    def sites(self, graph: Graph, stuck: Container[Value] = ()) -> Mapping[Value, frozenset[Value]]:
+        return reduction_sites(graph, self.rule, self.prices.options.topology, stuck)
 
     def solve(
         self,
@@ -52,21 +43,18 @@ class Solver:
         outer: Mapping[Value, TensorSpec],
         outputs: Sequence[TensorSpec | None],
     ) -> Schedule:
-        """Return the cheapest of a few passes. Each knows what the one before came to want.
+        """Return the cheapest of a few passes.
 
         Args:
             outer: The layouts of the values around the graph.
             outputs: The layout that each result must have, or None for any.
         """
-        around = {value: outer[value] for value in graph.free}
-        key = graph, tuple(inputs), tuple(around.values()), tuple(outputs)
+        homes = {v: outer[v] for v in graph.free} | dict(zip(graph.inputs, inputs, strict=True))
+        key = graph, tuple(homes.values()), tuple(outputs)
         if key not in self._solved:
-            homes = around | dict(zip(graph.inputs, inputs, strict=True))
-            found = [
-                schedule
-                for follows in (True, False)
-                for schedule in self._passes(graph, homes, outputs, follows)
-            ]
+            found = [*self._passes(graph, homes, outputs, follows=True)]
+            if any(schedule.cost(self.prices)[0] for schedule in found):
+                found += self._passes(graph, homes, outputs, follows=False)
             self._solved[key] = min(found, key=self._rank)
         return self._solved[key]
 
@@ -77,17 +65,20 @@ class Solver:
         outputs: Sequence[TensorSpec | None],
         follows: bool,
     ) -> Iterator[Schedule]:
+        """Yield the schedule of each pass. Each knows what those before it came to want."""
         wishes: Mapping[Value, Wish] = collections.defaultdict(Wish)
         chosen: dict[Op, Strategy] | None = None
+        stuck: set[Value] = set()
         for _ in range(_PASSES):
-            run = _Pass(self, graph, dict(homes), wishes, follows)
+            run = _Pass(self, dict(homes), self.sites(graph, stuck), wishes, follows)
             computes = [*map(run.step, graph.ops)]
             earlier, chosen = chosen, {compute.op: compute.strategy for compute in computes}
             if earlier == chosen:
                 return
             ends = [spec or run.home(v) for v, spec in zip(graph.outputs, outputs, strict=True)]
             yield scheduled(graph, [homes[v] for v in graph.inputs], computes, ends, self.prices)
-            wishes = wishes_after(graph, self.study(graph)[0], chosen, self.mesh)
+            wishes = wishes_after(graph, self.rule, chosen, self.mesh)
+            stuck.update(v for v, made in run.copies.items() if made and run.home(v)._partial_axes)
 
     def _rank(self, schedule: Schedule) -> tuple[float, ...]:
         price, work = schedule.cost(self.prices)
@@ -108,14 +99,14 @@ class _Pass:
     def __init__(
         self,
         solver: Solver,
-        graph: Graph,
         homes: dict[Value, TensorSpec],
+        sites: Mapping[Value, frozenset[Value]],
         wishes: Mapping[Value, Wish],
         follows: bool,
     ) -> None:
         self.solver, self.homes, self.wishes, self.follows = solver, homes, wishes, follows
         self.depths: collections.Counter[Value] = collections.Counter()
-        self.rules, self.sites = solver.study(graph)
+        self.sites = sites
         self.copies: dict[Value, dict[TensorSpec, None]] = collections.defaultdict(dict)
 
     def home(self, value: Value) -> TensorSpec:
@@ -133,7 +124,7 @@ class _Pass:
             strategy = Strategy(*[(self._pinned(op),)] * 2)
         else:
             strategy = self._cheapest(op)
-        compute = Compute(op, self.rules[op], strategy, bodies)
+        compute = Compute(op, self.solver.rule(op), strategy, bodies)
         for value, spec in compute.reads:
             if not spec._partial_axes:
                 self.copies[value][spec] = None
@@ -168,7 +159,7 @@ class _Pass:
                     pending.append(Pending(number, home._partial_axes, home._reduce_type))
         seeds += [(count + n, self.wishes[value].cuts) for n, value in enumerate(op.outputs)]
         found: Sequence[Strategy] = strategies(
-            self.rules[op],
+            self.solver.rule(op),
             blank_of(op, self.solver.mesh),
             tuple(dict.fromkeys(seed for seed in seeds if any(seed[1]))),
             tuple(pending),
@@ -192,7 +183,7 @@ class _Pass:
                 return False
         # A small pending sum is not worth turning a large operand into terms.
         sizes = [(bool(self.home(v)._partial_axes), v.size) for v, s in pairs if s._partial_axes]
-        is_pending = any(was for was, _ in sizes) and not self.rules[op].addends
+        is_pending = any(was for was, _ in sizes) and not self.solver.rule(op).addends
         return self.solver.strict or not is_pending or max(sizes, key=lambda p: p[::-1])[0]
 
     def _rank(self, op: Op, strategy: Strategy) -> tuple[float, ...]:
@@ -205,6 +196,6 @@ class _Pass:
             prices(spec, self.wishes[value].applied_to(spec))
             for value, spec in zip(op.outputs, strategy.results, strict=True)
         )
-        work = work_of(self.rules[op], strategy)
+        work = work_of(self.solver.rule(op), strategy)
         # Sums of equal times differ in their last bits, which must not decide a tie.
         return round(now + later + prices.of_work(work), 12), later, work

@@ -15,7 +15,7 @@ from reshard.layout.dist_attr import replicated
 from reshard.layout.dtypes import is_inexact
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Partial, ReduceType, respelled
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import Chain, TensorSpec, relaid
 from reshard.propagation.factors import Chains, Factor, Same, axes_of, plainly, without
 from reshard.propagation.graph import Value
 from reshard.propagation.rule import Rule, Strategy
@@ -66,7 +66,7 @@ def strategies(
     options = [_options(factor, seeds, homeless, mesh) for factor in rule.factors]
     found: dict[Strategy, None] = {}
     for picks in _disjoint(options, frozenset()):
-        chains: list[list[tuple]] = [[()] * spec.ndim for spec in tensors]  # type: ignore[type-arg]
+        chains: list[list[Chain]] = [[()] * spec.ndim for spec in tensors]
         summed: list[int] = []
         for factor, pick in zip(rule.factors, picks, strict=True):
             for (tensor, dim), chain in zip(factor.slots, pick, strict=True):

@@ -72,11 +72,10 @@ def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list
 def flat_results(results: Any, out_attrs: Any) -> tuple[list[Any], list[Any], Any]:
     """Return the leaves of a function's results, the entry of `out_attrs` for each, and a tree."""
     flat = FlatTree(jax.tree.map(_as_array, results, is_leaf=is_tensor))
-    if out_attrs is None:
-        targets = [None] * len(flat.leaves)
-    elif isinstance(out_attrs, Rules):
+    targets: list[Any]
+    if isinstance(out_attrs, Rules):
         targets = [*flat.layouts(out_attrs)]
-    elif isinstance(out_attrs, TensorDistAttr | TensorSpec | Placement | str):
+    elif isinstance(out_attrs, TensorDistAttr | TensorSpec | Placement | str | None):
         targets = [out_attrs] * len(flat.leaves)
     else:
         targets = flat._matched(out_attrs)

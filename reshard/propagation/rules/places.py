@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from reshard.collectives.group import Group
-from reshard.functions.blocks import resized
+from reshard.collectives.group import Group, whole_mesh
+from reshard.collectives.reductions import SUM, identity
+from reshard.functions.blocks import by_rank, resized
 from reshard.layout.spec import TensorSpec
+from reshard.propagation.rule import Strategy
 
 
 def _group(spec: TensorSpec, dim: int) -> Group:
@@ -49,6 +54,27 @@ def window_offsets(spec: TensorSpec, dim: int, start: int) -> list[int]:
     """Return, for each piece of a dim, how many of its indices lie before `start`."""
     pieces = spec._cuts[dim].pieces
     return [sum(len(range(r.start, min(r.stop, start))) for r in piece) for piece in pieces]
+
+
+def without_padding(
+    function: Callable[..., Sequence[Array]], at: Strategy, blocks: Sequence[Array]
+) -> Any:
+    """Return `function(result shapes, *blocks)`, run on just the elements that a device holds.
+
+    A device with an empty operand returns blocks that change no reduction.
+    """
+    mesh, count = at.results[0].process_mesh, len(blocks)
+
+    def run(shapes: tuple[tuple[int, ...], ...], *blocks: Array) -> Any:
+        if any(0 in shape for shape in shapes):
+            fills = [identity(spec._reduce_type or SUM, spec.dtype) for spec in at.results]
+            return [jnp.full(s.block_shape, x) for s, x in zip(at.results, fills, strict=True)]
+        results = function(shapes[count:], *map(resized, blocks, shapes))
+        return [resized(x, s.block_shape) for x, s in zip(results, at.results, strict=True)]
+
+    specs = (*at.operands, *at.results)
+    variants = [tuple(s.local_shape(process) for s in specs) for process in mesh.process_ids]
+    return by_rank(whole_mesh(mesh), variants, run, *blocks)
 
 
 def _lengthened(block: Array, dim: int, length: int) -> Array:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import attrs
+from jax import Array
 from jax.extend.core import Primitive
 
 from reshard.layout.placements import ReduceType
 from reshard.propagation.graph import Op, Value
-from reshard.propagation.rule import Rule, einsum
+from reshard.propagation.rule import Rule, Strategy, einsum
 from reshard.propagation.rules import arithmetic, indexing, shapes
+from reshard.propagation.rules.places import without_padding
 
 BUILT_IN = arithmetic.RULES | shapes.RULES | indexing.RULES
 
@@ -68,7 +70,27 @@ class RuleRegistration:
         made = [set(names) for names in labels[len(operands) :]]
         whole = set.union(*made) - given.intersection(*made)
         factors = einsum(*([None if name in whole else name for name in row] for row in labels))
-        return Rule(factors, self._reduce, tuple(range(len(operands))), linear=self._linear)
+        return Rule(factors, self._reduce, linear=self._linear, local=_on_blocks)
+
+
+def _on_blocks(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]:
+    """Nothing is known of what the primitive would make of padding, so it sees none."""
+
+    def checked(shapes: Sequence[tuple[int, ...]], *operands: Array) -> list[Array]:
+        problem = (
+            f"On blocks of shapes {[x.shape for x in operands]}, {op.name} at {op.source} does not "
+            f"give {list(shapes)}, as its rule promises. Mark each dim whose length is one of its "
+            "parameters as whole, with _."
+        )
+        try:
+            results = op.bind(*operands)
+        except (TypeError, ValueError) as error:
+            raise ValueError(problem) from error
+        if [x.shape for x in results] != list(shapes):
+            raise ValueError(problem)
+        return results
+
+    return without_padding(checked, at, blocks)
 
 
 def _parsed(text: object) -> tuple[list[str], list[str]]:

@@ -27,9 +27,10 @@ from reshard.propagation.rules.places import (
     put_window,
     take_window,
     window_offsets,
+    without_padding,
 )
 
-_SHAPE, _NEW_SIZES = with_block_shape("shape"), with_block_shape("new_sizes")
+_SHAPE = with_block_shape("shape")
 
 
 def _rearranging(op: Op, factors: Sequence[Factor], local: Any = None) -> Rule:
@@ -67,7 +68,19 @@ def _reshape(op: Op) -> Rule:
             groups[smaller].append(waiting[smaller].pop(0))
         slots = tuple((tensor, dim) for tensor, group in enumerate(groups) for dim in group)
         factors.append(Same(slots) if before == after else Regrouped(slots, before, after))
-    return _rearranging(op, factors, _NEW_SIZES)
+    return _rearranging(op, factors, _reshape_block)
+
+
+def _reshape_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
+    specs = (*at.operands, *at.results)
+    # Padding in any but the first dim of a group would come to lie between its elements.
+    if any(
+        specs[tensor]._cuts[dim].is_padded and other == tensor
+        for factor in _reshape(op).factors
+        for (other, _), (tensor, dim) in itertools.pairwise(factor.slots)
+    ):
+        return without_padding(lambda shapes, x: [x.reshape(shapes[0])], at, [block])
+    return op.bind(block, new_sizes=at.results[0].block_shape)
 
 
 def _transpose(op: Op) -> Rule:
