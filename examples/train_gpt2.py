@@ -37,7 +37,7 @@ RULES = {
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4, eps=1e-6))
 TEXT = (
-    "A tensor that is too large for one device is cut into blocks, and each device holds one. "
+    "A matrix that is too large for one device is cut into blocks, and each device holds one. "
     "When the next operation needs other blocks, the devices must exchange data, and the fewer "
     "bytes they send, the sooner the model learns. Nobody wants to write those exchanges by hand. "
 )
