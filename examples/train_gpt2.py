@@ -8,6 +8,7 @@ They differ only in their `Rules`. Each is checked against the same code on one 
 
 import argparse
 import functools
+import json
 import os
 
 import jax
@@ -117,10 +118,8 @@ def made_up(vocabulary=101, width=32, layers=2, batch=8, length=9):
     return params, rng.integers(0, vocabulary, (batch, length), np.int32)
 
 
-def released(batch=8, length=9):
+def released(layers=12, batch=8, length=9):
     """Return the weights of openai-community/gpt2, and `TEXT` as its tokens."""
-    import json
-
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
@@ -131,7 +130,9 @@ def released(batch=8, length=9):
     # Each word and mark of TEXT is one token, so no tokenizer is needed. Ġ stands for a space.
     words = TEXT.replace(" ", " Ġ").replace(",", " ,").replace(".", " .").split()[:-1]
     tokens = np.resize(np.array([vocabulary[word] for word in words], np.int32), (batch, length))
-    return {name: x for name, x in weights.items() if not name.endswith(".attn.bias")}, tokens
+    dropped = tuple(f"h.{layer}." for layer in range(layers, 12))
+    names = [n for n in weights if not n.startswith(dropped) and not n.endswith(".attn.bias")]
+    return {name: weights[name] for name in names}, tokens
 
 
 def run(forward, step, state, tokens, steps):
@@ -149,11 +150,12 @@ def main(argv=None):
     parser.add_argument("--tiny", action="store_true", default=tiny, help="a made-up model")
     parser.add_argument("--parallelism", choices=RULES, nargs="+", default=list(RULES))
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--layers", type=int, default=12, help="keep fewer, to save memory")
     parser.add_argument("--explain", action="store_true", help="list every inserted move")
     args = parser.parse_args(argv)
 
     rs.simulate_devices(MESH.size)
-    (params, tokens), heads = (made_up(), 4) if args.tiny else (released(), 12)
+    (params, tokens), heads = (made_up(), 4) if args.tiny else (released(args.layers), 12)
     forward = functools.partial(logits_of, heads=heads)
     one_step = jax.jit(functools.partial(train_step, heads=heads))
     logits, losses, trained = run(

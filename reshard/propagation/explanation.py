@@ -100,7 +100,7 @@ _HEADER = ("line", "needed by", "tensor", "move", "collective", "times", "receiv
 
 
 def _short(line: str) -> str:
-    return os.path.basename(line) or "unknown"
+    return os.path.basename(line) or "-"
 
 
 def _rows(moves: Sequence[InsertedMove]) -> list[tuple[tuple[str, ...], int]]:

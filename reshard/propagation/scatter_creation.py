@@ -20,7 +20,7 @@ from reshard.collectives.group import Group
 from reshard.layout.mesh import ProcessMesh, ranks_along
 from reshard.propagation.graph import Graph, Op, Reader, Value, evaluate
 from reshard.propagation.rules.registry import BUILT_IN
-from reshard.propagation.tracing import traced_at
+from reshard.propagation.tracing import traced_per_device
 from reshard.storage.native import is_traced
 
 
@@ -79,13 +79,9 @@ def _scatter(
 
     terms = jax.ShapeDtypeStruct(total.inputs[0].shape, total.inputs[0].dtype)
     ops: list[Op] = []
-    jaxpr = traced_at(scattered, [terms], axis_env=axis_sizes(mesh))
+    jaxpr = traced_per_device(scattered, [terms], mesh)
     Reader().inline(jaxpr, total.inputs, ops, total.source_info)
     return [*ops[:-1], attrs.evolve(ops[-1], outputs=taking.outputs)]
-
-
-def axis_sizes(mesh: ProcessMesh) -> list[tuple[str, int]]:
-    return list(zip(mesh.dim_names, mesh.shape, strict=True))
 
 
 def _on_every_device(

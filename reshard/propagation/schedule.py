@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import heapq
-import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -96,9 +95,6 @@ class Schedule:
         nodes: list[Compute | Move] = [*self.computes, *self.moves]
         writers = {copy: n for n, node in enumerate(nodes) for copy in node.writes}
         waits = [{writers[copy] for copy in node.reads if copy in writers} for node in nodes]
-        effects = [n for n, compute in enumerate(self.computes) if compute.op.has_effects]
-        for earlier, later in itertools.pairwise(effects):
-            waits[later].add(earlier)
         followers = collections.defaultdict(list)
         for number, before in enumerate(waits):
             for other in before:

@@ -145,7 +145,8 @@ class _Pass:
             if op.inputs[0].is_opaque and pinned != spec:
                 raise ValueError(f"{op.inputs[0].dtype} is always replicated. Use R on every axis.")
         except ValueError as error:
-            raise ValueError(f"At {op.source}: {error}") from None
+            where = "In out_attrs" if op.params["is_result"] else f"At {op.source}"
+            raise ValueError(f"{where}: {error}") from None
         return pinned
 
     def _cheapest(self, op: Op) -> Strategy:

@@ -26,16 +26,30 @@ def plain_argument(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def traced_at(
-    function: Callable[..., Sequence[Any]], arguments: Sequence[Argument], **settings: Any
-) -> Any:
+def traced_at(function: Callable[..., Sequence[Any]], arguments: Sequence[Argument]) -> Any:
     """Return the closed jaxpr of `function`, with each tensor as a plain array of its shape."""
     shapes = [
         jax.ShapeDtypeStruct(a.shape, a.dtype) if isinstance(a, TensorSpec) else a
         for a in arguments
     ]
     # A new function each time, since JAX would remember a trace that holds stale tracers.
-    return jax.make_jaxpr(lambda *xs: function(*xs), **settings)(*shapes)
+    return jax.make_jaxpr(lambda *xs: function(*xs))(*shapes)
+
+
+def traced_per_device(
+    function: Callable[..., Sequence[Any]], blocks: Sequence[Argument], mesh: ProcessMesh
+) -> Any:
+    """Return the closed jaxpr of per-device code, traced with the mesh's axis names bound."""
+    found = []
+    bound = jax.shard_map(
+        lambda: found.append(traced_at(function, blocks)),
+        mesh=jax_mesh(mesh),
+        in_specs=(),
+        out_specs=None,
+        check_vma=False,
+    )
+    jax.eval_shape(bound)
+    return found[0]
 
 
 def one_mesh(meshes: Iterable[ProcessMesh]) -> ProcessMesh | None:

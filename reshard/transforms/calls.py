@@ -15,7 +15,7 @@ from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.tracing import Argument, plain_argument
 from reshard.tensor import DistTensor, wrap
-from reshard.tree import FlatTree
+from reshard.tree import FlatTree, _is_target
 
 _PLAIN = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
 
@@ -75,7 +75,9 @@ def flat_results(results: Any, out_attrs: Any) -> tuple[list[Any], list[Any], An
     targets: list[Any]
     if isinstance(out_attrs, Rules):
         targets = [*flat.layouts(out_attrs)]
-    elif isinstance(out_attrs, TensorDistAttr | TensorSpec | Placement | str | None):
+    elif isinstance(out_attrs, TensorDistAttr | TensorSpec | Placement | str) or _is_target(
+        out_attrs
+    ):
         targets = [out_attrs] * len(flat.leaves)
     else:
         targets = flat._matched(out_attrs)
@@ -83,7 +85,9 @@ def flat_results(results: Any, out_attrs: Any) -> tuple[list[Any], list[Any], An
 
 
 def _as_array(x: Any) -> Any:
-    return x if is_tensor(x) or isinstance(x, jax.Array | np.ndarray) else jax.numpy.asarray(x)
+    if not is_tensor(x) and not isinstance(x, _PLAIN):
+        raise TypeError(f"The function returned {x!r}. Return only arrays, or pytrees of them.")
+    return x if is_tensor(x) else jax.numpy.asarray(x)
 
 
 def wrapped(structure: Any, arrays: Sequence[Any], specs: Sequence[TensorSpec | None]) -> Any:

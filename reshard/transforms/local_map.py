@@ -21,8 +21,14 @@ from reshard.propagation.graph import Reader, Value, evaluate
 from reshard.propagation.markers import is_inside_spmd
 from reshard.propagation.program import as_shard
 from reshard.propagation.replicas import varying_axes
-from reshard.propagation.scatter_creation import axis_sizes, with_reduce_scatters
-from reshard.propagation.tracing import TraceCache, everywhere, one_mesh, replicated_on, traced_at
+from reshard.propagation.scatter_creation import with_reduce_scatters
+from reshard.propagation.tracing import (
+    TraceCache,
+    everywhere,
+    one_mesh,
+    replicated_on,
+    traced_per_device,
+)
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
 from reshard.storage.native import is_traced
 from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, wrapped
@@ -90,12 +96,12 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
         jax.ShapeDtypeStruct(a.block_shape, a.dtype) if isinstance(a, TensorSpec) else a
         for a in call.arguments
     ]
-    jaxpr = traced_at(flat, shapes, axis_env=axis_sizes(mesh))
+    jaxpr = traced_per_device(flat, shapes, mesh)
     graph = with_reduce_scatters(Reader(keep_derivatives=True).graph(jaxpr), mesh)
     ((targets, structure),) = seen
     results = [_result(v, t, tensors, mesh) for v, t in zip(graph.outputs, targets, strict=True)]
     if check_replicas:
-        _check_replicas(jaxpr, specs, results)
+        _check_replicas(jaxpr, specs, results, mesh)
 
     def per_device(*shards: Array) -> list[Array]:
         blocks = [
@@ -164,17 +170,17 @@ def _length(
 
 
 def _check_replicas(
-    jaxpr: Any, specs: Sequence[TensorSpec | None], results: Sequence[TensorSpec]
+    jaxpr: Any, specs: Sequence[TensorSpec | None], results: Sequence[TensorSpec], mesh: ProcessMesh
 ) -> None:
     def differing(spec: TensorSpec) -> frozenset[str]:
         pairs = zip(spec.process_mesh.dim_names, spec.placements, strict=True)
         return frozenset(name for name, placement in pairs if not placement.is_replicated())
 
+    long_axes = {name for name in mesh.dim_names if mesh.get_dim_size(name) > 1}
     inputs = [differing(spec) if spec else frozenset() for spec in specs]
     found = varying_axes(Reader().graph(jaxpr), inputs, {})
     for number, (axes, spec) in enumerate(zip(found, results, strict=True)):
-        sizes = dict(axis_sizes(spec.process_mesh))
-        if wrong := sorted(name for name in axes - differing(spec) if sizes.get(name, 1) > 1):
+        if wrong := sorted(axes & long_axes - differing(spec)):
             raise ValueError(
                 f"Result {number} is declared as {spec.dist_attr}, but its blocks may differ along "
                 f"{wrong}. Reduce or gather along that axis, declare it Shard or Partial, or "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,6 +54,9 @@ class SpmdFunction:
         call, arrays = flattened(args, kwargs)
         program, structure = self._traced(call, any(map(is_traced, arrays)))
         return wrapped(structure, program(arrays), program.results)
+
+    def __get__(self, instance: Any, _: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Return the moves that this call would make, even if `strict` would refuse them.

@@ -51,6 +51,16 @@ def test_blocks_that_may_differ_cannot_be_called_replicated(f):
         rs.local_map(f, "R")(sample((8,), attr(LINE, "S0"))[0])
 
 
+def test_code_that_was_written_for_shard_map_runs():
+    def f(x):
+        start = lax.pcast(jnp.zeros(4), "x", to="varying")
+        total = lax.scan(lambda c, row: (c + jax.checkpoint(jnp.abs)(row), None), start, x)[0]
+        return lax.pmean(total, "x") * lax.axis_size("x")
+
+    tensor, whole = sample((5, 4), attr(LINE, "S0"))
+    assert_every_block_matches(rs.local_map(f, "R")(tensor), np.abs(whole).sum(0))
+
+
 def test_the_check_on_replicas_can_be_turned_off():
     def ring_sum(x):
         return sum(lax.ppermute(x, "x", [(i, (i + n) % 4) for i in range(4)]) for n in range(4))
