@@ -27,7 +27,7 @@ def reduction_sites(
     reducing all that linear ops make of it. It is nothing if no op ever needs the sum.
 
     Args:
-        stuck: Values that a linear op was seen not to take as Partial, for its other operands.
+        stuck: Values that an earlier pass had to reduce, although their ops may be linear.
     """
 
     def cost(value: Value) -> float:

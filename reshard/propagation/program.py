@@ -75,6 +75,12 @@ class Program:
         ]
         self._mesh = one_mesh(x.process_mesh for x in laid_out)
         self.results: list[TensorSpec | None] = [None] * len(graph.outputs)
+        placed = {op.outputs[0] for op in graph.ops if op.params.get("is_result")}
+        if self._mesh is None and placed:
+            raise ValueError(
+                "out_attrs gives placements, but nothing names a mesh. Pass a DistTensor, or give "
+                "out_attrs as TensorDistAttr(mesh, placements)."
+            )
         if self._mesh is None:
             return
 
@@ -83,10 +89,10 @@ class Program:
             argument if isinstance(argument, TensorSpec) else whole(value, self._mesh)
             for value, argument in zip(graph.inputs, self._arguments, strict=True)
         ]
-        placed = {op.outputs[0] for op in graph.ops if op.params.get("is_result")}
-        is_loss = is_transformed or self.holds_tracers
+        is_transformed |= self.holds_tracers
         plain = [
-            v.is_opaque or (is_loss and _is_scalar(v) and v not in placed) for v in graph.outputs
+            v.is_opaque or (is_transformed and _is_scalar(v) and v not in placed)
+            for v in graph.outputs
         ]
         ends = [
             whole(v, self._mesh) if p else None for v, p in zip(graph.outputs, plain, strict=True)
@@ -123,7 +129,7 @@ class Program:
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Sequence[Array]]:
-        mesh, schedule, options = self._mesh, self._schedule, self._options
+        mesh, schedule, specs, options = self._mesh, self._schedule, self._specs, self._options
         assert mesh is not None
         if self._strict:
             check_all_requested(self.explanation)
@@ -136,7 +142,6 @@ class Program:
                 for x, (v, s) in zip(results, schedule.outputs, strict=True)
             ]
 
-        specs = self._specs
         given, made = ([*map(storage_sharding, side)] for side in (specs, self._ends))
         per_device = jax.shard_map(
             spmd,

@@ -182,10 +182,12 @@ class _Pass:
         for value, spec in pairs:
             if not any(only_narrows(c, spec) for c in (self.home(value), *self.copies[value])):
                 return False
+        terms = [value for value, spec in pairs if spec._partial_axes]
+        pending = [value.size for value in terms if self.home(value)._partial_axes]
+        if self.solver.strict or not pending or self.solver.rule(op).addends:
+            return True
         # A small pending sum is not worth turning a large operand into terms.
-        sizes = [(bool(self.home(v)._partial_axes), v.size) for v, s in pairs if s._partial_axes]
-        is_pending = any(was for was, _ in sizes) and not self.solver.rule(op).addends
-        return self.solver.strict or not is_pending or max(sizes, key=lambda p: p[::-1])[0]
+        return max(pending) == max(value.size for value in terms)
 
     def _rank(self, op: Op, strategy: Strategy) -> tuple[float, ...]:
         prices = self.solver.prices

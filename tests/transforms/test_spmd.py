@@ -72,6 +72,8 @@ def test_out_attrs_alone_can_name_the_mesh_and_without_one_it_is_jit():
     made = rs.spmd(lambda: jnp.arange(10.0), attr(LINE, "S0"))()
     assert_every_block_matches(made, np.arange(10, dtype=np.float32))
     assert rs.spmd(lambda x: rs.constrain(x, "S0") + 1)(np.ones(2)).tolist() == [2, 2]
+    with pytest.raises(ValueError, match="nothing names a mesh"):
+        rs.spmd(jnp.abs, "S0")(np.ones(2))
 
 
 def test_a_function_is_traced_once_and_survives_a_long_loop_in_threads():
