@@ -112,6 +112,12 @@ def test_independent_reductions_share_a_collective():
     assert collectives_in(apart, tensors) == ["all_reduce"] * 3
 
 
+def test_small_gathers_share_a_collective_and_large_ones_do_not():
+    gather = rs.spmd(lambda xs: xs, "R")
+    counts = [len(gather.explain([spec((n,), "S0")] * 3).collectives) for n in (64, 2**18)]
+    assert counts == [1, 3]
+
+
 def test_a_value_needed_twice_in_one_layout_moves_once():
     twice = rs.spmd(lambda x: (jnp.cumsum(x), jnp.sort(x)))
     assert routes(twice.explain(spec((8,), "S0"))) == ["S0 -> R"]
