@@ -13,7 +13,10 @@ from reshard.notebook import explore
 from reshard.options import Options, Topology
 from reshard.planner.plan import Plan
 from reshard.planner.planning import plan
+from reshard.propagation.rules.registry import register_spmd_rule
 from reshard.tensor import DistTensor
+from reshard.transforms.local_map import local_map
+from reshard.transforms.spmd import constrain, spmd
 from reshard.tree import plan_tree, reshard
 
 __version__ = "0.1.0"
@@ -32,12 +35,16 @@ __all__ = [
     "TensorDistAttr",
     "TensorSpec",
     "Topology",
+    "constrain",
     "explore",
     "functions",
     "load",
+    "local_map",
     "plan",
     "plan_tree",
+    "register_spmd_rule",
     "reshard",
     "save",
     "simulate_devices",
+    "spmd",
 ]

@@ -24,6 +24,7 @@ from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec, relaid
+from reshard.operators import Operators
 from reshard.options import Options
 from reshard.planner.planning import context, plan_step
 from reshard.planner.prepared import prepare, recent
@@ -35,7 +36,7 @@ from reshard.storage.pictures import drawn_storage
 
 
 @jax.tree_util.register_pytree_node_class
-class DistTensor:
+class DistTensor(Operators):
     """A tensor laid out by a `TensorDistAttr`. It is a pytree with one array as its leaf.
 
     Args:

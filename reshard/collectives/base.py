@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import itertools
 import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
