@@ -1,4 +1,4 @@
-"""Loading and converting real checkpoints: `python -m benchmarks.checkpoints`.
+"""Loading and converting real checkpoints.
 
 It downloads GPT-2 and SmolLM2-135M, needs 13 GB in the temporary folder, and reads peak memory
 from /proc, so it runs on Linux. Every measurement has a fresh process.
@@ -28,6 +28,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import reshard as rs
+from benchmarks.timing import table
 from reshard.cli import main
 
 RULES = Path(__file__).parent.parent / "examples" / "rules"
@@ -57,7 +58,7 @@ def measure() -> str:
             converting,
             "Loaded on 2x4, saved, loaded on 3 devices, saved per rank at TP 4, converted to TP 2 "
             "and merged:",
-            _table(["Model", "Tensors", "Bit-identical in plain safetensors"], trips),
+            table(["Model", "Tensors", "Bit-identical in plain safetensors"], trips),
         ]
     )
 
@@ -75,7 +76,7 @@ def _loading_table(file: Path, orbax: Path) -> str:
         peaks = [f"{max(peak for _, peak in samples[way]):.2f}x" for way in ways]
         rows.append([layout, f"{ours:.2f} s", *(f"{peer / ours:.2f}x" for peer in peers), *peaks])
     columns = ["Layout", OURS, f"Speed-up over {WHOLE}", f"over {ORBAX}"]
-    return _table([*columns, f"Peak / held by devices: {OURS}", WHOLE, ORBAX], rows)
+    return table([*columns, f"Peak / held by devices: {OURS}", WHOLE, ORBAX], rows)
 
 
 def _loader(file: Path, orbax: Path, layout: str, way: str) -> Callable[[], dict[str, jax.Array]]:
@@ -134,7 +135,7 @@ def _converting_table(file: Path, folder: Path) -> str:
             rows.append([label, step, f"{seconds:.1f} s", f"{peak / largest:.2f}x"])
         _require_holds(source, {f"{n}.{k}": v for n in range(copies) for k, v in values.items()})
         shutil.rmtree(source)
-    return _table(["Checkpoint", "reshard convert", "Time", "Peak / largest tensor"], rows)
+    return table(["Checkpoint", "reshard convert", "Time", "Peak / largest tensor"], rows)
 
 
 def _repeated(values: dict[str, np.ndarray], copies: int, folder: Path) -> Path:
@@ -197,12 +198,3 @@ def _isolated(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def _table(columns: list[str], rows: list[list[Any]]) -> str:
-    lines = [columns, ["---"] * len(columns), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
-
-
-if __name__ == "__main__":
-    print(measure())

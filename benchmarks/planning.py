@@ -6,6 +6,7 @@ import random
 import re
 import statistics
 
+import attrs
 import jax
 import numpy as np
 
@@ -85,15 +86,18 @@ def llama_70b(mesh):
 
 def large_model():
     training, serving = mesh_of(64), rs.ProcessMesh(range(512, 576), ["tp"])
-    tree, options = llama_70b(training), rs.Options(topology=GPUS)
+    tree, quickest = llama_70b(training), rs.Options(topology=GPUS)
+    leanest = rs.Options(topology=attrs.evolve(GPUS, latency=0, host_latency=0))
     rules = rs.Rules(serving, {"*norm": "R", "*.o": "S1", "*.down": "S1", "*": "S0"})
-    for name, targets in [
-        ("Planned move", rules),
-        ("Whole tensors gathered on each receiver", rs.TensorDistAttr(serving, "R")),
+    for name, targets, options in [
+        ("Planned for time", rules, quickest),
+        ("Planned for bytes (latency 0)", rules, leanest),
+        ("Whole tensors gathered on each receiver", rs.TensorDistAttr(serving, "R"), quickest),
     ]:
         plan = rs.plan_tree(tree, targets, options=options)
         sizes = plan.received_bytes, plan.lower_bound_bytes, plan.cross_host_bytes
-        yield [name, *map(format_bytes, sizes), format_seconds(plan.seconds)]
+        seconds = format_seconds(plan.seconds) if options is quickest else ""
+        yield [name, *map(format_bytes, sizes), seconds]
 
 
 def measure():

@@ -126,7 +126,3 @@ def measure() -> str:
     header = "| Parallelism | spmd MiB | jit MiB | Bytes ratio | spmd ms | jit ms | Time ratio |"
     rows = [_row(name, params, tokens, rules) for name, rules in cases.items()]
     return "\n".join([method, "", header, "|---|" + "--:|" * 6, *rows])
-
-
-if __name__ == "__main__":
-    print(measure())

@@ -35,34 +35,14 @@ def released_weights():
     return load_file(hf_hub_download("openai-community/gpt2", "model.safetensors"))
 
 
-def made_up_weights(vocabulary, width, layers, positions):
-    """Return random parameters under GPT-2's names."""
-    shapes = {"wte": (vocabulary, width), "wpe": (positions, width), "ln_f": (width,)}
-    for layer in range(layers):
-        shapes |= {
-            f"h.{layer}.ln_1": (width,),
-            f"h.{layer}.attn.c_attn": (width, 3 * width),
-            f"h.{layer}.attn.c_proj": (width, width),
-            f"h.{layer}.ln_2": (width,),
-            f"h.{layer}.mlp.c_fc": (width, 4 * width),
-            f"h.{layer}.mlp.c_proj": (4 * width, width),
-        }
-    rng, params = np.random.default_rng(0), {}
-    for name, shape in shapes.items():
-        params[f"{name}.weight"] = rng.normal("ln_" in name, width**-0.5, shape).astype("float32")
-        if name not in ("wte", "wpe"):
-            params[f"{name}.bias"] = rng.normal(0, 0.02, shape[-1]).astype("float32")
-    return params
-
-
 def weights(tiny):
     """Return all tensors of the checkpoint, with its attention masks, or a small stand-in."""
     if not tiny:
         return released_weights()
-    mask = np.tri(16, dtype=np.float32)[None, None]
-    return made_up_weights(vocabulary=101, width=192, layers=1, positions=16) | {
-        "h.0.attn.bias": mask
-    }
+    from train_gpt2 import made_up
+
+    params, _ = made_up(width=192, layers=1)
+    return params | {"h.0.attn.bias": np.tri(16, dtype=np.float32)[None, None]}
 
 
 def verify(tensors, originals):

@@ -6,13 +6,11 @@ import math
 import re
 from statistics import geometric_mean
 
-import jax
 import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.planner.per_device import run_wave
-from reshard.planner.waves import Wave
+from benchmarks.planning import collectives
 from tests.support import FEWEST_BYTES, attr, holdings, layouts, mesh_of
 
 MESH = mesh_of(2, 4, names=["dp", "tp"])
@@ -118,20 +116,5 @@ def test_replicas_share_the_sending():
     ("source", "target"), [("S0,R", "R,S1"), ("S0,S1", "S1,S0"), ("P,S0", "S1,R")]
 )
 def test_large_plans_lower_with_few_collectives(platform, source, target):
-    def collectives(rows):
-        mesh = mesh_of(rows, 8, names=["dp", "tp"])
-        links = rs.Topology(latency=1e-5, bandwidth=2e11)
-        plan = planned(attr(mesh, source), target, (8192, 8192), rs.Options(topology=links))
-        program = jax.shard_map(
-            lambda block: run_wave(Wave((plan,)), [block])[0],
-            mesh=jax.sharding.AbstractMesh(mesh.shape, mesh.dim_names),
-            in_specs=jax.P(),
-            out_specs=jax.P(),
-            check_vma=False,
-        )
-        block = jax.ShapeDtypeStruct(plan.source.block_shape, np.float32)
-        text = jax.jit(program).trace(block).lower(lowering_platforms=(platform,)).as_text()
-        assert f'"dp"={rows}, "tp"=8' in text
-        return len(re.findall(r"stablehlo\.(all_|reduce_scatter|collective_)", text))
-
-    assert 1 <= collectives(64) <= max(collectives(16), 3)
+    few, many = (collectives(mesh_of(rows, 8), source, target, platform) for rows in (16, 64))
+    assert 1 <= many <= max(few, 3)
