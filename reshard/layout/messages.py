@@ -97,7 +97,8 @@ def _choose_senders(
     order = np.lexsort((-size, pool))
     turn = np.empty_like(order)
     turn[order] = _ranks_within(pool[order])
-    return holders[first + turn % (last - first)]
+    chosen = first + turn % (last - first)
+    return np.where(far, np.lexsort((keeps, holds))[chosen], holders[chosen])
 
 
 def _ranks_within(groups: Ints) -> Ints:

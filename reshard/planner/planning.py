@@ -95,7 +95,8 @@ def _eased(best: TensorPlan) -> TensorPlan:
     """Return `best` in chunks where that is faster or safer, and moves next to nothing more."""
     topology, meshes = best._options.topology, (best.source.process_mesh, best.target.process_mesh)
     devices = union_mesh(*meshes).size
-    in_one_memory = topology._is_shared_memory and devices <= MAX_SIMULATED_DEVICES
+    simulated = topology._is_shared_memory and devices <= MAX_SIMULATED_DEVICES
+    in_one_memory = simulated and not best.cross_host_bytes
     if topology.latency and in_one_memory and best.scratch_bytes > _HOST_SCRATCH:
         limit = _HOST_CHUNK_SCRATCH
     elif devices > min(mesh.size for mesh in meshes):

@@ -106,6 +106,18 @@ def test_many_small_blocks_are_merged_before_they_cross():
     assert plan.received_bytes == plan.lower_bound_bytes
 
 
+@pytest.mark.parametrize("devices_per_host", [None, 1])
+def test_a_swap_of_whole_blocks_needs_no_scratch(devices_per_host):
+    options = rs.Options(topology=rs.Topology(devices_per_host=devices_per_host))
+    plan = planned(attr(mesh_of(2, 2), "S1,R"), "R,S1", (128, 128, 256), options)
+    assert ([step.rounds for step in plan.steps], plan.scratch_bytes) == ([1], 0)
+
+
+def test_a_move_between_hosts_is_not_chunked_unasked():
+    options = rs.Options(topology=rs.Topology(devices_per_host=1))
+    assert planned(attr(mesh_of(2, 2), "S2,S1"), "R,R", (256, 256, 256), options).chunks == 1
+
+
 def test_replicas_share_the_sending():
     (step,) = planned(attr(mesh_of(4), "R"), attr(mesh_of(4, first=4), "S0")).steps
     assert step.rounds == 1
