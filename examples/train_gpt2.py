@@ -4,6 +4,8 @@ They differ only in their `Rules`. Each is checked against the same code on one 
 
     python examples/train_gpt2.py --tiny                 # a made-up model, no download
     python examples/train_gpt2.py --parallelism tensor   # the released weights
+
+On simulated devices all replicas share one memory, about 10 GiB in all. --layers 4 needs 6.
 """
 
 import argparse

@@ -130,9 +130,10 @@ def _companions(held: Mapping[int, Move], options: Options) -> list[int]:
     """Return the move that is needed first, and those that fit into its collective."""
 
     def kinds(move: Move) -> set[Hashable]:
-        # A large move that reduces nothing goes alone: unpacking it costs more than a round.
+        # A large gather or scatter goes alone: packing it row by row costs more than a round.
+        is_all_reduce = move.source._partial_axes and move.source._chains == move.target._chains
         copying = (move.source.block_bytes + move.target.block_bytes) / topology._copy_bandwidth
-        if not move.source._partial_axes and 0 < topology.latency < copying:
+        if not is_all_reduce and 0 < topology.latency < copying:
             return set()
         steps = move.plan(options).steps
         return {(s.collective, s.mesh_axes, move.source.dtype) for s in steps if s.rounds}

@@ -112,10 +112,11 @@ def test_independent_reductions_share_a_collective():
     assert collectives_in(apart, tensors) == ["all_reduce"] * 3
 
 
-def test_small_gathers_share_a_collective_and_large_ones_do_not():
-    gather = rs.spmd(lambda xs: xs, "R")
-    counts = [len(gather.explain([spec((n,), "S0")] * 3).collectives) for n in (64, 2**18)]
-    assert counts == [1, 3]
+@pytest.mark.parametrize(("old", "new", "large"), [("S0", "R", 3), ("P", "S0", 3), ("P", "R", 1)])
+def test_small_moves_share_a_collective_and_so_do_large_all_reduces(old, new, large):
+    move = rs.spmd(lambda xs: xs, new)
+    counts = [len(move.explain([spec((n,), old)] * 3).collectives) for n in (64, 2**18)]
+    assert counts == [1, large]
 
 
 def test_a_value_needed_twice_in_one_layout_moves_once():
