@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reshard.devices import local_devices, storage_sharding
+from reshard.devices import local_devices, outside_set_mesh, storage_sharding
 from reshard.layout.dtypes import DType
 from reshard.layout.spec import TensorSpec
 
@@ -37,6 +37,7 @@ def absent(shape: tuple[int, ...], dtype: DType, sharding: NamedSharding) -> Arr
     return jax.make_array_from_single_device_arrays(shape, sharding, [], dtype=dtype)
 
 
+@outside_set_mesh
 def regrouped(x: Array, shape: tuple[int, ...] | None, sharding: NamedSharding) -> Array:
     """Return the shards of `x` as an array on other devices, without copying any.
 

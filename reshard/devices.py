@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from jax.core import Tracer
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_abstract_mesh
 
 from reshard import compat
 from reshard.layout.checks import integer
@@ -20,6 +21,8 @@ from reshard.layout.spec import TensorSpec
 from reshard.options import Topology
 
 MAX_SIMULATED_DEVICES = 256
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def simulate_devices(count: int) -> None:
@@ -100,6 +103,21 @@ def _hosts_of(mesh: ProcessMesh, devices_per_host: int | None, distributed: bool
     return np.unique(hosts, return_inverse=True)[1]
 
 
+def outside_set_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make `function` ignore `jax.set_mesh`, under which JAX refuses all other meshes."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if get_abstract_mesh().empty:
+            return function(*arguments, **keywords)
+        with contextlib.ExitStack() as stack:
+            with jax.core.eval_context():  # set_mesh refuses to start inside a trace.
+                stack.enter_context(jax.set_mesh(None))
+            return function(*arguments, **keywords)
+
+    return call
+
+
 _LAUNCH = threading.RLock()
 
 
@@ -107,6 +125,7 @@ def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., An
     """Return `program`, made safe to call in a loop and from threads although it communicates."""
     wait = compat.CPU_COLLECTIVES_MUST_BLOCK and jax_mesh(mesh).devices.flat[0].platform == "cpu"
 
+    @outside_set_mesh
     def launch(*arguments: Any) -> Any:
         # Devices must see programs in one order, or their collectives wait for each other.
         with _LAUNCH:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -143,7 +143,10 @@ class DistTensor(Operators):
         """Return the whole value, with Partial reduced. With several hosts, all must call it."""
         storage, spec = self._storage()
         if native.is_traced(storage):
-            raise TypeError("A traced DistTensor has no value yet. Use to_jax() under jit or grad.")
+            raise TypeError(
+                "A traced DistTensor has no value yet. Use to_jax() under jit or grad, or run "
+                "jax.numpy code on it through reshard.spmd."
+            )
         if jax.process_count() > 1:
             layout = replicated(one_device_per_host())
         else:
@@ -227,7 +230,9 @@ class DistTensor(Operators):
         self, function: ReshardFunction, target: TensorSpec, options: Options
     ) -> DistTensor:
         storage, source = self._storage()
-        waves = [([0], _step_wave(function, source, target, options, context()))]
+        # A function that cannot be a cache's key, such as a dataclass, is compiled every time.
+        wave_of = _step_wave if isinstance(function, Hashable) else _step_wave.__wrapped__
+        waves = [([0], wave_of(function, source, target, options, context()))]
         if native.is_traced(storage):
             return wrap(
                 gradients.run_under_trace(waves, ((source, target),), options, [storage])[0], target
@@ -240,6 +245,14 @@ def wrap(storage: Array, spec: TensorSpec) -> DistTensor:
     tensor = object.__new__(DistTensor)
     tensor._hold(storage, spec)
     return tensor
+
+
+def adopted(value: Any) -> Any:
+    """Return a JAX array that lies on several devices as a tensor, and anything else as it is."""
+    if type(value) is DistTensor or not isinstance(value, Array) or native.is_traced(value):
+        return value
+    is_plain = not jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+    return DistTensor.from_jax(value) if is_plain and native.spread_layout_of(value) else value
 
 
 _spec = functools.lru_cache(maxsize=4096)(TensorSpec)
@@ -261,9 +274,8 @@ def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
             value = jnp.asarray(value)
     if isinstance(value, Array) and not native.is_traced(value):
         TensorSpec(value.shape, value.dtype, dist_attr)
-        if len(value.sharding.device_set) > 1 and native.layout_of(value):
-            value = DistTensor.from_jax(value)
-        elif jax.process_count() > 1:
+        value = adopted(value)
+        if isinstance(value, Array) and jax.process_count() > 1:
             value = np.asarray(value)
     if isinstance(value, np.ndarray):
         spec = TensorSpec(value.shape, host.narrowed_dtype(value), dist_attr)

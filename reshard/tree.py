@@ -17,7 +17,7 @@ from reshard.options import Options, options_or_default
 from reshard.planner.running import run_waves
 from reshard.planner.tree_plan import TreePlan, plan_moves
 from reshard.storage import gradients, native
-from reshard.tensor import DistTensor, wrap
+from reshard.tensor import DistTensor, adopted, wrap
 
 _ARRAYS = (DistTensor, TensorSpec, jax.Array, np.ndarray, np.generic)
 
@@ -28,14 +28,14 @@ def reshard(
     """Return `tree` with every array as a `DistTensor` in its target layout.
 
     Args:
-        tree: Any pytree. DistTensors are moved, NumPy and JAX arrays are placed, and whatever
-            is not an array passes through.
+        tree: Any pytree. DistTensors and sharded JAX arrays are moved, other arrays are placed,
+            and whatever is not an array passes through.
         targets: One layout for all, a matching tree of layouts, or `Rules`.
         options: How the moves are planned and combined.
-        donate: Free each DistTensor of `tree` as soon as it has moved.
+        donate: Free each source as soon as it has moved. Arrays that are placed are kept.
     """
     flat, chosen = FlatTree(tree), options_or_default(options)
-    leaves, layouts = flat.arrays, flat.layouts(targets)
+    leaves, layouts = list(map(adopted, flat.arrays)), flat.layouts(targets)
     numbers = [n for n, leaf in enumerate(leaves) if isinstance(leaf, DistTensor)]
     storages = [leaves[n]._storage()[0] for n in numbers]
     moves = tuple(_move(flat.names[n], leaves[n]._spec, layouts[n]) for n in numbers)
@@ -59,15 +59,17 @@ def reshard(
 def plan_tree(tree: Any, targets: Any, *, options: Options | None = None) -> TreePlan:
     """Return the plan that `reshard` would run. With `TensorSpec` leaves it needs no devices.
 
-    Plain arrays are placed, not moved, so they count as being in their target layout.
+    Arrays that are placed, not moved, count as being in their target layout.
     """
-    flat, moves = FlatTree(tree), []
-    for name, leaf, layout in zip(flat.names, flat.arrays, flat.layouts(targets), strict=True):
+    flat, moves = FlatTree(tree, jax.ShapeDtypeStruct), []
+    leaves = map(adopted, flat.arrays)
+    for name, leaf, layout in zip(flat.names, leaves, flat.layouts(targets), strict=True):
         if isinstance(leaf, DistTensor):
             leaf = leaf._spec
         elif not isinstance(leaf, TensorSpec):
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            leaf = _named(name, TensorSpec, leaf.shape, dtype, layout)
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+            lying = isinstance(leaf, jax.ShapeDtypeStruct) and native.spread_layout_of(leaf)
+            leaf = _named(name, TensorSpec, leaf.shape, dtype, lying or layout)
         moves.append(_move(name, leaf, layout))
     return plan_moves(flat.names, moves, options_or_default(options))
 
@@ -77,9 +79,10 @@ class FlatTree:
 
     structure: Any
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, *other_arrays: type) -> None:
         self.leaves, self.structure = jax.tree.flatten(tree, lambda x: isinstance(x, DistTensor))
-        self.numbers = [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, _ARRAYS)]
+        kinds = (*_ARRAYS, *other_arrays)
+        self.numbers = [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, kinds)]
         self.arrays = [self.leaves[number] for number in self.numbers]
         paths = _paths(self.structure)
         self.names = [paths[number] for number in self.numbers]

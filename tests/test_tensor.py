@@ -105,6 +105,23 @@ def test_a_value_can_be_read_in_the_middle_of_a_trace():
     assert tensor.numpy()[-1, -1] == jax.jit(lambda: tensor.numpy()[-1, -1])() == 512 * 1024
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_mesh_that_is_set_for_jax_gets_in_no_way(kind):
+    whole, everywhere = counting(5, 8), mesh_of(2, 4)
+    with jax.set_mesh(jax.make_mesh((4, 2), ("a", "b"), (kind, kind))):
+        tensor = rs.DistTensor(jnp.asarray(whole), attr(everywhere, "S0,S1"))
+        blocks = {process: tensor.local(process) for process in range(8)}
+        results = [
+            rs.DistTensor.from_local(blocks, tensor.dist_attr).reshard("S1,P"),
+            tensor.reshard(attr(MESH, "S1,S0")),
+            jax.jit(lambda t: t.reshard("S1,R"))(tensor),
+            (tensor + tensor) / 2,
+        ]
+        values = [result.numpy() for result in results]
+        assert jax.sharding.get_abstract_mesh().axis_names == ("a", "b")
+    np.testing.assert_array_equal(values, [whole] * 4)
+
+
 def test_a_leaf_that_jax_moved_is_put_back():
     tensor = rs.DistTensor(WHOLE, attr(MESH, "S0,S1"))
     strayed = jax.tree.map(lambda x: jax.device_put(x, jax.devices()[7]), tensor)

@@ -142,6 +142,36 @@ def test_tied_weights_are_donated_after_their_last_move():
     assert jax.tree.leaves(tensor)[0].is_deleted()
 
 
+def sharded(value, *axes):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 4), MESH.dim_names)
+    return jax.device_put(value, jax.NamedSharding(mesh, jax.P(*axes)))
+
+
+@pytest.mark.parametrize("second", ["S0,R", "R,R"])
+def test_two_tensors_around_one_array_are_tied(second):
+    array = sharded(counting(8, 8), "d0")
+    tree = [rs.DistTensor.from_jax(array) for _ in range(2)]
+    for moved in rs.reshard(tree, ["S1,R", second], donate=True):
+        assert_every_block_matches(moved, counting(8, 8))
+
+
+def test_a_sharded_jax_array_is_planned_and_moved_like_a_tensor():
+    array, target = sharded(counting(8, 8), "d0", "d1"), attr(MESH, "S1,R")
+    want = rs.plan((8, 8), "float32", attr(MESH, "S0,S1"), target).received_bytes
+    for leaf in (array, jax.ShapeDtypeStruct((8, 8), "float32", sharding=array.sharding)):
+        assert rs.plan_tree([leaf], target).received_bytes == want
+    with pytest.raises(ValueError, match="least that would do"):
+        rs.reshard([array], target, options=rs.Options(max_scratch_bytes=0))
+    assert_every_block_matches(rs.reshard([array], target, donate=True)[0], counting(8, 8))
+    assert array.is_deleted()
+
+
+@pytest.mark.parametrize("call", [rs.reshard, rs.plan_tree])
+def test_a_random_key_is_refused_by_name(call):
+    with pytest.raises(TypeError, match=r"Leaf 'rng'.*key_data"):
+        call({"rng": jax.random.key(0)}, EVERYWHERE)
+
+
 def test_a_tree_of_specs_is_planned_without_devices():
     mesh = mesh_of(64, 8)
     spec = rs.TensorSpec((1024, 1024), "bfloat16", attr(mesh, "S0,S1"))

@@ -87,7 +87,10 @@ def _reduced(terms: list[HostArray], spec: TensorSpec) -> HostArray:
     if spec._reduce_type is None:
         return terms[0]
     wide = np.stack(terms).astype(np.complex64 if spec.dtype.kind == "c" else np.float32)
-    return np.asarray(_REDUCE[spec._reduce_type](wide, axis=0)).astype(spec.dtype)  # type: ignore[operator]
+    result = np.asarray(_REDUCE[spec._reduce_type](wide, axis=0))  # type: ignore[operator]
+    if dtypes.kind(spec.dtype) == "int":
+        result = result.astype(np.int64)  # Integers wrap, where floats out of range would not.
+    return result.astype(spec.dtype)
 
 
 def _verify(moved: DistTensor, whole: HostArray, exact: bool) -> None:

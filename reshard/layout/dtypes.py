@@ -65,8 +65,10 @@ def is_narrow_float(dtype: DType) -> bool:
     return kind(dtype) == "float" and bits(dtype) < 32
 
 
+@functools.cache
 def check_reduce_type(dtype: DType, reduce_type: ReduceType) -> None:
-    allowed = _REDUCE_TYPES[kind(dtype)]
+    has_zero = np.zeros(()).astype(dtype) == 0  # float8_e8m0fnu has only powers of two.
+    allowed = _REDUCE_TYPES[kind(dtype)] if has_zero else _ORDERED
     if reduce_type not in allowed:
         raise ValueError(
             f"A tensor of {dtype} cannot be Partial({reduce_type.value!r}). "

@@ -14,6 +14,7 @@ from reshard.functions.registry import BUILT_IN
 from reshard.functions.staged import Move, as_stock
 from reshard.layout.bound import lower_bound
 from reshard.layout.chunks import ChunkSpec
+from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import union_mesh
 from reshard.layout.messages import count_messages
 from reshard.layout.spec import TensorSpec, relaid
@@ -127,7 +128,8 @@ class Search:
     def _edges(self, at: TensorSpec, settled: set[TensorSpec]) -> Iterator[tuple[Edge, bool]]:
         meshes = at.process_mesh, self.goal.process_mesh
         for function in self.functions:
-            for layout in dict.fromkeys(function.candidates(at, self.goal.dist_attr)):
+            suggested = function.candidates(at, self.goal.dist_attr)
+            for layout in dict.fromkeys(as_dist_attr(one, at.process_mesh) for one in suggested):
                 if layout.process_mesh not in meshes:
                     continue
                 try:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from reshard.arrays import storage_from_shards
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.devices import local_devices, storage_sharding
+from reshard.devices import local_devices, outside_set_mesh, storage_sharding
 from reshard.functions.blocks import resized
 from reshard.layout.dist_attr import TensorDistAttr, resolved
 from reshard.layout.mesh import position_of, ranks_along
@@ -23,6 +23,7 @@ from reshard.storage.host import blank_shard, check_width, narrowed_dtype
 from reshard.storage.native import is_traced
 
 
+@outside_set_mesh
 def storage_from_blocks(
     blocks: Mapping[int, Any], dist_attr: TensorDistAttr, shape: Sequence[int] | None
 ) -> tuple[Array, TensorSpec]:
@@ -58,6 +59,7 @@ def storage_from_blocks(
     return storage_from_shards(spec, lambda p: _shard(arrays[p], spec, p)), spec
 
 
+@outside_set_mesh
 def block_of(storage: Array, spec: TensorSpec, process: int) -> Array:
     """Return one process's block without padding."""
     shape = spec.local_shape(process)

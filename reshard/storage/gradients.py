@@ -2,6 +2,7 @@
 
 JAX adds cotangents leaf by leaf, so a Partial one is stored in a form that adds: for sum, as
 terms that add up to the gradient; for avg, max and min, as the gradient in every term.
+A backward pass keeps to the same rules at its own ways in and out, so it can be differentiated too.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from reshard.collectives.reductions import AVG, MAX, PROD, SUM, divided
-from reshard.devices import storage_sharding
+from reshard.devices import outside_set_mesh, storage_sharding
 from reshard.layout.changes import with_placement
 from reshard.layout.dtypes import is_inexact
 from reshard.layout.spec import TensorSpec, relaid
@@ -28,6 +29,7 @@ from reshard.storage.native import restored
 Moves: TypeAlias = tuple[tuple[TensorSpec, TensorSpec], ...]
 
 
+@outside_set_mesh
 def moved_under_trace(storages: Sequence[Array], moves: Moves, options: Options) -> list[Array]:
     """Return the moved storages, with the planned moves back as their backward pass."""
     # A prod raises when a gradient reaches it, so it must not share a rule with the others.
@@ -38,7 +40,7 @@ def moved_under_trace(storages: Sequence[Array], moves: Moves, options: Options)
     results = list(storages)
     for numbers in groups.values():
         some = tuple(moves[number] for number in numbers)
-        waves = plan_moves(list(map(str, numbers)), some, options)._waves
+        waves = plan_moves([f"tensor {n}, or its gradient" for n in numbers], some, options)._waves
         moved = run_under_trace(waves, some, options, [storages[number] for number in numbers])
         for number, result in zip(numbers, moved, strict=True):
             results[number] = lax.with_sharding_constraint(
@@ -62,7 +64,7 @@ def run_under_trace(
                 check_differentiable(spec)
         back = tuple((target, cotangent_spec(source)) for source, target in moves)
         results = moved_under_trace(_restored(cotangents, [t for t, _ in back]), back, options)
-        return ([_in_every_term(x, source) for x, (source, _) in zip(results, moves, strict=True)],)
+        return ([_stored(x, source) for x, (source, _) in zip(results, moves, strict=True)],)
 
     if not is_inexact(moves[0][0].dtype):
         return run(storages)
@@ -90,6 +92,13 @@ def check_differentiable(spec: TensorSpec) -> None:
         )
 
 
+def _stored(gradient: Array, spec: TensorSpec) -> Array:
+    """Return a gradient in the layout `cotangent_spec(spec)` as a cotangent of `spec`."""
+    if spec._reduce_type in (None, SUM):
+        return gradient
+    return _value_of_terms(_in_every_term(gradient, spec), spec)
+
+
 def _in_every_term(x: Array, spec: TensorSpec) -> Array:
     if x.shape == spec._storage_shape:
         return x
@@ -115,7 +124,7 @@ def _value_of_terms(terms: Array, spec: TensorSpec) -> Array:
 
 def _shares(spec: TensorSpec, terms: Array, cotangent: Array) -> tuple[Array]:
     check_differentiable(spec)
-    axes = tuple(range(len(spec._partial_axes)))
+    axes, cotangent = tuple(range(len(spec._partial_axes))), _terms_of_value(cotangent, spec)
     if spec._reduce_type is SUM:
         return (_in_every_term(cotangent.sum(axes), spec),)
     if spec._reduce_type is AVG:
@@ -138,8 +147,8 @@ def _gradient(spec: TensorSpec, _: None, cotangents: Array) -> tuple[Array]:
     axes = tuple(range(len(spec._partial_axes)))
     if spec._reduce_type is SUM:
         first = sum(lax.broadcasted_iota(jnp.int32, cotangents.shape, axis) for axis in axes) == 0
-        return (jnp.where(first, cotangents, 0),)
-    return (_in_every_term(cotangents.sum(axes), spec),)
+        return (_value_of_terms(jnp.where(first, cotangents, 0), spec),)
+    return (_stored(cotangents.sum(axes), spec),)
 
 
 _terms_of_value.defvjp(lambda storage, spec: (_terms_of_value(storage, spec), None), _gradient)

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from reshard.arrays import empty_storage
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.devices import storage_sharding
+from reshard.devices import outside_set_mesh, storage_sharding
 from reshard.functions.blocks import resized
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
@@ -39,7 +39,13 @@ def restored(leaf: Any, spec: TensorSpec) -> Array:
         return jax.device_put(leaf, storage_sharding(spec)) if leaf.size else empty_storage(spec)
 
 
-def layout_of(x: Array) -> TensorDistAttr | None:
+def spread_layout_of(x: Array | jax.ShapeDtypeStruct) -> TensorDistAttr | None:
+    """Return the layout of `x` if it lies on several devices."""
+    spread = x.sharding is not None and x.sharding.num_devices > 1
+    return layout_of(x) if spread else None
+
+
+def layout_of(x: Array | jax.ShapeDtypeStruct) -> TensorDistAttr | None:
     """Return the layout whose storage is `x` as it lies, if there is one."""
     sharding, numbers = x.sharding, _process_numbers()
     if not isinstance(sharding, NamedSharding) or not sharding.mesh.axis_names:
@@ -55,8 +61,11 @@ def layout_of(x: Array) -> TensorDistAttr | None:
         for order, axis in enumerate(axes if isinstance(axes, tuple) else [axes]):
             if axis is not None:
                 placements[names.index(axis)] = Shard(dim, shard_order=order)
-    mesh = np.vectorize(numbers.__getitem__)(sharding.mesh.devices)
-    return TensorDistAttr(ProcessMesh(mesh, list(map(str, names))), placements)
+    if isinstance(sharding.mesh, AbstractMesh):
+        ids = np.arange(sharding.mesh.size).reshape(sharding.mesh.axis_sizes).tolist()
+    else:
+        ids = np.vectorize(numbers.__getitem__)(sharding.mesh.devices)
+    return TensorDistAttr(ProcessMesh(ids, list(map(str, names))), placements)
 
 
 @functools.cache
@@ -64,6 +73,7 @@ def _process_numbers() -> dict[Any, int]:
     return {device: number for number, device in enumerate(jax.devices())}
 
 
+@outside_set_mesh
 def storage_from_array(value: Array, spec: TensorSpec) -> Array:
     """Return the storage of a JAX value in a layout without Partial. It can be differentiated."""
     sharding = storage_sharding(spec)

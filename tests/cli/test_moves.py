@@ -21,6 +21,7 @@ def test_a_plan_needs_no_devices(capsys):
     "rest",
     [
         "P(avg),S0 S1,R --dtype bfloat16",
+        "P,P S0,R --dtype int4 --mesh 2x4",
         "S0,S1 P(max),R --dtype int64",
         "S0,S1 S1 --to-mesh 3@5 --max-scratch 4KiB",
     ],

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -17,11 +19,11 @@ MESH = mesh_of(4, names=["x"])
 WHOLE = counting(8, 4)
 
 
+@dataclasses.dataclass
 class GatherBySum(ReshardFunction):
     """S0 to R, as the sum of blocks set in zeros."""
 
-    def __init__(self, received_bytes=1):
-        self.received_bytes = received_bytes
+    received_bytes: int = 1
 
     def is_suitable(self, tensor, dist_attr):
         return str(tensor.dist_attr) == "S0" and dist_attr.is_replicated()
@@ -80,7 +82,7 @@ def test_candidates_make_a_function_a_step_on_the_way():
             return Cost()
 
         def candidates(self, spec, goal):
-            return [attr(MESH, "R")]
+            return ["R"]
 
     with register_reshard_function(function := OnTheWay()):
         assert planned("S1")[0] is function

@@ -44,6 +44,7 @@ def test_ranges_agree_with_the_numpy_model(data, mesh, shape, fused):
         ((4,), bool, "P(avg)", "bool cannot be Partial"),
         ((4,), "float32", "P(any)", "float32 cannot be Partial"),
         ((4,), "complex64", "P(max)", "complex64 cannot be Partial"),
+        ((4,), "float8_e8m0fnu", "P", "Use one of max, min"),
         ((4,), "int2", "R", "cannot carry"),
         ((4,), np.str_, "R", "numbers or bools"),
         ((4,), "flaot32", "R", "not a dtype"),

@@ -104,6 +104,16 @@ def test_a_tree_moves_in_waves_that_keep_to_the_limit():
         assert_every_block_matches(moved, whole)
 
 
+@pytest.mark.parametrize(("source", "target"), [("P,S0", "S1,S1"), ("S0,S1", "S1,R")])
+def test_a_tree_keeps_to_the_limit_under_jit(source, target):
+    made = [random_tensor((256, 192), attr(MESH, source), seed=seed) for seed in range(8)]
+    tree, options = [tensor for tensor, _ in made], rs.Options(max_scratch_bytes=150_000)
+    move = jax.jit(lambda tree: rs.reshard(tree, target, options=options))
+    assert move.lower(tree).compile().memory_analysis().temp_size_in_bytes <= 150_000
+    for moved, (_, whole) in zip(move(tree), made, strict=True):
+        assert_every_block_matches(moved, whole)
+
+
 def test_a_tree_past_the_limit_is_refused_before_anything_moves():
     tree = {
         "fine": rs.DistTensor(np.ones(8), attr(MESH, "S0,S0")),

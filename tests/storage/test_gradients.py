@@ -74,6 +74,24 @@ def test_a_tree_has_gradients_and_second_derivatives():
     np.testing.assert_array_equal(second, 6 * WHOLE)
 
 
+@pytest.mark.parametrize("name", ["sum", "avg", "max"])
+def test_every_way_through_partial_has_second_derivatives(name):
+    layout = attr(mesh_of(4), f"P({name})")
+
+    def from_value(x):
+        return value(rs.DistTensor(x, layout).reshard(layout)) ** 3
+
+    def from_terms(x):
+        terms = dict.fromkeys(range(4), x / (4 if name == "sum" else 1))
+        return value(rs.DistTensor.from_local(terms, layout)) ** 3
+
+    def to_terms(x):
+        return rs.DistTensor(x, layout).local(0) ** 3
+
+    for cube in (from_value, from_terms, to_terms):
+        assert jax.jit(jax.grad(jax.grad(cube)))(2.0) == 12
+
+
 def test_the_gradient_of_an_unused_tensor_is_usable():
     tensor = rs.DistTensor(WHOLE, attr(MESH, "S0,P"))
     gradient = jax.grad(lambda _: 1.0)(tensor)
