@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -27,20 +26,18 @@ source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) +
 pin_p = Primitive("constrain")
 captured_p = Primitive("captured")
 
-_inside = contextvars.ContextVar("inside_spmd", default=False)
+# Part of the key of JAX's trace caches, since the same code traces differently inside and outside.
+_inside = jax.make_user_context(False)
 
 
 def is_inside_spmd() -> bool:
-    return _inside.get()
+    return _inside.value
 
 
 @contextlib.contextmanager
 def inside_spmd() -> Iterator[None]:
-    token = _inside.set(True)
-    try:
+    with _inside(True):
         yield
-    finally:
-        _inside.reset(token)
 
 
 def pin(x: Any, target: TensorDistAttr | Placements, *, is_result: bool = False) -> Array:

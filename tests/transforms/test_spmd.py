@@ -108,6 +108,15 @@ def test_functions_nest_and_may_close_over_tensors_and_arrays():
     assert str(result.dist_attr) == "S1"
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("cached", [jax.jit, jax.checkpoint])
+def test_a_function_that_jax_caches_runs_both_inside_and_outside(cached, order):
+    (w, weight), x = sample((5,), attr(LINE, "S0")), counting(5)
+    scaled = cached(lambda x: w * x)
+    for function in [scaled, rs.spmd(scaled)][::order]:
+        assert_every_block_matches(function(x), weight * x)
+
+
 def test_it_runs_under_jit_and_vmap():
     tensor, whole = sample((5, 4), attr(LINE, "S0"))
     f = rs.spmd(lambda x, scale: jax.vmap(lambda row: rs.constrain(row, "S0"))(x * scale))
