@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -109,9 +110,10 @@ class Program:
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Array]:
         if self._mesh is None:
             return self._unpartitioned(*arrays, *self._closure)
+        arrays = _unshared((*arrays, *self._closure), self._donated)
         arrays = [
             x if isinstance(argument, TensorSpec) else replicated_on(x, self._mesh)
-            for x, argument in zip((*arrays, *self._closure), self._arguments, strict=True)
+            for x, argument in zip(arrays, self._arguments, strict=True)
         ]
         return (self._differentiable if any(map(is_traced, arrays)) else self._compiled)(*arrays)
 
@@ -202,6 +204,18 @@ def as_shard(block: Array, spec: TensorSpec) -> Array:
     # A weak type would let later arithmetic change the dtype.
     strong = lax.convert_element_type(block, spec.dtype)
     return with_padding(strong, spec).reshape(spec._shard_shape)
+
+
+def _unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
+    """Copy each donated array that another argument is too, on which XLA may crash."""
+    if not donated:
+        return arrays
+    results, uses = [*arrays], collections.Counter(map(id, arrays))
+    for number in donated:
+        if uses[key := id(arrays[number])] > 1 and isinstance(arrays[number], Array):
+            uses[key] -= 1
+            results[number] = jnp.copy(arrays[number])
+    return results
 
 
 def _is_scalar(value: Value) -> bool:

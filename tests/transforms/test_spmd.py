@@ -100,6 +100,28 @@ def test_donated_arguments_are_freed():
         old.numpy()
 
 
+@pytest.mark.parametrize("donated", [(0,), (1,), (0, 1)])
+def test_a_donated_tensor_may_be_passed_twice_as_tied_weights_are(donated):
+    tensor = rs.DistTensor(whole := counting(5), attr(LINE, "S0"))
+    first, second = rs.spmd(lambda a, b: (a + b, a * b), donate_argnums=donated)(tensor, tensor)
+    assert_every_block_matches(first, whole + whole)
+    assert_every_block_matches(second, whole * whole)
+    assert jax.tree.leaves(tensor)[0].is_deleted() == (len(donated) == 2)
+
+
+def test_a_donated_tensor_that_the_function_closes_over_survives():
+    tensor = rs.DistTensor(whole := counting(5), attr(LINE, "S0"))
+    step = rs.spmd(lambda x: x + tensor, donate_argnums=0)
+    assert_every_block_matches(step(step(tensor)), 3 * whole)
+
+
+def test_a_donated_plain_array_may_be_passed_twice():
+    tensor, plain = rs.DistTensor(counting(5), attr(LINE, "S0")), jnp.ones(5)
+    step = rs.spmd(lambda x, a, b: (x.sum(), a + b), donate_argnums=1)
+    assert_every_block_matches(step(tensor, plain, plain)[1], np.full(5, 2, np.float32))
+    assert plain.tolist() == [1] * 5
+
+
 def test_functions_nest_and_may_close_over_tensors_and_arrays():
     (x, whole), (w, weight) = sample((5, 4), attr(LINE, "S0")), sample((4, 3), attr(LINE, "S1"))
     bias, inner = jnp.arange(3.0), rs.spmd(jnp.abs, "S1")
