@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import cmath
 import functools
 import math
 import operator
@@ -13,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from reshard.layout.dtypes import is_inexact
 from reshard.options import options_or_default
 from reshard.propagation.markers import captured, is_inside_spmd
 from reshard.propagation.program import Program
@@ -28,18 +28,33 @@ def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Cal
     def apply(tensor: Any, other: Any) -> Any:
         return function(other, tensor) if reflected else function(tensor, other)
 
-    def with_constant(tensor: Any, kind: type, text: str) -> Any:
-        return apply(tensor, text == "True" if kind is bool else kind(text))
+    def with_constant(tensor: Any, number: Any, *_: Hashable) -> Any:
+        return apply(tensor, number)
 
-    def method(self: Operators, other: Any) -> Any:
+    def method(self: Any, other: Any) -> Any:
         # The rules must see 0 and infinity, by which the terms of a Partial cannot be scaled.
-        if type(other) in _NUMBERS and not (other and cmath.isfinite(other)):
-            return self._apply(with_constant, static=(type(other), repr(other)))
+        if _is_host_scalar(other) and self.dist_attr.is_partial():
+            number = other[()] if isinstance(other, np.ndarray) else other
+            if _rounds_to_zero_or_infinity(number, self.dtype):
+                # Equal numbers may differ in type or in the sign of 0.
+                return self._apply(with_constant, static=(number, type(number), repr(number)))
         if isinstance(other, (Operators, *_ARRAYS, *_NUMBERS)):
             return self._apply(apply, other)
         return NotImplemented
 
     return method
+
+
+def _is_host_scalar(x: Any) -> bool:
+    return type(x) in _NUMBERS or (isinstance(x, np.ndarray | np.generic) and not x.ndim)
+
+
+def _rounds_to_zero_or_infinity(number: Any, dtype: np.dtype[Any]) -> bool:
+    if not is_inexact(dtype):
+        return False
+    with np.errstate(all="ignore"):
+        rounded = np.asarray(abs(number), float).astype(dtype)
+    return bool(rounded == 0 or np.isinf(rounded))
 
 
 def _unary(function: Callable[[Any], Any]) -> Callable[..., Any]:

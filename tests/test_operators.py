@@ -71,6 +71,22 @@ def test_a_partial_is_not_scaled_term_by_term_by_zero_or_infinity():
     assert (tensor / -0.0).numpy().tolist() == [-np.inf, np.inf]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tiny", "huge"),
+    [
+        (np.float32, np.float32(0), np.float32("inf")),
+        (np.float32, np.array(0.0), np.array(np.inf)),
+        (np.float32, np.False_, np.float64("inf")),
+        (np.float16, 1e-9, 1e5),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_nor_by_a_numpy_scalar_or_a_number_that_rounds_to_those(dtype, tiny, huge):
+    tensor = rs.DistTensor(np.array([2, -3], dtype), attr(LINE, "P"))
+    for result in (tensor / tiny, tensor * huge, huge * tensor):
+        assert result.numpy().tolist() == [np.inf, -np.inf]
+
+
 def test_a_sum_plus_a_number_counts_the_number_once():
     total = rs.DistTensor(np.arange(10), attr(LINE, "S0")).sum() + 10
     assert (int(total), bool(total == 55), bool(total == 65)) == (55, True, False)
