@@ -147,6 +147,9 @@ class Operators:
     def __int__(self: Any) -> int:
         return int(self.numpy())
 
+    def __format__(self: Any, spec: str) -> str:
+        return format(self.numpy(), spec) if spec else str(self)
+
     def _reduced(self, function: Callable[..., Any], axis: Axes, keywords: dict[str, Any]) -> Any:
         axes = tuple(axis) if isinstance(axis, Sequence) else axis
         arrays = {k: v for k, v in keywords.items() if isinstance(v, (Operators, *_ARRAYS))}

@@ -92,6 +92,11 @@ def test_a_sum_plus_a_number_counts_the_number_once():
     assert (int(total), bool(total == 55), bool(total == 65)) == (55, True, False)
 
 
+def test_a_scalar_is_formatted_as_its_value():
+    loss = rs.DistTensor(np.arange(10.0), attr(LINE, "S0")).mean()
+    assert (f"{loss:.2f}", f"{loss}") == ("4.50", str(loss))
+
+
 def test_operators_can_be_differentiated():
     tensor, whole = sample((5,), attr(LINE, "S0"))
     assert_every_block_matches(jax.grad(lambda x: (x * x).sum())(tensor), 2 * whole)
