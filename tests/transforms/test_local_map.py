@@ -167,3 +167,11 @@ def test_an_all_reduce_becomes_a_reduce_scatter_exactly_when_each_takes_its_own_
         body, mesh=mesh, in_specs=rows, out_specs=jax.P(rows[0]), check_vma=False
     )
     np.testing.assert_array_equal(f(tensor), jax.jit(as_written)(storage))
+
+
+def test_a_gradient_taken_inside_is_that_of_the_sum_of_all_devices_losses():
+    tensor, whole = sample((5,), attr(LINE, "S0"))
+    own = rs.local_map(jax.grad(lambda x: (x * x).sum()), "S0")
+    summed = rs.local_map(jax.grad(lambda x: lax.psum((x * x).sum(), "x")), "S0")
+    assert_every_block_matches(own(tensor), 2 * whole)
+    assert_every_block_matches(summed(tensor), LINE.size * 2 * whole)
