@@ -45,8 +45,9 @@ class Destination:
                 f"Give a folder, or a name that ends in {SUFFIX}."
             )
         if not overwrite and self._earlier_files():
+            place = self.path if os.path.lexists(self.path) else self.folder
             raise FileExistsError(
-                f"There is already a checkpoint at {self.path}. Choose another path, or replace "
+                f"There is already a checkpoint at {place}. Choose another path, or replace "
                 "it with overwrite=True (--overwrite on the command line)."
             )
 
@@ -117,7 +118,8 @@ class Destination:
         sync(self.folder)
 
     def _earlier_files(self) -> list[Path]:
-        if self.is_file or not self.folder.is_dir():
+        # A file named `SINGLE` would hide whatever checkpoint its folder has.
+        if self.single.name != SINGLE or not self.folder.is_dir():
             return [self.single] if os.path.lexists(self.single) else []
         found = []
         for head in folders.heads(self.folder):

@@ -160,6 +160,17 @@ def test_a_checkpoint_is_replaced_only_on_request(tmp_path, old):
     assert seed_of(folder) == 0
 
 
+@pytest.mark.parametrize("old", ["shards", "ranks", "ranks without index"])
+def test_a_file_hides_the_checkpoint_of_its_folder_only_on_request(tmp_path, old):
+    folder = with_old_checkpoint(tmp_path / "x", old)
+    before = names_in(folder)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        saved(folder / "model.safetensors", seed=1)
+    assert (seed_of(folder), names_in(folder)) == (0, before)
+    saved(folder / "model.safetensors", seed=1, overwrite=True)
+    assert (seed_of(folder), names_in(folder)) == (1, sorted([*before, "model.safetensors"]))
+
+
 def test_a_file_is_replaced_only_on_request(tmp_path):
     file = saved(tmp_path / "a.safetensors")
     with pytest.raises(FileExistsError, match="overwrite=True"):
