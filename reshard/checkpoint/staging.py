@@ -21,7 +21,7 @@ from pathlib import Path
 from reshard.checkpoint import folders
 from reshard.checkpoint.files import SUFFIX
 from reshard.checkpoint.folders import Journal, mark_of
-from reshard.checkpoint.indexes import SINGLE
+from reshard.checkpoint.indexes import RANK_INDEX, SINGLE
 
 _LOCK = "lock"
 
@@ -38,7 +38,14 @@ class Destination:
 
     def check(self, overwrite: bool) -> None:
         """Refuse a place that cannot take a checkpoint, without writing anything."""
-        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        if self.path.name.endswith(".index.json") or self.path.name == RANK_INDEX:
+            raise ValueError(f"Cannot save to the index {self.path}. Give its folder.")
+        nearest = next(filter(os.path.lexists, (self.folder, *self.folder.parents)))
+        if not nearest.exists():
+            raise FileNotFoundError(
+                f"Cannot save to {self.path}: {nearest} is a link to a missing folder. "
+                "Create or mount that first."
+            )
         if not nearest.is_dir():
             raise NotADirectoryError(
                 f"Cannot save to {self.path}: {nearest} is a file. "

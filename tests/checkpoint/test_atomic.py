@@ -171,6 +171,20 @@ def test_a_file_hides_the_checkpoint_of_its_folder_only_on_request(tmp_path, old
     assert (seed_of(folder), names_in(folder)) == (1, sorted([*before, "model.safetensors"]))
 
 
+@pytest.mark.parametrize("name", [INDEX, RANK_INDEX])
+def test_an_index_is_no_destination(tmp_path, name):
+    with pytest.raises(ValueError, match="Give its folder"):
+        saved(tmp_path / name)
+    assert not names_in(tmp_path)
+
+
+@pytest.mark.parametrize("below", ["", "step-1"])
+def test_a_link_to_a_missing_folder_is_named_as_such(tmp_path, below):
+    (tmp_path / "runs").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(FileNotFoundError, match="runs is a link to a missing folder"):
+        saved(tmp_path / "runs" / below)
+
+
 def test_a_file_is_replaced_only_on_request(tmp_path):
     file = saved(tmp_path / "a.safetensors")
     with pytest.raises(FileExistsError, match="overwrite=True"):
