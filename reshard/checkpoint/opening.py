@@ -171,7 +171,7 @@ def _metadata(headers: Sequence[Header]) -> dict[str, str]:
 def _nothing_in(folder: Path) -> Exception:
     below = list(folder.glob("*/*"))
     nearby = [*folder.iterdir(), *([] if any(p.suffix == SUFFIX for p in below) else below)]
-    if pickles := [path for path in nearby if path.suffix in PICKLE_SUFFIXES]:
+    if pickles := [p for p in nearby if p.suffix in PICKLE_SUFFIXES and not p.is_dir()]:
         return pickle_error(min(pickles))
     return FileNotFoundError(
         f"{folder} holds no checkpoint. Give a folder with {SUFFIX} files directly in it."

@@ -97,6 +97,12 @@ def test_a_bad_index_is_refused(tmp_path, text, message):
         rs.load(tmp_path, rules(2))
 
 
+def test_a_folder_is_no_pickle_whatever_its_name(tmp_path):
+    saved(tmp_path / "step-1.pt")
+    with pytest.raises(FileNotFoundError, match="holds no checkpoint"):
+        rs.load(tmp_path, rules(2))
+
+
 def test_a_pickle_is_refused_with_the_way_to_convert_it(tmp_path):
     with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
         archive.writestr("archive/data.pkl", pickle.dumps({}))
