@@ -17,15 +17,17 @@ from reshard import compat
 from reshard.devices import jax_mesh, launcher, storage_sharding
 from reshard.functions.blocks import with_padding
 from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.propagation.explanation import Explanation, check_all_requested, explained
+from reshard.propagation.factors import chains_of
 from reshard.propagation.graph import Graph, Op, Reader, Value
 from reshard.propagation.lowering import run_schedule
 from reshard.propagation.markers import inside_spmd, pin, pin_p
 from reshard.propagation.rules import arithmetic, registry
 from reshard.propagation.solver import Solver
-from reshard.propagation.strategies import whole
+from reshard.propagation.strategies import laid, whole
 from reshard.propagation.tracing import (
     Argument,
     one_mesh,
@@ -98,7 +100,17 @@ class Program:
         ends = [
             whole(v, self._mesh) if p else None for v, p in zip(graph.outputs, plain, strict=True)
         ]
-        self._schedule = Solver(self._mesh, options, strict).solve(graph, self._specs, {}, ends)
+        solver = Solver(self._mesh, options, strict)
+        self._schedule = solver.solve(graph, self._specs, {}, ends)
+        if is_transformed and not strict and not any(map(_is_product, self._specs)):
+            # No gradient passes through a pending product, so none is left that was not asked for.
+            made = self._schedule.outputs
+            finished = [
+                laid(spec, chains_of(spec)) if _is_product(spec) and v not in placed else spec
+                for v, spec in made
+            ]
+            if finished != [spec for _, spec in made]:
+                self._schedule = solver.solve(graph, self._specs, {}, finished)
         self._ends = [spec for _, spec in self._schedule.outputs]
         self.results = [None if p else spec for p, spec in zip(plain, self._ends, strict=True)]
         self._backward = functools.lru_cache(maxsize=16)(self._transposed)
@@ -216,6 +228,10 @@ def _unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
             uses[key] -= 1
             results[number] = jnp.copy(arrays[number])
     return results
+
+
+def _is_product(spec: TensorSpec) -> bool:
+    return spec._reduce_type is ReduceType.PROD
 
 
 def _is_scalar(value: Value) -> bool:
