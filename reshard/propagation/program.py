@@ -38,6 +38,10 @@ from reshard.propagation.tracing import (
 from reshard.storage.gradients import check_differentiable, cotangent_spec
 from reshard.storage.native import is_traced
 
+CLOSED_OVER = (
+    "Per-device code uses a DistTensor that it closes over. Pass the tensor as an argument of the "
+    "function under local_map, which then gets its block."
+)
 _PRINTS = ("debug_print", "debug_callback")
 
 
@@ -122,6 +126,8 @@ class Program:
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Array]:
         if self._mesh is None:
             return self._unpartitioned(*arrays, *self._closure)
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError(CLOSED_OVER)
         arrays = _unshared((*arrays, *self._closure), self._donated)
         arrays = [
             x if isinstance(argument, TensorSpec) else replicated_on(x, self._mesh)

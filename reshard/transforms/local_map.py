@@ -19,7 +19,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, _chains
 from reshard.propagation.graph import Reader, Value, evaluate
 from reshard.propagation.markers import is_inside_spmd
-from reshard.propagation.program import as_shard
+from reshard.propagation.program import CLOSED_OVER, as_shard
 from reshard.propagation.replicas import varying_axes
 from reshard.propagation.scatter_creation import with_reduce_scatters
 from reshard.propagation.tracing import (
@@ -89,6 +89,8 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
     def flat(*blocks: Array) -> list[Any]:
         args, kwargs = call.rebuilt(blocks)
         leaves, *rest = flat_results(f(*args, **kwargs), out_attrs)
+        if any(map(is_tensor, leaves)):
+            raise ValueError(CLOSED_OVER)
         seen.append(rest)
         return leaves
 

@@ -175,3 +175,10 @@ def test_a_gradient_taken_inside_is_that_of_the_sum_of_all_devices_losses():
     summed = rs.local_map(jax.grad(lambda x: lax.psum((x * x).sum(), "x")), "S0")
     assert_every_block_matches(own(tensor), 2 * whole)
     assert_every_block_matches(summed(tensor), LINE.size * 2 * whole)
+
+
+@pytest.mark.parametrize("use", [lambda x, w: w, lambda x, w: x * w.sum()])
+def test_a_tensor_that_is_closed_over_is_refused(use):
+    tensor, _ = sample((8,), attr(LINE, "S0"))
+    with pytest.raises(ValueError, match="Pass the tensor as an argument"):
+        rs.local_map(lambda x: use(x, tensor), "S0")(tensor)
