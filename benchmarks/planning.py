@@ -12,6 +12,7 @@ import numpy as np
 
 import reshard as rs
 from benchmarks.timing import ms, table, timed
+from reshard.devices import partition_spec
 from reshard.drawing.units import format_bytes, format_seconds
 from reshard.planner.per_device import run_wave
 from reshard.planner.waves import Wave
@@ -43,15 +44,18 @@ def collectives(mesh, source, target, platform):
     plan = rs.plan(
         (8192, 8192), "float32", rs.TensorDistAttr(mesh, source), target, options=options
     )
-    program = jax.shard_map(
-        lambda block: run_wave(Wave((plan,)), [block])[0],
-        mesh=jax.sharding.AbstractMesh(mesh.shape, mesh.dim_names),
-        in_specs=jax.P(),
-        out_specs=jax.P(),
-        check_vma=False,
-    )
-    block = jax.ShapeDtypeStruct(plan.source.block_shape, np.float32)
-    text = jax.jit(program).trace(block).lower(lowering_platforms=(platform,)).as_text()
+    kinds = (jax.sharding.AxisType.Auto,) * mesh.ndim
+    abstract = jax.sharding.AbstractMesh(mesh.shape, mesh.dim_names, kinds)
+    before, after = partition_spec(plan.source), partition_spec(plan.target)
+
+    def move(shard):
+        (block,) = run_wave(Wave((plan,)), [shard.reshape(plan.source.block_shape)])
+        return block
+
+    program = jax.shard_map(move, mesh=abstract, in_specs=before, out_specs=after, check_vma=False)
+    sharding = jax.sharding.NamedSharding(abstract, before)
+    storage = jax.ShapeDtypeStruct(plan.source._storage_shape, np.float32, sharding=sharding)
+    text = jax.jit(program).trace(storage).lower(lowering_platforms=(platform,)).as_text()
     return len(re.findall(r"stablehlo\.(all_|reduce_scatter|collective_)", text))
 
 
