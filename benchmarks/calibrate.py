@@ -54,7 +54,7 @@ def measure():
     return "\n\n".join(
         [
             "What one more `ppermute` round costs, at 4 bytes and at 2 MiB a device. A move also "
-            "touches fresh memory, so the default bandwidth is set below the measured one.",
+            "touches fresh memory, so the default bandwidths are set below the measured ones.",
             table(["Links", "Measured", "Default `Topology`"], rows),
         ]
     )

@@ -4,8 +4,14 @@ import jax
 import numpy as np
 
 import reshard as rs
-from benchmarks.timing import MESH, interleaved, ms, sharding_of, table, timed, verify
+from benchmarks.timing import MESH, interleaved, ms, sharding_of, table, verify
 from examples import gpt2
+
+
+def forget():
+    """Drop every compiled program and, as any change of the registry does, every plan."""
+    jax.clear_caches()
+    rs.functions.register_reshard_function(rs.functions.RToSReshardFunction()).remove()
 
 
 def race(values, sources, targets, repeats):
@@ -17,13 +23,10 @@ def race(values, sources, targets, repeats):
         "XLA": lambda: jax.block_until_ready(identity(arrays)),
         "ours": lambda: jax.block_until_ready(rs.reshard(tree, targets)),
     }
-    first = {}
-    for contender, function in contenders.items():
-        first[contender], moved = timed(function)
-        for name, leaf in zip(sorted(moved), jax.tree.leaves(moved), strict=True):
+    for function in contenders.values():
+        for name, leaf in zip(sorted(values), jax.tree.leaves(function()), strict=True):
             verify(leaf, values[name], shardings[name])
-    del moved, leaf
-    warm = interleaved(contenders, repeats)
+    warm, first = interleaved(contenders, repeats), interleaved(contenders, 5, before=forget)
     return [
         cell
         for times in (warm, first)
@@ -38,7 +41,6 @@ def race(values, sources, targets, repeats):
 def measure():
     rs.simulate_devices(MESH.size)
     rng, rows = np.random.default_rng(0), []
-    jax.jit(lambda x: x + 1)(0)  # The compiler's own start belongs to neither contender.
     small = {f"t{n}": rng.random((32, 32), np.float32) for n in range(200)}
     for source in ("S0,S0", "S0,S1"):
         rules = rs.Rules(MESH, {"*": source}), rs.Rules(MESH, {"*": "R,R"})
@@ -54,7 +56,7 @@ def measure():
         [
             "`rs.reshard` on a 2x4 mesh, against one `jax.jit` over the tree with `out_shardings`. "
             "GPT-2's vocabulary is padded and its fused weights are cut plainly, so that JAX can "
-            "express the layouts.",
+            "express the layouts. A first call starts with no plan or program in any cache.",
             table(["Tree", "Ours", "XLA", "Ratio", "Our first call", "XLA's", "Ratio"], rows),
         ]
     )

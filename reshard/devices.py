@@ -125,13 +125,14 @@ def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., An
     """Return `program`, made safe to call in a loop and from threads although it communicates."""
     wait = compat.CPU_COLLECTIVES_MUST_BLOCK and jax_mesh(mesh).devices.flat[0].platform == "cpu"
 
-    @outside_set_mesh
     def launch(*arguments: Any) -> Any:
+        if not get_abstract_mesh().empty:
+            return outside_set_mesh(launch)(*arguments)
         # Devices must see programs in one order, or their collectives wait for each other.
         with _LAUNCH:
             results = program(*arguments)
         if wait:
-            flat = type(results) is tuple and results and isinstance(results[0], jax.Array)
+            flat = type(results) is tuple and results and hasattr(results[0], "dtype")
             for result in (results if flat else jax.tree.leaves(results))[:1]:
                 if not isinstance(result, Tracer):
                     result.block_until_ready()

@@ -26,7 +26,7 @@ class _Links(NamedTuple):
 
 # The CPU row is measured by benchmarks/calibrate.py; the others are nominal.
 _LINKS = {
-    "cpu": _Links(1.9e-4, 1.6e9, 4e-4, 3e8),
+    "cpu": _Links(1.9e-4, 1.6e9, 1.5e-3, 1e9),
     "gpu": _Links(1e-5, 2e11, 3e-5, 2.5e10),
     "tpu": _Links(5e-6, 9e10, 5e-6, 9e10),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -59,12 +60,14 @@ class Wave:
 def form_waves(plans: Sequence[TensorPlan], options: Options) -> Iterator[tuple[list[int], Wave]]:
     """Yield waves that keep to the options' limits, each with the numbers of its plans."""
     for family in _families(plans):
-        groups = list(_filled(family, plans, options))
-        if len({plans[number] for number in family}) == 1:
-            # Shared out evenly, equal tensors make equal waves, which are compiled once.
-            groups = [part.tolist() for part in np.array_split(family, len(groups))]
-        for members in groups:
-            yield members, Wave(tuple(plans[number] for number in members))
+        filled = _filled(family, plans, options)
+        for kinds, run in itertools.groupby(filled, lambda group: {plans[n] for n in group}):
+            groups = list(run)
+            if len(kinds) == 1:
+                # Shared out evenly, equal tensors make equal waves, which are compiled once.
+                groups = [part.tolist() for part in np.array_split(np.hstack(groups), len(groups))]
+            for members in groups:
+                yield members, Wave(tuple(plans[number] for number in members))
 
 
 def _filled(
