@@ -10,7 +10,7 @@ import numpy as np
 import reshard as rs
 from benchmarks.timing import MESH, interleaved, moving_pairs, sharding_of, table, timed, verify
 
-SIZES = {"16 KiB": (16, 101), "8 MiB": (128, 15), "64 MiB": (256, 5)}
+SIZES = {"16 KiB": (16, 101), "8 MiB": (128, 21), "64 MiB": (256, 5)}
 """The side of the cube, and how often each contender runs."""
 PLOT = Path(__file__).parent.parent / "docs" / "images" / "speed.svg"
 
@@ -36,14 +36,16 @@ def race(whole, source, target, repeats):
         first[name], result = timed(contender)
         verify(result.to_jax() if name == "ours" else result, whole, sharding)
     del result
-    seconds = interleaved(contenders, repeats)
-    settled = seconds
-    if seconds["ours"] > 1.05 * seconds["XLA"]:
-        settled = interleaved({name: contenders[name] for name in ("ours", "XLA")}, 5 * repeats)
+
+    def against(peer, repeats):
+        seconds = interleaved({name: contenders[name] for name in ("ours", peer)}, repeats)
+        return seconds[peer] / seconds["ours"]
+
+    xla = against("XLA", repeats)
     return {
-        "XLA": seconds["XLA"] / seconds["ours"],
-        "settled": settled["XLA"] / settled["ours"],
-        "device_put": seconds["device_put"] / seconds["ours"],
+        "XLA": xla,
+        "settled": xla if xla > 1 / 1.05 else against("XLA", 5 * repeats),
+        "device_put": against("device_put", repeats // 2 + 1),
         "first": first["ours"] / first["XLA"],
     }
 
@@ -83,7 +85,8 @@ def measure():
             "layouts of `R`, `S0`, `S1` and `S2` that move data. XLA is `jax.jit(identity, "
             "out_shardings=...)`. Figures are geometric means of the peer's time over ours, "
             "Python's dispatch included. The first call plans and compiles. For the two columns "
-            "on single pairs, one that came out over 5% slower is timed again, five times as often.",
+            "on single pairs, one that came out over 5% slower is timed again, five times as "
+            "often.",
             table([*header, "Against `device_put`", "Our first call over XLA's"], rows),
             "![Speed against XLA for each pair of layouts](images/speed.svg)",
             "On simulated devices, `device_put` builds the tensor once on the host and lets all "

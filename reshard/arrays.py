@@ -32,6 +32,14 @@ def empty_storage(spec: TensorSpec) -> Array:
     return storage_from_shards(spec, lambda _: np.zeros(spec._shard_shape, spec.dtype))
 
 
+def memory_of(x: Any) -> int:
+    """Return a number that is the same for two arrays around the same buffers."""
+    is_plain = isinstance(x, Array) and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+    if not is_plain or not x.size or x.is_deleted() or not x.sharding.addressable_devices:
+        return id(x)
+    return x.addressable_data(0).unsafe_buffer_pointer()
+
+
 def absent(shape: tuple[int, ...], dtype: DType, sharding: NamedSharding) -> Array:
     """Return an array that lies wholly on the devices of other Python processes."""
     return jax.make_array_from_single_device_arrays(shape, sharding, [], dtype=dtype)

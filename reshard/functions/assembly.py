@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -54,7 +54,10 @@ def is_tiled(source: TensorSpec, target: TensorSpec, routing: Routing) -> bool:
     """
     if len(routing.batches) != 1 or any(cut.is_padded for cut in target._cuts):
         return False
-    if target.block_bytes >= _BRANCH_BYTES and routing.mesh.size <= _BRANCH_DEVICES:
+    # Branches that join the last dim take by far the longest.
+    joins_last = routing.batches[0].shape[-1:] != target.block_shape[-1:]
+    worth_branches = _BRANCH_BYTES if joins_last else _BRANCH_BYTES // 4
+    if target.block_bytes >= worth_branches and routing.mesh.size <= _BRANCH_DEVICES:
         return False
     pairs = zip(source._cuts, target._cuts, strict=True)
     boxes = all(len(cells(*pair).length) == len(meetings(*pair).length) for pair in pairs)
@@ -119,13 +122,23 @@ class Assembly:
         if is_tiled(self.source, self.target, self.routing):
             return self._tiled(parts, block, received)
 
+        build: Callable[..., Array] = self._build
+        kept = [
+            (rank, part) for rank, found in enumerate(parts) for part in found if not part.array
+        ]
+        if len(kept) == len(dict(kept)) and len({part.shape for _, part in kept}) == 1:
+            # Told where their own part starts, devices that differ in nothing else share a branch.
+            start = self._own_start({rank: part.start for rank, part in kept})
+            build = functools.partial(self._build_around, start, kept[0][1].shape)
+            corner = (0,) * block.ndim
+            parts = [[p if p.array else p._replace(start=corner) for p in found] for found in parts]
         variants = [tuple(sorted(found)) for found in parts]
         # A device outside the target mesh may build anything, so it takes a branch that exists.
         members = set(self.target.process_mesh.process_ids)
         wanted = [process in members for process in self.routing.mesh.process_ids]
         spare = variants[wanted.index(True)]
         variants = [v if needed else spare for v, needed in zip(variants, wanted, strict=True)]
-        return by_rank(self.group, variants, self._build, block, *received)
+        return by_rank(self.group, variants, build, block, *received)
 
     def _tiled(self, parts: list[list[_Part]], block: Array, received: Sequence[Array]) -> Array:
         """Return the new block with each part written in place, which takes no branches."""
@@ -180,6 +193,12 @@ class Assembly:
             )
             for box in itertools.product(*dims)
         ]
+
+    def _build_around(
+        self, start: list[Any], shape: Sequence[int], parts: tuple[_Part, ...], *arrays: Array
+    ) -> Array:
+        own = lax.dynamic_slice(arrays[0], start, shape, allow_negative_indices=False)
+        return self._build(parts, own, *arrays[1:])
 
     def _build(self, parts: tuple[_Part, ...], *arrays: Array) -> Array:
         def stitched(parts: list[_Part], dim: int) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
+from reshard.arrays import memory_of
 from reshard.devices import jax_mesh, partition_spec
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
@@ -34,7 +35,7 @@ def run_waves(
     busy = [wave for wave, skip in zip(waves, idle, strict=True) if not skip]
     eager = not any(isinstance(storage, Tracer) for storage in storages)
     # Tied weights are the same memory in several places, which is freed after its last move.
-    places = list(map(_memory_of, storages)) if donate and eager else []
+    places = list(map(memory_of, storages)) if donate and eager else []
     uses = collections.Counter(places)
     sizes = [sum(plan.target.block_bytes for plan in wave.plans) for _, wave in busy]
     limited = options.max_scratch_bytes is not None
@@ -65,12 +66,6 @@ def run_waves(
                     if not uses[places[number]] and not storages[number].is_deleted():
                         storages[number].delete()
     return results
-
-
-def _memory_of(storage: Array) -> Hashable:
-    """Return what is equal for two arrays around the same buffers."""
-    shards = storage.addressable_shards if storage.size else []
-    return tuple(shard.data.unsafe_buffer_pointer() for shard in shards) or id(storage)
 
 
 def _after(

@@ -8,6 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import attrs
+
+from reshard.functions import RToSReshardFunction, SToSReshardFunction
 from reshard.functions.base import ReshardFunction
 from reshard.functions.cost import FullCost, Score, in_full
 from reshard.functions.registry import BUILT_IN
@@ -154,7 +157,13 @@ class Search:
         return not stock or stock._is_practical(Move(at, target, self.options))
 
     def _extended(self, path: _Path, step: Edge) -> _Path:
-        return _Path(_plus(path.score, step.cost.score(self.options.topology)), (*path.edges, step))
+        cost, last = step.cost, path.edges[-1] if path.edges else None
+        ends_in_swap = step.target == self.goal and isinstance(step.function, SToSReshardFunction)
+        if last and ends_in_swap and isinstance(last.function, RToSReshardFunction):
+            # XLA cuts the rows of an all-to-all straight from a block that was to be sliced first.
+            copied = max(cost.copied_bytes - last.cost.copied_bytes, 0)
+            cost = attrs.evolve(cost, copied_bytes=copied)
+        return _Path(_plus(path.score, cost.score(self.options.topology)), (*path.edges, step))
 
     def _scored(self, edges: Sequence[Edge]) -> _Path:
         path = _Path(_NOTHING, ())

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from reshard import compat
+from reshard.arrays import memory_of
 from reshard.devices import jax_mesh, launcher, storage_sharding
 from reshard.functions.blocks import with_padding
 from reshard.layout.dist_attr import TensorDistAttr
@@ -226,11 +227,12 @@ def as_shard(block: Array, spec: TensorSpec) -> Array:
 
 def _unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
     """Copy each donated array that another argument is too, on which XLA may crash."""
-    if not donated:
+    if not donated or any(map(is_traced, arrays)):
         return arrays
-    results, uses = [*arrays], collections.Counter(map(id, arrays))
+    results, places = [*arrays], [*map(memory_of, arrays)]
+    uses = collections.Counter(places)
     for number in donated:
-        if uses[key := id(arrays[number])] > 1 and isinstance(arrays[number], Array):
+        if uses[key := places[number]] > 1 and isinstance(arrays[number], Array):
             uses[key] -= 1
             results[number] = jnp.copy(arrays[number])
     return results

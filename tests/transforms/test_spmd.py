@@ -109,6 +109,15 @@ def test_a_donated_tensor_may_be_passed_twice_as_tied_weights_are(donated):
     assert jax.tree.leaves(tensor)[0].is_deleted() == (len(donated) == 2)
 
 
+def test_two_tensors_around_one_array_may_be_donated():
+    line = jax.sharding.Mesh(np.array(jax.devices()[:2]), "x")
+    array = jax.device_put(whole := counting(4, 2), jax.NamedSharding(line, jax.P("x")))
+    tied = [rs.DistTensor.from_jax(array) for _ in range(2)]
+    first, second = rs.spmd(lambda a, b: (a + b, a * b), donate_argnums=(0, 1))(*tied)
+    assert_every_block_matches(first, whole + whole)
+    assert_every_block_matches(second, whole * whole)
+
+
 def test_a_donated_tensor_that_the_function_closes_over_survives():
     tensor = rs.DistTensor(whole := counting(5), attr(LINE, "S0"))
     step = rs.spmd(lambda x: x + tensor, donate_argnums=0)
