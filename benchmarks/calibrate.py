@@ -53,8 +53,8 @@ def measure():
     ]
     return "\n\n".join(
         [
-            "What one more `ppermute` round costs, at 4 bytes and at 2 MiB a device. A move also "
-            "touches fresh memory, so the default bandwidths are set below the measured ones.",
+            "What one more `ppermute` round costs, at 4 bytes and at 2 MiB a device. The "
+            "bandwidth in one process varies between about 1 and 2 GB/s from run to run.",
             table(["Links", "Measured", "Default `Topology`"], rows),
         ]
     )

@@ -80,8 +80,10 @@ class Topology:
         bandwidth: The rate at which a device receives from its own host.
         devices_per_host: Process `i` is on host `i // devices_per_host`. By default the hosts
             are those of `jax.distributed`, or one host without it.
-        host_latency: The fixed cost of a round between hosts; 0 by default if `latency` is.
-        host_bandwidth: The rate at which a device receives from another host.
+        host_latency: The fixed cost of a round between hosts. By default it is the platform's,
+            or three times a `latency` of your own.
+        host_bandwidth: The rate at which a device receives from another host. By default it is
+            the platform's, or an eighth of a `bandwidth` of your own.
     """
 
     latency: float = attrs.field(factory=lambda: _links().latency, validator=_seconds)
@@ -92,11 +94,13 @@ class Topology:
 
     @host_latency.default
     def _default_host_latency(self) -> float:
-        return self._scaled(self.latency, _links().host_latency / _links().latency)
+        is_default = self.latency == _links().latency
+        return _links().host_latency if is_default else self._scaled(self.latency, 3)
 
     @host_bandwidth.default
     def _default_host_bandwidth(self) -> float:
-        return self._scaled(self.bandwidth, _links().host_bandwidth / _links().bandwidth)
+        is_default = self.bandwidth == _links().bandwidth
+        return _links().host_bandwidth if is_default else self._scaled(self.bandwidth, 1 / 8)
 
     @staticmethod
     def _scaled(value: Any, factor: float) -> float:

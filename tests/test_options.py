@@ -25,4 +25,4 @@ def test_a_bad_option_is_named(kind, name, value):
 
 def test_links_between_hosts_follow_those_inside():
     assert rs.Topology(latency=0).host_latency == 0
-    assert rs.Topology(bandwidth=100.0).host_bandwidth < 100
+    assert rs.Topology(bandwidth=800.0).host_bandwidth == 100
