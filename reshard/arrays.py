@@ -60,7 +60,8 @@ def regrouped(x: Array, shape: tuple[int, ...] | None, sharding: NamedSharding) 
     devices = [d for d in sharding.mesh.devices.flat if d.process_index == jax.process_index()]
     shards = {shard.device: shard.data for shard in x.addressable_shards}
     if missing := tuple(device for device in devices if device not in shards):
-        with jax.ensure_compile_time_eval():
+        # ensure_compile_time_eval would bake the zeros into the program as a constant.
+        with jax.core.eval_context():
             dummies = _zeros(shard_shape, x.dtype, missing)()
         shards |= {shard.device: shard.data for shard in dummies.addressable_shards}
     return jax.make_array_from_single_device_arrays(

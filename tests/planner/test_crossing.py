@@ -30,6 +30,16 @@ def test_a_move_lands_on_the_target_devices_only(old, new, source, target):
     assert_every_block_matches(tensor.reshard(padded(new, target)), whole, rtol=1e-6)
 
 
+def test_a_move_leaves_no_program_that_the_bounded_caches_cannot_drop():
+    def names():
+        programs = jax.devices()[0].client.live_executables()
+        return [program.hlo_modules()[0].name for program in programs]
+
+    before = names().count("jit_broadcast_in_dim")
+    rs.DistTensor(counting(37, 41), attr(mesh_of(2), "S0")).reshard(attr(mesh_of(3, first=4), "S1"))
+    assert names().count("jit_broadcast_in_dim") <= before
+
+
 def test_other_devices_are_refused_under_jit():
     tensor = rs.DistTensor(counting(8), attr(mesh_of(4), "S0"))
     for mesh in (mesh_of(4, first=4), mesh_of(2), rs.ProcessMesh([1, 0, 2, 3])):
