@@ -13,9 +13,9 @@ import numpy as np
 import reshard as rs
 from benchmarks.timing import ms, table, timed
 from reshard.devices import partition_spec
-from reshard.drawing.units import format_bytes, format_seconds
 from reshard.planner.per_device import run_wave
 from reshard.planner.waves import Wave
+from reshard.units import format_bytes, format_seconds
 
 GPUS = rs.Topology(
     latency=1e-5, bandwidth=2e11, devices_per_host=8, host_latency=3e-5, host_bandwidth=2.5e10
@@ -54,7 +54,9 @@ def collectives(mesh, source, target, platform):
 
     program = jax.shard_map(move, mesh=abstract, in_specs=before, out_specs=after, check_vma=False)
     sharding = jax.sharding.NamedSharding(abstract, before)
-    storage = jax.ShapeDtypeStruct(plan.source._storage_shape, np.float32, sharding=sharding)
+    storage = jax.ShapeDtypeStruct(
+        plan.source.geometry.storage_shape, np.float32, sharding=sharding
+    )
     text = jax.jit(program).trace(storage).lower(lowering_platforms=(platform,)).as_text()
     return len(re.findall(r"stablehlo\.(all_|reduce_scatter|collective_)", text))
 

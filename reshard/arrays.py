@@ -23,13 +23,13 @@ def storage_from_shards(spec: TensorSpec, shard_of: Callable[[int], Any]) -> Arr
         devices = local_devices(spec.process_mesh)
         shards = jax.device_put(list(map(shard_of, devices)), list(devices.values()))
         return jax.make_array_from_single_device_arrays(
-            spec._storage_shape, storage_sharding(spec), shards, dtype=spec.dtype
+            spec.geometry.storage_shape, storage_sharding(spec), shards, dtype=spec.dtype
         )
 
 
 def empty_storage(spec: TensorSpec) -> Array:
     """Return the storage of a tensor that has no elements, or none in this Python process."""
-    return storage_from_shards(spec, lambda _: np.zeros(spec._shard_shape, spec.dtype))
+    return storage_from_shards(spec, lambda _: np.zeros(spec.geometry.shard_shape, spec.dtype))
 
 
 def memory_of(x: Any) -> int:

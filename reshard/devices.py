@@ -65,13 +65,18 @@ def jax_mesh(mesh: ProcessMesh) -> Mesh:
 def partition_spec(spec: TensorSpec) -> PartitionSpec:
     """Return how the storage of a tensor is split over its mesh's axes."""
     names = spec.process_mesh.dim_names
-    dims = [(axis,) for axis in spec._partial_axes] + list(spec._dim_axes)
+    dims = [(axis,) for axis in spec.geometry.partial_axes] + list(spec.geometry.dim_axes)
     return PartitionSpec(*(tuple(names[axis] for axis in axes) or None for axes in dims))
 
 
 @functools.lru_cache(maxsize=4096)
 def storage_sharding(spec: TensorSpec) -> NamedSharding:
     return NamedSharding(jax_mesh(spec.process_mesh), partition_spec(spec))
+
+
+@functools.lru_cache(maxsize=256)
+def everywhere(mesh: ProcessMesh) -> NamedSharding:
+    return NamedSharding(jax_mesh(mesh), PartitionSpec())
 
 
 @functools.lru_cache(maxsize=256)

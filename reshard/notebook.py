@@ -9,7 +9,7 @@ from typing import Any
 from reshard.layout.dist_attr import TensorDistAttr, replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Partial, ReduceType
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.layout.text import parse_placements
 from reshard.options import Options, options_or_default
 from reshard.planner.planning import plan_move
@@ -102,7 +102,9 @@ class _Side:
             placements = parse_placements(self._text.value)
             if len(placements) == len(self._menus):
                 self._follow(list(map(str, placements)))
-            self.spec = relaid(self._whole, TensorDistAttr(self._whole.process_mesh, placements))
+            self.spec = with_layout(
+                self._whole, TensorDistAttr(self._whole.process_mesh, placements)
+            )
         except ValueError as error:
             self.spec, self._reason.value, self.view.value = None, _notice(str(error)), ""
         else:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from reshard.layout.dtypes import is_inexact
+from reshard.layout.spec import TensorSpec
 from reshard.options import options_or_default
 from reshard.propagation.markers import captured, is_inside_spmd
 from reshard.propagation.program import Program
@@ -157,23 +158,24 @@ class Operators:
         return self._apply(_reduce, *arrays.values(), static=(function, axes, (*arrays,), rest))
 
     def _apply(
-        self: Any, function: Callable[..., Any], *others: Any, static: tuple[Any, ...] = ()
+        self, function: Callable[..., Any], *others: Any, static: tuple[Any, ...] = ()
     ) -> Any:
         """Return `function(self, *others, *static)`."""
-        pairs = [
-            x._storage() if isinstance(x, Operators) else (x, None)  # type: ignore[attr-defined]
-            for x in (self, *others)
-        ]
-        if is_inside_spmd():
-            return function(*(captured(x, spec) if spec else x for x, spec in pairs), *static)
-        arrays, arguments = [x for x, _ in pairs], tuple(s or plain_argument(x) for x, s in pairs)
-        program = _program(function, static, arguments, any(map(is_traced, arrays)))
-        (array,), (spec,) = program(arrays), program.results
-        if spec is None:
-            return array
-        result = object.__new__(type(self))
-        result._hold(array, spec)
-        return result
+        raise NotImplementedError
+
+
+def evaluated(
+    function: Callable[..., Any],
+    operands: Sequence[tuple[Any, TensorSpec | None]],
+    static: tuple[Any, ...],
+) -> tuple[Any, TensorSpec | None]:
+    """Run an operator. Operands and result are storage with its spec, or a plain array and None."""
+    if is_inside_spmd():
+        return function(*(captured(x, spec) if spec else x for x, spec in operands), *static), None
+    arrays = [x for x, _ in operands]
+    arguments = tuple(spec or plain_argument(x) for x, spec in operands)
+    program = _program(function, static, arguments, any(map(is_traced, arrays)))
+    return program(arrays)[0], program.results[0]
 
 
 @functools.partial(TraceCache, size=512)

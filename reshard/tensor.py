@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,18 +13,15 @@ from jax import Array
 from jax.core import Tracer
 
 from reshard.devices import one_device_per_host
-from reshard.drawing.model import Tensor
-from reshard.drawing.page import to_html
-from reshard.drawing.tensors import tensor_picture
-from reshard.drawing.terminal import tensor_text
+from reshard.display import Printed
 from reshard.functions.base import ReshardFunction
 from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import Placements, TensorDistAttr, replicated
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement
-from reshard.layout.spec import TensorSpec, relaid
-from reshard.operators import Operators
+from reshard.layout.spec import TensorSpec, with_layout
+from reshard.operators import Operators, evaluated
 from reshard.options import Options
 from reshard.planner.planning import context, plan_step
 from reshard.planner.prepared import prepare, recent
@@ -32,11 +29,10 @@ from reshard.planner.running import run_waves
 from reshard.planner.waves import Wave
 from reshard.storage import gradients, host, native
 from reshard.storage.blocks import block_of, storage_from_blocks
-from reshard.storage.pictures import drawn_storage
 
 
 @jax.tree_util.register_pytree_node_class
-class DistTensor(Operators):
+class DistTensor(Operators, Printed):
     """A tensor laid out by a `TensorDistAttr`. It is a pytree with one array as its leaf.
 
     Args:
@@ -150,14 +146,14 @@ class DistTensor(Operators):
         if jax.process_count() > 1:
             layout = replicated(one_device_per_host())
         else:
-            layout = with_placement(spec.dist_attr, spec._partial_axes)
+            layout = with_placement(spec.dist_attr, spec.geometry.partial_axes)
         with jax.core.eval_context():
-            return host.value_of(*self.reshard(layout)._storage())
+            return host.value_of(*storage_of(self.reshard(layout)))
 
     def to_jax(self) -> Array:
         """Return the tensor as a sharded JAX array, without a copy."""
         storage, spec = self._storage()
-        if not spec._is_plain:
+        if not spec.geometry.is_plain:
             raise ValueError(
                 f"JAX cannot express the layout {spec.dist_attr} of shape {spec.shape}: it has no "
                 "Partial, uneven or fused shards. Reshard to an even layout first, such as "
@@ -178,21 +174,6 @@ class DistTensor(Operators):
         dtype = getattr(self._leaf, "dtype", type(self._leaf).__name__)
         return f"DistTensor(shape={self._shape}, dtype={dtype}, dist_attr={self._dist_attr!r})"
 
-    def __str__(self) -> str:
-        drawn = self._drawn()
-        return tensor_text(drawn) if drawn else repr(self)
-
-    def _repr_html_(self) -> str | None:
-        drawn = self._drawn()
-        return to_html(tensor_picture(drawn)) if drawn else None
-
-    def _drawn(self) -> Tensor | None:
-        try:
-            spec = self._spec
-        except (AttributeError, TypeError, ValueError):  # jax.tree.map may put anything in a leaf.
-            return None
-        return drawn_storage(self._leaf, spec, self.numpy)
-
     def tree_flatten(self) -> tuple[tuple[Any], tuple[tuple[int, ...], TensorDistAttr]]:
         return (self._leaf,), (self._shape, self._dist_attr)
 
@@ -205,10 +186,10 @@ class DistTensor(Operators):
         return tensor
 
     def _hold(self, storage: Array, spec: TensorSpec) -> None:
+        """Become the tensor around storage that is known to fit `spec`."""
         self._leaf, self._checked = storage, spec
         self._shape, self._dist_attr = spec.shape, spec.dist_attr
 
-    @property
     def _spec(self) -> TensorSpec:
         return self._checked or _spec(self._shape, self.dtype, self._dist_attr)
 
@@ -222,9 +203,18 @@ class DistTensor(Operators):
         if leaf.dtype.itemsize >= 8:
             host.check_width(leaf.dtype)
         if spec is None:
-            spec = self._spec
+            spec = self._spec()
             self._hold(leaf := native.restored(leaf, spec), spec)
         return leaf, spec
+
+    def _apply(
+        self, function: Callable[..., Any], *others: Any, static: tuple[Any, ...] = ()
+    ) -> Any:
+        operands = [
+            storage_of(x) if isinstance(x, DistTensor) else (x, None) for x in (self, *others)
+        ]
+        array, spec = evaluated(function, operands, static)
+        return array if spec is None else wrap(array, spec)
 
     def _moved_by(
         self, function: ReshardFunction, target: TensorSpec, options: Options
@@ -240,10 +230,16 @@ class DistTensor(Operators):
         return self if source == target else wrap(run_waves(waves, [storage], options)[0], target)
 
 
+# The package's way into a tensor. They are functions so that they are no part of its public face.
+hold = DistTensor._hold
+spec_of = DistTensor._spec
+storage_of = DistTensor._storage
+
+
 def wrap(storage: Array, spec: TensorSpec) -> DistTensor:
     """Return a tensor around storage that is known to fit `spec`."""
     tensor = object.__new__(DistTensor)
-    tensor._hold(storage, spec)
+    hold(tensor, storage, spec)
     return tensor
 
 
@@ -283,6 +279,6 @@ def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
     spec = TensorSpec(value.shape, value.dtype, dist_attr)
     if isinstance(value, DistTensor):
         moved = value.reshard(dist_attr)
-        return moved._leaf.copy() if moved is value else moved._leaf, spec
-    whole = relaid(spec, with_placement(spec.dist_attr, spec._partial_axes))
-    return wrap(native.storage_from_array(value, whole), whole).reshard(spec.dist_attr)._leaf, spec
+        return storage_of(moved)[0].copy() if moved is value else storage_of(moved)[0], spec
+    whole = with_layout(spec, with_placement(spec.dist_attr, spec.geometry.partial_axes))
+    return storage_of(wrap(native.storage_from_array(value, whole), whole).reshard(spec.dist_attr))

@@ -12,12 +12,12 @@ import numpy as np
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
 from reshard.layout.placements import Placement
 from reshard.layout.rules import Rules, layouts_by_rules
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options, options_or_default
 from reshard.planner.running import run_waves
 from reshard.planner.tree_plan import TreePlan, plan_moves
 from reshard.storage import gradients, native
-from reshard.tensor import DistTensor, adopted, wrap
+from reshard.tensor import DistTensor, adopted, spec_of, storage_of, wrap
 
 _ARRAYS = (DistTensor, TensorSpec, jax.Array, np.ndarray, np.generic)
 
@@ -37,8 +37,8 @@ def reshard(
     flat, chosen = FlatTree(tree), options_or_default(options)
     leaves, layouts = list(map(adopted, flat.arrays)), flat.layouts(targets)
     numbers = [n for n, leaf in enumerate(leaves) if isinstance(leaf, DistTensor)]
-    storages = [leaves[n]._storage()[0] for n in numbers]
-    moves = tuple(_move(flat.names[n], leaves[n]._spec, layouts[n]) for n in numbers)
+    storages = [storage_of(leaves[n])[0] for n in numbers]
+    moves = tuple(_move(flat.names[n], spec_of(leaves[n]), layouts[n]) for n in numbers)
     plan = plan_moves([flat.names[n] for n in numbers], moves, chosen)
 
     # Placing can still fail on bad input, so it comes before anything is donated.
@@ -51,7 +51,7 @@ def reshard(
     else:
         moved = run_waves(plan._waves, storages, chosen, donate)
     for number, storage, (_, target) in zip(numbers, moved, moves, strict=True):
-        if storage is not leaves[number]._leaf:
+        if storage is not storage_of(leaves[number])[0]:
             results[number] = wrap(storage, target)
     return flat.rebuilt(results)
 
@@ -65,7 +65,7 @@ def plan_tree(tree: Any, targets: Any, *, options: Options | None = None) -> Tre
     leaves = map(adopted, flat.arrays)
     for name, leaf, layout in zip(flat.names, leaves, flat.layouts(targets), strict=True):
         if isinstance(leaf, DistTensor):
-            leaf = leaf._spec
+            leaf = spec_of(leaf)
         elif not isinstance(leaf, TensorSpec):
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
             lying = isinstance(leaf, jax.ShapeDtypeStruct) and native.spread_layout_of(leaf)
@@ -99,20 +99,20 @@ class FlatTree:
             return layouts_by_rules(targets, list(zip(self.names, self.arrays, strict=True)))
         if isinstance(targets, TensorDistAttr):
             return [targets] * len(self.arrays)
-        wanted = self._matched(targets)
+        wanted = self.matched(targets)
         return [
             _named(name, _layout, wanted[number], leaf)
             for name, number, leaf in zip(self.names, self.numbers, self.arrays, strict=True)
         ]
 
-    def _matched(self, targets: Any) -> list[Any]:
+    def matched(self, targets: Any) -> list[Any]:
         """Return a target for each leaf. One target may stand for a whole subtree."""
         try:
             return self.structure.flatten_up_to(targets)
         except (ValueError, TypeError):
             pass
         prefix: Any
-        found, prefix = jax.tree.flatten(targets, _is_target)
+        found, prefix = jax.tree.flatten(targets, is_target)
         try:
             subtrees = prefix.flatten_up_to(self.structure.unflatten([0] * len(self.leaves)))
         except ValueError as error:
@@ -134,7 +134,7 @@ def _paths(structure: Any) -> list[str]:
     return list(paths)
 
 
-def _is_target(x: Any) -> bool:
+def is_target(x: Any) -> bool:
     listed = isinstance(x, list | tuple) and bool(x) and all(isinstance(p, Placement) for p in x)
     return x is None or listed or isinstance(x, DistTensor)
 
@@ -150,7 +150,7 @@ def _layout(target: Any, leaf: Any) -> TensorDistAttr:
 
 
 def _move(name: str, source: TensorSpec, layout: TensorDistAttr) -> tuple[TensorSpec, TensorSpec]:
-    return source, _named(name, relaid, source, layout)
+    return source, _named(name, with_layout, source, layout)
 
 
 def _named(name: str, function: Any, *arguments: Any) -> Any:

@@ -19,7 +19,7 @@ from reshard.checkpoint.stored import StoredTensor, whole_bytes
 from reshard.devices import local_devices, storage_sharding
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.rules import Rules, layouts_by_rules
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.progress import progress_bar
 from reshard.storage.host import HostArray, check_width
 from reshard.tensor import DistTensor, wrap
@@ -106,7 +106,7 @@ def _load_all(
     specs = {}
     for name, layout in layouts.items():
         with _about(name):
-            specs[name] = relaid(stored[name].spec, layout)
+            specs[name] = with_layout(stored[name].spec, layout)
             check_width(specs[name].dtype)
         local_devices(layout.process_mesh)
     sizes = {name: whole_bytes(spec) for name, spec in specs.items()}
@@ -135,11 +135,11 @@ def _load_all(
 
 def _storage(spec: TensorSpec, blocks: Mapping[int, HostArray]) -> jax.Array:
     """Return blocks by process id as storage, in one transfer for all devices."""
-    sharding, shape = storage_sharding(spec), spec._storage_shape
+    sharding, shape = storage_sharding(spec), spec.geometry.storage_shape
     places = sharding.addressable_devices_indices_map(shape)
     shards = {
         tuple(s.start or 0 for s in places[device] or ()): blocks[process].reshape(
-            spec._shard_shape
+            spec.geometry.shard_shape
         )
         for process, device in local_devices(spec.process_mesh).items()
     }

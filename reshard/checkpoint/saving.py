@@ -19,7 +19,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.storage.host import HostArray
 from reshard.storage.native import is_traced
-from reshard.tensor import DistTensor
+from reshard.tensor import DistTensor, spec_of, storage_of
 
 
 def save(
@@ -57,7 +57,7 @@ def save(
     hosts.each(prepare)
     (output,) = outputs
     if hosts.total > 1:
-        sources = [tensor._spec for tensor in _distributed(tensors)]
+        sources = [spec_of(tensor) for tensor in _distributed(tensors)]
         _check_same_request(hosts, repr((output.specs, sources, per_rank, max_file_bytes)))
     own = local_devices(ProcessMesh(range(jax.device_count())))
     output.write(blocks_of, "save", overwrite, hosts, own)
@@ -84,7 +84,7 @@ def _tensors(tree: Any) -> dict[str, Any]:
         ):
             array = DistTensor.from_jax(array)
         if isinstance(array, DistTensor):
-            array._storage()
+            storage_of(array)
         tensors[name] = array
     return tensors
 
@@ -107,7 +107,7 @@ def _specs(tensors: dict[str, Any], per_rank: bool) -> dict[str, TensorSpec]:
         try:
             is_plain = not isinstance(tensor, DistTensor)
             specs[name] = (
-                TensorSpec(tensor.shape, tensor.dtype, everywhere) if is_plain else tensor._spec
+                TensorSpec(tensor.shape, tensor.dtype, everywhere) if is_plain else spec_of(tensor)
             )
         except TypeError as error:
             raise TypeError(f"Cannot save {name!r}: {error}") from None
@@ -115,7 +115,7 @@ def _specs(tensors: dict[str, Any], per_rank: bool) -> dict[str, TensorSpec]:
 
 
 def _local_blocks(tensor: DistTensor) -> dict[int, HostArray]:
-    storage, spec = tensor._storage()
+    storage, spec = storage_of(tensor)
     shards = {shard.device: shard.data for shard in storage.addressable_shards}
     return {
         process: np.asarray(shards[device]).reshape(spec.block_shape)

@@ -21,7 +21,7 @@ from reshard.layout.dist_attr import replicated
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh, position_of
 from reshard.layout.placements import ReduceType
-from reshard.layout.spec import Box, TensorSpec, boxes, relaid
+from reshard.layout.spec import Box, TensorSpec, boxes, with_layout
 from reshard.storage.host import HostArray
 
 WHOLE = replicated(ProcessMesh([0]))
@@ -70,8 +70,8 @@ class StoredTensor:
         """Return those processes' padded blocks in another layout. Replicas share an array."""
         keys = {}
         for process in processes:
-            term = target._term_numbers[position_of(target.process_mesh, process)]
-            is_value = not term or target._reduce_type not in (SUM, PROD)
+            term = target.geometry.term_numbers[position_of(target.process_mesh, process)]
+            is_value = not term or target.geometry.reduce_type not in (SUM, PROD)
             keys[process] = target.ranges(process), is_value
         holders = {key: process for process, key in keys.items()}
         blocks = dict(zip(holders, _zero_blocks(target, len(holders)), strict=True))
@@ -82,14 +82,14 @@ class StoredTensor:
                 if is_value:
                     requests.append((whole, block[local] if local else block))
                 else:
-                    block[local] = identity(target._reduce_type or SUM, target.dtype)
+                    block[local] = identity(target.geometry.reduce_type or SUM, target.dtype)
         self._read_into(requests)
         return {process: blocks[key] for process, key in keys.items()}
 
     def read(self, box: Box | None = None) -> HostArray:
         """Return a box of the value, by default all of it."""
         if box is None:
-            return self.blocks(relaid(self.spec, WHOLE), [0])[0]
+            return self.blocks(with_layout(self.spec, WHOLE), [0])[0]
         box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(box, self.shape, strict=True))
         value = np.empty([s.stop - s.start for s in box], self.dtype)
         self._read_into([(box, value)])
@@ -107,7 +107,11 @@ class StoredTensor:
             if not self.is_trusted:
                 self._compare_replicas(window)
             terms = [replicas[0].view(window.box) for replicas in window.terms]
-            value = terms[0] if len(terms) == 1 else _reduced(terms, self.spec._reduce_type or SUM)
+            value = (
+                terms[0]
+                if len(terms) == 1
+                else _reduced(terms, self.spec.geometry.reduce_type or SUM)
+            )
             for number, there, here in window.hits:
                 requests[number][1][there] = value[here]
 
@@ -133,7 +137,7 @@ class StoredTensor:
     def _pieces(self) -> Iterator[tuple[int, list[list[Entry]]]]:
         """Yield one holder of each distinct part of the tensor, and where that part is stored."""
         holders, pieces = dict[Any, int](), dict[int, Any]()
-        terms = self.spec._term_numbers.tolist()
+        terms = self.spec.geometry.term_numbers.tolist()
         for process, term in zip(self.spec.process_mesh.process_ids, terms, strict=True):
             holder = holders.setdefault(self.spec.ranges(process), process)
             piece = pieces.setdefault(holder, collections.defaultdict(list))

@@ -23,12 +23,12 @@ from reshard.checkpoint.files import (
 from reshard.checkpoint.hosts import Hosts
 from reshard.checkpoint.staging import Destination, sync
 from reshard.checkpoint.stored import WHOLE, whole_bytes
-from reshard.drawing.units import format_bytes
 from reshard.layout.checks import integer
 from reshard.layout.mesh import positions
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.progress import progress_bar
 from reshard.storage.host import HostArray
+from reshard.units import format_bytes
 
 MAX_FILE_BYTES = 2 << 30
 
@@ -64,7 +64,7 @@ class Output:
         self.destination, self.per_rank = Destination(path), per_rank
         # Readers such as transformers refuse a file that names no format.
         self.metadata = {"format": "pt", **metadata}
-        self.specs = {n: s if per_rank else relaid(s, WHOLE) for n, s in specs.items()}
+        self.specs = {n: s if per_rank else with_layout(s, WHOLE) for n, s in specs.items()}
         if per_rank:
             if max_file_bytes is not None:
                 raise ValueError("Each rank gets one file, of any size. Leave out the size limit.")

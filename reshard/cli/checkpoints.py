@@ -12,11 +12,11 @@ from reshard.checkpoint.opening import open_checkpoint
 from reshard.checkpoint.stored import Checkpoint, whole_bytes
 from reshard.checkpoint.writing import Output
 from reshard.cli.moves import parse_size
-from reshard.drawing.units import format_bytes, format_table
 from reshard.layout.mesh import describe_mesh
 from reshard.layout.rules import Rules, layouts_by_rules
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.layout.text import parse_mesh
+from reshard.units import format_bytes, format_table
 
 
 def add_commands(commands: Any) -> None:
@@ -61,7 +61,7 @@ def _opened(arguments: argparse.Namespace) -> tuple[Checkpoint, dict[str, Tensor
         return checkpoint, None
     tensors = checkpoint.tensors.items()
     pairs = zip(tensors, layouts_by_rules(rules, tensors), strict=True)
-    return checkpoint, {name: relaid(tensor.spec, layout) for (name, tensor), layout in pairs}
+    return checkpoint, {name: with_layout(tensor.spec, layout) for (name, tensor), layout in pairs}
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

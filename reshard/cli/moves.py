@@ -10,12 +10,12 @@ from typing import Any
 
 from reshard.cli.trial import run_and_verify
 from reshard.drawing.page import to_page
-from reshard.drawing.units import format_seconds
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.text import parse_mesh, parse_shape
 from reshard.options import Options, Topology
 from reshard.planner.plan import TensorPlan
 from reshard.planner.planning import plan
+from reshard.units import format_seconds
 
 _UNITS = {
     prefix + suffix: base**power

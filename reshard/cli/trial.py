@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from reshard.devices import simulate_devices
-from reshard.drawing.units import format_bytes
 from reshard.layout import dtypes
 from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options, expected_platform
 from reshard.planner.planning import plan_move
 from reshard.storage.host import HostArray
-from reshard.tensor import DistTensor
+from reshard.tensor import DistTensor, spec_of
+from reshard.units import format_bytes
 
 _REDUCE = {
     ReduceType.SUM: np.sum,
@@ -38,7 +38,7 @@ def run_and_verify(source: TensorSpec, target: TensorSpec, options: Options) -> 
         simulate_devices(count)
     with jax.enable_x64(jax.dtypes.canonicalize_dtype(source.dtype) != source.dtype):
         terms = _terms(source)
-        numbers = zip(source.process_mesh.process_ids, source._term_numbers, strict=True)
+        numbers = zip(source.process_mesh.process_ids, source.geometry.term_numbers, strict=True)
         blocks = {process: _block(terms[term], source, process) for process, term in numbers}
         tensor = DistTensor.from_local(blocks, source.dist_attr, source.shape)
         times = []
@@ -47,13 +47,15 @@ def run_and_verify(source: TensorSpec, target: TensorSpec, options: Options) -> 
             moved = tensor.reshard(target.dist_attr, options=options).block_until_ready()
             times.append(time.perf_counter() - start)
         _verify(
-            moved, _reduced(terms, source), exact=not (source._partial_axes or target._partial_axes)
+            moved,
+            _reduced(terms, source),
+            exact=not (source.geometry.partial_axes or target.geometry.partial_axes),
         )
     return times[0], min(times[1:])
 
 
 def _check_memory(spec: TensorSpec, on_devices: int) -> None:
-    on_host = math.prod(spec.shape) * spec.dtype.itemsize * (spec._count(spec._partial_axes) + 1)
+    on_host = math.prod(spec.shape) * spec.dtype.itemsize * (spec.geometry.terms + 1)
     needed = on_host + on_devices * (expected_platform() == "cpu")
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:
@@ -65,7 +67,7 @@ def _check_memory(spec: TensorSpec, on_devices: int) -> None:
 
 def _terms(spec: TensorSpec) -> list[HostArray]:
     """Return terms that differ, and are small enough to reduce exactly in any order."""
-    rng, count = np.random.default_rng(0), spec._count(spec._partial_axes)
+    rng, count = np.random.default_rng(0), spec.geometry.terms
     low, high = (
         (0, 2)
         if count > 1 or spec.dtype == np.bool_
@@ -84,19 +86,21 @@ def _block(whole: HostArray, spec: TensorSpec, process: int) -> HostArray:
 
 
 def _reduced(terms: list[HostArray], spec: TensorSpec) -> HostArray:
-    if spec._reduce_type is None:
+    if spec.geometry.reduce_type is None:
         return terms[0]
     wide = np.stack(terms).astype(np.complex64 if spec.dtype.kind == "c" else np.float32)
-    result = np.asarray(_REDUCE[spec._reduce_type](wide, axis=0))  # type: ignore[operator]
+    result = np.asarray(_REDUCE[spec.geometry.reduce_type](wide, axis=0))  # type: ignore[operator]
     if dtypes.kind(spec.dtype) == "int":
         result = result.astype(np.int64)  # Integers wrap, where floats out of range would not.
     return result.astype(spec.dtype)
 
 
 def _verify(moved: DistTensor, whole: HostArray, exact: bool) -> None:
-    spec, groups = moved._spec, dict[tuple[int, ...], list[int]]()
+    spec, groups = spec_of(moved), dict[tuple[int, ...], list[int]]()
     for coordinates, process in np.ndenumerate(spec.process_mesh.mesh):
-        place = tuple(c for axis, c in enumerate(coordinates) if axis not in spec._partial_axes)
+        place = tuple(
+            c for axis, c in enumerate(coordinates) if axis not in spec.geometry.partial_axes
+        )
         groups.setdefault(place, []).append(int(process))
     tolerance = 0 if exact else 2.0 ** -(dtypes.bits(spec.dtype) // 3)
     for processes in groups.values():

@@ -14,7 +14,7 @@ from reshard.drawing.page import Picture, Table
 from reshard.drawing.sheets import Limits, face_of
 from reshard.drawing.svg import Figure
 from reshard.drawing.traffic import traffic_figure
-from reshard.drawing.units import counted, format_bytes, format_seconds
+from reshard.units import counted, format_bytes, format_seconds
 
 _FEW, _MANY = Limits(sheets=4, rows=12, characters=72), Limits(sheets=2, rows=4, characters=56)
 _PAGE_WIDTH, _BAR_WIDTH = 940, 220

@@ -14,7 +14,7 @@ from reshard.drawing.numbers import lines_of, written
 from reshard.drawing.page import Picture
 from reshard.drawing.sheets import Cell, Limits, Sheet, Span, edge_indices, face_of, sheets_of
 from reshard.drawing.svg import Figure
-from reshard.drawing.units import counted, format_bytes
+from reshard.units import counted, format_bytes
 
 LIMITS = Limits(sheets=8, rows=24, characters=144)
 _MOST_CARD_LINES, _MOST_CARD_CHARACTERS = 16, 10_000

@@ -13,7 +13,7 @@ from reshard.drawing.model import Grid, Step, Tensor
 from reshard.drawing.numbers import lines_of, written
 from reshard.drawing.plans import Ranking
 from reshard.drawing.sheets import Limits, Sheet, edge_indices, face_of, sheets_of
-from reshard.drawing.units import format_bytes, format_table
+from reshard.units import format_bytes, format_table
 
 _LIMITS = Limits(sheets=4, rows=12, characters=80)
 

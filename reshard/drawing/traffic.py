@@ -13,7 +13,7 @@ from reshard.drawing import svg
 from reshard.drawing.elision import GAP, listed, shown
 from reshard.drawing.model import Groups, Ints, Pairs, Step
 from reshard.drawing.svg import Figure
-from reshard.drawing.units import counted, format_bytes
+from reshard.units import counted, format_bytes
 
 _MOST_WITH_NUMBERS, _MOST_BINS = 16, 32
 _Matrix: TypeAlias = NDArray[Any]

@@ -52,14 +52,14 @@ def is_tiled(source: TensorSpec, target: TensorSpec, routing: Routing) -> bool:
 
     A branch for each device copies less, but takes long to compile.
     """
-    if len(routing.batches) != 1 or any(cut.is_padded for cut in target._cuts):
+    if len(routing.batches) != 1 or any(cut.is_padded for cut in target.geometry.cuts):
         return False
     # Branches that join the last dim take by far the longest.
     joins_last = routing.batches[0].shape[-1:] != target.block_shape[-1:]
     worth_branches = _BRANCH_BYTES if joins_last else _BRANCH_BYTES // 4
     if target.block_bytes >= worth_branches and routing.mesh.size <= _BRANCH_DEVICES:
         return False
-    pairs = zip(source._cuts, target._cuts, strict=True)
+    pairs = zip(source.geometry.cuts, target.geometry.cuts, strict=True)
     boxes = all(len(cells(*pair).length) == len(meetings(*pair).length) for pair in pairs)
     return boxes and bool((routing.messages.shape == routing.batches[0].shape).all())
 
@@ -70,7 +70,7 @@ class Assembly:
     def __init__(self, source: TensorSpec, target: TensorSpec, routing: Routing) -> None:
         self.source, self.target, self.routing = source, target, routing
         self.group = whole_mesh(routing.mesh)
-        tables = list(map(_runs_by_meeting, source._cuts, target._cuts))
+        tables = list(map(_runs_by_meeting, source.geometry.cuts, target.geometry.cuts))
         self.runs = [
             [table[meeting] for table, meeting in zip(tables, row, strict=True)]
             for row in routing.messages.meeting.tolist()

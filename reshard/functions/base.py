@@ -11,7 +11,7 @@ from jax import Array
 from reshard.functions.cost import Cost
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr
 from reshard.layout.dtypes import DType
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options, options_or_default
 
 
@@ -87,4 +87,4 @@ def specs_of(
     """Return the specs at both ends of a move."""
     if not isinstance(tensor, TensorSpec):
         tensor = TensorSpec(tensor.shape, tensor.dtype, tensor.dist_attr)
-    return tensor, relaid(tensor, as_dist_attr(dist_attr, tensor.process_mesh))
+    return tensor, with_layout(tensor, as_dist_attr(dist_attr, tensor.process_mesh))

@@ -25,7 +25,7 @@ Variant = TypeVar("Variant", bound=Hashable)
 def split(block: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> Array:
     """Return the finer blocks inside `block`, one row each, in the order of `axes`."""
     block = spread(block, coarse, axes, fine)
-    counts = [coarse._count(group) for group in axes]
+    counts = [coarse.geometry.count(group) for group in axes]
     rows = [n // count for n, count in zip(block.shape, counts, strict=True)]
     pairs = block.reshape([n for pair in zip(counts, rows, strict=True) for n in pair])
     order = [*range(0, pairs.ndim, 2), *range(1, pairs.ndim, 2)]
@@ -34,7 +34,7 @@ def split(block: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> 
 
 def join(rows: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> Array:
     """Return the block that `split` would turn into `rows`."""
-    counts, shape = [coarse._count(group) for group in axes], rows.shape[1:]
+    counts, shape = [coarse.geometry.count(group) for group in axes], rows.shape[1:]
     order = [n for dim in range(len(shape)) for n in (dim, dim + len(shape))]
     merged = [count * n for count, n in zip(counts, shape, strict=True)]
     return pack(rows.reshape(*counts, *shape).transpose(order).reshape(merged), coarse, axes, fine)
@@ -44,8 +44,10 @@ def spread(block: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) ->
     """Return `block` with each dim laid out as its finer pieces, each padded, end to end."""
     for dim, group in enumerate(axes):
         if group:
-            length = fine[dim].block * coarse._count(group)
-            block = _rearranged(block, coarse, dim, _copies(coarse._cuts[dim], fine[dim]), length)
+            length = fine[dim].block * coarse.geometry.count(group)
+            block = _rearranged(
+                block, coarse, dim, _copies(coarse.geometry.cuts[dim], fine[dim]), length
+            )
     return block
 
 
@@ -53,17 +55,17 @@ def pack(block: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> A
     """Undo `spread`."""
     for dim, group in enumerate(axes):
         if group:
-            forward = _copies(coarse._cuts[dim], fine[dim])
+            forward = _copies(coarse.geometry.cuts[dim], fine[dim])
             back = [tuple((b, a, n) for a, b, n in copies) for copies in forward]
-            block = _rearranged(block, coarse, dim, back, coarse._cuts[dim].block)
+            block = _rearranged(block, coarse, dim, back, coarse.geometry.cuts[dim].block)
     return block
 
 
 def copies_to_rearrange(coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> int:
     """Return how many passes over the data `spread` or `pack` takes."""
     return sum(
-        bool(_copies(coarse._cuts[dim], fine[dim]))
-        or coarse._cuts[dim].block != fine[dim].block * coarse._count(group)
+        bool(_copies(coarse.geometry.cuts[dim], fine[dim]))
+        or coarse.geometry.cuts[dim].block != fine[dim].block * coarse.geometry.count(group)
         for dim, group in enumerate(axes)
         if group
     )
@@ -71,7 +73,9 @@ def copies_to_rearrange(coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> 
 
 def rows_are_contiguous(coarse: TensorSpec, axes: Axes, row_shape: Sequence[int]) -> bool:
     """Whether the finer blocks lie one after the other in memory, so that none is copied."""
-    last = max((dim for dim, group in enumerate(axes) if coarse._count(group) > 1), default=0)
+    last = max(
+        (dim for dim, group in enumerate(axes) if coarse.geometry.count(group) > 1), default=0
+    )
     return math.prod(row_shape[:last]) == 1
 
 
@@ -106,7 +110,7 @@ def _rearranged(
     shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
     if not variants:
         return resized(x, shape)
-    return by_rank(Group(coarse.process_mesh, coarse._dim_axes[dim]), variants, build, x)
+    return by_rank(Group(coarse.process_mesh, coarse.geometry.dim_axes[dim]), variants, build, x)
 
 
 def resized(x: Array, shape: Sequence[int]) -> Array:
@@ -131,9 +135,9 @@ def by_rank(
 
 def with_padding(block: Array, spec: TensorSpec, value: Any = 0) -> Array:
     """Return this device's block with `value` in all of its padding."""
-    for dim, cut in enumerate(spec._cuts):
+    for dim, cut in enumerate(spec.geometry.cuts):
         if cut.is_padded:
-            size = Group(spec.process_mesh, spec._dim_axes[dim]).look_up(cut.sizes)
+            size = Group(spec.process_mesh, spec.geometry.dim_axes[dim]).look_up(cut.sizes)
             inside = lax.broadcasted_iota(size.dtype, block.shape, dim) < size
             block = jnp.where(inside, block, jnp.asarray(value, block.dtype))
     return block

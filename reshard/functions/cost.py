@@ -81,7 +81,7 @@ def in_full(cost: Cost, source: TensorSpec, target: TensorSpec) -> FullCost:
     crowd = devices = union_mesh(source.process_mesh, target.process_mesh).size
     if source.process_mesh == target.process_mesh:
         change = change_between(source, target)
-        crowd = source._count([*change.joined_axes, *change.reduced])
+        crowd = source.geometry.count([*change.joined_axes, *change.reduced])
     return FullCost(
         *attrs.astuple(cost)[:3], total_bytes=cost.received_bytes * devices, crowd=crowd
     )

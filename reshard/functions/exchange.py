@@ -21,11 +21,10 @@ from reshard.functions.staged import Move, StagedFunction, Work
 from reshard.functions.suggestions import finer_layouts, pending_axes
 from reshard.layout.bound import lower_bound
 from reshard.layout.changes import Change, change_between, with_placement
-from reshard.layout.chunks import ChunkSpec
 from reshard.layout.cuts import Cut, Ints, cells
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.messages import count_messages
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 
 MAX_MESSAGES = 1 << 21
 MAX_SENDERS = 32
@@ -51,16 +50,18 @@ class ExchangeReshardFunction(StagedFunction):
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
         yield goal
         elsewhere = goal.process_mesh != spec.process_mesh
-        if elsewhere and _terms(spec) == _terms(relaid(spec, goal)):
+        if elsewhere and _terms(spec) == _terms(with_layout(spec, goal)):
             fresh = []
         elif pending_axes(spec, goal):
             return
         else:
-            fresh = [a for a in goal.partial_status if elsewhere or a not in spec._partial_axes]
+            fresh = [
+                a for a in goal.partial_status if elsewhere or a not in spec.geometry.partial_axes
+            ]
         # The last step can be a local change to Partial, and the one before it a gather: both
         # leave the exchange less to carry.
-        landing = relaid(spec, with_placement(goal, fresh))
-        copies = [axis for axis in landing._replicated_axes if axis not in fresh]
+        landing = with_layout(spec, with_placement(goal, fresh))
+        copies = [axis for axis in landing.geometry.replicated_axes if axis not in fresh]
         yield landing.dist_attr
         for axes in (fresh, fresh + copies, *([[a] for a in copies] if elsewhere else ())):
             yield from finer_layouts(landing, spec, axes)
@@ -86,14 +87,16 @@ class ExchangeReshardFunction(StagedFunction):
         if routing.lands_whole:
             return Work(sliced, sliced)
         # Parts that meet along several dims are joined one dim at a time.
-        joins = sum(map(_is_stitched, source._cuts, target._cuts))
-        nested = target.block_bytes * max(joins - 1 + any(c.is_padded for c in target._cuts), 0)
+        joins = sum(map(_is_stitched, source.geometry.cuts, target.geometry.cuts))
+        nested = target.block_bytes * max(
+            joins - 1 + any(c.is_padded for c in target.geometry.cuts), 0
+        )
         # XLA copies a block that is written in place and then reshaped, or that a branch hands on.
         if is_tiled(source, target, routing):
-            again = bool(target._partial_axes) or isinstance(target, ChunkSpec)
+            again = bool(target.geometry.partial_axes) or bool(target.geometry.chunking)
         else:
             again = source.block_shape == target.block_shape and any(
-                cut.is_padded for cut in target._cuts
+                cut.is_padded for cut in target.geometry.cuts
             )
         held = sliced + incoming + nested + again * target.block_bytes
         return Work(sliced + target.block_bytes, held)
@@ -154,7 +157,7 @@ def _routing(move: Move) -> Routing:
 
 
 def _terms(spec: TensorSpec) -> tuple[object, int]:
-    return spec._reduce_type, spec._count(spec._partial_axes)
+    return spec.geometry.reduce_type, spec.geometry.terms
 
 
 def _is_stitched(source: Cut, target: Cut) -> bool:

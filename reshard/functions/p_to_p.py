@@ -26,8 +26,8 @@ class PToPReshardFunction(StagedFunction):
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
         wanted = next(iter(goal.partial_status.values()), None)
-        if wanted and spec._reduce_type not in (None, wanted):
-            yield with_placement(spec.dist_attr, spec._partial_axes, Partial(wanted))
+        if wanted and spec.geometry.reduce_type not in (None, wanted):
+            yield with_placement(spec.dist_attr, spec.geometry.partial_axes, Partial(wanted))
 
     def _collectives(self, move: Move) -> Sequence[GroupCollective]:
         return () if _scales(move) else all_reduces(move)
@@ -35,8 +35,8 @@ class PToPReshardFunction(StagedFunction):
     def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
         if not _scales(move):
             return deferred(received[0], move)
-        count = move.source._count(move.change.reduced)
-        return block * count if move.target._reduce_type is AVG else divided(block, count)
+        count = move.source.geometry.count(move.change.reduced)
+        return block * count if move.target.geometry.reduce_type is AVG else divided(block, count)
 
     def _work(self, move: Move) -> Work:
         return Work(move.target.block_bytes, 0 if _scales(move) else move.target.block_bytes)
@@ -45,4 +45,7 @@ class PToPReshardFunction(StagedFunction):
 def _scales(move: Move) -> bool:
     dtype = move.source.dtype
     wide = dtypes.is_inexact(dtype) and not dtypes.is_narrow_float(dtype)
-    return wide and {move.source._reduce_type, move.target._reduce_type} == {SUM, AVG}
+    return wide and {move.source.geometry.reduce_type, move.target.geometry.reduce_type} == {
+        SUM,
+        AVG,
+    }

@@ -39,7 +39,7 @@ class PToRReshardFunction(StagedFunction):
 
 def reduces(change: Change, source: TensorSpec) -> bool:
     """Whether the change reduces some axes, soundly, and starts no new reduction."""
-    sound = change.reduced == source._partial_axes or not is_integer_average(source)
+    sound = change.reduced == source.geometry.partial_axes or not is_integer_average(source)
     return bool(change.reduced) and not change.deferred and sound
 
 

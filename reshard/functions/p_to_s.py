@@ -15,7 +15,7 @@ from reshard.layout import dtypes
 from reshard.layout.changes import Change
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.placements import ReduceType
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 
 
 class PToSReshardFunction(StagedFunction):
@@ -29,10 +29,10 @@ class PToSReshardFunction(StagedFunction):
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
         if axes := pending_axes(spec, goal):
-            end = relaid(spec, goal)
+            end = with_layout(spec, goal)
             yield from finer_layouts(spec, end, axes)
             # In stages, an average would be divided twice and a narrow float rounded twice.
-            exact = spec._reduce_type is not ReduceType.AVG and not dtypes.is_narrow_float(
+            exact = spec.geometry.reduce_type is not ReduceType.AVG and not dtypes.is_narrow_float(
                 spec.dtype
             )
             for axis in axes if exact and len(axes) > 1 else ():
@@ -46,14 +46,14 @@ class PToSReshardFunction(StagedFunction):
         return math.prod(move.target.block_shape)
 
     def _pack(self, block: Array, move: Move) -> list[Array]:
-        return [blocks.split(block, move.source, move.change.split, move.target._cuts)]
+        return [blocks.split(block, move.source, move.change.split, move.target.geometry.cuts)]
 
     def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
         return received[0].reshape(move.target.block_shape)
 
     def _work(self, move: Move) -> Work:
         source, target, axes = move.source, move.target, move.change.split
-        passes = blocks.copies_to_rearrange(source, axes, target._cuts)
+        passes = blocks.copies_to_rearrange(source, axes, target.geometry.cuts)
         passes += not blocks.rows_are_contiguous(source, axes, target.block_shape)
-        written = passes * target.block_bytes * source._count(move.change.split_axes)
+        written = passes * target.block_bytes * source.geometry.count(move.change.split_axes)
         return Work(written, written)

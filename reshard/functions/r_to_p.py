@@ -33,7 +33,7 @@ class RToPReshardFunction(StagedFunction):
 
 def deferred(block: Array, move: Move) -> Array:
     """Return this device's term of a value that all of the new Partial axes hold."""
-    reduce_type = move.target._reduce_type
+    reduce_type = move.target.geometry.reduce_type
     assert reduce_type is not None
     term = as_terms(block, reduce_type, move.group(move.change.deferred).rank())
     return with_padding(term, move.target) if reduce_type is PROD else term

@@ -31,7 +31,7 @@ class SToPReshardFunction(StagedFunction):
         axes = [axis for axis in goal.partial_status if spec.placements[axis].is_shard()]
         # The terms only grow, so this is worth doing early only if R to P is all that is left.
         idle = [axis for axis in goal.partial_status if spec.placements[axis].is_replicated()]
-        if axes and idle and spec._reduce_type in (None, goal.partial_status[axes[0]]):
+        if axes and idle and spec.geometry.reduce_type in (None, goal.partial_status[axes[0]]):
             yield with_placement(spec.dist_attr, axes, goal.placements[axes[0]])
 
     def _collectives(self, move: Move) -> Sequence[GroupCollective]:
@@ -41,27 +41,33 @@ class SToPReshardFunction(StagedFunction):
         if _gathers(move):
             return gathered(received[0], move)
         source, target, axes = move.source, move.target, move.change.joined
-        assert target._reduce_type is not None
-        if target._reduce_type is AVG:
-            count = source._count(move.change.joined_axes)
+        assert target.geometry.reduce_type is not None
+        if target.geometry.reduce_type is AVG:
+            count = source.geometry.count(move.change.joined_axes)
             block = to_bits(from_bits(block, source.dtype) * count)
         sides = list(zip(axes, block.shape, strict=True))
-        filler = to_bits(jnp.asarray(identity(target._reduce_type, source.dtype)))
-        empty = jnp.full([source._count(group) * n for group, n in sides], filler)
+        filler = to_bits(jnp.asarray(identity(target.geometry.reduce_type, source.dtype)))
+        empty = jnp.full([source.geometry.count(group) * n for group, n in sides], filler)
         starts = [move.group(group).rank() * n for group, n in sides]
         term = blocks.pack(
-            lax.dynamic_update_slice(empty, block, starts), target, axes, source._cuts
+            lax.dynamic_update_slice(empty, block, starts), target, axes, source.geometry.cuts
         )
-        return term if target._reduce_type in (SUM, AVG) else blocks.with_padding(term, target)
+        return (
+            term if target.geometry.reduce_type in (SUM, AVG) else blocks.with_padding(term, target)
+        )
 
     def _work(self, move: Move) -> Work:
         if _gathers(move):
             return gather_work(move)
-        passes = blocks.copies_to_rearrange(move.target, move.change.joined, move.source._cuts)
-        spread = passes * move.source.block_bytes * move.source._count(move.change.joined_axes)
+        passes = blocks.copies_to_rearrange(
+            move.target, move.change.joined, move.source.geometry.cuts
+        )
+        spread = (
+            passes * move.source.block_bytes * move.source.geometry.count(move.change.joined_axes)
+        )
         copied = move.target.block_bytes + move.source.block_bytes + spread
         return Work(copied, spread + move.target.block_bytes * bool(passes))
 
 
 def _gathers(move: Move) -> bool:
-    return move.target._reduce_type is AVG and not can_scale(move.target.dtype)
+    return move.target.geometry.reduce_type is AVG and not can_scale(move.target.dtype)

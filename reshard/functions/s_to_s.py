@@ -12,7 +12,7 @@ from reshard.functions.staged import Move, StagedFunction, Work
 from reshard.functions.suggestions import goal_cuts, plain_shard, stray_axes
 from reshard.layout.changes import Change, change_between, with_cuts, with_placement
 from reshard.layout.dist_attr import TensorDistAttr
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 
 
 class SToSReshardFunction(StagedFunction):
@@ -24,11 +24,11 @@ class SToSReshardFunction(StagedFunction):
         return bool(same_axes) and apart and change.keeps_terms
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
-        end = relaid(spec, goal)
+        end = with_layout(spec, goal)
         if goal.process_mesh != spec.process_mesh:
             # Cut like the goal, blocks cross to the other mesh in few rounds.
             stray = stray_axes(spec, end)
-            for dim in (dim for dim, axes in enumerate(end._dim_axes) if axes and stray):
+            for dim in (dim for dim, axes in enumerate(end.geometry.dim_axes) if axes and stray):
                 lifted = with_placement(spec.dist_attr, stray)
                 yield with_cuts(lifted, [(axis, plain_shard(dim)) for axis in stray])
             return
@@ -40,7 +40,7 @@ class SToSReshardFunction(StagedFunction):
             for moving in (axes[start:] for start in range(len(axes))):
                 lifted = with_placement(spec.dist_attr, moving)
                 for new in (dim for dim in needy if dim != old):
-                    order = (*end._dim_axes[new], *moving)
+                    order = (*end.geometry.dim_axes[new], *moving)
                     cuts = [(axis, plain_shard(new)) for axis in sorted(moving, key=order.index)]
                     yield with_cuts(lifted, cuts)
 
@@ -54,19 +54,19 @@ class SToSReshardFunction(StagedFunction):
         return math.prod(new if axes else old for axes, old, new in sides)
 
     def _pack(self, block: Array, move: Move) -> list[Array]:
-        return [blocks.split(block, move.source, move.change.split, move.target._cuts)]
+        return [blocks.split(block, move.source, move.change.split, move.target.geometry.cuts)]
 
     def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
         rows, change = received[0], move.change
         if change.split_axes != change.joined_axes:
-            sizes = [move.source._count([axis]) for axis in change.split_axes]
+            sizes = [move.source.geometry.count([axis]) for axis in change.split_axes]
             order = list(map(change.split_axes.index, change.joined_axes))
             rows = rows.reshape(*sizes, -1).transpose(*order, len(order)).reshape(rows.shape)
-        return blocks.join(rows, move.target, change.joined, move.source._cuts)
+        return blocks.join(rows, move.target, change.joined, move.source.geometry.cuts)
 
     def _work(self, move: Move) -> Work:
         source, target, change = move.source, move.target, move.change
-        payload = self._row(move) * source.dtype.itemsize * source._count(change.split_axes)
-        passes = 2 + blocks.copies_to_rearrange(source, change.split, target._cuts)
-        passes += blocks.copies_to_rearrange(target, change.joined, source._cuts)
+        payload = self._row(move) * source.dtype.itemsize * source.geometry.count(change.split_axes)
+        passes = 2 + blocks.copies_to_rearrange(source, change.split, target.geometry.cuts)
+        passes += blocks.copies_to_rearrange(target, change.joined, source.geometry.cuts)
         return Work(passes * payload, passes * payload)

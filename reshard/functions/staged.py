@@ -51,9 +51,11 @@ class Move:
         return Group(self.source.process_mesh, axes)
 
     def reduction(self, group: Group) -> Reduction:
-        assert self.source._reduce_type is not None
+        assert self.source.geometry.reduce_type is not None
         accumulate = self.options.accumulate_dtype
-        return Reduction(self.source._reduce_type, self.source.dtype, group.size, accumulate)
+        return Reduction(
+            self.source.geometry.reduce_type, self.source.dtype, group.size, accumulate
+        )
 
     def cheapest(self, choices: Sequence[GroupCollective], row: int) -> GroupCollective:
         return min(choices, key=lambda c: self.priced(c, row).score(self.options.topology))

@@ -18,22 +18,22 @@ _MOST_DIMS = 3
 def pending_axes(spec: TensorSpec, goal: TensorDistAttr) -> tuple[int, ...]:
     """Return the Partial axes that have to be reduced before the goal."""
     if goal.process_mesh != spec.process_mesh:
-        return spec._partial_axes
-    kept = Partial(spec._reduce_type) if spec._reduce_type else None
-    pending = tuple(axis for axis in spec._partial_axes if goal.placements[axis] != kept)
-    return spec._partial_axes if pending and is_integer_average(spec) else pending
+        return spec.geometry.partial_axes
+    kept = Partial(spec.geometry.reduce_type) if spec.geometry.reduce_type else None
+    pending = tuple(axis for axis in spec.geometry.partial_axes if goal.placements[axis] != kept)
+    return spec.geometry.partial_axes if pending and is_integer_average(spec) else pending
 
 
 def is_integer_average(spec: TensorSpec) -> bool:
     """Whether the value truncates once, so that its axes can only be reduced all together."""
-    return spec._reduce_type is ReduceType.AVG and not dtypes.is_inexact(spec.dtype)
+    return spec.geometry.reduce_type is ReduceType.AVG and not dtypes.is_inexact(spec.dtype)
 
 
 def goal_cuts(spec: TensorSpec, goal: TensorSpec, axes: Sequence[int]) -> list[tuple[int, Shard]]:
     """Return the goal's next cuts after those of `spec`, for as long as `axes` make them."""
     cuts: list[tuple[int, Shard]] = []
     if goal.process_mesh == spec.process_mesh:
-        for have, want in zip(spec._chains, goal._chains, strict=True):
+        for have, want in zip(spec.geometry.chains, goal.geometry.chains, strict=True):
             if want[: len(have)] == have:
                 cuts += itertools.takewhile(lambda cut: cut[0] in axes, want[len(have) :])
     return cuts
@@ -41,7 +41,7 @@ def goal_cuts(spec: TensorSpec, goal: TensorSpec, axes: Sequence[int]) -> list[t
 
 def stray_axes(spec: TensorSpec, goal: TensorSpec) -> list[int]:
     """Return the axes that cut dims which the goal leaves whole."""
-    sides = zip(spec._dim_axes, goal._dim_axes, strict=True)
+    sides = zip(spec.geometry.dim_axes, goal.geometry.dim_axes, strict=True)
     return [axis for have, want in sides if not want for axis in have]
 
 
@@ -64,7 +64,9 @@ def finer_layouts(
 
 def useful_dims(spec: TensorSpec, other: TensorSpec) -> list[int]:
     """Return the few dims worth cutting: those that `other` cuts, and then the longest."""
-    dims = sorted(range(spec.ndim), key=lambda d: (not other._chains[d], -spec.block_shape[d]))
+    dims = sorted(
+        range(spec.ndim), key=lambda d: (not other.geometry.chains[d], -spec.block_shape[d])
+    )
     return sorted(dims[:_MOST_DIMS])
 
 

@@ -36,36 +36,40 @@ def lower_bound(source: TensorSpec, target: TensorSpec) -> Bound:
     if not elements:
         return Bound(0, 0)
     terms, need, held = (
-        source._count(source._partial_axes),
-        target._volumes,
+        source.geometry.terms,
+        target.geometry.volumes,
         _overlaps(source, target),
     )
     devices = union_mesh(source.process_mesh, target.process_mesh).size
-    if target._count(target._partial_axes) > 1:
+    if target.geometry.terms > 1:
         total = _crossings_to_partial(source, target, held) * itemsize
         return Bound(total // devices, total)
     if terms == 1:
         lacking = need - held
         return Bound(int(lacking.max()) * itemsize, int(lacking.sum()) * itemsize)
-    copies = target._count(target._replicated_axes)
-    staying = _distinct_sum(held, target._block_numbers, _source_pieces(source, target))
+    copies = target.geometry.count(target.geometry.replicated_axes)
+    staying = _distinct_sum(held, target.geometry.block_numbers, _source_pieces(source, target))
     total = (elements * (terms + copies - 1) - staying) * itemsize
     return Bound(max(total // devices, int(need.max()) * itemsize), total)
 
 
 def _crossings_to_partial(source: TensorSpec, target: TensorSpec, held: Ints) -> int:
     """The devices that hold the terms of one block need to hear of each element only once."""
-    needed = int(target._volumes.sum()) // target._count(target._partial_axes)
-    dropped = [axis for axis in source._partial_axes if axis not in target._partial_axes]
-    if source.process_mesh != target.process_mesh or source._count(dropped) == 1:
-        others = tuple(a for a in range(target.process_mesh.ndim) if a not in target._partial_axes)
+    needed = int(target.geometry.volumes.sum()) // target.geometry.terms
+    dropped = [
+        axis for axis in source.geometry.partial_axes if axis not in target.geometry.partial_axes
+    ]
+    if source.process_mesh != target.process_mesh or source.geometry.count(dropped) == 1:
+        others = tuple(
+            a for a in range(target.process_mesh.ndim) if a not in target.geometry.partial_axes
+        )
         groups = ranks_along(target.process_mesh.shape, others)
         needed -= _distinct_sum(held, groups, _source_pieces(source, target))
-    types = {source._reduce_type, target._reduce_type}
+    types = {source.geometry.reduce_type, target.geometry.reduce_type}
     scales = types == {ReduceType.SUM, ReduceType.AVG} and is_inexact(source.dtype)
     if len(types) == 1 or scales:
         return needed
-    return max(needed, math.prod(source.shape) * (source._count(source._partial_axes) - 1))
+    return max(needed, math.prod(source.shape) * (source.geometry.terms - 1))
 
 
 def _distinct_sum(values: Ints, groups: Ints, pieces: Ints) -> int:
@@ -83,7 +87,7 @@ def source_positions(source: ProcessMesh, target: ProcessMesh) -> Ints:
 
 def _source_pieces(source: TensorSpec, target: TensorSpec) -> Ints:
     at = source_positions(source.process_mesh, target.process_mesh)
-    pieces = ranks_along(source.process_mesh.shape, sum(source._dim_axes, ()))
+    pieces = ranks_along(source.process_mesh.shape, sum(source.geometry.dim_axes, ()))
     return np.where(at < 0, -1, pieces[at])
 
 
@@ -91,7 +95,13 @@ def _overlaps(source: TensorSpec, target: TensorSpec) -> Ints:
     """Return how many elements of its new block each target position starts with."""
     meshes = source.process_mesh, target.process_mesh
     held = (source_positions(*meshes) >= 0).astype(np.int64)
-    for sides in zip(source._cuts, target._cuts, source._dim_axes, target._dim_axes, strict=True):
+    for sides in zip(
+        source.geometry.cuts,
+        target.geometry.cuts,
+        source.geometry.dim_axes,
+        target.geometry.dim_axes,
+        strict=True,
+    ):
         held *= _dim_overlaps(*meshes, *sides)
     return held
 
@@ -120,9 +130,9 @@ def joint_lower_bound(moves: Mapping[tuple[TensorSpec, TensorSpec], int]) -> int
         bound, ids = lower_bound(source, target), target.process_mesh.process_ids
         total += bound.total * count
         processes.update(source.process_mesh.process_ids, ids)
-        if bound.total and not target._partial_axes:
-            pending = source._count(source._partial_axes) > 1
-            lacking = target._volumes - (0 if pending else _overlaps(source, target))
+        if bound.total and not target.geometry.partial_axes:
+            pending = source.geometry.terms > 1
+            lacking = target.geometry.volumes - (0 if pending else _overlaps(source, target))
             sizes = lacking * source.dtype.itemsize * count
             needs.update(dict(zip(ids, sizes.tolist(), strict=True)))
     return max([total // max(len(processes), 1), *needs.values()])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import attrs
 
 from reshard.layout.dist_attr import TensorDistAttr
-from reshard.layout.placements import Placement, Replicated, Shard, respelled
+from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
 
 
@@ -40,14 +40,16 @@ class Change:
 @functools.lru_cache(maxsize=8192)
 def change_between(source: TensorSpec, target: TensorSpec) -> Change:
     joined, split = [], []
-    for dim, (old, new) in enumerate(zip(source._chains, target._chains, strict=True)):
+    for dim, (old, new) in enumerate(
+        zip(source.geometry.chains, target.geometry.chains, strict=True)
+    ):
         kept = 0
         while kept < min(len(old), len(new)) and old[kept] == new[kept]:
             kept += 1
-        joined.append(source._dim_axes[dim][kept:])
-        split.append(target._dim_axes[dim][kept:])
-    before, after = source._partial_axes, target._partial_axes
-    if source._reduce_type is target._reduce_type:
+        joined.append(source.geometry.dim_axes[dim][kept:])
+        split.append(target.geometry.dim_axes[dim][kept:])
+    before, after = source.geometry.partial_axes, target.geometry.partial_axes
+    if source.geometry.reduce_type is target.geometry.reduce_type:
         before, after = _without(before, after), _without(after, before)
     flat = itertools.chain.from_iterable
     return Change(tuple(joined), tuple(split), before, after, (*flat(joined),), (*flat(split),))
@@ -61,7 +63,7 @@ def with_cuts(layout: TensorDistAttr, cuts: Iterable[tuple[int, Shard]]) -> Tens
     """Return `layout` with each given axis making the last, finest cut of its dim, in turn."""
     placements = list(layout.placements)
     for order, (axis, shard) in enumerate(cuts, start=len(placements)):
-        placements[axis] = respelled(shard, shard.dim, order)
+        placements[axis] = shard_on(shard, shard.dim, order)
     return _layout(layout, tuple(placements))
 
 

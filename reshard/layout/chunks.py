@@ -14,7 +14,9 @@ import attrs
 import numpy as np
 
 from reshard.layout.cuts import Cells, Cut, Ints, cells, joined
-from reshard.layout.spec import Chain, TensorSpec
+from reshard.layout.geometry import Chain
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec, chunk_spec
 
 
 @attrs.frozen(cache_hash=True)
@@ -28,7 +30,7 @@ class Chunking:
 
     @property
     def cells(self) -> Cells:
-        return cells(self.source._cuts[self.dim], self.target._cuts[self.dim])
+        return cells(self.source.geometry.cuts[self.dim], self.target.geometry.cuts[self.dim])
 
     @functools.cached_property
     def widths(self) -> Ints:
@@ -39,42 +41,27 @@ class Chunking:
         """Return the spec of one chunk in the layout of `spec`."""
         shape = list(spec.shape)
         shape[self.dim] = int(self.widths.sum())
-        chunk = object.__new__(ChunkSpec)
-        object.__setattr__(chunk, "chunking", self)
-        chunk._fill(tuple(shape), spec.dtype, spec.dist_attr)
-        return chunk
+        return chunk_spec(tuple(shape), spec.dtype, spec.dist_attr, self)
 
-
-@attrs.frozen(init=False)
-class ChunkSpec(TensorSpec):
-    """A chunk, whose borders along the chunked dim are those of the whole tensor."""
-
-    chunking: Chunking = attrs.field(init=False, repr=False)
-
-    __hash__ = TensorSpec.__hash__
-
-    def _cut(self, dim: int, chain: Chain) -> Cut:
-        if dim == self.chunking.dim and chain:
-            for side, whole in enumerate((self.chunking.source, self.chunking.target)):
-                on_mesh = whole.process_mesh == self.process_mesh
-                if on_mesh and whole._chains[dim][: len(chain)] == chain:
-                    return _inherited_cut(self.chunking, side, len(chain))
-        return TensorSpec._cut(self, dim, chain)
-
-    def _blank(self) -> TensorSpec:
-        blank = object.__new__(ChunkSpec)
-        object.__setattr__(blank, "chunking", self.chunking)
-        return blank
+    def inherited_cut(self, mesh: ProcessMesh, dim: int, chain: Chain) -> Cut | None:
+        """Return a chunk's pieces where the source or the target starts with these cuts."""
+        for side, whole in enumerate((self.source, self.target)):
+            starts_so = whole.geometry.chains[dim][: len(chain)] == chain
+            if dim == self.dim and whole.process_mesh == mesh and starts_so:
+                return _inherited_cut(self, side, len(chain))
+        return None
 
 
 @functools.lru_cache(maxsize=512)
 def _inherited_cut(chunking: Chunking, side: int, depth: int) -> Cut:
     """Return a chunk's pieces under the first `depth` cuts of the source (0) or target (1)."""
     whole = (chunking.source, chunking.target)[side]
-    axes = whole._dim_axes[chunking.dim]
-    owners = (chunking.cells.source, chunking.cells.target)[side] // whole._count(axes[depth:])
+    axes = whole.geometry.dim_axes[chunking.dim]
+    owners = (chunking.cells.source, chunking.cells.target)[side] // whole.geometry.count(
+        axes[depth:]
+    )
     borders = [0, *np.cumsum(chunking.widths).tolist()]
-    pieces: list[list[range]] = [[] for _ in range(whole._count(axes[:depth]))]
+    pieces: list[list[range]] = [[] for _ in range(whole.geometry.count(axes[:depth]))]
     for owner, span in zip(owners.tolist(), itertools.pairwise(borders), strict=True):
         pieces[owner].append(range(*span))
     return Cut(borders[-1], tuple(map(joined, pieces)))
@@ -82,5 +69,5 @@ def _inherited_cut(chunking: Chunking, side: int, depth: int) -> Cut:
 
 def chunk_counts(source: TensorSpec, target: TensorSpec) -> list[int]:
     """Return, for each dim, how many chunks leave one index of an average cell in each."""
-    found = map(cells, source._cuts, target._cuts)
+    found = map(cells, source.geometry.cuts, target.geometry.cuts)
     return [-(-int(c.length.sum()) // len(c.length)) for c in found]

@@ -8,25 +8,23 @@ from typing import TypeAlias
 
 import attrs
 
-from reshard.drawing.meshes import layout_picture
-from reshard.drawing.page import to_html
+from reshard.display import Pictured
 from reshard.layout.checks import integer
-from reshard.layout.mesh import ProcessMesh
-from reshard.layout.pictures import drawn_layout
+from reshard.layout.mesh import ProcessMesh, axis_number
 from reshard.layout.placements import (
     Partial,
     Placement,
     ReduceType,
     Replicated,
     Shard,
-    respelled,
+    shard_on,
 )
 from reshard.layout.text import parse_placements
 
 Placements: TypeAlias = str | Placement | Iterable[Placement | str]
 
 
-def _as_placements(placements: Placements) -> tuple[Placement, ...]:
+def as_placements(placements: Placements) -> tuple[Placement, ...]:
     items = placements if isinstance(placements, Iterable) else [placements]
     found: list[Placement] = []
     for item in [placements] if isinstance(placements, str) else items:
@@ -56,12 +54,12 @@ def _with_normal_order(placements: list[Placement]) -> tuple[Placement, ...]:
         by_order = sorted(by_axis, key=lambda item: item[1].shard_order)
         natural = [axis for axis, _ in by_order] == [axis for axis, _ in by_axis]
         for rank, (axis, shard) in enumerate(by_order):
-            placements[axis] = respelled(shard, shard.dim, 0 if natural else rank)
+            placements[axis] = shard_on(shard, shard.dim, 0 if natural else rank)
     return tuple(placements)
 
 
 @attrs.frozen(cache_hash=True, repr=False)
-class TensorDistAttr:
+class TensorDistAttr(Pictured):
     """How a tensor lies on a mesh. `str` gives the text form of its placements.
 
     >>> print(TensorDistAttr(ProcessMesh([[0, 1], [2, 3]]), [Shard(0), Partial("max")]))
@@ -69,7 +67,7 @@ class TensorDistAttr:
     """
 
     process_mesh: ProcessMesh
-    placements: tuple[Placement, ...] = attrs.field(converter=_as_placements)
+    placements: tuple[Placement, ...] = attrs.field(converter=as_placements)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.process_mesh, ProcessMesh):
@@ -155,16 +153,13 @@ class TensorDistAttr:
     def _at(self, mesh_axis: int) -> Sequence[Placement]:
         if mesh_axis == -1:
             return self.placements
-        return [self.placements[self.process_mesh._axis(mesh_axis)]]
+        return [self.placements[axis_number(self.process_mesh, mesh_axis)]]
 
     def __str__(self) -> str:
         return ",".join(map(str, self.placements))
 
     def __repr__(self) -> str:
         return f"TensorDistAttr({self.process_mesh!r}, {str(self)!r})"
-
-    def _repr_html_(self) -> str:
-        return to_html(layout_picture(drawn_layout(self.process_mesh, self.placements)))
 
 
 def as_dist_attr(target: TensorDistAttr | Placements, mesh: ProcessMesh) -> TensorDistAttr:
@@ -200,7 +195,7 @@ def resolved(attr: TensorDistAttr, ndim: int) -> TensorDistAttr:
     return TensorDistAttr(
         attr.process_mesh,
         [
-            respelled(p, p.dim % ndim, p.shard_order) if isinstance(p, Shard) else p
+            shard_on(p, p.dim % ndim, p.shard_order) if isinstance(p, Shard) else p
             for p in attr.placements
         ],
     )

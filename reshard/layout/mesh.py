@@ -12,10 +12,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from reshard.drawing.meshes import mesh_picture
-from reshard.drawing.model import Grid
-from reshard.drawing.page import to_html
-from reshard.drawing.terminal import mesh_text
+from reshard.display import Printed
 from reshard.layout.checks import integer
 
 MAX_PROCESSES = 32_768
@@ -29,7 +26,7 @@ def check_mesh_size(size: int) -> None:
 
 
 @attrs.frozen(init=False, repr=False)
-class ProcessMesh:
+class ProcessMesh(Printed):
     """An array of process ids with a name for each axis. Process `i` is `jax.devices()[i]`.
 
     >>> mesh = ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"])
@@ -70,11 +67,11 @@ class ProcessMesh:
 
     def get_dim_size(self, dim: str | int) -> int:
         """Return the length of an axis, given by name or number."""
-        return self.shape[self._axis(dim)]
+        return self.shape[axis_number(self, dim)]
 
     def get_mesh_with_dim(self, dim_name: str | int, index: int | None = None) -> ProcessMesh:
         """Return the mesh with one axis moved to the front, or its sub-mesh at `index`."""
-        first = self._axis(dim_name)
+        first = axis_number(self, dim_name)
         order = [first, *(axis for axis in range(self.ndim) if axis != first)]
         moved = ProcessMesh(self.mesh.transpose(order), [self.dim_names[a] for a in order])
         return moved if index is None else moved[index]
@@ -97,14 +94,6 @@ class ProcessMesh:
                 names.append(name)
         return ProcessMesh(np.atleast_1d(ids), names or self.dim_names[-1:])
 
-    def _axis(self, dim: str | int) -> int:
-        if isinstance(dim, str):
-            if dim in self.dim_names:
-                return self.dim_names.index(dim)
-        elif -self.ndim <= integer(dim, "A mesh axis") < self.ndim:
-            return dim % self.ndim
-        raise ValueError(f"The mesh has no axis {dim!r}. Its axes are {self.dim_names}.")
-
     def __repr__(self) -> str:
         if self.size > 64 and self.process_ids == tuple(range(self.size)):
             ids = f"np.arange({self.size}).reshape({self.shape})"
@@ -112,15 +101,15 @@ class ProcessMesh:
             ids = str(self.mesh.tolist())
         return f"ProcessMesh({ids}, dim_names={list(self.dim_names)})"
 
-    def __str__(self) -> str:
-        return mesh_text(self._drawn)
 
-    def _repr_html_(self) -> str:
-        return to_html(mesh_picture(self._drawn))
-
-    @property
-    def _drawn(self) -> Grid:
-        return Grid(self.mesh, self.dim_names, describe_mesh(self))
+def axis_number(mesh: ProcessMesh, dim: str | int) -> int:
+    """Return the number, from 0, of an axis that is given by name or by number."""
+    if isinstance(dim, str):
+        if dim in mesh.dim_names:
+            return mesh.dim_names.index(dim)
+    elif -mesh.ndim <= integer(dim, "A mesh axis") < mesh.ndim:
+        return dim % mesh.ndim
+    raise ValueError(f"The mesh has no axis {dim!r}. Its axes are {mesh.dim_names}.")
 
 
 def describe_mesh(mesh: ProcessMesh) -> str:

@@ -39,20 +39,20 @@ def count_messages(source: TensorSpec, target: TensorSpec) -> tuple[int, int]:
     """Return the most parts that one process needs, and the parts needed in all."""
     if 0 in source.shape:
         return 0, 0
-    counts = list(map(_most_partners, source._cuts, target._cuts))
-    copies = target._count(target._replicated_axes + target._partial_axes)
+    counts = list(map(_most_partners, source.geometry.cuts, target.geometry.cuts))
+    copies = target.geometry.count(target.geometry.replicated_axes + target.geometry.partial_axes)
     return math.prod(most for most, _ in counts), copies * math.prod(n for _, n in counts)
 
 
 def list_messages(source: TensorSpec, target: TensorSpec, hosts: Ints) -> Messages:
     """List the parts, given the host of each union position. Partial terms keep their number."""
     position = np.arange(target.process_mesh.size)
-    block = target._term_numbers
+    block = target.geometry.term_numbers
     meeting = np.empty((len(position), 0), np.int64)
     shape = meeting
-    for dim, (old, new) in enumerate(zip(source._cuts, target._cuts, strict=True)):
+    for dim, (old, new) in enumerate(zip(source.geometry.cuts, target.geometry.cuts, strict=True)):
         met = meetings(old, new)
-        piece = target._piece_numbers(dim)[position]
+        piece = target.geometry.piece_numbers(dim)[position]
         first = np.searchsorted(met.target, piece)
         count = np.searchsorted(met.target, piece, "right") - first
         parent = np.repeat(np.arange(len(position)), count)
@@ -63,7 +63,7 @@ def list_messages(source: TensorSpec, target: TensorSpec, hosts: Ints) -> Messag
 
     union = union_mesh(source.process_mesh, target.process_mesh)
     receiver = source_positions(union, target.process_mesh)[position]
-    holds = source._block_numbers
+    holds = source.geometry.block_numbers
     remote = np.append(holds, -1)[np.minimum(receiver, len(holds))] != block
     sender = receiver.copy()
     keeps = np.isin(np.arange(len(holds)), receiver[~remote])

@@ -134,6 +134,6 @@ TEXT_KEYS = {
 
 
 @functools.lru_cache(maxsize=4096)
-def respelled(shard: Shard, dim: int, order: int = 0) -> Shard:
+def shard_on(shard: Shard, dim: int, order: int = 0) -> Shard:
     """Return the same kind of cut on another dim or at another place in the order."""
     return attrs.evolve(shard, dim=dim, shard_order=order)

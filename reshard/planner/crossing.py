@@ -62,7 +62,7 @@ class Crossing:
             else:
                 targets = [plan.target for plan in self.wave.plans]
                 yield [
-                    regrouped(block, target._storage_shape, storage_sharding(target))
+                    regrouped(block, target.geometry.storage_shape, storage_sharding(target))
                     for block, target in zip(blocks, targets, strict=True)
                 ]
             return
@@ -123,7 +123,7 @@ class Crossing:
 
     def _as_shards(self, blocks: Sequence[Array]) -> tuple[Array, ...]:
         pairs = zip(blocks, self.wave.plans, strict=True)
-        return tuple(block.reshape(plan.target._shard_shape) for block, plan in pairs)
+        return tuple(block.reshape(plan.target.geometry.shard_shape) for block, plan in pairs)
 
 
 def _first_chunk() -> Array:

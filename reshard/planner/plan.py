@@ -14,19 +14,19 @@ from reshard.drawing import model
 from reshard.drawing.page import Picture, to_html
 from reshard.drawing.plans import move_picture, tree_picture
 from reshard.drawing.terminal import traffic_text
-from reshard.drawing.units import format_bytes, format_seconds, format_table
 from reshard.functions.base import ReshardFunction
 from reshard.functions.staged import Move, StagedFunction, as_stock
 from reshard.layout.bound import lower_bound
-from reshard.layout.chunks import Chunking, ChunkSpec
+from reshard.layout.chunks import Chunking
 from reshard.layout.cuts import Ints
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import describe_mesh, union_mesh
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.planner.peak import likely_scratch
 from reshard.planner.search import Edge, scratch_of
 from reshard.planner.windows import window_scratch
+from reshard.units import format_bytes, format_seconds, format_table
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -238,12 +238,14 @@ class TensorPlan(Plan):
         return "\n".join([self._title(), body, *traffic, self._totals()])
 
     def _picture(self) -> Picture:
-        layouts, steps = [self.source._drawn], [step._drawn for step in self.steps]
+        from reshard.views.layouts import drawn_spec
+
+        layouts, steps = [drawn_spec(self.source)], [step._drawn for step in self.steps]
         for step in self.steps:
             try:
-                layouts.append(relaid(self.source, step.target)._drawn)
+                layouts.append(drawn_spec(with_layout(self.source, step.target)))
             except ValueError:  # Sections and units on the way may fit only a chunk's length.
-                layouts.append(step._edge.target._drawn)
+                layouts.append(drawn_spec(step._edge.target))
         return move_picture(self._title(), layouts, steps, self._drawn)
 
     @property
@@ -261,7 +263,7 @@ def plan_of(
 ) -> TensorPlan:
     """Return the plan that takes `edges`, which move either the tensor or one chunk of it."""
     first = edges[0].source if edges else None
-    chunking = first.chunking if isinstance(first, ChunkSpec) else None
+    chunking = first.geometry.chunking if first else None
     steps = tuple(Step(edge, options, chunking.count if chunking else 1) for edge in edges)
     needs = [scratch_of(edge, edge is edges[0], edge is edges[-1]) for edge in edges]
     scratch = max(needs, default=0) + (window_scratch(chunking) if chunking else 0)

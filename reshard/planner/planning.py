@@ -10,18 +10,18 @@ from typing import Any
 import jax
 
 from reshard.devices import MAX_SIMULATED_DEVICES
-from reshard.drawing.units import format_bytes
 from reshard.functions import registry
 from reshard.functions.base import ReshardFunction
 from reshard.functions.staged import as_stock
 from reshard.layout.chunks import Chunking, chunk_counts
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr
 from reshard.layout.mesh import union_mesh
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options, options_or_default
 from reshard.planner.plan import TensorPlan, plan_of
 from reshard.planner.search import Search, edge
 from reshard.planner.windows import window_scratch
+from reshard.units import format_bytes
 
 MAX_CHUNKS = 4096
 _HOST_SCRATCH = 24 << 20
@@ -50,7 +50,7 @@ def plan(
 ) -> TensorPlan:
     """Return the plan that `DistTensor.reshard` would run. It needs no devices."""
     source = TensorSpec(shape, dtype, src)
-    target = relaid(source, as_dist_attr(dst, source.process_mesh))
+    target = with_layout(source, as_dist_attr(dst, source.process_mesh))
     return plan_move(source, target, options_or_default(options))
 
 
@@ -168,7 +168,7 @@ def _chunked(best: TensorPlan, chunking: Chunking) -> TensorPlan | None:
     edges, at = [], chunking.chunk_of(best.source)
     for step in best.steps:
         try:
-            after = relaid(at, step.target)
+            after = with_layout(at, step.target)
         except ValueError:  # Sections and units on the way may not fit a chunk's length.
             return None
         edges.append(edge(step.function, at, after, best._options))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reshard.functions import registry
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options, options_or_default
 from reshard.planner.planning import context, plan_move
 from reshard.planner.program import Program, is_one_program, program_for
@@ -50,7 +50,7 @@ def prepare(
 
 @functools.lru_cache(maxsize=_CAPACITY)
 def _prepared(source: TensorSpec, layout: TensorDistAttr, options: Options, _: object) -> Prepared:
-    target = relaid(source, layout)
+    target = with_layout(source, layout)
     if target == source:
         return Prepared(target, options, None, None)
     wave = Wave((plan_move(source, target, options),))

@@ -33,7 +33,9 @@ def program_for(wave: Wave, donate: bool = False) -> Program:
     reusable = [
         number
         for number, plan in enumerate(wave.plans)
-        if donate and plan.source._shard_shape == plan.target._shard_shape and not plan._chunking
+        if donate
+        and plan.source.geometry.shard_shape == plan.target.geometry.shard_shape
+        and not plan._chunking
     ]
     body = (
         _on_one_mesh(wave)
@@ -58,7 +60,8 @@ def _on_one_mesh(wave: Wave) -> Callable[..., Any]:
         pairs = zip(shards, wave.plans, strict=True)
         blocks = run_wave(wave, [shard.reshape(plan.source.block_shape) for shard, plan in pairs])
         return tuple(
-            b.reshape(p.target._shard_shape) for b, p in zip(blocks, wave.plans, strict=True)
+            b.reshape(p.target.geometry.shard_shape)
+            for b, p in zip(blocks, wave.plans, strict=True)
         )
 
     return jax.shard_map(

@@ -16,11 +16,10 @@ from reshard.functions.cost import FullCost, Score, in_full
 from reshard.functions.registry import BUILT_IN
 from reshard.functions.staged import Move, as_stock
 from reshard.layout.bound import lower_bound
-from reshard.layout.chunks import ChunkSpec
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import union_mesh
 from reshard.layout.messages import count_messages
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 
 MAX_EXPANSIONS = 200
@@ -44,7 +43,7 @@ def edge(
 def scratch_of(step: Edge, first: bool, last: bool) -> int:
     """Return what a device holds during a step, beyond its part of the source and the target."""
     before, after = step.source.block_bytes, step.target.block_bytes
-    if isinstance(step.source, ChunkSpec):
+    if step.source.geometry.chunking:
         first = last = False
     held = [before * (not first) + after * (not last)]
     # Between meshes, a device that is outside one of them holds a dummy block in its place.
@@ -54,7 +53,7 @@ def scratch_of(step: Edge, first: bool, last: bool) -> int:
     if union > step.target.process_mesh.size:
         held.append(before * (not first) + after)
     # XLA may pad, or cut padding off, in a pass of its own.
-    ragged = any(cut.is_padded for cut in (*step.source._cuts, *step.target._cuts))
+    ragged = any(cut.is_padded for cut in (*step.source.geometry.cuts, *step.target.geometry.cuts))
     padding = max(before, after) if ragged and step.cost.scratch_bytes else 0
     return step.cost.scratch_bytes + max(held) + padding
 
@@ -136,7 +135,7 @@ class Search:
                 if layout.process_mesh not in meshes:
                     continue
                 try:
-                    target = relaid(at, layout)
+                    target = with_layout(at, layout)
                 except ValueError:  # A suggested cut may not fit the lengths that it meets.
                     continue
                 if target in settled or any(layout.is_shard(a) for a in self._uncut_axes):
@@ -198,7 +197,10 @@ class Search:
 
     def _distance(self, path: _Path) -> float:
         at = path.edges[-1].target
-        return lower_bound(at, self.goal).total + len(at._partial_axes) * self.source.block_bytes
+        return (
+            lower_bound(at, self.goal).total
+            + len(at.geometry.partial_axes) * self.source.block_bytes
+        )
 
     def _merged(self, edges: tuple[Edge, ...]) -> tuple[Edge, ...]:
         """Return the route with each run of one function made one step, where that is no worse."""
@@ -221,5 +223,7 @@ def _all_reduced_axes(source: TensorSpec, goal: TensorSpec, options: Options) ->
     """Return the axes whose all-reduce the options dictate, which no route may scatter instead."""
     if options.all_reduce == "auto" or source.process_mesh != goal.process_mesh:
         return ()
-    axes = tuple(axis for axis in source._partial_axes if not goal.placements[axis].is_partial())
+    axes = tuple(
+        axis for axis in source.geometry.partial_axes if not goal.placements[axis].is_partial()
+    )
     return axes if all(goal.placements[axis].is_replicated() for axis in axes) else ()

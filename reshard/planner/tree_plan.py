@@ -12,7 +12,6 @@ import attrs
 from reshard.drawing.page import Picture
 from reshard.drawing.plans import Ranking, ranking, tree_picture
 from reshard.drawing.terminal import ranking_text
-from reshard.drawing.units import format_bytes, format_table
 from reshard.functions import registry
 from reshard.layout.bound import joint_lower_bound
 from reshard.layout.mesh import describe_mesh
@@ -21,6 +20,7 @@ from reshard.options import Options
 from reshard.planner.plan import Plan, Step, TensorPlan, busiest_inbox
 from reshard.planner.planning import ScratchLimitError, context, plan_move
 from reshard.planner.waves import Wave, form_waves
+from reshard.units import format_bytes, format_table
 
 _MOST_ROWS = 20
 

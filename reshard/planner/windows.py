@@ -22,12 +22,12 @@ class Window:
     def __init__(self, chunking: Chunking, is_source: bool) -> None:
         whole, found = (chunking.source if is_source else chunking.target), chunking.cells
         self.dim = chunking.dim
-        self.group = Group(whole.process_mesh, whole._dim_axes[self.dim])
+        self.group = Group(whole.process_mesh, whole.geometry.dim_axes[self.dim])
         self.chunk_shape = chunking.chunk_of(whole).block_shape
         self.lengths, self.widths = found.length, chunking.widths
         self.owners = found.source if is_source else found.target
         self.offsets = found.source_offset if is_source else found.target_offset
-        self.is_regular = not np.ptp(self.lengths) and not whole._cuts[self.dim].is_padded
+        self.is_regular = not np.ptp(self.lengths) and not whole.geometry.cuts[self.dim].is_padded
 
     def take(self, block: Array, k: Array) -> Array:
         if self.is_regular:

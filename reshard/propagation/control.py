@@ -60,7 +60,9 @@ def _loop(
     count, sites = op.carried, {graph: solver.sites(graph) for graph in op.bodies}
 
     def like(value: Value, chains: Chains, spec: TensorSpec) -> TensorSpec:
-        return laid(whole(value, solver.mesh), chains, spec._partial_axes, spec._reduce_type)
+        return laid(
+            whole(value, solver.mesh), chains, spec.geometry.partial_axes, spec.geometry.reduce_type
+        )
 
     def entering(number: int, spec: TensorSpec) -> TensorSpec:
         """What a turn would have to reduce is reduced before the turn begins."""

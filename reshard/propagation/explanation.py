@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import attrs
 
-from reshard.drawing.units import format_bytes, format_table
 from reshard.options import Options
 from reshard.planner.plan import TensorPlan, busiest_inbox
 from reshard.planner.waves import form_waves
@@ -17,6 +16,7 @@ from reshard.propagation.markers import pin_p
 from reshard.propagation.prices import communicates
 from reshard.propagation.rules.registry import has_rule
 from reshard.propagation.schedule import Compute, Move, Schedule
+from reshard.units import format_bytes, format_table
 
 
 @attrs.frozen

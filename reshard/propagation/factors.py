@@ -16,8 +16,9 @@ from typing import TypeAlias
 import attrs
 
 from reshard.layout.cuts import Cut, Piece, joined, subdivided, uncut
-from reshard.layout.placements import Shard, respelled
-from reshard.layout.spec import Chain, TensorSpec
+from reshard.layout.geometry import Chain
+from reshard.layout.placements import Shard, shard_on
+from reshard.layout.spec import TensorSpec
 
 Slot: TypeAlias = tuple[int, int]
 """The number of a tensor, and one of its dims."""
@@ -32,7 +33,9 @@ _MOST_SECTIONS = 128
 
 @functools.lru_cache(maxsize=8192)
 def chains_of(spec: TensorSpec) -> Chains:
-    return tuple(tuple((a, respelled(shard, 0)) for a, shard in chain) for chain in spec._chains)
+    return tuple(
+        tuple((a, shard_on(shard, 0)) for a, shard in chain) for chain in spec.geometry.chains
+    )
 
 
 def axes_of(chains: Sequence[Chain]) -> frozenset[int]:

@@ -96,11 +96,13 @@ def wishes_after(
         if reduces:
             # Cutting what a reduction shrinks costs little. In a product, it costs an all-reduce.
             vetoed = every_axis if len(op.inputs) > 1 else frozenset()
-        vetoed |= axes_of([c for s in (*strategy.operands, *strategy.results) for c in s._chains])
+        vetoed |= axes_of(
+            [c for s in (*strategy.operands, *strategy.results) for c in s.geometry.chains]
+        )
         for number, (value, spec) in enumerate(zip(op.inputs, strategy.operands, strict=True)):
             is_stuck = any(n > 1 and (number, d) not in slots for d, n in enumerate(value.shape))
-            unwanted = (every_axis if is_stuck else vetoed) - axes_of(spec._chains)
-            wishes[value] += Wish(chains_of(spec), unwanted - set(spec._partial_axes))
+            unwanted = (every_axis if is_stuck else vetoed) - axes_of(spec.geometry.chains)
+            wishes[value] += Wish(chains_of(spec), unwanted - set(spec.geometry.partial_axes))
         for value in op.reads[len(op.inputs) :]:
             wishes[value] += Wish(vetoed=every_axis)
     return wishes
@@ -117,10 +119,10 @@ def _towards(
         return chosen
     blank = blank_of(op, mesh)
     seeds = tuple(enumerate([*map(chains_of, chosen.operands), *wanted]))
-    summed = [spec._partial_axes if rule.reduce else () for spec in chosen.results]
+    summed = [spec.geometry.partial_axes if rule.reduce else () for spec in chosen.results]
     for strategy in strategies(rule, blank, seeds):
         if [*map(chains_of, strategy.results)] == wanted and (
-            [spec._partial_axes for spec in strategy.results] == summed
+            [spec.geometry.partial_axes for spec in strategy.results] == summed
         ):
             return strategy
     return chosen

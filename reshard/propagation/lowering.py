@@ -63,6 +63,8 @@ def _compute(step: Compute, blocks: list[Array], mesh: ProcessMesh) -> Sequence[
     reduced = {slot for factor in rule.reduced(len(blocks)) for slot in factor.slots}
     for number in rule.masked:
         spec, kind = strategy.operands[number], rule.mask_as or rule.reduce
-        if kind and any(c.is_padded and (number, d) in reduced for d, c in enumerate(spec._cuts)):
+        if kind and any(
+            c.is_padded and (number, d) in reduced for d, c in enumerate(spec.geometry.cuts)
+        ):
             blocks[number] = with_padding(blocks[number], spec, identity(kind, spec.dtype))
     return rule.local(op, strategy, *blocks) if rule.local else op.bind(*blocks)

@@ -14,8 +14,8 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from reshard.layout.dist_attr import Placements, TensorDistAttr, _as_placements
-from reshard.layout.placements import Placement, Replicated, Shard, respelled
+from reshard.layout.dist_attr import Placements, TensorDistAttr, as_placements
+from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
 
 Target: TypeAlias = TensorDistAttr | tuple[Placement, ...]
@@ -42,7 +42,7 @@ def inside_spmd() -> Iterator[None]:
 
 def pin(x: Any, target: TensorDistAttr | Placements, *, is_result: bool = False) -> Array:
     """Return `x`, marked as lying in `target`. Outside `spmd` the mark does nothing."""
-    layout = target if isinstance(target, TensorDistAttr) else _as_placements(target)
+    layout = target if isinstance(target, TensorDistAttr) else as_placements(target)
     return pin_p.bind(x, target=layout, is_result=is_result)
 
 
@@ -50,7 +50,7 @@ def placements_of(target: Target) -> tuple[Placement, ...]:
     return target.placements if isinstance(target, TensorDistAttr) else target
 
 
-def _respelled(target: Target, placements: Sequence[Placement]) -> Target:
+def _with_placements(target: Target, placements: Sequence[Placement]) -> Target:
     if isinstance(target, TensorDistAttr):
         return TensorDistAttr(target.process_mesh, placements)
     return tuple(placements)
@@ -61,15 +61,15 @@ def _transposed(cotangent: Any, _: Any, *, target: Target, is_result: bool) -> l
     if isinstance(cotangent, ad.Zero):
         return [cotangent]
     whole = [Replicated() if p.is_partial() else p for p in placements_of(target)]
-    return [pin(cotangent, _respelled(target, whole))]
+    return [pin(cotangent, _with_placements(target, whole))]
 
 
 def _batched(xs: Any, dims: Any, *, target: Target, is_result: bool) -> tuple[Array, int]:
     shifted = [
-        respelled(p, p.dim + (p.dim >= 0), p.shard_order) if isinstance(p, Shard) else p
+        shard_on(p, p.dim + (p.dim >= 0), p.shard_order) if isinstance(p, Shard) else p
         for p in placements_of(target)
     ]
-    return pin(jax.numpy.moveaxis(xs[0], dims[0], 0), _respelled(target, shifted)), 0
+    return pin(jax.numpy.moveaxis(xs[0], dims[0], 0), _with_placements(target, shifted)), 0
 
 
 pin_p.def_impl(lambda x, **_: jax.numpy.asarray(x))

@@ -222,7 +222,7 @@ def as_shard(block: Array, spec: TensorSpec) -> Array:
     """Return a block as one device's part of the storage, with zeros in its padding."""
     # A weak type would let later arithmetic change the dtype.
     strong = lax.convert_element_type(block, spec.dtype)
-    return with_padding(strong, spec).reshape(spec._shard_shape)
+    return with_padding(strong, spec).reshape(spec.geometry.shard_shape)
 
 
 def _unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
@@ -239,7 +239,7 @@ def _unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
 
 
 def _is_product(spec: TensorSpec) -> bool:
-    return spec._reduce_type is ReduceType.PROD
+    return spec.geometry.reduce_type is ReduceType.PROD
 
 
 def _is_scalar(value: Value) -> bool:

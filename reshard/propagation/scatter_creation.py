@@ -58,7 +58,7 @@ def _scatter(
     dims = [dim for dim, length in enumerate(shape) if sizes[dim] != length]
     if len(dims) != 1 or 0 in sizes or len(total.inputs) > 1 or not set(names) <= {*mesh.dim_names}:
         return None
-    (dim,), group = dims, Group(mesh, tuple(map(mesh._axis, names)))
+    (dim,), group = dims, Group(mesh, tuple(map(mesh.dim_names.index, names)))
     members = groups or [range(group.size)]
     count = len(members[0])
     if count < 2 or shape[dim] // sizes[dim] != count or any(len(m) != count for m in members):
@@ -97,7 +97,7 @@ def _on_every_device(
         if op is None:
             return value.constant is not None and not is_traced(value.constant)
         if op.name == "axis_index" and op.params["axis_name"] in mesh.dim_names:
-            indices[value] = mesh._axis(op.params["axis_name"])
+            indices[value] = mesh.dim_names.index(op.params["axis_name"])
             return True
         known = op.name in BUILT_IN and all(map(is_known, op.inputs))
         ops[op] = None

@@ -131,7 +131,10 @@ def _companions(held: Mapping[int, Move], options: Options) -> list[int]:
 
     def kinds(move: Move) -> set[Hashable]:
         # A large gather or scatter goes alone: packing it row by row costs more than a round.
-        is_all_reduce = move.source._partial_axes and move.source._chains == move.target._chains
+        is_all_reduce = (
+            move.source.geometry.partial_axes
+            and move.source.geometry.chains == move.target.geometry.chains
+        )
         copying = (move.source.block_bytes + move.target.block_bytes) / topology._copy_bandwidth
         if not is_all_reduce and 0 < topology.latency < copying:
             return set()
@@ -173,10 +176,10 @@ def scheduled(
         for spec in sorted(readers, key=lambda spec: -spec.block_bytes):
             if spec != home:
                 # A sum is taken only once, so that all copies of it have the same bits.
-                is_reduced = made and home._partial_axes and not spec._partial_axes
+                is_reduced = made and home.geometry.partial_axes and not spec.geometry.partial_axes
                 source = min(made if is_reduced else [home, *made], key=lambda s: prices(s, spec))
                 moves.append(Move(value, source, spec, *readers[spec]))
-                made += [] if spec._partial_axes else [spec]
+                made += [] if spec.geometry.partial_axes else [spec]
     return Schedule(given, tuple(computes), tuple(moves), results, free)
 
 
@@ -206,7 +209,7 @@ def _with_scatters(
         if compute.op.primitive is pin_p and compute.op.inputs[0] in homes:
             home, (pinned,) = homes[compute.op.inputs[0]], compute.strategy.results
             use, *others = readers[compute.op.outputs[0]]
-            reduced = set(home._partial_axes) - set(pinned._partial_axes)
+            reduced = set(home.geometry.partial_axes) - set(pinned.geometry.partial_axes)
             is_cut = any(use.placements[axis].is_shard() for axis in reduced)
             if not others and is_cut and only_narrows(pinned, use):
                 compute = attrs.evolve(compute, strategy=Strategy((use,), (use,)))

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from reshard.layout.changes import change_between
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.propagation.control import through_control_flow
 from reshard.propagation.factors import chains_of
@@ -78,7 +78,9 @@ class Solver:
             ends = [spec or run.home(v) for v, spec in zip(graph.outputs, outputs, strict=True)]
             yield scheduled(graph, [homes[v] for v in graph.inputs], computes, ends, self.prices)
             wishes = wishes_after(graph, self.rule, chosen, self.mesh)
-            stuck.update(v for v, made in run.copies.items() if made and run.home(v)._partial_axes)
+            stuck.update(
+                v for v, made in run.copies.items() if made and run.home(v).geometry.partial_axes
+            )
 
     def _rank(self, schedule: Schedule) -> tuple[float, ...]:
         price, work = schedule.cost(self.prices)
@@ -126,7 +128,7 @@ class _Pass:
             strategy = self._cheapest(op)
         compute = Compute(op, self.solver.rule(op), strategy, bodies)
         for value, spec in compute.reads:
-            if not spec._partial_axes:
+            if not spec.geometry.partial_axes:
                 self.copies[value][spec] = None
         self.homes.update(compute.writes)
         depth = 1 + max((self.depths[value] for value in op.reads), default=0)
@@ -136,12 +138,12 @@ class _Pass:
     def _best_copy(self, value: Value) -> TensorSpec:
         """Return the home of a value or, if that is Partial, a copy that is already reduced."""
         home = self.home(value)
-        return next(iter(self.copies[value]), home) if home._partial_axes else home
+        return next(iter(self.copies[value]), home) if home.geometry.partial_axes else home
 
     def _pinned(self, op: Op) -> TensorSpec:
         spec = whole(op.inputs[0], self.solver.mesh)
         try:
-            pinned = relaid(spec, as_dist_attr(op.params["target"], self.solver.mesh))
+            pinned = with_layout(spec, as_dist_attr(op.params["target"], self.solver.mesh))
             if op.inputs[0].is_opaque and pinned != spec:
                 raise ValueError(f"{op.inputs[0].dtype} is always replicated. Use R on every axis.")
         except ValueError as error:
@@ -154,10 +156,12 @@ class _Pass:
         seeds, pending = [], []
         for number, (value, home) in enumerate(zip(op.inputs, homes, strict=True)):
             seeds += [(number, chains_of(spec)) for spec in (home, *self.copies[value])]
-            if home._reduce_type:
+            if home.geometry.reduce_type:
                 seeds.append((number, self.wishes[value].cuts))
                 if self.solver.strict or value not in self.sites[value]:
-                    pending.append(Pending(number, home._partial_axes, home._reduce_type))
+                    pending.append(
+                        Pending(number, home.geometry.partial_axes, home.geometry.reduce_type)
+                    )
         seeds += [(count + n, self.wishes[value].cuts) for n, value in enumerate(op.outputs)]
         found: Sequence[Strategy] = strategies(
             self.solver.rule(op),
@@ -170,7 +174,7 @@ class _Pass:
         return min(found, key=lambda s: self._rank(op, s)) if found[1:] else found[0]
 
     def _following(self, op: Op, found: Sequence[Strategy]) -> list[Strategy]:
-        cut = [n for n, value in enumerate(op.inputs) if any(self.home(value)._chains)]
+        cut = [n for n, value in enumerate(op.inputs) if any(self.home(value).geometry.chains)]
         if not self.follows or not cut:
             return []
         leader = max(cut, key=lambda number: self.depths[op.inputs[number]])
@@ -182,8 +186,8 @@ class _Pass:
         for value, spec in pairs:
             if not any(only_narrows(c, spec) for c in (self.home(value), *self.copies[value])):
                 return False
-        terms = [value for value, spec in pairs if spec._partial_axes]
-        pending = [value.size for value in terms if self.home(value)._partial_axes]
+        terms = [value for value, spec in pairs if spec.geometry.partial_axes]
+        pending = [value.size for value in terms if self.home(value).geometry.partial_axes]
         if self.solver.strict or not pending or self.solver.rule(op).addends:
             return True
         # A small pending sum is not worth turning a large operand into terms.

@@ -13,9 +13,10 @@ import numpy as np
 from reshard.layout.changes import with_cuts, with_placement
 from reshard.layout.dist_attr import replicated
 from reshard.layout.dtypes import is_inexact
+from reshard.layout.geometry import Chain
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.placements import Partial, ReduceType, respelled
-from reshard.layout.spec import Chain, TensorSpec, relaid
+from reshard.layout.placements import Partial, ReduceType, shard_on
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.propagation.factors import Chains, Factor, Same, axes_of, plainly, without
 from reshard.propagation.graph import Value
 from reshard.propagation.rule import Rule, Strategy
@@ -33,9 +34,9 @@ def laid(
     like: TensorSpec, chains: Chains, partial: tuple[int, ...] = (), kind: ReduceType | None = None
 ) -> TensorSpec:
     """Return the spec of the same tensor with these cuts and Partial axes."""
-    cuts = [(a, respelled(shard, dim)) for dim, chain in enumerate(chains) for a, shard in chain]
+    cuts = [(a, shard_on(shard, dim)) for dim, chain in enumerate(chains) for a, shard in chain]
     layout = with_cuts(replicated(like.process_mesh), cuts)
-    return relaid(
+    return with_layout(
         like, with_placement(layout, partial, Partial(kind)) if kind and partial else layout
     )
 
@@ -62,8 +63,8 @@ def strategies(
     """
     tensors, count = (*blank.operands, *blank.results), len(blank.operands)
     mesh, reduced = tensors[0].process_mesh.shape if tensors else (), rule.reduced(count)
-    homeless = _homeless(rule, [seed for seed in seeds if seed[0] < count], tensors)
-    options = [_options(factor, seeds, homeless, mesh) for factor in rule.factors]
+    displaced = _displaced(rule, [seed for seed in seeds if seed[0] < count], tensors)
+    options = [_options(factor, seeds, displaced, mesh) for factor in rule.factors]
     found: dict[Strategy, None] = {}
     for picks in _disjoint(options, frozenset()):
         chains: list[list[Chain]] = [[()] * spec.ndim for spec in tensors]
@@ -91,7 +92,7 @@ def strategies(
     return tuple(found)
 
 
-def _homeless(
+def _displaced(
     rule: Rule, seeds: Sequence[tuple[int, Chains]], tensors: Sequence[TensorSpec]
 ) -> Chains:
     """Return the cuts of long dims that must be whole, which might cut another dim instead."""
@@ -105,7 +106,7 @@ def _homeless(
 
 
 def _options(
-    factor: Factor, seeds: Sequence[tuple[int, Chains]], homeless: Chains, mesh: tuple[int, ...]
+    factor: Factor, seeds: Sequence[tuple[int, Chains]], displaced: Chains, mesh: tuple[int, ...]
 ) -> list[Chains]:
     found: list[Chains] = []
     for tensor, cuts in seeds:
@@ -115,7 +116,7 @@ def _options(
     if isinstance(factor, Same):
         chains = [pick[0] for pick in found]
         balanced = [plainly(chain) for chain in chains if any(s.sizes for _, s in chain)]
-        singles = dict.fromkeys([*chains, *balanced, *homeless])
+        singles = dict.fromkeys([*chains, *balanced, *displaced])
         pairs = itertools.permutations(singles, 2)
         both = [a + b for a, b in pairs if not axes_of([a]) & axes_of([b])]
         found = [(chain,) * len(factor.slots) for chain in (*singles, *both)]

@@ -8,9 +8,8 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import jax
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
 
-from reshard.devices import jax_mesh
+from reshard.devices import everywhere, jax_mesh
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.planner.planning import context
@@ -62,11 +61,6 @@ def one_mesh(meshes: Iterable[ProcessMesh]) -> ProcessMesh | None:
             "tensor.reshard(TensorDistAttr(mesh, placements))."
         )
     return found[0] if found else None
-
-
-@functools.lru_cache(maxsize=256)
-def everywhere(mesh: ProcessMesh) -> NamedSharding:
-    return NamedSharding(jax_mesh(mesh), PartitionSpec())
 
 
 def replicated_on(x: Any, mesh: ProcessMesh) -> Any:

@@ -92,10 +92,10 @@ def _as_array(block: Any) -> Any:
 
 def _shard(block: Any, spec: TensorSpec, process: int) -> Any:
     if isinstance(block, Array):
-        return _reshaped(block, block.shape, spec.block_shape, spec._shard_shape)
+        return _reshaped(block, block.shape, spec.block_shape, spec.geometry.shard_shape)
     shard = blank_shard(spec, process)
     shard[tuple(map(slice, block.shape))] = block
-    return shard.reshape(spec._shard_shape)
+    return shard.reshape(spec.geometry.shard_shape)
 
 
 def shape_of_blocks(blocks: Mapping[int, Any], dist_attr: TensorDistAttr) -> list[int]:
@@ -118,7 +118,7 @@ def _check_replicas(blocks: Mapping[int, Any], spec: TensorSpec) -> None:
         if is_traced(block):
             continue
         first = firsts.setdefault(
-            spec._block_numbers[position_of(spec.process_mesh, process)], process
+            spec.geometry.block_numbers[position_of(spec.process_mesh, process)], process
         )
         if block is not blocks[first] and (
             np.asarray(block).tobytes() != np.asarray(blocks[first]).tobytes()
@@ -133,9 +133,9 @@ def _place_of(spec: TensorSpec, process: int) -> tuple[slice, ...]:
     """Return where a process's block, without padding, lies in the storage."""
     position = position_of(spec.process_mesh, process)
     coordinates = list(map(int, np.unravel_index(position, spec.process_mesh.shape)))
-    place = [slice(coordinates[axis], coordinates[axis] + 1) for axis in spec._partial_axes]
+    place = [slice(coordinates[axis], coordinates[axis] + 1) for axis in spec.geometry.partial_axes]
     for dim, length in enumerate(spec.local_shape(process)):
-        start = int(spec._piece_numbers(dim)[position]) * spec.block_shape[dim]
+        start = int(spec.geometry.piece_numbers(dim)[position]) * spec.block_shape[dim]
         place.append(slice(start, start + length))
     return tuple(place)
 
@@ -145,13 +145,13 @@ def _traced_storage(spec: TensorSpec, *blocks: Array) -> Array:
     everywhere = jax.sharding.NamedSharding(
         storage_sharding(spec).mesh, jax.sharding.PartitionSpec()
     )
-    firsts = np.unique(spec._block_numbers, return_index=True)[1]
+    firsts = np.unique(spec.geometry.block_numbers, return_index=True)[1]
     padded = [resized(jax.device_put(blocks[i], everywhere), spec.block_shape) for i in firsts]
-    terms = spec._storage_shape[: len(spec._partial_axes)]
+    terms = spec.geometry.storage_shape[: len(spec.geometry.partial_axes)]
     grid = jnp.stack(padded).reshape(
-        *terms, *(len(c.pieces) for c in spec._cuts), *spec.block_shape
+        *terms, *(len(c.pieces) for c in spec.geometry.cuts), *spec.block_shape
     )
     lead, ndim = len(terms), spec.ndim
     order = [*range(lead), *(lead + n for dim in range(ndim) for n in (dim, dim + ndim))]
-    storage = grid.transpose(order).reshape(spec._storage_shape)
+    storage = grid.transpose(order).reshape(spec.geometry.storage_shape)
     return lax.with_sharding_constraint(storage, storage_sharding(spec))

@@ -19,7 +19,7 @@ from reshard.collectives.reductions import AVG, MAX, PROD, SUM, divided
 from reshard.devices import outside_set_mesh, storage_sharding
 from reshard.layout.changes import with_placement
 from reshard.layout.dtypes import is_inexact
-from reshard.layout.spec import TensorSpec, relaid
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.planner.running import run_waves
 from reshard.planner.tree_plan import plan_moves
@@ -35,7 +35,7 @@ def moved_under_trace(storages: Sequence[Array], moves: Moves, options: Options)
     # A prod raises when a gradient reaches it, so it must not share a rule with the others.
     groups: dict[object, list[int]] = {}
     for number, (source, target) in enumerate(moves):
-        through_prod = PROD in (source._reduce_type, target._reduce_type)
+        through_prod = PROD in (source.geometry.reduce_type, target.geometry.reduce_type)
         groups.setdefault((is_inexact(source.dtype), through_prod), []).append(number)
     results = list(storages)
     for numbers in groups.values():
@@ -79,13 +79,13 @@ def _restored(leaves: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Arra
 
 def cotangent_spec(spec: TensorSpec) -> TensorSpec:
     """Return the layout whose blocks are those of a cotangent of `spec`."""
-    if spec._reduce_type in (None, SUM):
+    if spec.geometry.reduce_type in (None, SUM):
         return spec
-    return relaid(spec, with_placement(spec.dist_attr, spec._partial_axes))
+    return with_layout(spec, with_placement(spec.dist_attr, spec.geometry.partial_axes))
 
 
 def check_differentiable(spec: TensorSpec) -> None:
-    if spec._reduce_type is PROD:
+    if spec.geometry.reduce_type is PROD:
         raise ValueError(
             f"Gradients cannot pass through the layout {spec.dist_attr}: the cotangents of a "
             "prod do not add. Keep it out of the differentiated function, or use stop_gradient."
@@ -94,27 +94,27 @@ def check_differentiable(spec: TensorSpec) -> None:
 
 def _stored(gradient: Array, spec: TensorSpec) -> Array:
     """Return a gradient in the layout `cotangent_spec(spec)` as a cotangent of `spec`."""
-    if spec._reduce_type in (None, SUM):
+    if spec.geometry.reduce_type in (None, SUM):
         return gradient
     return _value_of_terms(_in_every_term(gradient, spec), spec)
 
 
 def _in_every_term(x: Array, spec: TensorSpec) -> Array:
-    if x.shape == spec._storage_shape:
+    if x.shape == spec.geometry.storage_shape:
         return x
     return lax.with_sharding_constraint(
-        jnp.broadcast_to(x, spec._storage_shape), storage_sharding(spec)
+        jnp.broadcast_to(x, spec.geometry.storage_shape), storage_sharding(spec)
     )
 
 
 def as_value_of_terms(terms: Array, spec: TensorSpec) -> Array:
     """Mark raw terms as a tensor's storage. Backward, each gets its share of the gradient."""
-    return _value_of_terms(terms, spec) if spec._partial_axes else terms
+    return _value_of_terms(terms, spec) if spec.geometry.partial_axes else terms
 
 
 def as_terms_of_value(storage: Array, spec: TensorSpec) -> Array:
     """Mark storage as raw terms. Backward, they count as if R to P had made them of the value."""
-    return _terms_of_value(storage, spec) if spec._partial_axes else storage
+    return _terms_of_value(storage, spec) if spec.geometry.partial_axes else storage
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -124,12 +124,15 @@ def _value_of_terms(terms: Array, spec: TensorSpec) -> Array:
 
 def _shares(spec: TensorSpec, terms: Array, cotangent: Array) -> tuple[Array]:
     check_differentiable(spec)
-    axes, cotangent = tuple(range(len(spec._partial_axes))), _terms_of_value(cotangent, spec)
-    if spec._reduce_type is SUM:
+    axes, cotangent = (
+        tuple(range(len(spec.geometry.partial_axes))),
+        _terms_of_value(cotangent, spec),
+    )
+    if spec.geometry.reduce_type is SUM:
         return (_in_every_term(cotangent.sum(axes), spec),)
-    if spec._reduce_type is AVG:
-        return (divided(cotangent, spec._count(spec._partial_axes)),)
-    extreme = terms.max(axes) if spec._reduce_type is MAX else terms.min(axes)
+    if spec.geometry.reduce_type is AVG:
+        return (divided(cotangent, spec.geometry.terms),)
+    extreme = terms.max(axes) if spec.geometry.reduce_type is MAX else terms.min(axes)
     wins = terms == extreme
     return (jnp.where(wins, cotangent / jnp.maximum(wins.sum(axes), 1).astype(terms.dtype), 0),)
 
@@ -144,8 +147,8 @@ def _terms_of_value(storage: Array, spec: TensorSpec) -> Array:
 
 def _gradient(spec: TensorSpec, _: None, cotangents: Array) -> tuple[Array]:
     check_differentiable(spec)
-    axes = tuple(range(len(spec._partial_axes)))
-    if spec._reduce_type is SUM:
+    axes = tuple(range(len(spec.geometry.partial_axes)))
+    if spec.geometry.reduce_type is SUM:
         first = sum(lax.broadcasted_iota(jnp.int32, cotangents.shape, axis) for axis in axes) == 0
         return (_value_of_terms(jnp.where(first, cotangents, 0), spec),)
     return (_stored(cotangents.sum(axes), spec),)

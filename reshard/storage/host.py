@@ -66,15 +66,19 @@ def storage_from_reader(spec: TensorSpec, read: Callable[[Box], HostArray]) -> A
 
     def shard_of(process: int) -> HostArray:
         position = position_of(spec.process_mesh, process)
-        number = int(spec._block_numbers[position])
+        number = int(spec.geometry.block_numbers[position])
         if number not in blocks:
-            is_value = not spec._term_numbers[position] or spec._reduce_type not in (SUM, PROD)
+            is_value = not spec.geometry.term_numbers[
+                position
+            ] or spec.geometry.reduce_type not in (SUM, PROD)
             block = blocks[number] = blank_shard(spec, process)
             for whole, local in boxes(spec, process):
                 block[local] = (
-                    read(whole) if is_value else identity(spec._reduce_type or SUM, spec.dtype)
+                    read(whole)
+                    if is_value
+                    else identity(spec.geometry.reduce_type or SUM, spec.dtype)
                 )
-        return blocks[number].reshape(spec._shard_shape)
+        return blocks[number].reshape(spec.geometry.shard_shape)
 
     return storage_from_shards(spec, shard_of)
 
@@ -84,7 +88,7 @@ def value_of(storage: Array, spec: TensorSpec) -> HostArray:
     value = np.empty(spec.shape, spec.dtype)
     shards = {shard.device: shard.data for shard in storage.addressable_shards}
     holders = {
-        int(spec._block_numbers[position_of(spec.process_mesh, process)]): (process, device)
+        int(spec.geometry.block_numbers[position_of(spec.process_mesh, process)]): (process, device)
         for process, device in local_devices(spec.process_mesh).items()
     }
     for process, device in holders.values():

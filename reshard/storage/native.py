@@ -27,11 +27,11 @@ def is_traced(x: object) -> bool:
 
 def restored(leaf: Any, spec: TensorSpec) -> Array:
     """Return a pytree leaf as the storage of `spec`, back on its devices if JAX moved it."""
-    if leaf.shape != spec._storage_shape:
+    if leaf.shape != spec.geometry.storage_shape:
         raise ValueError(
             f"A DistTensor of shape {spec.shape} in layout {spec.dist_attr} needs storage of "
-            f"shape {spec._storage_shape}, but holds {leaf.shape}. jax.tree.map sees storage, "
-            "not values: use reshard.spmd for anything that is not elementwise."
+            f"shape {spec.geometry.storage_shape}, but holds {leaf.shape}. jax.tree.map sees "
+            "storage, not values: use reshard.spmd for anything that is not elementwise."
         )
     if is_traced(leaf) or getattr(leaf, "sharding", None) == storage_sharding(spec):
         return leaf
@@ -79,7 +79,7 @@ def storage_from_array(value: Array, spec: TensorSpec) -> Array:
     sharding = storage_sharding(spec)
     if not value.size:
         return empty_storage(spec)
-    if not spec._is_plain:
+    if not spec.geometry.is_plain:
         value = (_in_storage_order if is_traced(value) else _bits_in_storage_order)(value, spec)
     # A weak type would let later arithmetic change the dtype.
     value = lax.convert_element_type(value, spec.dtype)
@@ -88,7 +88,7 @@ def storage_from_array(value: Array, spec: TensorSpec) -> Array:
 
 
 def _in_storage_order(value: Array, spec: TensorSpec) -> Array:
-    for dim, cut in enumerate(spec._cuts):
+    for dim, cut in enumerate(spec.geometry.cuts):
         if not cut.is_plain:
             shape, blocks = (*value.shape[:dim], cut.block, *value.shape[dim + 1 :]), []
             for piece in cut.pieces:

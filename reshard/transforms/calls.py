@@ -14,8 +14,8 @@ from reshard.layout.placements import Placement
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.tracing import Argument, plain_argument
-from reshard.tensor import DistTensor, wrap
-from reshard.tree import FlatTree, _is_target
+from reshard.tensor import DistTensor, spec_of, storage_of, wrap
+from reshard.tree import FlatTree, is_target
 
 _PLAIN = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
 
@@ -54,7 +54,7 @@ def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list
     static = []
     for number, leaf in enumerate(leaves):
         if isinstance(leaf, DistTensor):
-            pairs.append(leaf._storage())
+            pairs.append(storage_of(leaf))
         elif isinstance(leaf, TensorSpec):
             pairs.append((leaf, leaf))
         elif isinstance(leaf, _PLAIN):
@@ -75,13 +75,13 @@ def flat_results(results: Any, out_attrs: Any) -> tuple[list[Any], list[Any], An
     targets: list[Any]
     if isinstance(out_attrs, Rules):
         targets = [*flat.layouts(out_attrs)]
-    elif isinstance(out_attrs, TensorDistAttr | TensorSpec | Placement | str) or _is_target(
+    elif isinstance(out_attrs, TensorDistAttr | TensorSpec | Placement | str) or is_target(
         out_attrs
     ):
         targets = [out_attrs] * len(flat.leaves)
     else:
-        targets = flat._matched(out_attrs)
-    return flat.leaves, [t._spec if is_tensor(t) else t for t in targets], flat.structure
+        targets = flat.matched(out_attrs)
+    return flat.leaves, [spec_of(t) if is_tensor(t) else t for t in targets], flat.structure
 
 
 def _as_array(x: Any) -> Any:

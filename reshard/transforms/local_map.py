@@ -12,11 +12,12 @@ from jax import Array
 
 from reshard import compat
 from reshard.collectives.group import Group
-from reshard.devices import jax_mesh, launcher, storage_sharding
+from reshard.devices import everywhere, jax_mesh, launcher, storage_sharding
 from reshard.functions.blocks import with_padding
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
+from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import TensorSpec, _chains
+from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Reader, Value, evaluate
 from reshard.propagation.markers import is_inside_spmd
 from reshard.propagation.program import CLOSED_OVER, as_shard
@@ -24,7 +25,6 @@ from reshard.propagation.replicas import varying_axes
 from reshard.propagation.scatter_creation import with_reduce_scatters
 from reshard.propagation.tracing import (
     TraceCache,
-    everywhere,
     one_mesh,
     replicated_on,
     traced_per_device,
@@ -153,14 +153,14 @@ def _result(
 def _length(
     block: int, layout: TensorDistAttr, dim: int, ndim: int, tensors: Sequence[TensorSpec]
 ) -> int:
-    chain = _chains(layout, ndim)[dim]
+    chain = chains_in(layout, ndim)[dim]
     axes = tuple(axis for axis, _ in chain)
     if chain and (named := chain[0][1].sizes or chain[0][1].sections):
         return sum(named)
     lengths = {
         cut.length
         for spec in tensors
-        for cut, its_axes in zip(spec._cuts, spec._dim_axes, strict=True)
+        for cut, its_axes in zip(spec.geometry.cuts, spec.geometry.dim_axes, strict=True)
         if (its_axes, cut.block) == (axes, block)
     }
     if len(lengths) > 1:

@@ -17,7 +17,7 @@ from reshard.propagation.markers import captured, is_inside_spmd, pin
 from reshard.propagation.program import Program
 from reshard.propagation.tracing import TraceCache
 from reshard.storage.native import is_traced
-from reshard.tensor import DistTensor
+from reshard.tensor import DistTensor, storage_of
 from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, wrapped
 
 
@@ -89,7 +89,7 @@ class SpmdFunction:
 
 
 def _as_value(x: Any) -> Any:
-    return captured(*x._storage()) if isinstance(x, DistTensor) else x
+    return captured(*storage_of(x)) if isinstance(x, DistTensor) else x
 
 
 def _placed(x: Any, target: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.drawing.units import format_bytes
+from reshard.units import format_bytes
 from tests.drawing import reading
 from tests.drawing.reading import parsed, words_in
 from tests.support import FEWEST_BYTES, attr, holdings, layouts, mesh_of

@@ -125,7 +125,7 @@ def _arg_extreme(op: Op) -> Rule:
 
 def _first_index(op: Op, at: Strategy, x: jax.Array, best: jax.Array) -> list[Array]:
     (dim,), (index,), own = op.params["axes"], op.bind(x), extreme(x, op)
-    if not at.operands[0]._dim_axes[dim]:
+    if not at.operands[0].geometry.dim_axes[dim]:
         return [index]
     found = global_indices(at.operands[0], dim, index)
     return [lax.select((own == best) | (own != own), found, jnp.full_like(found, _most(found)))]

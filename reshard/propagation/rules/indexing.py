@@ -76,7 +76,7 @@ def _local_indices(
     columns, is_held = [], jnp.ones(indices.shape[:-1], bool)
     for dim, column in zip(lookup.indexed, jnp.unstack(indices, axis=-1), strict=True):
         place = nearest = jnp.clip(column, 0, table.shape[dim] - lookup.window[dim])
-        if table._dim_axes[dim]:
+        if table.geometry.dim_axes[dim]:
             place, inside = local_places(table, dim, nearest)
             is_held &= inside
         columns.append(place if clip else jnp.where(column == nearest, place, table.shape[dim]))
@@ -84,7 +84,7 @@ def _local_indices(
 
 
 def _is_indexed_cut(lookup: _Lookup, table: TensorSpec) -> bool:
-    return any(table._dim_axes[dim] for dim in lookup.indexed)
+    return any(table.geometry.dim_axes[dim] for dim in lookup.indexed)
 
 
 def _gather(op: Op) -> Rule:

@@ -17,12 +17,12 @@ from reshard.propagation.rule import Strategy
 
 
 def _group(spec: TensorSpec, dim: int) -> Group:
-    return Group(spec.process_mesh, spec._dim_axes[dim])
+    return Group(spec.process_mesh, spec.geometry.dim_axes[dim])
 
 
 def _runs(spec: TensorSpec, dim: int) -> tuple[Array, Array, Array]:
     """Return where this device's ranges start in the tensor and in the block, and their sizes."""
-    pieces = spec._cuts[dim].pieces
+    pieces = spec.geometry.cuts[dim].pieces
     table = np.zeros((len(pieces), 3, max(map(len, pieces))), np.int64)
     for row, piece in zip(table, pieces, strict=True):
         for number, run in enumerate(piece):
@@ -52,7 +52,7 @@ def local_places(spec: TensorSpec, dim: int, indices: Array) -> tuple[Array, Arr
 
 def window_offsets(spec: TensorSpec, dim: int, start: int) -> list[int]:
     """Return, for each piece of a dim, how many of its indices lie before `start`."""
-    pieces = spec._cuts[dim].pieces
+    pieces = spec.geometry.cuts[dim].pieces
     return [sum(len(range(r.start, min(r.stop, start))) for r in piece) for piece in pieces]
 
 
@@ -67,7 +67,7 @@ def without_padding(
 
     def run(shapes: tuple[tuple[int, ...], ...], *blocks: Array) -> Any:
         if any(0 in shape for shape in shapes):
-            fills = [identity(spec._reduce_type or SUM, spec.dtype) for spec in at.results]
+            fills = [identity(spec.geometry.reduce_type or SUM, spec.dtype) for spec in at.results]
             return [jnp.full(s.block_shape, x) for s, x in zip(at.results, fills, strict=True)]
         results = function(shapes[count:], *map(resized, blocks, shapes))
         return [resized(x, s.block_shape) for x, s in zip(results, at.results, strict=True)]

@@ -45,7 +45,7 @@ def _broadcast(op: Op) -> Rule:
 
 def _iota_block(op: Op, at: Strategy) -> Sequence[Array]:
     (spec,), dim = at.results, op.params["dimension"]
-    if not spec._dim_axes[dim]:
+    if not spec.geometry.dim_axes[dim]:
         return _SHAPE(op, at)
     indices = global_indices(spec, dim, jnp.arange(spec.block_shape[dim]))
     return [lax.broadcast_in_dim(indices.astype(spec.dtype), spec.block_shape, [dim])]
@@ -75,7 +75,7 @@ def _reshape_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
     specs = (*at.operands, *at.results)
     # Padding in any but the first dim of a group would come to lie between its elements.
     if any(
-        specs[tensor]._cuts[dim].is_padded and other == tensor
+        specs[tensor].geometry.cuts[dim].is_padded and other == tensor
         for factor in _reshape(op).factors
         for (other, _), (tensor, dim) in itertools.pairwise(factor.slots)
     ):
@@ -118,7 +118,7 @@ def _slice(op: Op) -> Rule:
 def _slice_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
     starts, stops = [*op.params["start_indices"]], [*op.params["limit_indices"]]
     for dim, length in enumerate(at.results[0].block_shape):
-        if at.operands[0]._dim_axes[dim]:
+        if at.operands[0].geometry.dim_axes[dim]:
             block = take_window(block, at.operands[0], dim, starts[dim], length)
             starts[dim], stops[dim] = 0, length
     return op.bind(block, start_indices=(*starts,), limit_indices=(*stops,))
@@ -138,7 +138,7 @@ def _pad_block(op: Op, at: Strategy, block: Array, filler: Array) -> Sequence[Ar
     (spec,), config = at.results, [*op.params["padding_config"]]
     block = with_padding(block, at.operands[0], filler)
     for dim, length in enumerate(spec.block_shape):
-        if not spec._dim_axes[dim]:
+        if not spec.geometry.dim_axes[dim]:
             continue
         start = config[dim][0]
         low, *others = set(window_offsets(spec, dim, start))
@@ -175,7 +175,7 @@ def _split_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
 
 def _concatenate_blocks(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]:
     (dim, windows), (spec,) = _parts(op), at.results
-    if not any(part._cuts[dim].is_padded for part in at.operands):
+    if not any(part.geometry.cuts[dim].is_padded for part in at.operands):
         return op.bind(*blocks)
     joined = jnp.zeros(spec.block_shape, spec.dtype)
     # In rising order, so that each part overwrites the padding of the one before.

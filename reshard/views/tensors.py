@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,27 +12,33 @@ from reshard.drawing.model import Numbers, Tensor
 from reshard.drawing.numbers import is_small
 from reshard.layout.spec import TensorSpec
 from reshard.storage import native
-from reshard.storage.host import HostArray
+from reshard.tensor import DistTensor, spec_of
+from reshard.views.layouts import drawn_spec
 
 _MOST_TO_REDUCE = 32
 """The value of a Partial tensor takes a program, which compiles slowly for more processes."""
 
 
-def drawn_storage(leaf: Any, spec: TensorSpec, value: Callable[[], HostArray]) -> Tensor:
-    """Describe a pytree leaf in the layout of `spec`. `value` is called only for a small one."""
-    slow = spec._partial_axes and spec.process_mesh.size > _MOST_TO_REDUCE
+def drawn_tensor(tensor: DistTensor) -> Tensor | None:
+    """Describe a tensor, unless `jax.tree.map` has put something other than an array in it."""
+    try:
+        spec = spec_of(tensor)
+    except (AttributeError, TypeError, ValueError):
+        return None
+    (leaf,), _ = tensor.tree_flatten()
+    slow = spec.geometry.partial_axes and spec.process_mesh.size > _MOST_TO_REDUCE
     wanted = is_small(spec.shape) and not slow
     # With several hosts a value takes a collective, which would hang if only one of them prints.
     if not wanted or not _is_readable(leaf, spec) or jax.process_count() > 1:
-        return spec._drawn
+        return drawn_spec(spec)
     shards = {shard.device: shard.data for shard in native.restored(leaf, spec).addressable_shards}
     blocks = {}
     for process, device in local_devices(spec.process_mesh).items():
         padded = np.asarray(shards[device]).reshape(spec.block_shape)
         blocks[process] = np.asarray(padded[tuple(map(slice, spec.local_shape(process)))])
-    return spec._drawn._replace(numbers=Numbers(value(), blocks))
+    return drawn_spec(spec)._replace(numbers=Numbers(tensor.numpy(), blocks))
 
 
 def _is_readable(leaf: Any, spec: TensorSpec) -> bool:
     concrete = isinstance(leaf, jax.Array) and not native.is_traced(leaf)
-    return concrete and not leaf.is_deleted() and leaf.shape == spec._storage_shape
+    return concrete and not leaf.is_deleted() and leaf.shape == spec.geometry.storage_shape

@@ -9,10 +9,22 @@ import numpy as np
 
 from reshard.drawing import model
 from reshard.drawing.elision import listed
-from reshard.drawing.units import counted
 from reshard.layout.cuts import Cut, section_lengths, subdivided, uncut
-from reshard.layout.mesh import ProcessMesh, ranks_along
+from reshard.layout.mesh import ProcessMesh, describe_mesh, ranks_along
 from reshard.layout.placements import Partial, Placement, Shard
+from reshard.layout.spec import TensorSpec
+from reshard.units import counted
+
+
+def drawn_mesh(mesh: ProcessMesh) -> model.Grid:
+    return model.Grid(mesh.mesh, mesh.dim_names, describe_mesh(mesh))
+
+
+def drawn_spec(spec: TensorSpec) -> model.Tensor:
+    mesh, geometry = spec.process_mesh, spec.geometry
+    dims = tuple(_drawn_dim(*dim, mesh) for dim in zip(geometry.cuts, geometry.chains, strict=True))
+    layout = drawn_layout(mesh, spec.placements)
+    return model.Tensor(layout, spec.dtype.name, dims, spec.block_bytes)
 
 
 def drawn_layout(mesh: ProcessMesh, placements: Sequence[Placement]) -> model.Layout:
@@ -33,7 +45,7 @@ def drawn_layout(mesh: ProcessMesh, placements: Sequence[Placement]) -> model.La
         return f"holds {counted(size, 'replica')} of the same data"
 
     return model.Layout(
-        mesh._drawn,
+        drawn_mesh(mesh),
         tuple(map(str, placements)),
         tuple(map(meaning, range(mesh.ndim))),
         {dim: ranks_along(mesh.shape, tuple(axes)) for dim, axes in cutting.items()},
@@ -42,7 +54,7 @@ def drawn_layout(mesh: ProcessMesh, placements: Sequence[Placement]) -> model.La
     )
 
 
-def drawn_dim(cut: Cut, chain: Sequence[tuple[int, Shard]], mesh: ProcessMesh) -> model.Dim:
+def _drawn_dim(cut: Cut, chain: Sequence[tuple[int, Shard]], mesh: ProcessMesh) -> model.Dim:
     """Describe a dim that the (mesh axis, cut) pairs of `chain` have cut, major first."""
     borders, coarse = set[int](), uncut(cut.length)
     for axis, shard in chain:
