@@ -21,6 +21,7 @@ from reshard.checkpoint.files import (
 from reshard.checkpoint.indexes import RANK_INDEX, SHARD_INDEX, SINGLE, read_index
 from reshard.checkpoint.stored import WHOLE, Checkpoint, StoredTensor
 from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
 
@@ -30,9 +31,12 @@ _SHARD = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
 
 def open_checkpoint(path: str | os.PathLike[str], source: Rules | None = None) -> Checkpoint:
     """Open a file, an index or a folder. `source` describes per-rank files of another tool."""
-    path = Path(path).expanduser()
     if source is not None and not isinstance(source, Rules):
         raise TypeError(f"source must be Rules that say how the files are cut, got {source!r}.")
+    return _open(local_path(path), source)
+
+
+def _open(path: Path, source: Rules | None = None) -> Checkpoint:
     if not path.exists():
         if path.is_symlink():
             raise FileNotFoundError(f"{path} is a link to a missing file. Download it again.")
@@ -51,10 +55,10 @@ def open_checkpoint(path: str | os.PathLike[str], source: Rules | None = None) -
 
 def _open_folder(folder: Path) -> Checkpoint:
     if heads := folders.heads(folder):
-        return open_checkpoint(heads[0])
+        return _open(heads[0])
     indexes, files = sorted(folder.glob(f"[!.]*{SUFFIX}.index.json")), folders.loose_files(folder)
     if len(indexes) == 1:
-        return open_checkpoint(indexes[0])
+        return _open(indexes[0])
     if not indexes and not files:
         raise _nothing_in(folder)
     if not indexes:

@@ -22,6 +22,7 @@ from reshard.checkpoint import folders
 from reshard.checkpoint.files import SUFFIX
 from reshard.checkpoint.folders import Journal, mark_of
 from reshard.checkpoint.indexes import RANK_INDEX, SINGLE
+from reshard.layout.paths import local_path
 
 _LOCK = "lock"
 
@@ -30,7 +31,7 @@ class Destination:
     """A folder, or one `.safetensors` file, that a checkpoint is saved to."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.is_file = self.path.suffix == SUFFIX and not self.path.is_dir()
         self.single = self.path if self.is_file else self.path / SINGLE
         self.folder = self.single.parent

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 import re
-from pathlib import Path
 from typing import Any
 
+from reshard.cli.paths import parse_path
 from reshard.cli.trial import run_and_verify
 from reshard.drawing.page import to_page
 from reshard.layout.dist_attr import TensorDistAttr
@@ -42,7 +42,9 @@ def add_commands(commands: Any) -> None:
         add("--devices-per-host", type=int, help="plan for several hosts")
         add("--max-scratch", type=parse_size, help="a memory limit, such as 32MiB")
         add("--json", action="store_true", help="print JSON, for scripts")
-    planning.add_argument("--html", type=Path, metavar="FILE", help="also draw it as a web page")
+    planning.add_argument(
+        "--html", type=parse_path, metavar="FILE", help="also draw it as a web page"
+    )
 
 
 def parse_size(text: str) -> int:

@@ -15,6 +15,7 @@ import attrs
 
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
 from reshard.layout.mesh import ProcessMesh
+from reshard.layout.paths import local_path
 from reshard.layout.placements import Placement, Replicated
 from reshard.layout.spec import TensorSpec
 from reshard.layout.text import MAX_TEXT, parse_placements
@@ -55,7 +56,7 @@ class Rules:
         if not isinstance(mesh, ProcessMesh):
             raise TypeError(f"Got {mesh!r} as the mesh. Wrap process ids in ProcessMesh(...).")
         rules = {}
-        for pattern, value in _read_toml(Path(file).expanduser()).items():
+        for pattern, value in _read_toml(local_path(file)).items():
             try:
                 rules[pattern] = _toml_layout(value, mesh)
             except (TypeError, ValueError) as error:
