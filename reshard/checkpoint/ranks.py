@@ -11,7 +11,7 @@ from reshard.checkpoint.stored import StoredTensor
 from reshard.layout.checks import integer, lengths
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.rules import Rules, layouts_by_rules
+from reshard.layout.rules import Rules, choose_rules, warn_of_unused
 from reshard.layout.spec import TensorSpec
 from reshard.storage.blocks import shape_of_blocks
 
@@ -93,9 +93,10 @@ def recorded_tensors(headers: Sequence[Header]) -> dict[str, StoredTensor]:
 
 def described_tensors(by_rank: Mapping[int, Header], source: Rules) -> dict[str, StoredTensor]:
     """Return the tensors of per-rank files whose layouts `source` gives."""
+    ndims = {name: e.ndim for header in by_rank.values() for name, e in header.entries.items()}
+    choices, unused = choose_rules(source, sorted(ndims.items()))
     found = {}
-    for name in sorted({name for header in by_rank.values() for name in header.entries}):
-        pattern, layout = source._first(name)
+    for name, (pattern, layout) in zip(sorted(ndims), choices, strict=True):
         entries = _entries(name, layout.process_mesh, by_rank)
         try:
             spec = TensorSpec(
@@ -109,7 +110,7 @@ def described_tensors(by_rank: Mapping[int, Header], source: Rules) -> dict[str,
         )
         _check_blocks(name, spec, entries, way_out)
         found[name] = StoredTensor(name, spec, entries, is_trusted=False)
-    layouts_by_rules(source, found.items())  # Warns of rules that match nothing.
+    warn_of_unused(unused)
     return found
 
 

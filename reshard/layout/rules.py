@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import fnmatch
 import functools
+import inspect
 import os
 import tomllib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.paths import local_path
+from reshard.layout.patterns import PatternIndex, has_wildcard
 from reshard.layout.placements import Placement, Replicated
 from reshard.layout.spec import TensorSpec
 from reshard.layout.text import MAX_TEXT, parse_placements
@@ -24,6 +25,8 @@ from reshard.layout.text import MAX_TEXT, parse_placements
 @attrs.frozen(init=False)
 class Rules:
     """Glob patterns on dotted leaf paths, each with a layout. The first match wins.
+
+    A 0-d tensor has no dim to cut, so a pattern with a wildcard replicates it instead.
 
     >>> rules = Rules(ProcessMesh([0, 1]), {"*.weight": "S1", "*": "R"})
     >>> print(rules.match("h.0.mlp.weight"))
@@ -65,21 +68,52 @@ class Rules:
 
     def match(self, name: str) -> TensorDistAttr:
         """Return the layout for the tensor at a dotted path."""
-        return self._first(name)[1]
+        return self.patterns[_first(self._index.matches(name), name)][1]
 
-    def _first(self, name: str) -> tuple[str, TensorDistAttr]:
-        for pattern, layout in self.patterns:
-            if fnmatch.fnmatchcase(name, pattern):
-                return pattern, layout
-        raise ValueError(f"No rule matches {name!r}. Add one for it, or end with a rule for '*'.")
+    @functools.cached_property
+    def _index(self) -> PatternIndex:
+        return PatternIndex(pattern for pattern, _ in self.patterns)
+
+
+class Choice(NamedTuple):
+    """The first pattern that matches a tensor, and the layout that it gives that tensor."""
+
+    pattern: str
+    layout: TensorDistAttr
+
+
+def choose_rules(rules: Rules, ndims: Iterable[tuple[str, int]]) -> tuple[list[Choice], list[str]]:
+    """Return the rule for each name and number of dims, and the patterns that match no name."""
+    index = PatternIndex(pattern for pattern, _ in rules.patterns)
+    choices, used = [], set[int]()
+    for name, ndim in ndims:
+        matches = index.matches(name)
+        used.update(matches)
+        pattern, layout = rules.patterns[_first(matches, name)]
+        if ndim == 0 and has_wildcard(pattern):
+            uncut = [Replicated() if p.is_shard() else p for p in layout.placements]
+            layout = TensorDistAttr(layout.process_mesh, uncut)
+        choices.append(Choice(pattern, layout))
+    unused = [pattern for number, (pattern, _) in enumerate(rules.patterns) if number not in used]
+    return choices, unused if choices else []
+
+
+def warn_of_unused(patterns: Sequence[str]) -> None:
+    """Warn of these patterns, if there are any, at the line that called into the package."""
+    if not patterns:
+        return
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("reshard."):
+        frame, level = frame.f_back, level + 1
+    listed = ", ".join(map(repr, patterns))
+    warnings.warn(f"These rules match no tensor: {listed}.", stacklevel=level)
 
 
 def layouts_by_rules(rules: Rules, tensors: Iterable[tuple[str, Any]]) -> list[TensorDistAttr]:
     """Lay out named things with a `shape` and a `dtype`, and warn of rules that match none."""
     described = tuple((name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors)
-    layouts, idle = _apply(rules, described)
-    if idle and described:
-        warnings.warn(f"These rules match no tensor: {', '.join(map(repr, idle))}.", stacklevel=4)
+    layouts, unused = _apply(rules, described)
+    warn_of_unused(unused)
     return list(layouts)
 
 
@@ -87,18 +121,22 @@ def layouts_by_rules(rules: Rules, tensors: Iterable[tuple[str, Any]]) -> list[T
 def _apply(
     rules: Rules, tensors: tuple[tuple[str, tuple[int, ...], Any], ...]
 ) -> tuple[list[TensorDistAttr], list[str]]:
+    choices, unused = choose_rules(rules, ((name, len(shape)) for name, shape, _ in tensors))
     layouts = []
-    for name, shape, dtype in tensors:
-        pattern, layout = rules._first(name)
+    for (name, shape, dtype), (pattern, layout) in zip(tensors, choices, strict=True):
         try:
             layouts.append(TensorSpec(shape, dtype, layout).dist_attr)
         except (TypeError, ValueError) as error:
             raise type(error)(
                 f"Rule {pattern!r} does not fit {name!r} of shape {shape}: {error}"
             ) from None
-    names = [name for name, _, _ in tensors]
-    idle = [p for p, _ in rules.patterns if not any(fnmatch.fnmatchcase(n, p) for n in names)]
-    return layouts, idle
+    return layouts, unused
+
+
+def _first(matches: Sequence[int], name: str) -> int:
+    if not matches:
+        raise ValueError(f"No rule matches {name!r}. Add one for it, or end with a rule for '*'.")
+    return matches[0]
 
 
 def _read_toml(file: Path) -> dict[str, Any]:
