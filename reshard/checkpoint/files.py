@@ -11,9 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
+from reshard.checkpoint import elements
+from reshard.checkpoint.elements import DTYPES, FLOAT4, UNREADABLE_BITS
 from reshard.layout.checks import lengths
 from reshard.layout.dtypes import DType
 from reshard.layout.spec import MAX_BYTES, Box
@@ -24,20 +25,6 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pdparams
 METADATA = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000
 MAX_DIMS = 32
-
-DTYPES: dict[str, DType] = {
-    "BOOL": np.dtype(np.bool_),
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "C64": np.dtype(np.complex64),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-}
 
 Stamp: TypeAlias = tuple[int, int, int]
 
@@ -54,7 +41,13 @@ class Entry(NamedTuple):
     stamp: Stamp
     offset: int
     shape: tuple[int, ...]
-    dtype: DType
+    code: str
+    """The header's name for the type of its elements."""
+
+    @property
+    def dtype(self) -> DType:
+        """The elements' dtype. Bytes stand in for a type that cannot be read."""
+        return DTYPES.get(self.code, DTYPES["U8"])
 
     @property
     def ndim(self) -> int:
@@ -62,33 +55,48 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * elements.code_bits(self.code) // 8
 
     def view(self, box: Box) -> HostArray:
         """Map a non-empty box into memory. Its pages are given back when the view is dropped."""
-        strides = [math.prod(self.shape[d + 1 :]) * self.dtype.itemsize for d in range(self.ndim)]
-        first = self.offset + sum(s.start * n for s, n in zip(box, strides, strict=True))
-        last = self.offset + sum((s.stop - 1) * n for s, n in zip(box, strides, strict=True))
-        start = first - first % mmap.ALLOCATIONGRANULARITY
+        steps = [math.prod(self.shape[dim + 1 :]) for dim in range(self.ndim)]
+        first = sum(s.start * step for s, step in zip(box, steps, strict=True))
+        last = sum((s.stop - 1) * step for s, step in zip(box, steps, strict=True))
+        size = self.dtype.itemsize
+        if self.dtype == FLOAT4:
+            pairs = self.mapped_bytes(first // 2, last // 2 + 1)
+            data = elements.unpacked_float4(pairs).view(np.uint8)[first % 2 :]
+        else:
+            data = self.mapped_bytes(first * size, (last + 1) * size)
+        shape, strides = [s.stop - s.start for s in box], [step * size for step in steps]
+        return np.ndarray(shape, self.dtype, data, strides=strides)
+
+    def mapped_bytes(self, start: int, stop: int) -> HostArray:
+        """Map a non-empty range of the array's bytes into memory."""
+        first = self.offset + start
+        page = first - first % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb", buffering=0) as file:
             if stamp_of(os.fstat(file.fileno())) != self.stamp:
                 raise OSError(f"{self.path} changed while it was being read. Try again.")
-            length = last + self.dtype.itemsize - start
-            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start)
-        shape = [s.stop - s.start for s in box]
-        return np.ndarray(shape, self.dtype, pages, first - start, strides)
+            length = self.offset + stop - page
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=page)
+        return np.frombuffer(pages, np.uint8, offset=first - page)
 
     def fill(self, value: HostArray) -> None:
         """Write the array's bytes into the place that `create_file` made for them."""
         with self.path.open("r+b") as file:
             file.seek(self.offset)
-            file.write(np.ascontiguousarray(value, self.dtype).reshape(-1).view(np.uint8).data)
+            file.write(elements.packed(np.ascontiguousarray(value, self.dtype)).data)
 
 
 class Header(NamedTuple):
     path: Path
     entries: dict[str, Entry]
     metadata: dict[str, str]
+
+
+class _UnknownTypeError(ValueError):
+    pass
 
 
 def read_header(path: Path) -> Header:
@@ -107,7 +115,7 @@ def read_header(path: Path) -> Header:
         metadata = fields.pop(METADATA, None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("its metadata is not all text")
-        blank = Entry(path, stamp_of(status), 8 + length, (), DTYPES["U8"])
+        blank = Entry(path, stamp_of(status), 8 + length, (), "U8")
         entries = {name: _entry(blank, name, fields[name]) for name in sorted(fields)}
         end = blank.offset
         for offset, size, name in sorted((e.offset, e.nbytes, n) for n, e in entries.items()):
@@ -116,6 +124,11 @@ def read_header(path: Path) -> Header:
             end += size
         if end < status.st_size:
             raise ValueError(f"{status.st_size - end:,} bytes after the last tensor belong to none")
+    except _UnknownTypeError as error:
+        raise ValueError(
+            f"Cannot read the header of {path}: {error}. Upgrade reshard if that is a new type of "
+            "safetensors; if not, the file is damaged."
+        ) from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"Cannot read the header of {path}: {str(error).rstrip('.')}. Copy or save it again."
@@ -133,14 +146,14 @@ def create_file(
     one is in memory at a time, however large the file.
     """
     library = safetensors_library()
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in arrays.items()}
+    sizes = {name: elements.file_bytes(*array) for name, array in arrays.items()}
     # Pages that are never written to take no memory.
     zeros = np.zeros(max(sizes.values(), default=0), np.uint8)
     specs = {
         name: library.TensorSpec(
-            dtype=dtype.name, shape=shape, data_ptr=zeros.ctypes.data, data_len=sizes[name]
+            **_for_library(*array), data_ptr=zeros.ctypes.data, data_len=sizes[name]
         )
-        for name, (shape, dtype) in arrays.items()
+        for name, array in arrays.items()
     }
     # The library makes its file private; a checkpoint gets the mode of any other new file.
     path.touch()
@@ -172,6 +185,13 @@ def pickle_error(path: Path) -> ValueError:
         "trust it, convert it with its own framework; for PyTorch: safetensors.torch.save_file("
         f"torch.load({path.name!r}, weights_only=True), 'model.safetensors')."
     )
+
+
+def _for_library(shape: tuple[int, ...], dtype: DType) -> dict[str, Any]:
+    """Describe an array to `safetensors`, which takes float4 as pairs along the last dim."""
+    if dtype == FLOAT4:
+        return {"dtype": "float4_e2m1fn_x2", "shape": (*shape[:-1], shape[-1] // 2)}
+    return {"dtype": dtype.name, "shape": shape}
 
 
 def _not_safetensors(path: Path, opening: bytes) -> ValueError:
@@ -206,12 +226,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _entry(blank: Entry, name: str, fields: Mapping[str, Any]) -> Entry:
     code, shape = fields.get("dtype"), lengths(fields.get("shape"), f"the shape of {name!r}")
-    if code not in DTYPES:
-        raise ValueError(f"{name!r} has the dtype {code!r}, which is none of {', '.join(DTYPES)}")
+    if code not in DTYPES and code not in UNREADABLE_BITS:
+        raise _UnknownTypeError(f"{name!r} has the unknown dtype {code!r}")
     if len(shape) > MAX_DIMS or math.prod(filter(None, shape)) > MAX_BYTES:
         raise ValueError(f"{name!r} is past the limit of {MAX_DIMS} dims or 256 TiB")
     start, stop = lengths(fields.get("data_offsets"), f"the offsets of {name!r}")
-    entry = blank._replace(offset=blank.offset + start, shape=shape, dtype=DTYPES[code])
-    if stop - start != entry.nbytes:
+    if 8 * (stop - start) != math.prod(shape) * elements.code_bits(code):
         raise ValueError(f"{name!r} is {code} of shape {shape}, but has {stop - start:,} bytes")
-    return entry
+    return blank._replace(offset=blank.offset + start, shape=shape, code=code)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import math
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -15,7 +16,7 @@ import numpy as np
 
 from reshard.checkpoint.leaves import flattened, is_key, is_number
 from reshard.checkpoint.opening import open_checkpoint
-from reshard.checkpoint.stored import StoredTensor, whole_bytes
+from reshard.checkpoint.stored import StoredTensor
 from reshard.devices import local_devices, storage_sharding
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.rules import Rules, layouts_by_rules
@@ -105,11 +106,12 @@ def _load_all(
     """Check every tensor, then read a few ahead while the earlier ones go to their devices."""
     specs = {}
     for name, layout in layouts.items():
+        stored[name].check_readable()
         with _about(name):
             specs[name] = with_layout(stored[name].spec, layout)
             check_width(specs[name].dtype)
         local_devices(layout.process_mesh)
-    sizes = {name: whole_bytes(spec) for name, spec in specs.items()}
+    sizes = {name: math.prod(spec.shape) * spec.dtype.itemsize for name, spec in specs.items()}
     # The largest go first, so that no reader is left working alone at the end.
     waiting = sorted(specs, key=sizes.__getitem__)
     reading: dict[Future[dict[int, HostArray]], str] = {}
@@ -172,6 +174,7 @@ def _find(stored: Mapping[str, StoredTensor], name: str) -> StoredTensor:
             f"The checkpoint has no tensor {name!r}; the nearest names are {nearest}. "
             "`reshard inspect` lists them all."
         )
+    stored[name].check_readable()
     return stored[name]
 
 

@@ -147,7 +147,15 @@ def _entries(name: str, mesh: ProcessMesh, by_rank: Mapping[int, Header]) -> dic
                 f"{name!r} is missing from {where}. Every rank of a tensor's mesh must hold its "
                 "block; check that the files come from one save."
             )
-    return {process: by_rank[process].entries[name] for process in mesh.process_ids}
+    entries = {process: by_rank[process].entries[name] for process in mesh.process_ids}
+    first = entries[mesh.process_ids[0]]
+    for entry in entries.values():
+        if entry.code != first.code:
+            raise ValueError(
+                f"{name!r} is {first.code} in {first.path}, but {entry.code} in {entry.path}. "
+                "Check that the files come from one save."
+            )
+    return entries
 
 
 def _check_blocks(name: str, spec: TensorSpec, entries: Mapping[int, Entry], way_out: str) -> None:

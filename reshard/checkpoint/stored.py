@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from reshard.checkpoint.elements import UNREADABLE_BITS, code_bits, file_bytes
 from reshard.checkpoint.files import Entry
 from reshard.collectives.reductions import ALL, ANY, AVG, MAX, MIN, PROD, SUM, identity
 from reshard.layout import dtypes
@@ -65,6 +66,28 @@ class StoredTensor:
     @property
     def dtype(self) -> DType:
         return self.spec.dtype
+
+    @property
+    def code(self) -> str:
+        """The files' name for the type of its elements."""
+        return next(iter(self.entries.values())).code
+
+    @property
+    def is_readable(self) -> bool:
+        return self.code not in UNREADABLE_BITS
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole value in a file."""
+        return math.prod(self.shape) * code_bits(self.code) // 8
+
+    def check_readable(self) -> None:
+        if not self.is_readable:
+            raise ValueError(
+                f"{self.name!r} is {self.code}, a valid type that reshard cannot read. Load the "
+                "other tensors by naming them, in a dict of targets or in like=, or have the tool "
+                "that wrote it use a wider type."
+            )
 
     def blocks(self, target: TensorSpec, processes: Iterable[int]) -> dict[int, HostArray]:
         """Return those processes' padded blocks in another layout. Replicas share an array."""
@@ -166,7 +189,7 @@ class Checkpoint(NamedTuple):
 
 
 def whole_bytes(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize
+    return file_bytes(spec.shape, spec.dtype)
 
 
 def _zero_blocks(spec: TensorSpec, count: int) -> list[HostArray]:

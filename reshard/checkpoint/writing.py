@@ -11,8 +11,8 @@ from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple, TypeAlias
 
 from reshard.checkpoint import indexes, ranks
+from reshard.checkpoint.elements import DTYPES, FLOAT4, file_bytes
 from reshard.checkpoint.files import (
-    DTYPES,
     MAX_DIMS,
     METADATA,
     SUFFIX,
@@ -45,7 +45,7 @@ class OutputFile(NamedTuple):
     def nbytes(self) -> int:
         """The size of its data, without the header."""
         specs = self.specs.values()
-        return sum(math.prod(s.local_shape(self.process)) * s.dtype.itemsize for s in specs)
+        return sum(file_bytes(s.local_shape(self.process), s.dtype) for s in specs)
 
 
 class Output:
@@ -59,12 +59,12 @@ class Output:
         per_rank: bool,
         max_file_bytes: int | None,
     ) -> None:
-        for name, spec in specs.items():
-            _check_storable(name, spec)
         self.destination, self.per_rank = Destination(path), per_rank
         # Readers such as transformers refuse a file that names no format.
         self.metadata = {"format": "pt", **metadata}
         self.specs = {n: s if per_rank else with_layout(s, WHOLE) for n, s in specs.items()}
+        for name, spec in self.specs.items():
+            _check_storable(name, spec)
         if per_rank:
             if max_file_bytes is not None:
                 raise ValueError("Each rank gets one file, of any size. Leave out the size limit.")
@@ -175,6 +175,14 @@ def _check_storable(name: str, spec: TensorSpec) -> None:
         )
     if spec.ndim > MAX_DIMS:
         raise ValueError(f"{name!r} is past the limit of {MAX_DIMS} dims. Reshape it.")
+    if spec.dtype == FLOAT4:
+        for shape in map(spec.local_shape, spec.process_mesh.process_ids):
+            if not shape or shape[-1] % 2:
+                raise ValueError(
+                    f"{name!r} would be stored with shape {shape}, but safetensors writes float4 "
+                    "in pairs along the last dim. Make that dim even; in per-rank files, cut it "
+                    "with unit=2."
+                )
 
 
 def _rank_files(specs: Mapping[str, TensorSpec]) -> list[OutputFile]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from reshard.checkpoint.hosts import Hosts
 from reshard.checkpoint.opening import open_checkpoint
-from reshard.checkpoint.stored import Checkpoint, whole_bytes
+from reshard.checkpoint.stored import Checkpoint
 from reshard.checkpoint.writing import Output
 from reshard.cli.moves import parse_size
 from reshard.layout.mesh import describe_mesh
@@ -70,16 +70,17 @@ def _inspect(arguments: argparse.Namespace) -> None:
     rows: list[list[object]] = [["tensor", "dtype", "shape", "size"]]
     rows[0] += ["stored as"] * checkpoint.is_per_rank + ["layout", "per device"] * bool(targets)
     for name in sorted(stored, key=_in_counting_order):
-        spec = stored[name]
+        spec, tensor = stored[name], checkpoint.tensors[name]
         shape = "x".join(map(str, spec.shape)) or "scalar"
-        row = [name if name.isprintable() else repr(name), spec.dtype, shape]
-        rows.append([*row, format_bytes(whole_bytes(spec))])
+        dtype = spec.dtype if tensor.is_readable else f"{tensor.code} (cannot be loaded)"
+        row = [name if name.isprintable() else repr(name), dtype, shape]
+        rows.append([*row, format_bytes(tensor.nbytes)])
         if checkpoint.is_per_rank:
             rows[-1].append(spec.dist_attr)
         if targets:
             rows[-1] += [targets[name].dist_attr, format_bytes(targets[name].block_bytes)]
     print(format_table(rows, indent=""))
-    print(f"\n{_summary(stored, checkpoint.file_count, checkpoint.is_per_rank)}")
+    print(f"\n{_summary(checkpoint, stored, checkpoint.file_count, checkpoint.is_per_rank)}")
     if targets:
         mesh = describe_mesh(next(iter(targets.values())).process_mesh)
         held = format_bytes(sum(spec.block_bytes for spec in targets.values()))
@@ -88,6 +89,8 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 def _convert(arguments: argparse.Namespace) -> None:
     checkpoint, targets = _opened(arguments)
+    for tensor in checkpoint.tensors.values():
+        tensor.check_readable()
     specs = targets or {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
     per_rank = any(spec.process_mesh.size > 1 for spec in (targets or {}).values())
     output = Output(
@@ -102,14 +105,16 @@ def _convert(arguments: argparse.Namespace) -> None:
             arguments.overwrite,
             Hosts(),
         )
-    summary = _summary(output.specs, len(output.files), per_rank)
+    summary = _summary(checkpoint, output.specs, len(output.files), per_rank)
     print(f"{'would write' if arguments.dry_run else 'wrote'} {arguments.destination}: {summary}")
     if arguments.dry_run:
         print(format_table([[file.name, format_bytes(file.nbytes)] for file in output.files]))
 
 
-def _summary(specs: Mapping[str, TensorSpec], files: int, per_rank: bool) -> str:
-    size = format_bytes(sum(map(whole_bytes, specs.values())))
+def _summary(
+    source: Checkpoint, specs: Mapping[str, TensorSpec], files: int, per_rank: bool
+) -> str:
+    size = format_bytes(sum(tensor.nbytes for tensor in source.tensors.values()))
     text = f"{_counted(len(specs), 'tensor')}, {size}, in "
     if not per_rank or not specs:
         return text + _counted(files, "file")

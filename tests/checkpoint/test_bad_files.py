@@ -24,7 +24,10 @@ def test_a_file_cut_short_anywhere_is_truncated(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"dtype": "F4"}, "'rows' has the dtype 'F4'"),
+        ({"dtype": "F5"}, "'rows' has the unknown dtype 'F5'. Upgrade"),
+        ({"dtype": "F4"}, "'rows' is F4 of shape"),
+        ({"dtype": "F4", "shape": [81]}, "'rows' is F4 of shape"),
+        ({"dtype": "F6_E2M3", "shape": [54]}, "'rows' is F6_E2M3 of shape"),
         ({"shape": [5, 5]}, "'rows' is I16 of shape"),
         ({"shape": [-5, -4]}, "shape of 'rows' must be at least 0"),
         ({"shape": None}, "shape of 'rows'"),

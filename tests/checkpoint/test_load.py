@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import reshard as rs
-from reshard.checkpoint import files, stored
+from reshard.checkpoint import elements, files, stored
 from reshard.checkpoint.opening import open_checkpoint
 from tests.checkpoint.samples import (
     INDEX,
@@ -40,7 +40,9 @@ def test_every_layout_gets_its_blocks(tmp_path, monkeypatch, window):
         assert_every_block_matches(tensor, value)
 
 
-@pytest.mark.parametrize("dtype", files.DTYPES.values(), ids=str)
+@pytest.mark.parametrize(
+    "dtype", [d for d in elements.DTYPES.values() if d != elements.FLOAT4], ids=str
+)
 @pytest.mark.parametrize("per_rank", [False, True])
 def test_every_dtype_keeps_its_bits(tmp_path, dtype, per_rank):
     shapes = {"matrix": (7, 37), "scalar": (), "empty": (0, 3), "hollow": (3, 0)}
