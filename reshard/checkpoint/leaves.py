@@ -15,6 +15,16 @@ def is_number(leaf: Any) -> bool:
     return isinstance(leaf, int | float) and not isinstance(leaf, np.generic)
 
 
+def is_jax_array(leaf: Any) -> bool:
+    """Whether this is a JAX array, or stands for one."""
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def committed_sharding(leaf: Any) -> jax.sharding.Sharding | None:
+    """Return where a JAX array is bound to lie, or None if it follows its operands anywhere."""
+    return leaf.sharding if is_jax_array(leaf) and getattr(leaf, "committed", True) else None
+
+
 def is_key(leaf: Any) -> bool:
     """Whether this is a typed random key, which is stored as its integer data."""
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

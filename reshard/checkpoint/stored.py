@@ -118,6 +118,10 @@ class StoredTensor:
         self._read_into([(box, value)])
         return value
 
+    def parts(self) -> Iterator[HostArray]:
+        """Yield all of the value in non-empty parts, each of at most `WINDOW_BYTES`."""
+        return map(self._value, self._windows([tuple(slice(0, n) for n in self.shape)]))
+
     def verified(self) -> StoredTensor:
         """Compare all replicas now, rather than as they are read."""
         if not self.is_trusted:
@@ -127,16 +131,17 @@ class StoredTensor:
 
     def _read_into(self, requests: Sequence[tuple[Box, HostArray]]) -> None:
         for window in self._windows([box for box, _ in requests]):
-            if not self.is_trusted:
-                self._compare_replicas(window)
-            terms = [replicas[0].view(window.box) for replicas in window.terms]
-            value = (
-                terms[0]
-                if len(terms) == 1
-                else _reduced(terms, self.spec.geometry.reduce_type or SUM)
-            )
+            value = self._value(window)
             for number, there, here in window.hits:
                 requests[number][1][there] = value[here]
+
+    def _value(self, window: _Window) -> HostArray:
+        if not self.is_trusted:
+            self._compare_replicas(window)
+        terms = [replicas[0].view(window.box) for replicas in window.terms]
+        if len(terms) == 1:
+            return terms[0]
+        return _reduced(terms, self.spec.geometry.reduce_type or SUM)
 
     def _windows(self, wanted: Sequence[Box]) -> Iterator[_Window]:
         """Yield the stretches of the files that hold some of the wanted boxes."""

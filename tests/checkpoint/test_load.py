@@ -62,7 +62,7 @@ def test_a_tensor_of_several_windows_is_read_whole(tmp_path):
     assert_holds(rs.load(tmp_path, attr(GRID, "S1(split=3),S0")), values)
 
 
-def test_64_bits_are_never_narrowed(tmp_path):
+def test_64_bit_values_are_never_changed(tmp_path):
     rs.save({"ids": np.array([2**40 + 1])}, tmp_path)
     with pytest.raises(ValueError, match=r"'ids'.*jax_enable_x64"):
         rs.load(tmp_path, attr(tp(2), "R"))
