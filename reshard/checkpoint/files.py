@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import math
 import mmap
@@ -32,6 +33,13 @@ Stamp: TypeAlias = tuple[int, int, int]
 def stamp_of(status: os.stat_result) -> Stamp:
     """Return what tells a file from another that later takes its name. A rename keeps it."""
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class ChangedError(OSError):
+    """What was being read has been replaced or removed. Reading it from the start may work."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} changed while it was being read. Try again."
 
 
 class Entry(NamedTuple):
@@ -75,11 +83,17 @@ class Entry(NamedTuple):
         """Map a non-empty range of the array's bytes into memory."""
         first = self.offset + start
         page = first - first % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb", buffering=0) as file:
-            if stamp_of(os.fstat(file.fileno())) != self.stamp:
-                raise OSError(f"{self.path} changed while it was being read. Try again.")
-            length = self.offset + stop - page
-            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=page)
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                if stamp_of(os.fstat(file.fileno())) != self.stamp:
+                    raise ChangedError(self.path)
+                length = self.offset + stop - page
+                pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=page)
+        except OSError as error:
+            # A network file system calls a file stale that another machine has deleted.
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise ChangedError(self.path) from None
+            raise
         return np.frombuffer(pages, np.uint8, offset=first - page)
 
     def fill(self, value: HostArray) -> None:
@@ -211,7 +225,7 @@ def _check_size(path: Path, size: int, needed: int) -> None:
     if size < needed:
         raise ValueError(
             f"{path} is truncated: it has {size:,} bytes but needs at least {needed:,}. "
-            "Copy or download it again."
+            "If nothing is still writing it, copy or download it again."
         )
 
 

@@ -65,8 +65,9 @@ def files_under(head: Path) -> list[Path]:
 
 def loose_files(folder: Path) -> list[Path]:
     """Return the safetensors files of a folder, but for those of a save that never committed."""
-    pending = marked_files(folder, Journal.read(folder).new)
-    return sorted({p for p in folder.glob(f"[!.]*{SUFFIX}") if not p.is_dir()} - set(pending))
+    # Listed before the journal is read, as a save writes its journal before it moves a file in.
+    files = {path for path in folder.glob(f"[!.]*{SUFFIX}") if not path.is_dir()}
+    return sorted(files - set(marked_files(folder, Journal.read(folder).new)))
 
 
 def loose_rank_files(folder: Path) -> list[Path]:

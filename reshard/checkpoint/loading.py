@@ -14,6 +14,7 @@ import numpy as np
 
 from reshard.checkpoint.leaves import committed_sharding, is_jax_array, is_key, is_number
 from reshard.checkpoint.opening import open_checkpoint
+from reshard.checkpoint.overwrites import retried
 from reshard.checkpoint.request import Request, checked_request, device_dtype
 from reshard.checkpoint.stored import StoredTensor
 from reshard.devices import local_devices, storage_sharding
@@ -36,6 +37,8 @@ def load(
 ) -> Any:
     """Return a checkpoint as a dict of DistTensors. Each host reads only its devices' blocks.
 
+    If a save replaces the checkpoint meanwhile, the load starts again.
+
     Args:
         path: A `.safetensors` file, a Hugging Face index, or a folder with either or with
             per-rank files.
@@ -49,8 +52,12 @@ def load(
         raise TypeError(
             "load needs to know the layouts. Give targets, such as Rules, or like=tree."
         )
-    stored = open_checkpoint(path, source).tensors
-    return _read(stored, checked_request(stored, targets, like))
+
+    def attempt() -> Any:
+        stored = open_checkpoint(path, source).tensors
+        return _read(stored, checked_request(stored, targets, like))
+
+    return retried(attempt, path)
 
 
 def _read(stored: Mapping[str, StoredTensor], request: Request) -> Any:

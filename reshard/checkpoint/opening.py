@@ -19,6 +19,7 @@ from reshard.checkpoint.files import (
     read_header,
 )
 from reshard.checkpoint.indexes import RANK_INDEX, SHARD_INDEX, SINGLE, read_index
+from reshard.checkpoint.overwrites import Watch
 from reshard.checkpoint.stored import WHOLE, Checkpoint, StoredTensor
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.paths import local_path
@@ -30,10 +31,21 @@ _SHARD = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
 
 
 def open_checkpoint(path: str | os.PathLike[str], source: Rules | None = None) -> Checkpoint:
-    """Open a file, an index or a folder. `source` describes per-rank files of another tool."""
+    """Open a file, an index or a folder. `source` describes per-rank files of another tool.
+
+    If a save replaces the checkpoint meanwhile, or before a tensor is read, that raises
+    `ChangedError`.
+    """
     if source is not None and not isinstance(source, Rules):
         raise TypeError(f"source must be Rules that say how the files are cut, got {source!r}.")
-    return _open(local_path(path), source)
+    watch = Watch(local_path(path))
+    try:
+        checkpoint = _open(watch.path, source)
+    except Exception:
+        watch.check()  # Files that are being replaced can look missing or damaged.
+        raise
+    watch.check()  # They can also look like one checkpoint, although they are from two saves.
+    return checkpoint
 
 
 def _open(path: Path, source: Rules | None = None) -> Checkpoint:

@@ -9,6 +9,7 @@ from typing import Any
 
 from reshard.checkpoint.hosts import Hosts
 from reshard.checkpoint.opening import open_checkpoint
+from reshard.checkpoint.overwrites import retried
 from reshard.checkpoint.stored import Checkpoint
 from reshard.checkpoint.writing import Output
 from reshard.cli.moves import parse_size
@@ -65,7 +66,7 @@ def _opened(arguments: argparse.Namespace) -> tuple[Checkpoint, dict[str, Tensor
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    checkpoint, targets = _opened(arguments)
+    checkpoint, targets = retried(lambda: _opened(arguments), arguments.checkpoint)
     stored = {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
     rows: list[list[object]] = [["tensor", "dtype", "shape", "size"]]
     rows[0] += ["stored as"] * checkpoint.is_per_rank + ["layout", "per device"] * bool(targets)
@@ -88,6 +89,10 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _convert(arguments: argparse.Namespace) -> None:
+    retried(lambda: _convert_once(arguments), arguments.checkpoint)
+
+
+def _convert_once(arguments: argparse.Namespace) -> None:
     checkpoint, targets = _opened(arguments)
     for tensor in checkpoint.tensors.values():
         tensor.check_readable()
