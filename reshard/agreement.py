@@ -43,10 +43,10 @@ def check_hosts_agree(meshes: Iterable[ProcessMesh], facts: Callable[[], Iterabl
     if digest in _agreed:
         return
     line = ProcessMesh([*delegates.values()], ["hosts"])
-    summaries = _gathered(digest + len(text).to_bytes(8), line)
+    summaries = gathered(digest + len(text).to_bytes(8), line)
     if len(set(summaries)) > 1:
         longest = max(int.from_bytes(summary[len(digest) :]) for summary in summaries)
-        texts = _gathered(text.ljust(longest), line)
+        texts = gathered(text.ljust(longest), line)
         views = [json.loads(zlib.decompress(text)) for text in texts]
         raise ValueError(_first_difference(dict(zip(delegates, views, strict=True))))
     _agreed.add(digest)
@@ -60,7 +60,7 @@ def _one_process_per_host(meshes: Iterable[ProcessMesh]) -> dict[int, int]:
 
 
 @outside_set_mesh
-def _gathered(message: bytes, line: ProcessMesh) -> list[bytes]:
+def gathered(message: bytes, line: ProcessMesh) -> list[bytes]:
     """Return the message of each process of `line`. All must have one length."""
     spec = TensorSpec((line.size, len(message)), np.uint8, TensorDistAttr(line, "S0"))
     gather = launcher(jax.jit(_identity, out_shardings=everywhere(line)), line)

@@ -1,44 +1,124 @@
-"""The Python processes of one save, which go through its steps, and fail, together."""
+"""The Python processes of one save or load, which go through its steps, and fail, together."""
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
-from typing import NamedTuple
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
+import jax
+
+from reshard.agreement import Fact, check_hosts_agree, gathered
+from reshard.checkpoint.files import ChangedError
+from reshard.checkpoint.leaves import shared_sharding
+from reshard.devices import one_device_per_host
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.rules import Rules
+from reshard.layout.spec import TensorSpec
+from reshard.tensor import DistTensor
 
 _MESSAGE_BYTES = 1024
 
+Result = TypeVar("Result")
+
 
 class Hosts(NamedTuple):
+    """This host's number, and those of all that take part. By default, it works alone."""
+
     own: int = 0
-    total: int = 1
+    members: tuple[int, ...] = (0,)
+
+    @property
+    def are_several(self) -> bool:
+        return len(self.members) > 1
 
     def exchange(self, text: str) -> list[str]:
-        """Return every host's short text. All must call it."""
-        if self.total == 1:
+        """Return every member's short text. All must call it."""
+        if not self.are_several:
             return [text]
-        from jax.experimental import multihost_utils
-
         message = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
-        rows = multihost_utils.process_allgather(np.frombuffer(message, np.uint8))
-        return [row.tobytes().decode(errors="replace").rstrip() for row in np.asarray(rows)]
+        return [row.decode(errors="replace").rstrip() for row in gathered(message, self._line())]
 
-    def each(self, work: Callable[..., object], *arguments: object) -> None:
+    def all_have(self, value: object) -> bool:
+        """Whether `value`, which is of any size and fit for JSON, is the same on every member."""
+        digest = hashlib.sha256(json.dumps(value).encode()).hexdigest()
+        return len(set(self.exchange(digest))) == 1
+
+    def check_agree(self, facts: Sequence[Fact]) -> None:
+        """Raise on every member, naming the first of `facts` that is not the same on all."""
+        # Alone, check_hosts_agree skips facts that it has seen, and would leave a host with new
+        # ones waiting. Files are slow enough to compare every time.
+        if not self.all_have(facts):
+            check_hosts_agree([self._line()], lambda: facts)
+
+    def each(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Do `work` here and wait for the others. If it raises anywhere, every host raises."""
+        if not self.are_several:
+            return work(*arguments)
         try:
-            work(*arguments)
+            result = work(*arguments)
+        except ChangedError as error:
+            self._failures(f"ChangedError {error.args[0]}")
+            raise
         except Exception as error:
             kind = next(c for c in type(error).__mro__ if c.__module__ == "builtins")
-            self.exchange(f"{kind.__name__} {error}")
+            self._failures(f"{kind.__name__} {error}")
             raise
-        for host, report in enumerate(self.exchange("")):
-            if report:
-                name, _, message = report.partition(" ")
-                kind = ValueError if name.startswith("Unicode") else getattr(builtins, name)
-                raise kind(f"On host {host}: {message}")
+        for host, name, message in self._failures(""):
+            kind = ValueError if name.startswith("Unicode") else getattr(builtins, name)
+            raise kind(f"On host {host}: {message}")
+        return result
 
     def first(self, work: Callable[..., object], *arguments: object) -> None:
-        """As `each`, but only host 0 does the work."""
-        self.each(work if self.own == 0 else lambda *_: None, *arguments)
+        """As `each`, but only the first member does the work."""
+        self.each(work if self.own == self.members[0] else lambda *_: None, *arguments)
+
+    def _failures(self, report: str) -> list[tuple[int, str, str]]:
+        """Return the number, the kind of error and the message of each member that has failed.
+
+        A `ChangedError` anywhere is raised here instead, so that all members start again.
+        """
+        failures = []
+        for host, text in zip(self.members, self.exchange(report), strict=True):
+            name, _, message = text.partition(" ")
+            if name == "ChangedError":
+                raise ChangedError(message)
+            if name:
+                failures.append((host, name, message))
+        return failures
+
+    def _line(self) -> ProcessMesh:
+        processes = one_device_per_host().process_ids
+        return ProcessMesh([processes[host] for host in self.members], ["hosts"])
+
+
+def all_hosts() -> Hosts:
+    return Hosts(jax.process_index(), tuple(range(jax.process_count())))
+
+
+def loading_hosts(targets: Any, like: Any) -> Hosts:
+    """Return the hosts that a load puts tensors on. Any other host loads on its own."""
+    if jax.process_count() == 1:
+        return Hosts()
+    members = _hosts_named_in(targets) or _hosts_named_in(like)
+    own = jax.process_index()
+    return Hosts(own, tuple(sorted(members)) if own in members else (own,))
+
+
+def _hosts_named_in(tree: Any) -> set[int]:
+    leaves = jax.tree.leaves(tree, lambda leaf: isinstance(leaf, DistTensor))
+    meshes = {mesh for leaf in leaves for mesh in _meshes(leaf)}
+    processes = {process for mesh in meshes for process in mesh.process_ids}
+    devices = [device for process, device in enumerate(jax.devices()) if process in processes]
+    for sharding in set(map(shared_sharding, leaves)):
+        devices += sharding.device_set if sharding else []
+    return {device.process_index for device in devices}
+
+
+def _meshes(leaf: Any) -> Iterable[ProcessMesh]:
+    if isinstance(leaf, Rules):
+        return (layout.process_mesh for _, layout in leaf.patterns)
+    return [leaf.process_mesh] if isinstance(leaf, TensorDistAttr | TensorSpec | DistTensor) else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -23,6 +24,17 @@ def is_jax_array(leaf: Any) -> bool:
 def committed_sharding(leaf: Any) -> jax.sharding.Sharding | None:
     """Return where a JAX array is bound to lie, or None if it follows its operands anywhere."""
     return leaf.sharding if is_jax_array(leaf) and getattr(leaf, "committed", True) else None
+
+
+def shared_sharding(leaf: Any) -> jax.sharding.Sharding | None:
+    """Return the sharding of a JAX array that lies on several hosts, or else None."""
+    sharding = committed_sharding(leaf)
+    return sharding if sharding and _spans_hosts(sharding) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _spans_hosts(sharding: Any) -> bool:
+    return len({device.process_index for device in sharding.device_set}) > 1
 
 
 def is_key(leaf: Any) -> bool:

@@ -12,12 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from reshard.checkpoint.comparing import check_same_load
+from reshard.checkpoint.hosts import loading_hosts
 from reshard.checkpoint.leaves import committed_sharding, is_jax_array, is_key, is_number
 from reshard.checkpoint.opening import open_checkpoint
-from reshard.checkpoint.overwrites import retried
+from reshard.checkpoint.overwrites import Watch, retried
 from reshard.checkpoint.request import Request, checked_request, device_dtype
 from reshard.checkpoint.stored import StoredTensor
 from reshard.devices import local_devices, storage_sharding
+from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules
 from reshard.layout.spec import Box, TensorSpec
 from reshard.progress import progress_bar
@@ -37,7 +40,8 @@ def load(
 ) -> Any:
     """Return a checkpoint as a dict of DistTensors. Each host reads only its devices' blocks.
 
-    If a save replaces the checkpoint meanwhile, the load starts again.
+    If a save replaces the checkpoint meanwhile, the load starts again. With several hosts, all
+    that have a device in the layouts must call it, and an error on one is raised on all.
 
     Args:
         path: A `.safetensors` file, a Hugging Face index, or a folder with either or with
@@ -52,10 +56,21 @@ def load(
         raise TypeError(
             "load needs to know the layouts. Give targets, such as Rules, or like=tree."
         )
+    hosts = loading_hosts(targets, like)
+    hosts.check_agree([("the call", "load")])
+
+    def prepare() -> tuple[Watch, Mapping[str, StoredTensor], Request]:
+        watch = Watch(local_path(path))
+        stored = open_checkpoint(path, source).tensors
+        return watch, stored, checked_request(stored, targets, like)
 
     def attempt() -> Any:
-        stored = open_checkpoint(path, source).tensors
-        return _read(stored, checked_request(stored, targets, like))
+        watch, stored, request = hosts.each(prepare)
+        if hosts.are_several:
+            # A host that opened an earlier save than the others finds it replaced by now.
+            hosts.each(watch.check)
+            check_same_load(hosts, watch.path, stored, request)
+        return hosts.each(_read, stored, request)
 
     return retried(attempt, path)
 

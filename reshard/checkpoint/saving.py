@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from typing import Any
 
 import jax
 import numpy as np
 
-from reshard.checkpoint.hosts import Hosts
+from reshard.checkpoint.comparing import check_same_save
+from reshard.checkpoint.hosts import all_hosts
 from reshard.checkpoint.leaves import flattened
 from reshard.checkpoint.stored import WHOLE
 from reshard.checkpoint.writing import Output
@@ -40,25 +40,23 @@ def save(
         max_file_bytes: The most tensor data in one file, by default 2 GiB for a folder.
             A larger tensor gets a file of its own.
     """
-    hosts = Hosts(jax.process_index(), jax.process_count())
-    tensors: dict[str, Any] = {}
-    outputs: list[Output] = []
+    hosts = all_hosts()
+    hosts.check_agree([("the call", "save")])
 
-    def prepare() -> None:
-        tensors.update(_tensors(tree))
-        outputs.append(Output(path, _specs(tensors, per_rank), {}, per_rank, max_file_bytes))
+    def prepare() -> tuple[dict[str, Any], Output]:
+        found = _tensors(tree)
+        return found, Output(path, _specs(found, per_rank), {}, per_rank, max_file_bytes)
 
     def blocks_of(name: str, spec: TensorSpec) -> dict[int, HostArray]:
         tensor = tensors[name]
-        if isinstance(tensor, DistTensor) and (per_rank or hosts.total > 1):
+        if isinstance(tensor, DistTensor) and (per_rank or hosts.are_several):
             return _local_blocks(tensor.reshard(spec.dist_attr))
         return dict.fromkeys(spec.process_mesh.process_ids, np.asarray(tensor))
 
-    hosts.each(prepare)
-    (output,) = outputs
-    if hosts.total > 1:
-        sources = [spec_of(tensor) for tensor in _distributed(tensors)]
-        _check_same_request(hosts, repr((output.specs, sources, per_rank, max_file_bytes)))
+    tensors, output = hosts.each(prepare)
+    if hosts.are_several:
+        options = {"per_rank": per_rank, "overwrite": overwrite, "max_file_bytes": max_file_bytes}
+        check_same_save(hosts, tensors, options)
     own = local_devices(ProcessMesh(range(jax.device_count())))
     output.write(blocks_of, "save", overwrite, hosts, own)
 
@@ -121,11 +119,3 @@ def _local_blocks(tensor: DistTensor) -> dict[int, HostArray]:
         process: np.asarray(shards[device]).reshape(spec.block_shape)
         for process, device in local_devices(spec.process_mesh).items()
     }
-
-
-def _check_same_request(hosts: Hosts, request: str) -> None:
-    if len(set(hosts.exchange(hashlib.sha256(request.encode()).hexdigest()))) > 1:
-        raise ValueError(
-            "The hosts are saving different trees. Call save on every host with the same names, "
-            "shapes, layouts and options."
-        )

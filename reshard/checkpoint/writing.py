@@ -94,6 +94,7 @@ class Output:
         """Write and commit. This host writes the files of `processes`, by default all."""
         hosts.each(safetensors_library)
         save_id = hosts.exchange(secrets.token_hex(16))[0]
+        first_path = hosts.exchange(str(self.destination.path))[0]
         own = [file for file in self.files if processes is None or file.process in processes]
         files_of = collections.defaultdict(list)
         for file in own:
@@ -118,7 +119,10 @@ class Output:
 
         with contextlib.ExitStack() as stack:
             hosts.first(stack.enter_context, self.destination.saving(overwrite))
-            hosts.each(self._check_shared)
+            if hosts.are_several:
+                # Only a host that sees this very folder can find a file with this name in it.
+                hosts.first((self.destination.staging / save_id).touch)
+                hosts.each(self._check_shared, save_id, first_path)
             total = sum(map(whole_bytes, self.specs.values()))
             bar = stack.enter_context(progress_bar(total, label, wanted=hosts.own == 0))
             for name, spec in self.specs.items():
@@ -138,11 +142,11 @@ class Output:
         arrays = {name: (s.local_shape(file.process), s.dtype) for name, s in file.specs.items()}
         return create_file(self.destination.staging / file.name, arrays, metadata)
 
-    def _check_shared(self) -> None:
-        if not self.destination.staging.is_dir():
+    def _check_shared(self, save_id: str, first_path: str) -> None:
+        if not (self.destination.staging / save_id).exists():
             raise FileNotFoundError(
-                f"This host does not see the {self.destination.path} that host 0 writes to. "
-                "Save to a folder that all hosts share."
+                f"This host's {self.destination.path} is not the {first_path} that host 0 writes "
+                "to. Give every host the same path, in a folder that all hosts share."
             )
 
     def _writing(self, work: Callable[..., None], *arguments: object) -> None:

@@ -47,7 +47,7 @@ def save_and_load_together(folder):
     # Whatever stops one host stops all, and they can go on afterwards.
     with pytest.raises(FileExistsError, match="overwrite=True"):
         rs.save(tree, folder / "whole")
-    with pytest.raises(ValueError, match="different trees"):
+    with pytest.raises(ValueError, match="host 0 has 'x0', and host 1 has 'x1'"):
         rs.save({f"x{host}": tree["qkv"]}, folder / "never")
     with pytest.raises(FileNotFoundError, match="folder that all hosts share"):
         rs.save(tree, folder / f"local{host}", per_rank=True)
