@@ -167,8 +167,9 @@ def meet_an_overwrite():
 
 def test_hosts_that_load_differently_all_raise_and_mix_nothing(tmp_path):
     saved(tmp_path / "new", seed=1)
-    for name in ("copy", "open_checkpoint", "_read"):
-        shutil.copytree(saved(tmp_path / "old", overwrite=True), tmp_path / name)
+    shutil.copytree(saved(tmp_path / "old"), tmp_path / "copy")
+    for step in ("open_checkpoint", "_read"):
+        saved(tmp_path / step, per_rank=True)
     zeros = np.zeros(4 * comparing.SAMPLE_ELEMENTS, np.int32)
     rs.save({"w": zeros}, tmp_path / "zeros")
     rs.save({"w": np.append(zeros[1:], np.int32(1))}, tmp_path / "last-differs")

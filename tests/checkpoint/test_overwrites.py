@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import files, loading, overwrites
+from reshard.checkpoint import files, loading, opening, overwrites
 from reshard.cli import main
 from tests.checkpoint.samples import INDEX, assert_holds, model, names_in, rules, saved
 from tests.checkpoint.test_atomic import KINDS, before_each_change, seed_of, with_old_checkpoint
@@ -94,6 +94,24 @@ def test_a_load_in_step_with_a_save_gives_one_of_the_two(
             may_change.release(1000)
     saving.result()
     assert set(seeds) <= {0, 1} and seeds == sorted(seeds) and seed_of(folder) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.* leaves out")
+def test_an_old_index_is_not_used_for_new_shards_of_the_same_names(tmp_path, monkeypatch):
+    old, read_index, listed = model(0), opening.read_index, []
+    new = model(1) | {"sums": old["norm"]}
+    rs.save(old, tmp_path, **KINDS["shards"])
+
+    def read_and_overwrite(path):
+        index = read_index(path)
+        if not listed:
+            rs.save(new, tmp_path, overwrite=True, **KINDS["shards"])
+            listed.extend([index.files, read_index(path).files])
+        return index
+
+    monkeypatch.setattr(opening, "read_index", read_and_overwrite)
+    assert_holds(rs.load(tmp_path, rules(3)), new)
+    assert listed[0] == listed[1]
 
 
 def before_reading_data(patch, call):
