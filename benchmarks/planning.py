@@ -13,8 +13,8 @@ import numpy as np
 import reshard as rs
 from benchmarks.timing import ms, table, timed
 from reshard.devices import partition_spec
-from reshard.planner.per_device import run_wave
 from reshard.planner.waves import Wave
+from reshard.runtime.per_device import run_wave
 from reshard.units import format_bytes, format_seconds
 
 GPUS = rs.Topology(
@@ -49,7 +49,7 @@ def collectives(mesh, source, target, platform):
     before, after = partition_spec(plan.source), partition_spec(plan.target)
 
     def move(shard):
-        (block,) = run_wave(Wave((plan,)), [shard.reshape(plan.source.block_shape)])
+        (block,) = run_wave(Wave((plan.route,)), [shard.reshape(plan.source.block_shape)])
         return block
 
     program = jax.shard_map(move, mesh=abstract, in_specs=before, out_specs=after, check_vma=False)

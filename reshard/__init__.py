@@ -9,10 +9,10 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Partial, Placement, ReduceType, Replicated, Shard
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
+from reshard.machine import Machine, Topology
 from reshard.notebook import explore
-from reshard.options import Options, Topology
-from reshard.planner.plan import Plan
-from reshard.planner.planning import plan
+from reshard.options import Options
+from reshard.planner.plan import Plan, plan
 from reshard.propagation.rules.registry import register_spmd_rule
 from reshard.tensor import DistTensor
 from reshard.transforms.local_map import local_map
@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DistTensor",
+    "Machine",
     "Options",
     "Partial",
     "Placement",

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+import attrs
 import jax
 import numpy as np
 
@@ -20,6 +21,7 @@ from reshard.devices import everywhere, launcher, outside_set_mesh
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.options import Options
 
 Fact: TypeAlias = tuple[str, str]
 """A subject, such as "the shape of 'w'", and what this host takes it to be."""
@@ -50,6 +52,11 @@ def check_hosts_agree(meshes: Iterable[ProcessMesh], facts: Callable[[], Iterabl
         views = [json.loads(zlib.decompress(text)) for text in texts]
         raise ValueError(_first_difference(dict(zip(delegates, views, strict=True))))
     _agreed.add(digest)
+
+
+def option_facts(options: Options) -> list[Fact]:
+    values = attrs.asdict(options, recurse=False)
+    return [(f"the option {name}", repr(values[name])) for name in ("topology", *values)]
 
 
 def _one_process_per_host(meshes: Iterable[ProcessMesh]) -> dict[int, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reshard.devices import local_devices, outside_set_mesh, storage_sharding
+from reshard.devices import jax_mesh, local_devices, outside_set_mesh, storage_sharding
 from reshard.layout.dtypes import DType
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 
 
@@ -46,30 +47,36 @@ def absent(shape: tuple[int, ...], dtype: DType, sharding: NamedSharding) -> Arr
 
 
 @outside_set_mesh
-def regrouped(x: Array, shape: tuple[int, ...] | None, sharding: NamedSharding) -> Array:
-    """Return the shards of `x` as an array on other devices, without copying any.
+def stacked_on(mesh: ProcessMesh, arrays: Sequence[Array]) -> list[Array]:
+    """Return each array's shards on the devices of `mesh` as one that is cut along dim 0.
 
-    Devices that `x` lacks get a dummy. Without `shape`, the array has the shape of one shard.
+    No shard is copied. Devices that an array lacks get a dummy, which equal arrays share.
     """
-    if isinstance(x, jax.core.Tracer):
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
         raise ValueError(
             "A move between different device lists runs as several programs, so it cannot be "
             "traced by jax.jit, vmap or scan. Call reshard outside the jitted function."
         )
-    shard_shape = x.sharding.shard_shape(x.shape)
-    devices = [d for d in sharding.mesh.devices.flat if d.process_index == jax.process_index()]
-    shards = {shard.device: shard.data for shard in x.addressable_shards}
-    if missing := tuple(device for device in devices if device not in shards):
+    sharding, results = NamedSharding(jax_mesh(mesh), PartitionSpec(mesh.dim_names)), []
+    dummies = functools.cache(lambda *kind: _zeros(*kind)())
+    for x in arrays:
+        first, *rest = shape = x.sharding.shard_shape(x.shape)
+        missing = tuple(d for d in local_devices(mesh).values() if d not in x.sharding.device_set)
         # ensure_compile_time_eval would bake the zeros into the program as a constant.
         with jax.core.eval_context():
-            dummies = _zeros(shard_shape, x.dtype, missing)()
-        shards |= {shard.device: shard.data for shard in dummies.addressable_shards}
-    return jax.make_array_from_single_device_arrays(
-        shard_shape if shape is None else shape,
-        sharding,
-        [shards[d] for d in devices],
-        dtype=x.dtype,
-    )
+            others = [dummies(shape, x.dtype, missing)] if missing else []
+        results.append(regrouped(x, (mesh.size * first, *rest), sharding, *others))
+    return results
+
+
+@outside_set_mesh
+def regrouped(x: Array, shape: tuple[int, ...], sharding: NamedSharding, *others: Array) -> Array:
+    """Return an array of those shards of `x` and `others` that lie on the sharding's devices."""
+    wanted = sharding.addressable_devices
+    shards = [
+        s.data for array in (x, *others) for s in array.addressable_shards if s.device in wanted
+    ]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=x.dtype)
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,10 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_abstract_mesh
 
 from reshard import compat
 from reshard.layout.checks import integer
-from reshard.layout.cuts import Ints
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.options import Topology
 
 MAX_SIMULATED_DEVICES = 256
 Arguments = ParamSpec("Arguments")
@@ -90,22 +88,6 @@ def local_devices(mesh: ProcessMesh) -> dict[int, Any]:
 def one_device_per_host() -> ProcessMesh:
     hosts = [device.process_index for device in jax.devices()]
     return ProcessMesh(np.unique(hosts, return_index=True)[1], ["hosts"])
-
-
-def hosts_of(mesh: ProcessMesh, topology: Topology) -> Ints:
-    """Return a host number, counted from 0, for each flat mesh position."""
-    return _hosts_of(mesh, topology.devices_per_host, jax.distributed.is_initialized())
-
-
-@functools.lru_cache(maxsize=256)
-def _hosts_of(mesh: ProcessMesh, devices_per_host: int | None, distributed: bool) -> Ints:
-    if devices_per_host:
-        hosts = mesh.mesh.ravel() // devices_per_host
-    elif distributed and max(mesh.process_ids) < jax.device_count():
-        hosts = np.array([device.process_index for device in jax_mesh(mesh).devices.flat])
-    else:
-        return np.zeros(mesh.size, np.int64)
-    return np.unique(hosts, return_inverse=True)[1]
 
 
 def outside_set_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -12,7 +12,8 @@ from reshard.layout.placements import Partial, ReduceType
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.layout.text import parse_placements
 from reshard.options import Options, options_or_default
-from reshard.planner.planning import plan_move
+from reshard.planner.plan import plan_move
+from reshard.views import html_of
 
 
 def explore(
@@ -42,7 +43,7 @@ def explore(
             plan.value = _notice("There is no plan until both layouts are possible.")
             return
         try:
-            plan.value = plan_move(source.spec, target.spec, chosen)._repr_html_()
+            plan.value = html_of(plan_move(source.spec, target.spec, chosen))
         except ValueError as error:
             plan.value = _notice(str(error))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,19 +14,20 @@ from jax.core import Tracer
 
 from reshard.devices import one_device_per_host
 from reshard.display import Printed
-from reshard.functions.base import ReshardFunction
+from reshard.functions.base import ReshardFunction, moved_by
+from reshard.functions.step import Move
 from reshard.layout.changes import with_placement
-from reshard.layout.dist_attr import Placements, TensorDistAttr, replicated
+from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.operators import Operators, evaluated
-from reshard.options import Options
-from reshard.planner.planning import context, plan_step
-from reshard.planner.prepared import prepare, recent
-from reshard.planner.running import run_waves
-from reshard.planner.waves import Wave
+from reshard.options import Options, options_or_default
+from reshard.planner.plan import plan_move
+from reshard.planner.planning import context
+from reshard.runtime.donation import Donation
+from reshard.runtime.prepared import PreparedMove, prepare_one, prepare_step
 from reshard.storage import gradients, host, native
 from reshard.storage.blocks import block_of, storage_from_blocks
 
@@ -116,20 +117,17 @@ class DistTensor(Operators, Printed):
             options: How the move is planned.
             donate: Free this tensor's memory, after which it cannot be used.
         """
-        known, storage = recent.get((id(self._checked), id(target), id(options))), self._leaf
-        if known and not (donate or isinstance(storage, Tracer) or storage.is_deleted()):
-            spec, _, _, program = known[0]
-            if program:
-                return wrap(program(storage)[0], spec)
         storage, source = self._storage()
-        spec, options, wave, program = prepare(source, target, options)
+        if not isinstance(target, TensorDistAttr | str):
+            target = as_dist_attr(target, source.process_mesh)
+        prepared = prepare_one(source, target, options and options_or_default(options), context())
+        if prepared.only_program and not (donate or isinstance(storage, Tracer)):
+            return wrap(prepared.only_program(storage)[0], prepared.routes[0].target)
         if native.is_traced(storage):
-            return wrap(gradients.moved_under_trace([storage], ((source, spec),), options)[0], spec)
-        if wave is None:
-            return self
-        if program and not donate:
-            return wrap(program(storage)[0], spec)
-        return wrap(run_waves([([0], wave)], [storage], options, donate)[0], spec)
+            route = prepared.routes[0]
+            moved = gradients.moved_under_trace([storage], ((source, route.target),), route.options)
+            return wrap(moved[0], route.target)
+        return moved_tensors(prepared, [self], donate)[0]
 
     def local(self, process: int) -> Array:
         """Return a process's block, on its device and without padding."""
@@ -143,12 +141,15 @@ class DistTensor(Operators, Printed):
                 "A traced DistTensor has no value yet. Use to_jax() under jit or grad, or run "
                 "jax.numpy code on it through reshard.spmd."
             )
+        layout, must_agree = with_placement(spec.dist_attr, spec.geometry.partial_axes), False
         if jax.process_count() > 1:
             layout = replicated(one_device_per_host())
-        else:
-            layout = with_placement(spec.dist_attr, spec.geometry.partial_axes)
+            # A value that every host holds already can be read by one of them alone.
+            plan = plan_move(spec, with_layout(spec, layout), options_or_default(None))
+            must_agree = bool(plan.received_bytes)
         with jax.core.eval_context():
-            return host.value_of(*storage_of(self.reshard(layout)))
+            prepared = prepare_one(spec, layout, None, context(), must_agree)
+            return host.value_of(prepared.run([storage])[0], prepared.routes[0].target)
 
     def to_jax(self) -> Array:
         """Return the tensor as a sharded JAX array, without a copy."""
@@ -216,19 +217,6 @@ class DistTensor(Operators, Printed):
         array, spec = evaluated(function, operands, static)
         return array if spec is None else wrap(array, spec)
 
-    def _moved_by(
-        self, function: ReshardFunction, target: TensorSpec, options: Options
-    ) -> DistTensor:
-        storage, source = self._storage()
-        # A function that cannot be a cache's key, such as a dataclass, is compiled every time.
-        wave_of = _step_wave if isinstance(function, Hashable) else _step_wave.__wrapped__
-        waves = [([0], wave_of(function, source, target, options, context()))]
-        if native.is_traced(storage):
-            return wrap(
-                gradients.run_under_trace(waves, ((source, target),), options, [storage])[0], target
-            )
-        return self if source == target else wrap(run_waves(waves, [storage], options)[0], target)
-
 
 # The package's way into a tensor. They are functions so that they are no part of its public face.
 hold = DistTensor._hold
@@ -254,11 +242,32 @@ def adopted(value: Any) -> Any:
 _spec = functools.lru_cache(maxsize=4096)(TensorSpec)
 
 
-@functools.lru_cache(maxsize=256)
-def _step_wave(
-    function: ReshardFunction, source: TensorSpec, target: TensorSpec, options: Options, _: object
-) -> Wave:
-    return Wave((plan_step(function, source, target, options),))
+def moved_tensors(
+    prepared: PreparedMove, tensors: Sequence[DistTensor], donate: bool
+) -> list[DistTensor]:
+    """Run a move eagerly. If it fails, a tensor that it has freed takes on its new layout."""
+    storages = [storage_of(tensor)[0] for tensor in tensors]
+    donation = Donation(storages) if donate else None
+    try:
+        results = zip(
+            tensors, storages, prepared.run(storages, donation), prepared.routes, strict=True
+        )
+        return [
+            same if new is old else wrap(new, route.target) for same, old, new, route in results
+        ]
+    except BaseException:
+        for number, result in donation.moved.items() if donation else ():
+            if storages[number].is_deleted():
+                hold(tensors[number], result, prepared.routes[number].target)
+        raise
+
+
+@moved_by.register
+def _moved_by(tensor: DistTensor, function: ReshardFunction, move: Move) -> DistTensor:
+    prepared, (storage, _) = prepare_step(function, move, context()), storage_of(tensor)
+    if native.is_traced(storage):
+        return wrap(gradients.run_under_trace(prepared, [storage])[0], move.target)
+    return moved_tensors(prepared, [tensor], donate=False)[0]
 
 
 def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:

@@ -14,10 +14,11 @@ from reshard.layout.placements import Placement
 from reshard.layout.rules import Rules, layouts_by_rules
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options, options_or_default
-from reshard.planner.running import run_waves
-from reshard.planner.tree_plan import TreePlan, plan_moves
+from reshard.planner.planning import context, routes_of
+from reshard.planner.tree_plan import TreePlan, tree_plan_of
+from reshard.runtime.prepared import prepare
 from reshard.storage import gradients, native
-from reshard.tensor import DistTensor, adopted, spec_of, storage_of, wrap
+from reshard.tensor import DistTensor, adopted, moved_tensors, spec_of, storage_of, wrap
 
 _ARRAYS = (DistTensor, TensorSpec, jax.Array, np.ndarray, np.generic)
 
@@ -33,26 +34,38 @@ def reshard(
         targets: One layout for all, a matching tree of layouts, or `Rules`.
         options: How the moves are planned and combined.
         donate: Free each source as soon as it has moved. Arrays that are placed are kept.
+            If the call fails part-way, each DistTensor of `tree` holds its value in the old
+            layout or the new. JAX arrays may be freed, so the error's `tree` has all values.
     """
     flat, chosen = FlatTree(tree), options_or_default(options)
     leaves, layouts = list(map(adopted, flat.arrays)), flat.layouts(targets)
     numbers = [n for n, leaf in enumerate(leaves) if isinstance(leaf, DistTensor)]
-    storages = [storage_of(leaves[n])[0] for n in numbers]
-    moves = tuple(_move(flat.names[n], spec_of(leaves[n]), layouts[n]) for n in numbers)
-    plan = plan_moves([flat.names[n] for n in numbers], moves, chosen)
+    names, tensors = tuple(flat.names[n] for n in numbers), [leaves[n] for n in numbers]
+    storages = [storage_of(tensor)[0] for tensor in tensors]
+    ends = tuple(_move(flat.names[n], spec_of(leaves[n]), layouts[n]) for n in numbers)
+    is_traced = any(map(native.is_traced, storages))
+    prepared = prepare(names, ends, chosen, context())
 
     # Placing can still fail on bad input, so it comes before anything is donated.
     results = [
         leaf if isinstance(leaf, DistTensor) else _named(name, DistTensor, leaf, layout)
         for name, leaf, layout in zip(flat.names, leaves, layouts, strict=True)
     ]
-    if any(map(native.is_traced, storages)):
-        moved = gradients.moved_under_trace(storages, moves, chosen)
-    else:
-        moved = run_waves(plan._waves, storages, chosen, donate)
-    for number, storage, (_, target) in zip(numbers, moved, moves, strict=True):
-        if storage is not storage_of(leaves[number])[0]:
-            results[number] = wrap(storage, target)
+    try:
+        if is_traced:
+            new = gradients.moved_under_trace(storages, ends, chosen)
+            moved = [wrap(storage, target) for storage, (_, target) in zip(new, ends, strict=True)]
+        else:
+            moved = moved_tensors(prepared, tensors, donate)
+    except BaseException as error:
+        if donate and not is_traced:
+            vars(error)["tree"] = flat.rebuilt(leaves)
+            error.add_note(
+                "No value is lost: this error's `tree` has each in its old layout or its new one."
+            )
+        raise
+    for number, tensor in zip(numbers, moved, strict=True):
+        results[number] = tensor
     return flat.rebuilt(results)
 
 
@@ -71,7 +84,8 @@ def plan_tree(tree: Any, targets: Any, *, options: Options | None = None) -> Tre
             lying = isinstance(leaf, jax.ShapeDtypeStruct) and native.spread_layout_of(leaf)
             leaf = _named(name, TensorSpec, leaf.shape, dtype, lying or layout)
         moves.append(_move(name, leaf, layout))
-    return plan_moves(flat.names, moves, options_or_default(options))
+    chosen = options_or_default(options)
+    return tree_plan_of(flat.names, routes_of(flat.names, tuple(moves), chosen, context()), chosen)
 
 
 class FlatTree:

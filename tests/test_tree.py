@@ -10,7 +10,6 @@ import pytest
 
 import reshard as rs
 from reshard import progress
-from reshard.planner import program
 from tests.support import (
     FEWEST_BYTES,
     assert_every_block_matches,
@@ -98,11 +97,11 @@ def test_dtypes_reduce_types_and_groups_stay_apart():
     assert collectives(tree) == ["all_reduce"] * 4
 
 
-def test_equal_layers_share_their_program():
+def test_equal_layers_share_their_program(caplog):
     tree, options = tensors(6, "S0,S1", (24, 24)), rs.Options(combine_count=2)
-    before = program.program_for.cache_info().misses
-    rs.reshard(tree, EVERYWHERE, options=options)
-    assert program.program_for.cache_info().misses == before + 1
+    with jax.log_compiles():
+        rs.reshard(tree, EVERYWHERE, options=options)
+    assert sum(message.startswith("Compiling") for message in caplog.messages) == 1
 
 
 def test_arrays_are_placed_and_the_rest_passes_through():

@@ -7,15 +7,18 @@ import json
 import re
 from typing import Any
 
+import attrs
+
 from reshard.cli.paths import parse_path
 from reshard.cli.trial import run_and_verify
 from reshard.drawing.page import to_page
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.text import parse_mesh, parse_shape
-from reshard.options import Options, Topology
-from reshard.planner.plan import TensorPlan
-from reshard.planner.planning import plan
+from reshard.machine import PRESETS, Machine, Topology
+from reshard.options import Options
+from reshard.planner.plan import TensorPlan, plan
 from reshard.units import format_seconds
+from reshard.views.plans import plan_picture
 
 _UNITS = {
     prefix + suffix: base**power
@@ -37,6 +40,7 @@ def add_commands(commands: Any) -> None:
         add("--mesh", required=True, help="such as dp=2,tp=4; add @8 to count ids from 8")
         add("--to-mesh", help="the target's mesh, if it is another")
         add("--dtype", default="float32", help="default: float32")
+        add("--machine", help=f"plan for one of {', '.join(PRESETS)}; default: the platform's")
         add("--latency", type=float, help="seconds a round; 0 plans for the fewest bytes")
         add("--bandwidth", type=float, help="bytes a second inside a host")
         add("--devices-per-host", type=int, help="plan for several hosts")
@@ -61,21 +65,26 @@ def _planned(arguments: argparse.Namespace) -> TensorPlan:
     target_mesh = parse_mesh(arguments.to_mesh) if arguments.to_mesh else mesh
     target = TensorDistAttr(target_mesh, arguments.target)
     links = {name: vars(arguments)[name] for name in ("latency", "bandwidth", "devices_per_host")}
-    topology = Topology(**{name: value for name, value in links.items() if value is not None})
-    options = Options(topology=topology, max_scratch_bytes=arguments.max_scratch)
+    given = {name: value for name, value in links.items() if value is not None}
+    if arguments.machine is None:
+        machine = Machine(topology=Topology(**given))
+    else:
+        machine = Machine.named(arguments.machine)
+        machine = attrs.evolve(machine, topology=attrs.evolve(machine.topology, **given))
+    options = Options(machine=machine, max_scratch_bytes=arguments.max_scratch)
     return plan(parse_shape(arguments.shape), arguments.dtype, source, target, options=options)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
     found = _planned(arguments)
     if arguments.html:
-        arguments.html.write_text(to_page(found._picture()), encoding="utf-8")
+        arguments.html.write_text(to_page(plan_picture(found)), encoding="utf-8")
     print(json.dumps(found.to_dict(), indent=2) if arguments.json else found)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     found = _planned(arguments)
-    first, warm = run_and_verify(found.source, found.target, found._options)
+    first, warm = run_and_verify(found.source, found.target, found.route.options)
     if arguments.json:
         measured = {"verified": True, "first_call_seconds": first, "measured_seconds": warm}
         print(json.dumps(found.to_dict() | measured, indent=2))

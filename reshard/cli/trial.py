@@ -13,8 +13,9 @@ from reshard.devices import simulate_devices
 from reshard.layout import dtypes
 from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec
-from reshard.options import Options, expected_platform
-from reshard.planner.planning import plan_move
+from reshard.options import Options
+from reshard.planner.plan import plan_move
+from reshard.platforms import expected_platform
 from reshard.storage.host import HostArray
 from reshard.tensor import DistTensor, spec_of
 from reshard.units import format_bytes

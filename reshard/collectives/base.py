@@ -3,38 +3,47 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple
 
 import attrs
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from reshard.collectives.cost import FullCost, total_cost
 from reshard.collectives.group import Group
-from reshard.layout.cuts import Ints
+from reshard.collectives.traffic import Traffic
+from reshard.links import Links
 
 
-class Load(NamedTuple):
-    """What a collective asks of its busiest device, in bytes."""
+class Work(NamedTuple):
+    """What a collective does: its traffic in order, and the bytes that it copies and holds."""
 
-    rounds: int
-    received: int
+    traffic: Sequence[Traffic]
     copied: int = 0
     scratch: int = 0
     """Beyond the payload and the result."""
 
+    def then(self, other: Work) -> Work:
+        traffic = [*self.traffic, *other.traffic]
+        return Work(traffic, self.copied + other.copied, self.scratch + other.scratch)
+
 
 @attrs.frozen
 class Collective(abc.ABC):
-    """Equal collectives on one dtype can share a call, whatever the shapes of their payloads."""
+    """Equal collectives on one dtype can share a call, whatever the shapes of their payloads.
+
+    A payload is a list of arrays, called its parts. Most have one part.
+    """
 
     group: Group
+    links: Links
 
     takes_rows: ClassVar[bool] = False
-    """Whether the payload has a leading dim with a row for each member."""
+    """Whether a part has a leading dim with a row for each member."""
     takes_any_shape: ClassVar[bool] = False
     """Whether a lone payload keeps its shape. A copy that also flattens is several times slower."""
 
@@ -42,52 +51,85 @@ class Collective(abc.ABC):
     @abc.abstractmethod
     def name(self) -> str: ...
 
+    @property
+    def rows(self) -> int:
+        return self.group.size if self.takes_rows else 1
+
     @abc.abstractmethod
-    def run(self, x: Array, part: int) -> Array:
-        """Run on one part of a payload, flattened but for its rows. Most payloads have one."""
+    def run(self, *parts: Array) -> Sequence[Array]:
+        """Return a result for each part. Parts come flattened but for their rows."""
+
+    @abc.abstractmethod
+    def work(self, itemsize: int, *elements: int) -> Work:
+        """Return the work for parts with this many elements, or this many in a row."""
+
+    def cost(self, work: Work) -> FullCost:
+        own = FullCost(copied=work.copied, scratch=work.scratch)
+        return total_cost([own, *(traffic.cost(self.links) for traffic in work.traffic)])
 
 
 @attrs.frozen
-class GroupCollective(Collective):
-    """A collective in which every member has a part, so that its cost follows from a size."""
+class Alone(Collective):
+    """Any collective in a group of one, which at most adds or drops a leading dim of length 1."""
 
-    @property
-    def crowd(self) -> int:
-        """How many devices wait for each other in a round. In a `ppermute`, the whole mesh does."""
-        return self.group.size
+    added_dims: int
 
-    @abc.abstractmethod
-    def load(self, elements: int, itemsize: int) -> Load:
-        """Return the cost for this many elements in a row."""
+    name = "local"
+    takes_any_shape = True
 
-    def messages(self, elements: int, itemsize: int) -> Ints | None:
-        """Return rows of (sending rank, receiving rank, bytes), or None if the backend routes."""
-        return None
+    def run(self, *parts: Array) -> list[Array]:
+        return [x[None] if self.added_dims > 0 else x[0] if self.added_dims else x for x in parts]
+
+    def work(self, itemsize: int, *elements: int) -> Work:
+        return Work([])
 
 
-def run_together(collective: Collective, payloads: Sequence[Sequence[Array]]) -> list[list[Array]]:
+@attrs.frozen
+class Call:
+    """A collective with the size of its payload."""
+
+    collective: Collective
+    itemsize: int
+    elements: tuple[int, ...]
+
+    @functools.cached_property
+    def work(self) -> Work:
+        return self.collective.work(self.itemsize, *self.elements)
+
+    @functools.cached_property
+    def cost(self) -> FullCost:
+        return self.collective.cost(self.work)
+
+
+def cheapest(choices: Iterable[Collective], itemsize: int, elements: int) -> Call:
+    calls = (Call(collective, itemsize, (elements,)) for collective in choices)
+    return min(calls, key=lambda call: call.cost.score(call.collective.links.machine))
+
+
+def run_together(
+    collective: Collective, payloads: Sequence[Sequence[Array]]
+) -> Sequence[Sequence[Array]]:
     """Run one collective for the payloads of several tensors, and return each one's result."""
     if len(payloads) == 1 and collective.takes_any_shape:
-        return [[collective.run(x, part) for part, x in enumerate(payloads[0])]]
+        return [collective.run(*payloads[0])]
     rows = int(collective.takes_rows)
-    results: list[list[Array]] = [[] for _ in payloads]
-    for part, arrays in enumerate(zip(*payloads, strict=True)):
-        shapes = [x.shape[rows:] for x in arrays]
-        flat = [x.reshape(*x.shape[:rows], -1) for x in arrays]
-        joint = collective.run(jnp.concatenate(flat, axis=-1), part)
-        pieces = _pieces(joint, list(map(math.prod, shapes)))
-        for result, piece, shape in zip(results, pieces, shapes, strict=True):
-            result.append(piece.reshape(piece.shape[:-1] + shape))
-    return results
+    parts = list(zip(*payloads, strict=True))
+    joined = [jnp.concatenate([x.reshape(*x.shape[:rows], -1) for x in part], -1) for part in parts]
+    results = []
+    for part, result in zip(parts, collective.run(*joined), strict=True):
+        shapes = [x.shape[rows:] for x in part]
+        pieces = _pieces(result, list(map(math.prod, shapes)), collective.links)
+        results.append([x.reshape(x.shape[:-1] + s) for x, s in zip(pieces, shapes, strict=True)])
+    return list(zip(*results, strict=True))
 
 
-def _pieces(joint: Array, lengths: list[int]) -> list[Array]:
+def _pieces(joint: Array, lengths: list[int], links: Links) -> list[Array]:
     """Return `joint` cut along its last dim."""
     repeats = len(lengths) >= 2 * len(set(lengths))
-    if not repeats or joint.size >= 2**30 or jax.default_backend() != "cpu":
+    if not repeats or joint.size >= 2**30 or not links.machine.backend.compiles_each_slice:
         return list(lax.split(joint, lengths, axis=joint.ndim - 1))
-    # On CPU, each slice with a start of its own takes 20 ms to compile, while those that are told
-    # their start share a kernel. The remainder changes no start, but keeps XLA from folding them.
+    # Slices that are told their start share a kernel. The remainder changes no start, but keeps
+    # XLA from folding them.
     start, beyond = lax.optimization_barrier((np.int32(0), np.int32(joint.shape[-1] + 1)))
     pieces = []
     for length in lengths:

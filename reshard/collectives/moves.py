@@ -1,61 +1,102 @@
-"""Collectives that only move data."""
+"""Collectives that only move data, and in which every member has the same part."""
 
 from __future__ import annotations
 
+import functools
+
 import attrs
+import numpy as np
 from jax import Array, lax
 
-from reshard.collectives.base import Collective, GroupCollective, Load
+from reshard.collectives import circulant
+from reshard.collectives.base import Collective, Work
+from reshard.collectives.group import Group, levels_of
+from reshard.collectives.traffic import InGroups, Pattern
+from reshard.links import Links
 
 
 @attrs.frozen
-class AllGather(GroupCollective):
+class AllGather(Collective):
     """Every member's payload, stacked in rank order."""
 
+    name = "all_gather"
     takes_any_shape = True
 
-    @property
-    def name(self) -> str:
-        return "all_gather"
-
-    def run(self, x: Array, part: int) -> Array:
-        if x.ndim == 1:
-            return lax.all_gather(x, self.group.names)
+    def run(self, *parts: Array) -> list[Array]:
+        (x,) = parts
+        if x.ndim <= 1:
+            return [self.group.call(lax.all_gather, x)]
         # Stacked directly, the rows would take the layout of whatever transposes them next.
-        return lax.all_gather(x, self.group.names, tiled=True).reshape(self.group.size, *x.shape)
+        return [self.group.call(lax.all_gather, x, tiled=True).reshape(self.group.size, *x.shape)]
 
-    def load(self, elements: int, itemsize: int) -> Load:
-        return Load(1, (self.group.size - 1) * elements * itemsize, elements * itemsize)
+    def work(self, itemsize: int, *elements: int) -> Work:
+        size, row = self.group.size, elements[0] * itemsize
+        turns = 1.5 if size == 2 else 1
+        return Work([InGroups(self.group, (size - 1) * row, Pattern.ROUTED, turns=turns)], row)
 
 
 @attrs.frozen
-class AllToAll(GroupCollective):
+class CirculantAllGather(Collective):
+    """The same, in ceil(log2 p) rounds of `ppermute`."""
+
+    name = "circulant all-gather"
+    takes_any_shape = True
+
+    def run(self, *parts: Array) -> list[Array]:
+        return [circulant.all_gather(parts[0], self.group, self.links)]
+
+    def work(self, itemsize: int, *elements: int) -> Work:
+        row = elements[0] * itemsize
+        whole = self.group.size * row
+        return Work(circulant.traffic(self.group, row, -1), 4 * whole, 2 * whole)
+
+
+@attrs.frozen
+class TwoLevelAllGather(Collective):
+    """The same, between hosts first and then inside each, so that a row enters a host once."""
+
+    far: Collective
+    near: Collective
+    ranks: tuple[int, ...]
+    """Whose rows arrive, in order."""
+
+    name = "two-level all-gather"
+    takes_any_shape = True
+
+    def run(self, *parts: Array) -> list[Array]:
+        (rows,) = self.near.run(*self.far.run(*parts))
+        return [rows.reshape(self.group.size, *parts[0].shape)[np.argsort(self.ranks)]]
+
+    def work(self, itemsize: int, *elements: int) -> Work:
+        row, hosts = elements[0] * itemsize, self.far.group.size
+        both = self.far.work(itemsize, *elements).then(
+            self.near.work(itemsize, hosts * elements[0])
+        )
+        return both.then(Work([], self.group.size * row, (self.group.size + hosts) * row))
+
+
+@functools.lru_cache(maxsize=1024)
+def all_gathers(group: Group, links: Links) -> list[Collective]:
+    """Return the all-gathers worth weighing, of which the cheapest is taken."""
+    native = AllGather(group, links)
+    if not links.spans_hosts or links.machine.backend.is_hierarchical:
+        return [native]
+    if levels := levels_of(group, links.hosts):
+        near, fars = AllGather(levels.near, links), all_gathers(levels.far, links)
+        return [native, *(TwoLevelAllGather(group, links, far, near, levels.ranks) for far in fars)]
+    return [native, CirculantAllGather(group, links)]
+
+
+@attrs.frozen
+class AllToAll(Collective):
     """Row j of member i becomes row i of member j."""
 
+    name = "all_to_all"
     takes_rows = takes_any_shape = True
 
-    @property
-    def name(self) -> str:
-        return "all_to_all"
+    def run(self, *parts: Array) -> list[Array]:
+        return [self.group.call(lax.all_to_all, parts[0], 0, 0, tiled=True)]
 
-    def run(self, x: Array, part: int) -> Array:
-        return lax.all_to_all(x, self.group.names, 0, 0, tiled=True)
-
-    def load(self, elements: int, itemsize: int) -> Load:
-        return Load(1, (self.group.size - 1) * elements * itemsize, elements * itemsize)
-
-
-@attrs.frozen
-class Permutes(Collective):
-    """One `ppermute` for each part of the payload, along that round's pairs of ranks."""
-
-    rounds: tuple[tuple[tuple[int, int], ...], ...]
-
-    takes_any_shape = True
-
-    @property
-    def name(self) -> str:
-        return "ppermute"
-
-    def run(self, x: Array, part: int) -> Array:
-        return self.group.permute(x, self.rounds[part])
+    def work(self, itemsize: int, *elements: int) -> Work:
+        others, row = self.group.size - 1, elements[0] * itemsize
+        return Work([InGroups(self.group, others * row, Pattern.DIRECT, turns=1 + 1 / others)], row)

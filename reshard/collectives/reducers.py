@@ -1,8 +1,7 @@
-"""Collectives that reduce: each algorithm with its cost, and the choice between them."""
+"""Collectives that reduce: each algorithm with its work, and the choice between them."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
 
@@ -12,27 +11,28 @@ import numpy as np
 from jax import Array, lax
 
 from reshard.collectives import circulant
-from reshard.collectives.base import GroupCollective, Load
-from reshard.collectives.group import Group
+from reshard.collectives.base import Collective, Work
+from reshard.collectives.group import Group, levels_of
+from reshard.collectives.moves import AllGather, AllToAll, CirculantAllGather, all_gathers
 from reshard.collectives.reductions import MAX, MIN, PROD, SUM, Reduction
-from reshard.collectives.schedules import broadcast_rounds, chunk_count, skips
+from reshard.collectives.schedules import broadcast_rounds, chunk_count, reduce_rounds
+from reshard.collectives.traffic import InGroups, Pattern, Sends
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.layout.cuts import Ints
-from reshard.options import Options
+from reshard.links import Links
 
 _NATIVE = {SUM: lax.psum, MAX: lax.pmax, MIN: lax.pmin}
 
 
 @attrs.frozen
-class Reducer(GroupCollective):
+class Reducer(Collective):
     reduction: Reduction
 
-    def _coding(self, encoded: int, decoded: int, itemsize: int) -> tuple[int, int]:
-        """Return the bytes copied and held to encode and to decode this many elements."""
+    def coding(self, itemsize: int, encoded: int, decoded: int) -> Work:
+        """Return the work of encoding and of decoding this many elements."""
         wire = self.reduction.wire_itemsize
         before = encoded * wire * self.reduction.encodes
-        held = before + decoded * wire * self.reduction.decodes
-        return before + decoded * itemsize * self.reduction.decodes, held
+        after = decoded * self.reduction.decodes
+        return Work([], before + after * itemsize, before + after * wire)
 
 
 @attrs.frozen
@@ -45,50 +45,68 @@ class ReduceScatter(Reducer):
     def name(self) -> str:
         return "psum_scatter" if self.reduction.operator is SUM else "all_to_all and reduce"
 
-    def run(self, x: Array, part: int) -> Array:
-        terms = self.reduction.encode(x)
+    def run(self, *parts: Array) -> list[Array]:
+        terms = self.reduction.encode(parts[0])
         if self.reduction.operator is SUM:
-            total = lax.psum_scatter(terms.reshape(-1), self.group.names, tiled=True)
+            total = self.group.call(lax.psum_scatter, terms.reshape(-1), tiled=True)
         else:
-            rows = lax.all_to_all(terms, self.group.names, 0, 0, tiled=True)
+            (rows,) = AllToAll(self.group, self.links).run(terms)
             total = functools.reduce(self.reduction.combine, jnp.unstack(rows))
-        return self.reduction.decode(total)
+        return [self.reduction.decode(total)]
 
-    def load(self, elements: int, itemsize: int) -> Load:
-        size, row = self.group.size, elements * self.reduction.wire_itemsize
-        copied, held = self._coding(size * elements, elements, itemsize)
-        if self.reduction.operator is SUM:
-            return Load(1, (size - 1) * row, copied + row, held)
-        return Load(1, (size - 1) * row, copied + (size + 2) * row, held + 2 * size * row)
+    def work(self, itemsize: int, *elements: int) -> Work:
+        size, wire = self.group.size, self.reduction.wire_itemsize
+        coding, row = self.coding(itemsize, size * elements[0], elements[0]), elements[0] * wire
+        if self.reduction.operator is not SUM:
+            swap = AllToAll(self.group, self.links).work(wire, *elements)
+            return coding.then(swap).then(Work([], (size + 1) * row, 2 * size * row))
+        pattern = Pattern.ROUTED if self.links.machine.backend.is_hierarchical else Pattern.DIRECT
+        return coding.then(Work([InGroups(self.group, (size - 1) * row, pattern, turns=2)], row))
 
 
 @attrs.frozen
 class CirculantReduceScatter(Reducer):
-    """Row `rank`, reduced over the group in ceil(log2 p) rounds."""
+    """The same, in ceil(log2 p) rounds of `ppermute`."""
 
+    name = "circulant reduce-scatter"
     takes_rows = True
 
-    @property
-    def name(self) -> str:
-        return "circulant reduce-scatter"
+    def run(self, *parts: Array) -> list[Array]:
+        terms = self.reduction.encode(parts[0])
+        total = circulant.reduce_scatter(terms, self.group, self.links, self.reduction.combine)
+        return [self.reduction.decode(total)]
 
-    @property
-    def crowd(self) -> int:
-        return self.group.mesh.size
+    def work(self, itemsize: int, *elements: int) -> Work:
+        size, row = self.group.size, elements[0] * self.reduction.wire_itemsize
+        rounds = Work(circulant.traffic(self.group, row, 1), 4 * size * row, 4 * size * row)
+        return self.coding(itemsize, size * elements[0], elements[0]).then(rounds)
 
-    def run(self, x: Array, part: int) -> Array:
-        terms = self.reduction.encode(x)
-        total = circulant.reduce_scatter(terms, self.group, self.reduction.combine)
-        return self.reduction.decode(total)
 
-    def load(self, elements: int, itemsize: int) -> Load:
-        size, row = self.group.size, elements * self.reduction.wire_itemsize
-        copied, held = self._coding(size * elements, elements, itemsize)
-        rounds = len(skips(size)) - 1
-        return Load(rounds, (size - 1) * row, copied + 4 * size * row, held + 4 * size * row)
+@attrs.frozen
+class TwoLevelReduceScatter(Reducer):
+    """The same, inside each host first, so that only a host's total leaves it."""
 
-    def messages(self, elements: int, itemsize: int) -> Ints:
-        return circulant.messages(self.group.size, elements * self.reduction.wire_itemsize, 1)
+    near: Collective
+    far: Collective
+    ranks: tuple[int, ...]
+    """The order in which `near` takes the rows."""
+
+    name = "two-level reduce-scatter"
+    takes_rows = True
+
+    def run(self, *parts: Array) -> list[Array]:
+        terms = self.reduction.encode(parts[0][np.array(self.ranks)])
+        (of_host,) = self.near.run(terms.reshape(self.near.group.size, -1))
+        (total,) = self.far.run(of_host.reshape(self.far.group.size, -1))
+        return [self.reduction.decode(total)]
+
+    def work(self, itemsize: int, *elements: int) -> Work:
+        size, hosts, (row,) = self.group.size, self.far.group.size, elements
+        wire = self.reduction.wire_dtype.itemsize
+        words = row * self.reduction.wire_itemsize // wire
+        ordering = Work([], size * row * itemsize, size * row * itemsize + hosts * words * wire)
+        both = self.near.work(wire, hosts * words).then(self.far.work(wire, words))
+        return self.coding(itemsize, size * row, row).then(ordering).then(both)
 
 
 @attrs.frozen
@@ -99,58 +117,34 @@ class AllReduce(Reducer):
     def name(self) -> str:
         return _NATIVE[self.reduction.operator].__name__
 
-    def run(self, x: Array, part: int) -> Array:
-        total = _NATIVE[self.reduction.operator](self.reduction.encode(x), self.group.names)
-        return self.reduction.decode(total)
+    def run(self, *parts: Array) -> list[Array]:
+        total = self.group.call(_NATIVE[self.reduction.operator], self.reduction.encode(parts[0]))
+        return [self.reduction.decode(total)]
 
-    def load(self, elements: int, itemsize: int) -> Load:
-        size, wire = self.group.size, elements * self.reduction.wire_itemsize
-        copied, held = self._coding(elements, elements, itemsize)
-        return Load(1, round(2 * (size - 1) * wire / size), copied, held)
+    def work(self, itemsize: int, *elements: int) -> Work:
+        size, wire = self.group.size, elements[0] * self.reduction.wire_itemsize
+        traffic = InGroups(self.group, round(2 * (size - 1) * wire / size), Pattern.ROUTED)
+        return self.coding(itemsize, elements[0], elements[0]).then(Work([traffic]))
 
 
 @attrs.frozen
-class ScatterGather(Reducer):
+class ScatterGather(Collective):
     """An all-reduce as a reduce-scatter and an all-gather, which decodes only one row."""
 
-    is_circulant: bool
+    name: str
+    scatter: Collective
+    gather: Collective
 
-    @property
-    def name(self) -> str:
-        return "circulant all-reduce" if self.is_circulant else "all_to_all and all_gather"
+    def run(self, *parts: Array) -> list[Array]:
+        (x,) = parts
+        (row,) = self.scatter.run(_as_rows(x, self.group.size))
+        (rows,) = self.gather.run(to_bits(row))
+        return [from_bits(rows.reshape(-1)[: x.size], x.dtype)]
 
-    @property
-    def crowd(self) -> int:
-        return self._scatter.crowd
-
-    @property
-    def _scatter(self) -> Reducer:
-        kind = CirculantReduceScatter if self.is_circulant else ReduceScatter
-        return kind(self.group, self.reduction)
-
-    def run(self, x: Array, part: int) -> Array:
-        row = to_bits(self._scatter.run(_as_rows(x, self.group.size), part))
-        if self.is_circulant:
-            rows = circulant.all_gather(row, self.group)
-        else:
-            rows = lax.all_gather(row, self.group.names)
-        return from_bits(rows.reshape(-1)[: x.size], x.dtype)
-
-    def load(self, elements: int, itemsize: int) -> Load:
-        size = self.group.size
-        row = math.ceil(elements / size)
-        first, whole = self._scatter.load(row, itemsize), size * row * itemsize
-        copied = first.copied + (4 * whole if self.is_circulant else row * itemsize)
-        received = first.received + (size - 1) * row * itemsize
-        return Load(2 * first.rounds, received, copied, first.scratch + whole)
-
-    def messages(self, elements: int, itemsize: int) -> Ints | None:
-        size = self.group.size
-        row = math.ceil(elements / size)
-        first = self._scatter.messages(row, itemsize)
-        if first is None:
-            return None
-        return np.concatenate([first, circulant.messages(size, row * itemsize, -1)])
+    def work(self, itemsize: int, *elements: int) -> Work:
+        row = math.ceil(elements[0] / self.group.size)
+        padding = Work([], scratch=self.group.size * row * itemsize)
+        return padding.then(self.scatter.work(itemsize, row)).then(self.gather.work(itemsize, row))
 
 
 @attrs.frozen
@@ -159,65 +153,73 @@ class PipelinedAllReduce(Reducer):
 
     chunk_bytes: int
 
-    @property
-    def name(self) -> str:
-        return "pipelined all-reduce"
+    name = "pipelined all-reduce"
 
-    @property
-    def crowd(self) -> int:
-        return self.group.mesh.size
-
-    def run(self, x: Array, part: int) -> Array:
-        terms = self.reduction.encode(_as_rows(x, self._chunks(x.size)))
-        total = self.reduction.decode(circulant.reduce(terms, self.group, self.reduction.combine))
-        rows = circulant.broadcast(to_bits(total), self.group)
-        return from_bits(rows.reshape(-1)[: x.size], x.dtype)
-
-    def load(self, elements: int, itemsize: int) -> Load:
-        count, wire = self._chunks(elements), self.reduction.wire_itemsize
-        row, rounds = math.ceil(elements / count), broadcast_rounds(self.group.size, count)
-        inbox: collections.Counter[int] = collections.Counter()
-        for message in (message for messages in rounds for message in messages):
-            inbox[message.sender] += row * wire
-            inbox[message.receiver] += row * itemsize
-        copied, held = self._coding(elements, elements, itemsize)
-        copied += (count + 6 * len(rounds)) * row * wire
-        return Load(
-            2 * len(rounds), max(inbox.values()), copied, held + (2 * count + 3) * row * wire
+    def run(self, *parts: Array) -> list[Array]:
+        (x,), where = parts, (self.group, self.links)
+        count, size = self._chunks(x.size), self.group.size
+        terms = self.reduction.encode(_as_rows(x, count))
+        total = circulant.pipeline(
+            reduce_rounds(size, count), terms, *where, self.reduction.combine
         )
+        bits = to_bits(self.reduction.decode(total))
+        rows = circulant.pipeline(broadcast_rounds(size, count), bits, *where, lambda _, new: new)
+        return [from_bits(rows.reshape(-1)[: x.size], x.dtype)]
 
-    def messages(self, elements: int, itemsize: int) -> Ints:
-        count, wire = self._chunks(elements), self.reduction.wire_itemsize
-        row, rounds = math.ceil(elements / count), broadcast_rounds(self.group.size, count)
-        down = [(m.sender, m.receiver, row * itemsize) for sent in rounds for m in sent]
-        return np.array([*((receiver, sender, row * wire) for sender, receiver, _ in down), *down])
+    def work(self, itemsize: int, *elements: int) -> Work:
+        count, wire = self._chunks(elements[0]), self.reduction.wire_itemsize
+        row, rounds = math.ceil(elements[0] / count), broadcast_rounds(self.group.size, count)
+        ranks = np.array([message[:2] for messages in rounds for message in messages])
+        upper, lower = (self.group.members[:, column].ravel() for column in ranks.T)
+        sizes = np.repeat([row * wire, row * itemsize], len(upper))
+        sends = Sends(np.append(lower, upper), np.append(upper, lower), sizes, 2 * len(rounds))
+        chunks = Work([sends], (count + 6 * len(rounds)) * row * wire, (2 * count + 3) * row * wire)
+        return self.coding(itemsize, elements[0], elements[0]).then(chunks)
 
     def _chunks(self, elements: int) -> int:
         return chunk_count(elements, self.reduction.wire_itemsize, self.chunk_bytes)
 
 
-def all_reducers(group: Group, reduction: Reduction, options: Options) -> list[Reducer]:
-    """Return the all-reduces that the options allow, of which the cheapest is taken."""
-    native: Reducer = AllReduce(group, reduction)
+@functools.lru_cache(maxsize=1024)
+def reduce_scatters(
+    group: Group, links: Links, reduction: Reduction, algorithm: str
+) -> list[Collective]:
+    """Return the reduce-scatters that `Options.all_reduce` allows. The cheapest is taken."""
+    native = ReduceScatter(group, links, reduction)
+    if algorithm != "auto":
+        return [
+            CirculantReduceScatter(group, links, reduction) if algorithm == "circulant" else native
+        ]
+    choices: list[Collective] = [native, CirculantReduceScatter(group, links, reduction)]
+    if links.spans_hosts and (levels := levels_of(group, links.hosts)):
+        encoded = Reduction(reduction.operator, reduction.wire_dtype, 1)
+        near = ReduceScatter(levels.near, links, encoded)
+        for far in reduce_scatters(levels.far, links, encoded, algorithm):
+            choices.append(TwoLevelReduceScatter(group, links, reduction, near, far, levels.ranks))
+    return choices
+
+
+@functools.lru_cache(maxsize=1024)
+def all_reduces(
+    group: Group, links: Links, reduction: Reduction, algorithm: str, chunk_bytes: int
+) -> list[Collective]:
+    """Return the all-reduces that `Options.all_reduce` allows. The cheapest is taken."""
+    if algorithm == "pipelined":  # It has more rounds and bytes than the others, so auto skips it.
+        return [PipelinedAllReduce(group, links, reduction, chunk_bytes)]
+    plain, ring, *two_level = reduce_scatters(group, links, reduction, "auto")
+    joined = functools.partial(ScatterGather, group, links)
+    native: Collective = AllReduce(group, links, reduction)
     if reduction.operator is PROD:
-        native = ScatterGather(group, reduction, is_circulant=False)
-    ring = ScatterGather(group, reduction, is_circulant=True)
-    # The pipelined one has more rounds and more bytes than the circulant, so auto never asks.
-    choices: dict[str, list[Reducer]] = {
-        "auto": [native, ring],
-        "native": [native],
-        "circulant": [ring],
-        "pipelined": [PipelinedAllReduce(group, reduction, options.chunk_bytes)],
-    }
-    return choices[options.all_reduce]
-
-
-def reduce_scatterers(group: Group, reduction: Reduction, options: Options) -> list[Reducer]:
-    """Return the reduce-scatters that the options allow, of which the cheapest is taken."""
-    native, ring = ReduceScatter(group, reduction), CirculantReduceScatter(group, reduction)
-    if options.all_reduce == "circulant":
-        return [ring]
-    return [native, ring] if options.all_reduce == "auto" else [native]
+        native = joined("all_to_all and all_gather", plain, AllGather(group, links))
+    by_shifts = joined("circulant all-reduce", ring, CirculantAllGather(group, links))
+    if algorithm != "auto":
+        return [native if algorithm == "native" else by_shifts]
+    gathers = all_gathers(group, links)
+    return [native, by_shifts] + [
+        joined("two-level all-reduce", scatter, gather)
+        for scatter in two_level
+        for gather in gathers
+    ]
 
 
 def _as_rows(x: Array, count: int) -> Array:

@@ -1,7 +1,36 @@
 """Messages sorted into rounds, in each of which a process sends once and receives once."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from reshard.layout.cuts import Ints
+
+
+@attrs.frozen(cache_hash=True)
+class Pairs:
+    """The sender and the receiver of some messages of one size."""
+
+    senders: Ints = attrs.field(eq=lambda positions: positions.tobytes())
+    receivers: Ints = attrs.field(eq=lambda positions: positions.tobytes())
+
+    @functools.cached_property
+    def round_count(self) -> int:
+        """A cost needs only this, so rounds are drawn up just for a move that runs."""
+        return max(int(np.bincount(end).max()) for end in (self.senders, self.receivers))
+
+    @functools.cached_property
+    def rounds(self) -> list[Ints]:
+        """The numbers of the messages in each round."""
+        # Messages whose ends differ in the same bits never share an end. Where that makes few
+        # enough rounds, it also puts a message and its answer into the same one.
+        kinds, numbers = np.unique(self.senders ^ self.receivers, return_inverse=True)
+        if len(kinds) > self.round_count:
+            numbers = np.array(assign_rounds(self.senders.tolist(), self.receivers.tolist()))
+        return [np.flatnonzero(numbers == number) for number in range(self.round_count)]
 
 
 def assign_rounds(senders: Sequence[int], receivers: Sequence[int]) -> list[int]:

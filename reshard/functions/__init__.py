@@ -1,7 +1,7 @@
 """The registry: every move that the planner can make, one transition a file."""
 
+from reshard.collectives.cost import Cost
 from reshard.functions.base import ReshardFunction
-from reshard.functions.cost import Cost
 from reshard.functions.exchange import ExchangeReshardFunction
 from reshard.functions.p_to_p import PToPReshardFunction
 from reshard.functions.p_to_r import PToRReshardFunction
@@ -12,10 +12,12 @@ from reshard.functions.registry import choose_reshard_function, register_reshard
 from reshard.functions.s_to_p import SToPReshardFunction
 from reshard.functions.s_to_r import SToRReshardFunction
 from reshard.functions.s_to_s import SToSReshardFunction
+from reshard.functions.step import Move, Step
 
 __all__ = [
     "Cost",
     "ExchangeReshardFunction",
+    "Move",
     "PToPReshardFunction",
     "PToRReshardFunction",
     "PToSReshardFunction",
@@ -25,6 +27,7 @@ __all__ = [
     "SToPReshardFunction",
     "SToRReshardFunction",
     "SToSReshardFunction",
+    "Step",
     "choose_reshard_function",
     "register_reshard_function",
 ]

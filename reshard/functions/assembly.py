@@ -1,214 +1,177 @@
-"""Per-device code that cuts an exchange's messages from a block, and builds the new block."""
+"""Per-device code that cuts an exchange's messages from a block, and builds the new block.
+
+All devices run the same code: one slice and one write for each round. Where a device reads and
+writes stands in tables, which have a row for each position of the mesh.
+"""
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from reshard.collectives.group import whole_mesh
-from reshard.functions.blocks import by_rank, resized
-from reshard.functions.routing import Batch, Routing
-from reshard.layout.cuts import Cut, cells, meetings
+from reshard.collectives.group import Group, whole_mesh
+from reshard.functions.blocks import rearranged
+from reshard.functions.delivery import Delivery
+from reshard.layout.bound import source_positions
+from reshard.layout.cuts import Copies, Ints, grouping
+from reshard.layout.mesh import union_mesh
+from reshard.layout.messages import Parts
 from reshard.layout.spec import TensorSpec
 
-_BRANCH_BYTES, _BRANCH_DEVICES = 4 << 20, 16
+
+class _Boxes(NamedTuple):
+    """A table of what to take from a message, and where to put it. A shape of 0 means nothing."""
+
+    read: Ints
+    write: Ints
+    shape: Ints
 
 
-class _Run(NamedTuple):
-    """A stretch of one dim that a message carries."""
-
-    source: int
-    target: int
-    length: int
-
-
-class _Part(NamedTuple):
-    """A box of the new block, and where in which array (0 is the old block) it comes from."""
-
-    target: tuple[int, ...]
-    array: int
-    start: tuple[int, ...]
-    shape: tuple[int, ...]
-
-
-@functools.lru_cache(maxsize=256)
-def _runs_by_meeting(source: Cut, target: Cut) -> list[list[_Run]]:
-    found, met = cells(source, target), meetings(source, target)
-    runs: list[list[_Run]] = [[] for _ in met.length]
-    rows = np.column_stack([met.of_cell, found.source_offset, found.target_offset, found.length])
-    for meeting, *run in rows.tolist():
-        runs[meeting].append(_Run(*run))
-    return runs
-
-
-def is_tiled(source: TensorSpec, target: TensorSpec, routing: Routing) -> bool:
-    """Whether new blocks are grids of equal parts, and are best built without branches.
-
-    A branch for each device copies less, but takes long to compile.
-    """
-    if len(routing.batches) != 1 or any(cut.is_padded for cut in target.geometry.cuts):
-        return False
-    # Branches that join the last dim take by far the longest.
-    joins_last = routing.batches[0].shape[-1:] != target.block_shape[-1:]
-    worth_branches = _BRANCH_BYTES if joins_last else _BRANCH_BYTES // 4
-    if target.block_bytes >= worth_branches and routing.mesh.size <= _BRANCH_DEVICES:
-        return False
-    pairs = zip(source.geometry.cuts, target.geometry.cuts, strict=True)
-    boxes = all(len(cells(*pair).length) == len(meetings(*pair).length) for pair in pairs)
-    return boxes and bool((routing.messages.shape == routing.batches[0].shape).all())
-
-
+@attrs.frozen(eq=False)
 class Assembly:
     """Both ends of every message of one exchange."""
 
-    def __init__(self, source: TensorSpec, target: TensorSpec, routing: Routing) -> None:
-        self.source, self.target, self.routing = source, target, routing
-        self.group = whole_mesh(routing.mesh)
-        tables = list(map(_runs_by_meeting, source.geometry.cuts, target.geometry.cuts))
-        self.runs = [
-            [table[meeting] for table, meeting in zip(tables, row, strict=True)]
-            for row in routing.messages.meeting.tolist()
+    source: TensorSpec
+    target: TensorSpec
+    delivery: Delivery
+
+    def pack(self, block: Array) -> list[Array]:
+        """Return what this device sends in each round."""
+        block = self._grouped(block)
+        return [
+            self._window(block, shape, parts, senders)
+            for shape, parts, senders, _ in self._rounds()
         ]
 
-    def outgoing(self, block: Array, batch: Batch) -> Array:
-        """Return what this device sends in a round."""
-        senders = self.routing.messages.sender[batch.members].tolist()
-        if self._is_boxes(batch):
-            windows = [self._window(message, batch) for message in batch.members.tolist()]
-            start = self._own_start(dict(zip(senders, windows, strict=True)))
-            return lax.dynamic_slice(block, start, batch.shape, allow_negative_indices=False)
-
-        def build(dims: tuple[tuple[tuple[int, int], ...], ...], x: Array) -> Array:
-            for dim, spans in enumerate(dims):
-                x = jnp.concatenate([lax.slice_in_dim(x, *span, axis=dim) for span in spans], dim)
-            return resized(x, batch.shape)
-
-        spans = {
-            sender: tuple(
-                tuple((run.source, run.source + run.length) for run in runs)
-                for runs in self.runs[message]
-            )
-            for sender, message in zip(senders, batch.members.tolist(), strict=True)
-        }
-        variants = [spans.get(rank, spans[senders[0]]) for rank in range(self.group.size)]
-        return by_rank(self.group, variants, build, block)
-
-    def assembled(self, block: Array, received: Sequence[Array]) -> Array:
+    def unpack(self, received: Sequence[Array], block: Array) -> Array:
         """Return this device's new block."""
-        if self.routing.lands_whole:
-            return received[0]
-        messages = self.routing.messages
-        parts: list[list[_Part]] = [[] for _ in range(self.group.size)]
-        for message in np.flatnonzero(messages.sender == messages.receiver).tolist():
-            reads = [[run.source for run in runs] for runs in self.runs[message]]
-            parts[messages.receiver[message]] += self._parts(message, 0, reads)
-        for array, batch in enumerate(self.routing.rounds, start=1):
-            boxes = self._is_boxes(batch)
-            for message in batch.members.tolist():
-                dims = self.runs[message]
-                if boxes:
-                    window = self._window(message, batch)
-                    reads = [[runs[0].source - at] for runs, at in zip(dims, window, strict=True)]
-                else:
-                    reads = [[0, *itertools.accumulate(r.length for r in runs)] for runs in dims]
-                parts[messages.receiver[message]] += self._parts(message, array, reads)
+        arrivals = []
+        for message, (shape, parts, _, origins) in zip(received, self._rounds(), strict=True):
+            boxes = self._boxes(shape, parts)
+            if origins is None:
+                arrivals.append((message, boxes))
+                continue
+            for row, origin in zip(message, origins, strict=True):
+                arrivals.append((row, _Boxes(*(column[origin] for column in boxes))))
+        if len((kept := self.delivery.kept).receiver):
+            shape = tuple(kept.shape.max(axis=0).tolist())
+            own = self._window(self._grouped(block), shape, kept, kept.receiver)
+            arrivals.append((own, self._boxes(shape, kept)))
 
-        if is_tiled(self.source, self.target, self.routing):
-            return self._tiled(parts, block, received)
-
-        build: Callable[..., Array] = self._build
-        kept = [
-            (rank, part) for rank, found in enumerate(parts) for part in found if not part.array
-        ]
-        if len(kept) == len(dict(kept)) and len({part.shape for _, part in kept}) == 1:
-            # Told where their own part starts, devices that differ in nothing else share a branch.
-            start = self._own_start({rank: part.start for rank, part in kept})
-            build = functools.partial(self._build_around, start, kept[0][1].shape)
-            corner = (0,) * block.ndim
-            parts = [[p if p.array else p._replace(start=corner) for p in found] for found in parts]
-        variants = [tuple(sorted(found)) for found in parts]
-        # A device outside the target mesh may build anything, so it takes a branch that exists.
-        members = set(self.target.process_mesh.process_ids)
-        wanted = [process in members for process in self.routing.mesh.process_ids]
-        spare = variants[wanted.index(True)]
-        variants = [v if needed else spare for v, needed in zip(variants, wanted, strict=True)]
-        return by_rank(self.group, variants, build, block, *received)
-
-    def _tiled(self, parts: list[list[_Part]], block: Array, received: Sequence[Array]) -> Array:
-        """Return the new block with each part written in place, which takes no branches."""
-        by_array: list[dict[int, _Part]] = [{} for _ in range(len(received) + 1)]
-        for rank, found in enumerate(parts):
-            for part in found:
-                by_array[part.array][rank] = part
-        result, shape = received[0], received[0].shape
-        steps = list(zip(received[1:], by_array[2:], strict=True))
-        if kept := by_array[0]:
-            start = self._own_start({rank: part.start for rank, part in kept.items()})
-            own = lax.dynamic_slice(block, start, shape, allow_negative_indices=False)
-            steps.append((own, kept))
-        # The first part fills every place, and so its own.
-        for dim, length in enumerate(self.target.block_shape):
-            result = jnp.concatenate([result] * (length // shape[dim]), dim)
-        for new, places in steps:
-            start = self._own_start({rank: part.target for rank, part in places.items()})
-            if len(places) < self.target.process_mesh.size:
-                receives = self.group.look_up([rank in places for rank in range(self.group.size)])
-                old = lax.dynamic_slice(result, start, shape, allow_negative_indices=False)
-                new = jnp.where(receives == 1, new, old)
-            result = lax.dynamic_update_slice(result, new, start, allow_negative_indices=False)
+        # What the first write leaves out is overwritten later, or is padding.
+        result = None
+        for message, boxes in arrivals:
+            result = self._written(result, message, boxes)
+        if result is None:
+            return jnp.zeros(self.target.block_shape, block.dtype)
+        for dim, copies in self._regroupings(side=1):
+            piece = self._own_piece(self.target, dim)
+            result = rearranged(result, dim, result.shape[dim], copies.undone(), piece)
         return result
 
-    def _own_start(self, starts: Mapping[int, Sequence[int]]) -> list[Any]:
-        """Return this device's index, given those of some ranks. The rest get any of them."""
-        spare = next(iter(starts.values()))
-        table = np.array([starts.get(rank, spare) for rank in range(self.group.size)], np.int64)
-        mine = self.group.look_up(table)
+    def memory_work(self) -> tuple[int, int]:
+        """Return the bytes that `pack` and `unpack` write, and those that they hold meanwhile."""
+        source, target, batches = self.source, self.target, self.delivery.batches
+        sizes = [b.pairs.round_count * math.prod(b.shape) * source.dtype.itemsize for b in batches]
+        sliced = sum(
+            n for n, b in zip(sizes, batches, strict=True) if b.shape != source.block_shape
+        )
+        ends = enumerate((source, target))
+        regrouped = sum(len(self._regroupings(side)) * spec.block_bytes for side, spec in ends)
+        if sizes == [target.block_bytes] and not len(self.delivery.kept.receiver):
+            return sliced + regrouped, sliced + regrouped
+        # XLA copies a block that is written in place and then reshaped.
+        again = bool(target.geometry.partial_axes or target.geometry.chunking)
+        held = sliced + sum(sizes) + regrouped + again * target.block_bytes
+        return sliced + target.block_bytes + regrouped, held
+
+    @property
+    def _everyone(self) -> Group:
+        return whole_mesh(union_mesh(self.source.process_mesh, self.target.process_mesh))
+
+    def _rounds(self) -> Iterator[tuple[tuple[int, ...], Parts, Ints, Ints | None]]:
+        """Yield each round's shape, parts and senders, and its teams' origins if it is relayed."""
+        for shape, parts, pairs, teams in self.delivery.batches:
+            for rows in pairs.rounds:
+                yield shape, parts.rows(rows), pairs.senders[rows], teams.origins if teams else None
+
+    def _window_starts(self, shape: Sequence[int], parts: Parts) -> Ints:
+        """Return where a slice of a round's shape starts that holds a part, and fits the block."""
+        return np.minimum(parts.read, np.subtract(self.source.block_shape, shape, dtype=np.int64))
+
+    def _window(self, block: Array, shape: Sequence[int], parts: Parts, senders: Ints) -> Array:
+        starts = self._window_starts(shape, parts)
+        table = np.tile(starts[0], (self._everyone.size, 1))
+        table[senders] = starts
+        return lax.dynamic_slice(block, self._own_row(table), shape, allow_negative_indices=False)
+
+    def _boxes(self, shape: Sequence[int], parts: Parts) -> _Boxes:
+        columns = parts.read - self._window_starts(shape, parts), parts.write, parts.shape
+        boxes = _Boxes(*(np.tile(column[0], (self._everyone.size, 1)) for column in columns))
+        boxes.shape[:] = 0
+        for table, column in zip(boxes, columns, strict=True):
+            table[parts.receiver] = column
+        return boxes
+
+    def _written(self, result: Array | None, message: Array, boxes: _Boxes) -> Array:
+        """Return the new block with a box of `message` written into it, in place.
+
+        A write has the shape of the message. So a box near the end of the block is written from
+        further back, with the message shifted to match and the old elements kept around it.
+        """
+        block_shape = self.target.block_shape
+        start = np.minimum(boxes.write, np.subtract(block_shape, message.shape, dtype=np.int64))
+        first = boxes.write - start
+        message = self._shifted(message, first - boxes.read)
+        at = self._own_row(start)
+        if result is None:
+            if message.shape == block_shape:
+                return message
+            result = jnp.zeros(block_shape, message.dtype)
+        else:
+            members = source_positions(self._everyone.mesh, self.target.process_mesh)
+            short_dims = np.flatnonzero((boxes.shape[members] != message.shape).any(axis=0))
+            old = lax.dynamic_slice(result, at, message.shape, allow_negative_indices=False)
+            for dim in short_dims.tolist():
+                low, length = self._own_row(np.column_stack([first[:, dim], boxes.shape[:, dim]]))
+                index = lax.broadcasted_iota(low.dtype, message.shape, dim)
+                message = jnp.where((index >= low) & (index < low + length), message, old)
+        return lax.dynamic_update_slice(result, message, at, allow_negative_indices=False)
+
+    def _shifted(self, x: Array, distances: Ints) -> Array:
+        """Return `x` with its elements moved up each dim by this device's row of `distances`."""
+        if not distances.any():
+            return x
+        before, after = distances.max(axis=0).clip(0), (-distances).max(axis=0).clip(0)
+        padded = jnp.pad(x, np.column_stack([before, after]))
+        start = self._own_row(before - distances)
+        return lax.dynamic_slice(padded, start, x.shape, allow_negative_indices=False)
+
+    def _own_row(self, table: Ints) -> list[Any]:
+        """Return this device's row. A column that is the same for all is a constant."""
+        mine = self._everyone.look_up(table)
         return [
-            mine[dim] if np.ptp(column) else mine.dtype.type(column[0])
-            for dim, column in enumerate(table.T)
+            mine[number] if np.ptp(column) else mine.dtype.type(column[0])
+            for number, column in enumerate(table.T)
         ]
 
-    def _is_boxes(self, batch: Batch) -> bool:
-        return all(len(runs) == 1 for m in batch.members.tolist() for runs in self.runs[m])
+    def _regroupings(self, side: int) -> list[tuple[int, Copies]]:
+        """Return the dims in which the source's (0) or the target's (1) sections interleave."""
+        found = map(grouping, self.source.geometry.cuts, self.target.geometry.cuts)
+        return [(dim, both[side]) for dim, both in enumerate(found) if both[side].moves_any]
 
-    def _window(self, message: int, batch: Batch) -> list[int]:
-        """Return where a slice of the round's shape starts that holds the message's box."""
-        sides = zip(self.runs[message], self.source.block_shape, batch.shape, strict=True)
-        return [min(runs[0].source, whole - length) for runs, whole, length in sides]
+    def _grouped(self, block: Array) -> Array:
+        for dim, copies in self._regroupings(side=0):
+            piece = self._own_piece(self.source, dim)
+            block = rearranged(block, dim, block.shape[dim], copies, piece)
+        return block
 
-    def _parts(self, message: int, array: int, reads: list[list[int]]) -> list[_Part]:
-        dims = map(zip, self.runs[message], reads)
-        return [
-            _Part(
-                tuple(run.target for run, _ in box),
-                array,
-                tuple(read for _, read in box),
-                tuple(run.length for run, _ in box),
-            )
-            for box in itertools.product(*dims)
-        ]
-
-    def _build_around(
-        self, start: list[Any], shape: Sequence[int], parts: tuple[_Part, ...], *arrays: Array
-    ) -> Array:
-        own = lax.dynamic_slice(arrays[0], start, shape, allow_negative_indices=False)
-        return self._build(parts, own, *arrays[1:])
-
-    def _build(self, parts: tuple[_Part, ...], *arrays: Array) -> Array:
-        def stitched(parts: list[_Part], dim: int) -> Array:
-            if dim == self.target.ndim:
-                (part,) = parts
-                stop = [at + n for at, n in zip(part.start, part.shape, strict=True)]
-                return lax.slice(arrays[part.array], part.start, stop)
-            rows = itertools.groupby(parts, lambda part: part.target[dim])
-            return lax.concatenate([stitched(list(row), dim + 1) for _, row in rows], dim)
-
-        if not parts:
-            return jnp.zeros(self.target.block_shape, arrays[0].dtype)
-        return resized(stitched(list(parts), 0), self.target.block_shape)
+    def _own_piece(self, spec: TensorSpec, dim: int) -> Array:
+        positions = source_positions(spec.process_mesh, self._everyone.mesh)
+        return self._everyone.look_up(spec.geometry.piece_numbers(dim)[positions])

@@ -4,113 +4,123 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
+import attrs
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from reshard.collectives.group import Group
-from reshard.layout.cuts import Cut, cells
+from reshard.collectives.group import Group, row_of
+from reshard.layout.cuts import Copies, Cut, cells, ranks_within
 from reshard.layout.spec import TensorSpec
 
-Axes: TypeAlias = tuple[tuple[int, ...], ...]
-"""For each dim, the mesh axes by which the finer layout cuts it further."""
-Copy: TypeAlias = tuple[int, int, int]
-"""Where a run of indices is read, where it is written, and its length."""
-Variant = TypeVar("Variant", bound=Hashable)
 
+@attrs.frozen
+class Pieces:
+    """A block of `coarse`, seen as the pieces into which `fine` cuts it.
 
-def split(block: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> Array:
-    """Return the finer blocks inside `block`, one row each, in the order of `axes`."""
-    block = spread(block, coarse, axes, fine)
-    counts = [coarse.geometry.count(group) for group in axes]
-    rows = [n // count for n, count in zip(block.shape, counts, strict=True)]
-    pairs = block.reshape([n for pair in zip(counts, rows, strict=True) for n in pair])
-    order = [*range(0, pairs.ndim, 2), *range(1, pairs.ndim, 2)]
-    return pairs.transpose(order).reshape(math.prod(counts), *rows)
+    A block is spread if each of its dims is those pieces, padded, end to end. So the 5 rows
+    [a b c d e] in 2 pieces are spread as [a b c d e _].
+    """
 
+    coarse: TensorSpec
+    fine: TensorSpec
+    axes: tuple[tuple[int, ...], ...]
+    """For each dim, the mesh axes by which `fine` cuts it further."""
 
-def join(rows: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> Array:
-    """Return the block that `split` would turn into `rows`."""
-    counts, shape = [coarse.geometry.count(group) for group in axes], rows.shape[1:]
-    order = [n for dim in range(len(shape)) for n in (dim, dim + len(shape))]
-    merged = [count * n for count, n in zip(counts, shape, strict=True)]
-    return pack(rows.reshape(*counts, *shape).transpose(order).reshape(merged), coarse, axes, fine)
+    @property
+    def counts(self) -> list[int]:
+        return list(map(self.coarse.geometry.count, self.axes))
 
+    @property
+    def count(self) -> int:
+        return math.prod(self.counts)
 
-def spread(block: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> Array:
-    """Return `block` with each dim laid out as its finer pieces, each padded, end to end."""
-    for dim, group in enumerate(axes):
-        if group:
-            length = fine[dim].block * coarse.geometry.count(group)
-            block = _rearranged(
-                block, coarse, dim, _copies(coarse.geometry.cuts[dim], fine[dim]), length
-            )
-    return block
+    @property
+    def passes(self) -> int:
+        """How many passes over the data `spread` or `pack` takes."""
+        return sum(
+            copies.moves_any or length != self.coarse.block_shape[dim]
+            for dim, copies, length in self._cut_dims()
+        )
 
+    def bytes_to_stack(self, row: Sequence[int]) -> int:
+        """Return what `split` or `join` writes. Rows that follow each other need no copy."""
+        last = max((dim for dim, count in enumerate(self.counts) if count > 1), default=0)
+        passes = self.passes + (math.prod(row[:last]) > 1)
+        return passes * self.count * math.prod(row) * self.coarse.dtype.itemsize
 
-def pack(block: Array, coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> Array:
-    """Undo `spread`."""
-    for dim, group in enumerate(axes):
-        if group:
-            forward = _copies(coarse.geometry.cuts[dim], fine[dim])
-            back = [tuple((b, a, n) for a, b, n in copies) for copies in forward]
-            block = _rearranged(block, coarse, dim, back, coarse.geometry.cuts[dim].block)
-    return block
+    def own_start(self) -> list[Array]:
+        """Return where this device's own piece starts in a spread block."""
+        sides = zip(self.axes, self.fine.block_shape, strict=True)
+        return [Group(self.coarse.process_mesh, axes).rank() * n for axes, n in sides]
 
+    def split(self, block: Array) -> Array:
+        """Return the pieces of `block`, one row each, in the order of `axes`."""
+        block = self.spread(block)
+        row = [n // count for n, count in zip(block.shape, self.counts, strict=True)]
+        pairs = block.reshape([n for pair in zip(self.counts, row, strict=True) for n in pair])
+        order = [*range(0, pairs.ndim, 2), *range(1, pairs.ndim, 2)]
+        return pairs.transpose(order).reshape(self.count, *row)
 
-def copies_to_rearrange(coarse: TensorSpec, axes: Axes, fine: Sequence[Cut]) -> int:
-    """Return how many passes over the data `spread` or `pack` takes."""
-    return sum(
-        bool(_copies(coarse.geometry.cuts[dim], fine[dim]))
-        or coarse.geometry.cuts[dim].block != fine[dim].block * coarse.geometry.count(group)
-        for dim, group in enumerate(axes)
-        if group
-    )
+    def join(self, rows: Array) -> Array:
+        """Undo `split`."""
+        row = rows.shape[1:]
+        order = [n for dim in range(len(row)) for n in (dim, dim + len(row))]
+        merged = [count * n for count, n in zip(self.counts, row, strict=True)]
+        return self.pack(rows.reshape(*self.counts, *row).transpose(order).reshape(merged))
 
+    def spread(self, block: Array) -> Array:
+        for dim, copies, length in self._cut_dims():
+            block = rearranged(block, dim, length, copies, self._own_piece(dim))
+        return block
 
-def rows_are_contiguous(coarse: TensorSpec, axes: Axes, row_shape: Sequence[int]) -> bool:
-    """Whether the finer blocks lie one after the other in memory, so that none is copied."""
-    last = max(
-        (dim for dim, group in enumerate(axes) if coarse.geometry.count(group) > 1), default=0
-    )
-    return math.prod(row_shape[:last]) == 1
+    def pack(self, block: Array) -> Array:
+        """Undo `spread`."""
+        for dim, copies, _ in self._cut_dims():
+            length = self.coarse.block_shape[dim]
+            block = rearranged(block, dim, length, copies.undone(), self._own_piece(dim))
+        return block
+
+    def _own_piece(self, dim: int) -> Array:
+        return Group(self.coarse.process_mesh, self.coarse.geometry.dim_axes[dim]).rank()
+
+    def _cut_dims(self) -> list[tuple[int, Copies, int]]:
+        """Return each dim that is cut further, the copies that spread it, and its length then."""
+        old, new = self.coarse.geometry.cuts, self.fine.geometry.cuts
+        return [
+            (dim, _spreading(old[dim], new[dim]), new[dim].block * count)
+            for dim, count in enumerate(self.counts)
+            if self.axes[dim]
+        ]
 
 
 @functools.lru_cache(maxsize=2048)
-def _copies(coarse: Cut, fine: Cut) -> list[tuple[Copy, ...]]:
-    """Return what each coarse piece copies to spread out, or nothing if no index moves."""
+def _spreading(coarse: Cut, fine: Cut) -> Copies:
     found, count = cells(coarse, fine), len(fine.pieces) // len(coarse.pieces)
     written = found.target % count * fine.block + found.target_offset
-    if (written == found.source_offset).all():
-        return []
-    copies: list[list[Copy]] = [[] for _ in coarse.pieces]
-    rows = np.column_stack([found.source, found.source_offset, written, found.length])
-    for piece, read, write, length in rows.tolist():
-        copies[piece].append((read, write, length))
-    return list(map(tuple, copies))
+    return Copies(found.source, found.source_offset, written, found.length)
 
 
-def _rearranged(
-    x: Array, coarse: TensorSpec, dim: int, variants: Sequence[tuple[Copy, ...]], length: int
-) -> Array:
-    def build(copies: tuple[Copy, ...], x: Array) -> Array:
-        parts, end = [], 0
-        ordered = sorted(copies, key=lambda copy: copy[1])
-        for (read, write, n), following in zip(ordered, [*ordered[1:], None], strict=False):
-            stop = following[1] if following else length
-            gaps = [(write - end, stop - write - n, 0) if d == dim else (0, 0, 0) for d in dims]
-            parts.append(lax.pad(lax.slice_in_dim(x, read, read + n, axis=dim), zero, gaps))
-            end = stop
-        return jnp.concatenate(parts, dim) if parts else jnp.zeros(shape, x.dtype)
+def rearranged(x: Array, dim: int, length: int, copies: Copies, piece: Array) -> Array:
+    """Return `x` with one dim rebuilt at a new length, by the copies of this device's piece.
 
-    dims, zero = range(x.ndim), np.zeros((), x.dtype)
-    shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
-    if not variants:
-        return resized(x, shape)
-    return by_rank(Group(coarse.process_mesh, coarse.geometry.dim_axes[dim]), variants, build, x)
+    What no copy writes is padding, and may hold anything.
+    """
+    if not copies.moves_any:
+        return resized(x, (*x.shape[:dim], length, *x.shape[dim + 1 :]))
+    # For each piece: where each run starts in the result, and how far away it is read.
+    order = np.lexsort((copies.write, copies.piece))
+    row, column = copies.piece[order], ranks_within(copies.piece[order])
+    table = np.full((row.max() + 1, 2, column.max() + 1), length)
+    table[row, 0, column] = copies.write[order]
+    table[row, 1, column] = (copies.read - copies.write)[order]
+    starts, distances = row_of(table, piece)
+    places = lax.iota(starts.dtype, length)
+    run = jnp.searchsorted(starts[1:], places, "right", method="scan_unrolled")
+    return jnp.take(x, places + jnp.take(distances, run, mode="clip"), dim, mode="clip")
 
 
 def resized(x: Array, shape: Sequence[int]) -> Array:
@@ -120,17 +130,6 @@ def resized(x: Array, shape: Sequence[int]) -> Array:
     x = lax.slice(x, [0] * x.ndim, list(map(min, shape, x.shape)))
     ends = [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)]
     return lax.pad(x, np.zeros((), x.dtype), ends)
-
-
-def by_rank(
-    group: Group, variants: Sequence[Variant], build: Callable[..., Array], *operands: Any
-) -> Array:
-    """Return `build(variants[rank], *operands)`, with one branch for each distinct variant."""
-    numbers = {variant: n for n, variant in enumerate(dict.fromkeys(variants))}
-    branches = [functools.partial(build, variant) for variant in numbers]
-    if len(branches) == 1:
-        return branches[0](*operands)
-    return lax.switch(group.look_up([numbers[v] for v in variants]), branches, *operands)
 
 
 def with_padding(block: Array, spec: TensorSpec, value: Any = 0) -> Array:

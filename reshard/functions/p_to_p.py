@@ -1,27 +1,23 @@
 """Partial to Partial of another reduce type."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jax import Array
-
-from reshard.collectives.base import GroupCollective
 from reshard.collectives.reductions import AVG, SUM, divided
-from reshard.functions.p_to_r import all_reduces
+from reshard.functions.base import Described, ReshardFunction, change_of
 from reshard.functions.r_to_p import deferred
-from reshard.functions.staged import Move, StagedFunction, Work
+from reshard.functions.step import Move, Step
 from reshard.layout import dtypes
-from reshard.layout.changes import Change, with_placement
+from reshard.layout.changes import change_between, with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.placements import Partial
 from reshard.layout.spec import TensorSpec
 
 
-class PToPReshardFunction(StagedFunction):
+class PToPReshardFunction(ReshardFunction):
     """Between sum and avg, wide floats are scaled in place. Any other change reduces first."""
 
-    _computes = True
-
-    def _makes(self, change: Change, source: TensorSpec) -> bool:
+    def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
+        change = change_of(tensor, dist_attr)
         return bool(change.reduced) and change.reduced == change.deferred and change.keeps_cuts
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
@@ -29,23 +25,18 @@ class PToPReshardFunction(StagedFunction):
         if wanted and spec.geometry.reduce_type not in (None, wanted):
             yield with_placement(spec.dist_attr, spec.geometry.partial_axes, Partial(wanted))
 
-    def _collectives(self, move: Move) -> Sequence[GroupCollective]:
-        return () if _scales(move) else all_reduces(move)
-
-    def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
-        if not _scales(move):
-            return deferred(received[0], move)
-        count = move.source.geometry.count(move.change.reduced)
-        return block * count if move.target.geometry.reduce_type is AVG else divided(block, count)
-
-    def _work(self, move: Move) -> Work:
-        return Work(move.target.block_bytes, 0 if _scales(move) else move.target.block_bytes)
-
-
-def _scales(move: Move) -> bool:
-    dtype = move.source.dtype
-    wide = dtypes.is_inexact(dtype) and not dtypes.is_narrow_float(dtype)
-    return wide and {move.source.geometry.reduce_type, move.target.geometry.reduce_type} == {
-        SUM,
-        AVG,
-    }
+    def step(self, move: Move) -> Step:
+        source, target = move.source, move.target
+        axes, size = change_between(source, target).reduced, target.block_bytes
+        is_wide = dtypes.is_inexact(source.dtype) and not dtypes.is_narrow_float(source.dtype)
+        if not is_wide or {source.geometry.reduce_type, target.geometry.reduce_type} != {SUM, AVG}:
+            return Step(
+                move.all_reduce(axes),
+                unpack=lambda received, _: deferred(received[0], move),
+                copied_bytes=size,
+                scratch_bytes=size,
+            )
+        count = source.geometry.count(axes)
+        if target.geometry.reduce_type is AVG:
+            return Step(unpack=lambda _, block: block * count, copied_bytes=size)
+        return Step(unpack=lambda _, block: divided(block, count), copied_bytes=size)

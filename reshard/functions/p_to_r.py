@@ -1,25 +1,21 @@
 """Partial to Replicated: an all-reduce."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jax import Array
-
-from reshard.collectives.base import GroupCollective
-from reshard.collectives.reducers import all_reducers
-from reshard.functions.staged import Move, StagedFunction, Work
+from reshard.functions.base import Described, ReshardFunction, change_of, specs_of
+from reshard.functions.step import Move, Step
 from reshard.functions.suggestions import is_integer_average, pending_axes
-from reshard.layout.changes import Change, with_placement
+from reshard.layout.changes import change_between, with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec
 
 
-class PToRReshardFunction(StagedFunction):
+class PToRReshardFunction(ReshardFunction):
     """Reduces along Partial axes with `psum`, or the all-reduce that the options name."""
 
-    _computes = True
-
-    def _makes(self, change: Change, source: TensorSpec) -> bool:
-        return reduces(change, source) and change.keeps_cuts
+    def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
+        change = change_of(tensor, dist_attr)
+        return change.keeps_cuts and reduces(tensor, dist_attr)
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
         axes, elsewhere = pending_axes(spec, goal), goal.process_mesh != spec.process_mesh
@@ -27,22 +23,12 @@ class PToRReshardFunction(StagedFunction):
         if axes and (elsewhere or not any(goal.placements[axis].is_shard() for axis in axes)):
             yield with_placement(spec.dist_attr, axes)
 
-    def _collectives(self, move: Move) -> Sequence[GroupCollective]:
-        return all_reduces(move)
-
-    def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
-        return received[0]
-
-    def _work(self, move: Move) -> Work:
-        return Work()
+    def step(self, move: Move) -> Step:
+        return Step(move.all_reduce(change_between(move.source, move.target).reduced))
 
 
-def reduces(change: Change, source: TensorSpec) -> bool:
-    """Whether the change reduces some axes, soundly, and starts no new reduction."""
+def reduces(tensor: Described, dist_attr: TensorDistAttr) -> bool:
+    """Whether the move reduces some axes, soundly, and starts no new reduction."""
+    change, (source, _) = change_of(tensor, dist_attr), specs_of(tensor, dist_attr)
     sound = change.reduced == source.geometry.partial_axes or not is_integer_average(source)
     return bool(change.reduced) and not change.deferred and sound
-
-
-def all_reduces(move: Move) -> Sequence[GroupCollective]:
-    group = move.group(move.change.reduced)
-    return all_reducers(group, move.reduction(group), move.options)

@@ -1,31 +1,26 @@
 """Partial to Shard: a reduce-scatter."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jax import Array
-
-from reshard.collectives.base import GroupCollective
-from reshard.collectives.reducers import reduce_scatterers
 from reshard.functions import blocks
+from reshard.functions.base import Described, ReshardFunction, change_of
 from reshard.functions.p_to_r import reduces
-from reshard.functions.staged import Move, StagedFunction, Work
+from reshard.functions.step import Move, Step
 from reshard.functions.suggestions import finer_layouts, pending_axes
 from reshard.layout import dtypes
-from reshard.layout.changes import Change
+from reshard.layout.changes import change_between
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec, with_layout
 
 
-class PToSReshardFunction(StagedFunction):
+class PToSReshardFunction(ReshardFunction):
     """Reduces along Partial axes and leaves each device its piece, in one `psum_scatter`."""
 
-    _computes = True
-
-    def _makes(self, change: Change, source: TensorSpec) -> bool:
+    def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
+        change = change_of(tensor, dist_attr)
         scatters = set(change.split_axes) == set(change.reduced) and not change.joined_axes
-        return scatters and reduces(change, source)
+        return scatters and reduces(tensor, dist_attr)
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
         if axes := pending_axes(spec, goal):
@@ -38,22 +33,14 @@ class PToSReshardFunction(StagedFunction):
             for axis in axes if exact and len(axes) > 1 else ():
                 yield from finer_layouts(spec, end, [axis])
 
-    def _collectives(self, move: Move) -> Sequence[GroupCollective]:
-        group = move.group(move.change.split_axes)
-        return reduce_scatterers(group, move.reduction(group), move.options)
-
-    def _row(self, move: Move) -> int:
-        return math.prod(move.target.block_shape)
-
-    def _pack(self, block: Array, move: Move) -> list[Array]:
-        return [blocks.split(block, move.source, move.change.split, move.target.geometry.cuts)]
-
-    def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
-        return received[0].reshape(move.target.block_shape)
-
-    def _work(self, move: Move) -> Work:
-        source, target, axes = move.source, move.target, move.change.split
-        passes = blocks.copies_to_rearrange(source, axes, target.geometry.cuts)
-        passes += not blocks.rows_are_contiguous(source, axes, target.block_shape)
-        written = passes * target.block_bytes * source.geometry.count(move.change.split_axes)
-        return Work(written, written)
+    def step(self, move: Move) -> Step:
+        change, row = change_between(move.source, move.target), move.target.block_shape
+        pieces = blocks.Pieces(move.source, move.target, change.split)
+        written = pieces.bytes_to_stack(row)
+        return Step(
+            move.reduce_scatter(change.split_axes, row),
+            pack=lambda block: [pieces.split(block)],
+            unpack=lambda received, _: received[0].reshape(row),
+            copied_bytes=written,
+            scratch_bytes=written,
+        )

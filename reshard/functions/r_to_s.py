@@ -1,21 +1,27 @@
 """Replicated to Shard: each device keeps its own piece."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jax import Array, lax
 
 from reshard.functions import blocks
-from reshard.functions.staged import Move, StagedFunction, Work
-from reshard.functions.suggestions import finer_layouts, goal_cuts, pending_axes
-from reshard.layout.changes import Change, with_cuts
+from reshard.functions.base import Described, ReshardFunction, change_of
+from reshard.functions.step import Move, Step
+from reshard.functions.suggestions import (
+    finer_layouts,
+    goal_cuts,
+    pending_axes,
+)
+from reshard.layout.changes import change_between, with_cuts
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec, with_layout
 
 
-class RToSReshardFunction(StagedFunction):
+class RToSReshardFunction(ReshardFunction):
     """Slices along replicated axes. Nothing moves."""
 
-    def _makes(self, change: Change, source: TensorSpec) -> bool:
+    def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
+        change = change_of(tensor, dist_attr)
         return bool(change.split_axes) and not change.joined_axes and change.keeps_terms
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
@@ -32,17 +38,20 @@ class RToSReshardFunction(StagedFunction):
             cutting = [axis for axis in idle if not goal.placements[axis].is_replicated()]
             yield from finer_layouts(spec, end, cutting)
 
-    def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
-        axes, shape = move.change.split, move.target.block_shape
-        pieces = blocks.spread(block, move.source, axes, move.target.geometry.cuts)
-        starts = [move.group(group).rank() * n for group, n in zip(axes, shape, strict=True)]
-        return lax.dynamic_slice(pieces, starts, shape, allow_negative_indices=False)
+    def step(self, move: Move) -> Step:
+        source, target = move.source, move.target
+        pieces = blocks.Pieces(source, target, change_between(source, target).split)
 
-    def _work(self, move: Move) -> Work:
-        passes = blocks.copies_to_rearrange(
-            move.source, move.change.split, move.target.geometry.cuts
+        def unpack(_: Sequence[Array], block: Array) -> Array:
+            spread, start = pieces.spread(block), pieces.own_start()
+            return lax.dynamic_slice(
+                spread, start, target.block_shape, allow_negative_indices=False
+            )
+
+        spreading = pieces.passes * pieces.count * target.block_bytes
+        return Step(
+            unpack=unpack,
+            copied_bytes=target.block_bytes + spreading,
+            scratch_bytes=spreading,
+            as_bits=True,
         )
-        spread = (
-            passes * move.target.block_bytes * move.source.geometry.count(move.change.split_axes)
-        )
-        return Work(move.target.block_bytes + spread, spread)

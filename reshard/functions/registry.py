@@ -8,7 +8,7 @@ from collections.abc import Callable
 import attrs
 
 from reshard.functions.base import Described, ReshardFunction, specs_of
-from reshard.functions.cost import in_full
+from reshard.functions.edges import edge_of
 from reshard.functions.exchange import ExchangeReshardFunction
 from reshard.functions.p_to_p import PToPReshardFunction
 from reshard.functions.p_to_r import PToRReshardFunction
@@ -18,6 +18,7 @@ from reshard.functions.r_to_s import RToSReshardFunction
 from reshard.functions.s_to_p import SToPReshardFunction
 from reshard.functions.s_to_r import SToRReshardFunction
 from reshard.functions.s_to_s import SToSReshardFunction
+from reshard.functions.step import Move
 from reshard.layout.dist_attr import Placements, TensorDistAttr
 from reshard.options import Options, options_or_default
 
@@ -51,37 +52,39 @@ class Registration:
         self.remove()
 
 
+@attrs.frozen(eq=False)
+class Registry:
+    """What is registered at one moment. Every change makes a new one, so it serves as a key."""
+
+    entries: tuple[Registration, ...] = ()
+
+    @property
+    def functions(self) -> tuple[ReshardFunction, ...]:
+        """All functions, newest first, which is the order in which ties are won."""
+        return (*(entry.function for entry in reversed(self.entries)), *BUILT_IN)
+
+
 _lock = threading.Lock()
-_entries: tuple[Registration, ...] = ()
-_listeners: list[Callable[[], None]] = []
+_current = Registry()
+
+
+def current_registry() -> Registry:
+    return _current
 
 
 def _update(change: Callable[[tuple[Registration, ...]], tuple[Registration, ...]]) -> None:
-    global _entries
+    global _current
     with _lock:
-        _entries = change(_entries)
-    for listener in _listeners:
-        listener()
-
-
-def on_change(listener: Callable[[], None]) -> None:
-    _listeners.append(listener)
-
-
-def registrations() -> tuple[Registration, ...]:
-    """Return what has been registered, as a value that is fit for a cache key."""
-    return _entries
-
-
-def all_functions() -> tuple[ReshardFunction, ...]:
-    """Return the registry, newest first, which is the order in which ties are won."""
-    return (*(entry.function for entry in reversed(_entries)), *BUILT_IN)
+        _current = Registry(change(_current.entries))
 
 
 def register_reshard_function(function: ReshardFunction) -> Registration:
-    """Let the planner use `function` wherever it is the cheapest. Cached plans are cleared."""
+    """Let the planner use `function` wherever it is the cheapest. Moves are planned afresh."""
     if not isinstance(function, ReshardFunction):
         raise TypeError(f"Got {function!r}. Register an instance of a subclass of ReshardFunction.")
+    kind, base = type(function), ReshardFunction
+    if kind.step is base.step and (kind.cost is base.cost or kind.apply is base.apply):
+        raise TypeError(f"{kind.__name__} needs a step method, or both cost and apply.")
     entry = Registration(function)
     _update(lambda entries: (*entries, entry))
     return entry
@@ -92,15 +95,14 @@ def choose_reshard_function(
 ) -> ReshardFunction:
     """Return the cheapest function that makes the move in one step."""
     (source, target), chosen = specs_of(tensor, dist_attr), options_or_default(options)
-    suitable = [f for f in all_functions() if f.is_suitable(source, target.dist_attr)]
+    suitable = [f for f in _current.functions if f.is_suitable(source, target.dist_attr)]
     if not suitable:
         raise ValueError(
             f"No single function moves {source.dist_attr} to {target.dist_attr}. "
             "tensor.reshard(...) finds a route of several."
         )
 
-    def score(function: ReshardFunction) -> tuple[float, ...]:
-        cost = function.cost(source, target.dist_attr, chosen)
-        return in_full(cost, source, target).score(chosen.topology)
-
-    return min(suitable, key=score)
+    if 0 in source.shape:
+        return suitable[0]
+    move = Move(source, target, chosen)
+    return min(suitable, key=lambda function: edge_of(function, move).cost.score(chosen.machine))

@@ -1,23 +1,21 @@
 """Shard to Replicated: an all-gather."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jax import Array
-
-from reshard.collectives.base import GroupCollective
-from reshard.collectives.moves import AllGather
 from reshard.functions import blocks
-from reshard.functions.staged import Move, StagedFunction, Work
+from reshard.functions.base import Described, ReshardFunction, change_of
+from reshard.functions.step import Move, Step
 from reshard.functions.suggestions import stray_axes
-from reshard.layout.changes import Change, change_between, with_placement
+from reshard.layout.changes import change_between, with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec, with_layout
 
 
-class SToRReshardFunction(StagedFunction):
+class SToRReshardFunction(ReshardFunction):
     """Gathers along the axes that make the finest cuts of their dims, in one `all_gather`."""
 
-    def _makes(self, change: Change, source: TensorSpec) -> bool:
+    def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
+        change = change_of(tensor, dist_attr)
         return bool(change.joined_axes) and not change.split_axes and change.keeps_terms
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
@@ -36,25 +34,18 @@ class SToRReshardFunction(StagedFunction):
             if stray := stray_axes(spec, with_layout(spec, goal)):
                 yield with_placement(spec.dist_attr, stray)
 
-    def _collectives(self, move: Move) -> Sequence[GroupCollective]:
-        return [AllGather(move.group(move.change.joined_axes))]
-
-    def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
-        return gathered(received[0], move)
-
-    def _work(self, move: Move) -> Work:
-        return gather_work(move)
+    def step(self, move: Move) -> Step:
+        return gathering(move)
 
 
-def gathered(rows: Array, move: Move) -> Array:
-    """Return the target block, given the source blocks of the group."""
-    rows = rows.reshape(-1, *move.source.block_shape)
-    return blocks.join(rows, move.target, move.change.joined, move.source.geometry.cuts)
-
-
-def gather_work(move: Move) -> Work:
-    axes, source = move.change.joined, move.source
-    passes = blocks.copies_to_rearrange(move.target, axes, source.geometry.cuts)
-    passes += not blocks.rows_are_contiguous(move.target, axes, source.block_shape)
-    written = passes * source.block_bytes * source.geometry.count(move.change.joined_axes)
-    return Work(written, written)
+def gathering(move: Move) -> Step:
+    change = change_between(move.source, move.target)
+    pieces = blocks.Pieces(move.target, move.source, change.joined)
+    written = pieces.bytes_to_stack(move.source.block_shape)
+    return Step(
+        move.all_gather(change.joined_axes),
+        unpack=lambda received, _: pieces.join(received[0]),
+        copied_bytes=written,
+        scratch_bytes=written,
+        as_bits=True,
+    )

@@ -5,20 +5,24 @@ from collections.abc import Iterator, Sequence
 
 from jax import Array
 
-from reshard.collectives.base import GroupCollective
-from reshard.collectives.moves import AllToAll
 from reshard.functions import blocks
-from reshard.functions.staged import Move, StagedFunction, Work
-from reshard.functions.suggestions import goal_cuts, plain_shard, stray_axes
-from reshard.layout.changes import Change, change_between, with_cuts, with_placement
+from reshard.functions.base import Described, ReshardFunction, change_of
+from reshard.functions.step import Move, Step
+from reshard.functions.suggestions import (
+    goal_cuts,
+    plain_shard,
+    stray_axes,
+)
+from reshard.layout.changes import change_between, with_cuts, with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec, with_layout
 
 
-class SToSReshardFunction(StagedFunction):
+class SToSReshardFunction(ReshardFunction):
     """Moves the finest cuts of some dims to other dims, in one `all_to_all`."""
 
-    def _makes(self, change: Change, source: TensorSpec) -> bool:
+    def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
+        change = change_of(tensor, dist_attr)
         same_axes = change.joined_axes and set(change.joined_axes) == set(change.split_axes)
         apart = not any(a and b for a, b in zip(change.joined, change.split, strict=True))
         return bool(same_axes) and apart and change.keeps_terms
@@ -44,29 +48,29 @@ class SToSReshardFunction(StagedFunction):
                     cuts = [(axis, plain_shard(new)) for axis in sorted(moving, key=order.index)]
                     yield with_cuts(lifted, cuts)
 
-    def _collectives(self, move: Move) -> Sequence[GroupCollective]:
-        return [AllToAll(move.group(move.change.split_axes))]
+    def step(self, move: Move) -> Step:
+        source, target = move.source, move.target
+        change = change_between(source, target)
+        leaving = blocks.Pieces(source, target, change.split)
+        arriving = blocks.Pieces(target, source, change.joined)
 
-    def _row(self, move: Move) -> int:
-        sides = zip(
-            move.change.split, move.source.block_shape, move.target.block_shape, strict=True
+        def unpack(received: Sequence[Array], _: Array) -> Array:
+            (rows,) = received
+            if change.split_axes != change.joined_axes:
+                sizes = [source.process_mesh.shape[axis] for axis in change.split_axes]
+                order = list(map(change.split_axes.index, change.joined_axes))
+                rows = rows.reshape(*sizes, -1).transpose(*order, len(order)).reshape(rows.shape)
+            return arriving.join(rows)
+
+        sides = zip(change.split, source.block_shape, target.block_shape, strict=True)
+        row = [new if axes else old for axes, old, new in sides]
+        payload = leaving.count * math.prod(row) * source.dtype.itemsize
+        written = (2 + leaving.passes + arriving.passes) * payload
+        return Step(
+            move.all_to_all(change.split_axes, row),
+            pack=lambda block: [leaving.split(block)],
+            unpack=unpack,
+            copied_bytes=written,
+            scratch_bytes=written,
+            as_bits=True,
         )
-        return math.prod(new if axes else old for axes, old, new in sides)
-
-    def _pack(self, block: Array, move: Move) -> list[Array]:
-        return [blocks.split(block, move.source, move.change.split, move.target.geometry.cuts)]
-
-    def _unpack(self, received: list[Array], block: Array, move: Move) -> Array:
-        rows, change = received[0], move.change
-        if change.split_axes != change.joined_axes:
-            sizes = [move.source.geometry.count([axis]) for axis in change.split_axes]
-            order = list(map(change.split_axes.index, change.joined_axes))
-            rows = rows.reshape(*sizes, -1).transpose(*order, len(order)).reshape(rows.shape)
-        return blocks.join(rows, move.target, change.joined, move.source.geometry.cuts)
-
-    def _work(self, move: Move) -> Work:
-        source, target, change = move.source, move.target, move.change
-        payload = self._row(move) * source.dtype.itemsize * source.geometry.count(change.split_axes)
-        passes = 2 + blocks.copies_to_rearrange(source, change.split, target.geometry.cuts)
-        passes += blocks.copies_to_rearrange(target, change.joined, source.geometry.cuts)
-        return Work(passes * payload, passes * payload)

@@ -169,16 +169,73 @@ class Meetings(NamedTuple):
     source: Ints
     target: Ints
     length: Ints
+    source_offset: Ints
+    """Where those indices start in the source piece, once it is grouped."""
+    target_offset: Ints
     of_cell: Ints
 
 
 @functools.lru_cache(maxsize=2048)
 def meetings(source: Cut, target: Cut) -> Meetings:
     found, parts = cells(source, target), len(source.pieces)
-    pairs, of_cell = np.unique(found.target * parts + found.source, return_inverse=True)
+    keys = found.target * parts + found.source
+    pairs, first_cell, of_cell = np.unique(keys, return_index=True, return_inverse=True)
     length = np.zeros(len(pairs), np.int64)
     np.add.at(length, of_cell, found.length)
-    return Meetings(pairs % parts, pairs // parts, length, of_cell)
+    ends = pairs % parts, pairs // parts
+    offsets = [_offsets(pieces, first_cell, length) for pieces in ends]
+    return Meetings(*ends, length, offsets[0], offsets[1], of_cell)
+
+
+class Copies(NamedTuple):
+    """How each piece is rearranged: a row for each run of indices that is copied."""
+
+    piece: Ints
+    read: Ints
+    write: Ints
+    length: Ints
+
+    @property
+    def moves_any(self) -> bool:
+        return bool((self.read != self.write).any())
+
+    def undone(self) -> Copies:
+        return self._replace(read=self.write, write=self.read)
+
+
+@functools.lru_cache(maxsize=2048)
+def grouping(source: Cut, target: Cut) -> tuple[Copies, Copies]:
+    """Return how the pieces of each cut put side by side what they share with one other piece.
+
+    With two sections, the source piece [q0 q1 k0 k1] is grouped as [q0 k0 q1 k1], so that its
+    target pieces [q0 k0] and [q1 k1] each take one slice. Plain cuts are grouped as they are.
+    """
+    found, met = cells(source, target), meetings(source, target)
+    inside = _offsets(met.of_cell, np.arange(len(found.length)), found.length)
+    old, new = met.source_offset[met.of_cell] + inside, met.target_offset[met.of_cell] + inside
+    return (
+        Copies(found.source, found.source_offset, old, found.length),
+        Copies(found.target, found.target_offset, new, found.length),
+    )
+
+
+def _offsets(groups: Ints, order: Ints, lengths: Ints) -> Ints:
+    """Return where each length starts if those of a group are laid end to end, by `order`."""
+    rows = np.lexsort((order, groups))
+    starts = lengths[rows].cumsum() - lengths[rows]
+    offsets = np.empty_like(starts)
+    offsets[rows] = starts - starts[np.arange(len(rows)) - ranks_within(groups[rows])]
+    return offsets
+
+
+def ranks_within(groups: Ints) -> Ints:
+    """Number the members of each run of equal values from 0.
+
+    >>> ranks_within(np.array([4, 4, 4, 7, 9, 9])).tolist()
+    [0, 1, 2, 0, 0, 1]
+    """
+    places = np.arange(len(groups))
+    return places - np.maximum.accumulate(places * (np.diff(groups, prepend=-1) != 0))
 
 
 def shared_lengths(source: Cut, target: Cut, source_piece: Ints, target_piece: Ints) -> Ints:

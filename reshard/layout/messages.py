@@ -1,4 +1,8 @@
-"""Who sends which part of a tensor to whom, so that each process gets just what it lacks."""
+"""Who sends which part of a tensor to whom, so that each process gets just what it lacks.
+
+Processes are flat positions in the union of both meshes. Where sections interleave, both blocks
+are taken to be grouped as `cuts.grouping` says, so that every part is one box.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +14,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reshard.layout.bound import source_positions
-from reshard.layout.cuts import Cut, Ints, meetings
+from reshard.layout.cuts import Cut, Ints, meetings, ranks_within
 from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import TensorSpec
 
 
-class Messages(NamedTuple):
-    """One row for each source block that a target process needs a part of.
+class Parts(NamedTuple):
+    """One row for each box that a process needs of one source block."""
 
-    Processes are flat positions in the union of both meshes. A part that a process already
-    holds has it as both sender and receiver.
-    """
-
-    sender: Ints
+    block: Ints
+    """The number of that block, as in `Geometry.block_numbers`."""
     receiver: Ints
-    meeting: Ints
-    """For each dim, a row of `cuts.meetings`."""
+    read: Ints
+    """Where the box starts in the source block, with a column for each dim."""
+    write: Ints
+    """Where it starts in the receiver's new block."""
     shape: Ints
+
+    def rows(self, which: NDArray[np.bool_] | Ints) -> Parts:
+        return Parts(*(column[which] for column in self))
 
 
 @functools.lru_cache(maxsize=2048)
@@ -35,7 +41,7 @@ def _most_partners(source: Cut, target: Cut) -> tuple[int, int]:
     return int(np.bincount(met.target).max()), len(met.length)
 
 
-def count_messages(source: TensorSpec, target: TensorSpec) -> tuple[int, int]:
+def count_parts(source: TensorSpec, target: TensorSpec) -> tuple[int, int]:
     """Return the most parts that one process needs, and the parts needed in all."""
     if 0 in source.shape:
         return 0, 0
@@ -44,64 +50,59 @@ def count_messages(source: TensorSpec, target: TensorSpec) -> tuple[int, int]:
     return math.prod(most for most, _ in counts), copies * math.prod(n for _, n in counts)
 
 
-def list_messages(source: TensorSpec, target: TensorSpec, hosts: Ints) -> Messages:
-    """List the parts, given the host of each union position. Partial terms keep their number."""
-    position = np.arange(target.process_mesh.size)
-    block = target.geometry.term_numbers
-    meeting = np.empty((len(position), 0), np.int64)
-    shape = meeting
-    for dim, (old, new) in enumerate(zip(source.geometry.cuts, target.geometry.cuts, strict=True)):
-        met = meetings(old, new)
-        piece = target.geometry.piece_numbers(dim)[position]
-        first = np.searchsorted(met.target, piece)
-        count = np.searchsorted(met.target, piece, "right") - first
-        parent = np.repeat(np.arange(len(position)), count)
-        row = first[parent] + _ranks_within(parent)
-        position, block = position[parent], block[parent] * len(old.pieces) + met.source[row]
-        meeting = np.column_stack([meeting[parent], row])
-        shape = np.column_stack([shape[parent], met.length[row]])
+def needed_parts(source: TensorSpec, target: TensorSpec) -> Parts:
+    """List the parts, receiver by receiver. Partial terms keep their number.
 
+    >>> from reshard.layout.dist_attr import ProcessMesh, TensorDistAttr
+    >>> layouts = (TensorDistAttr(ProcessMesh(range(n)), "S0") for n in (3, 2))
+    >>> parts = needed_parts(*(TensorSpec((6,), "int8", layout) for layout in layouts))
+    >>> parts.receiver.tolist(), parts.block.tolist(), parts.shape.ravel().tolist()
+    ([0, 0, 1, 1], [0, 1, 1, 2], [2, 1, 1, 2])
+    """
+    position, block = np.arange(target.process_mesh.size), target.geometry.term_numbers
+    boxes = np.empty((len(position), 3, 0), np.int64)
+    # Dim by dim, each row becomes one row for every source piece that its own piece meets.
+    for dim, (old, new) in enumerate(zip(source.geometry.cuts, target.geometry.cuts, strict=True)):
+        met, piece = meetings(old, new), target.geometry.piece_numbers(dim)[position]
+        first, beyond = (np.searchsorted(met.target, piece + step) for step in (0, 1))
+        parent = np.repeat(np.arange(len(position)), beyond - first)
+        row = first[parent] + ranks_within(parent)
+        position, block = position[parent], block[parent] * len(old.pieces) + met.source[row]
+        side = np.column_stack([met.source_offset, met.target_offset, met.length])
+        boxes = np.dstack([boxes[parent], side[row]])
     union = union_mesh(source.process_mesh, target.process_mesh)
     receiver = source_positions(union, target.process_mesh)[position]
-    holds = source.geometry.block_numbers
-    remote = np.append(holds, -1)[np.minimum(receiver, len(holds))] != block
-    sender = receiver.copy()
-    keeps = np.isin(np.arange(len(holds)), receiver[~remote])
-    sender[remote] = _choose_senders(
-        holds, keeps, hosts, block[remote], receiver[remote], shape[remote].prod(axis=1)
-    )
-    return Messages(sender, receiver, meeting, shape)
+    return Parts(block, receiver, boxes[:, 0], boxes[:, 1], boxes[:, 2])
 
 
-def _choose_senders(
-    holds: Ints, keeps: NDArray[np.bool_], hosts: Ints, block: Ints, receiver: Ints, size: Ints
-) -> Ints:
-    """Deal each block's messages out among its replicas, on the receiver's host if it has one.
+def is_held(parts: Parts, holds: Ints, places: Ints) -> NDArray[np.bool_]:
+    """Return which parts lie at their receiver's place already, such as its host.
 
-    Replicas that keep no part for themselves have the least to do, and are dealt to first.
+    `holds` has the block of each source position, and `places` the place of every position.
     """
-    span = int(hosts.max()) + 1
-    holder_keys = holds * span + hosts[: len(holds)]
-    holders = np.lexsort((keeps, holder_keys))
-    holder_keys = holder_keys[holders]
-    borders = np.searchsorted(holder_keys, np.arange(holds.max() + 2) * span)
-    if len(borders) > len(holds):  # Each block has one holder.
-        return holders[block]
-    first, last, far = borders[block], borders[block + 1], np.zeros(len(block), bool)
-    if span > 1:
-        wanted = block * span + hosts[receiver]
-        near, beyond = (np.searchsorted(holder_keys, wanted + step) for step in (0, 1))
-        far = near == beyond
-        first, last = np.where(far, first, near), np.where(far, last, beyond)
-    pool = first * 2 + far
-    order = np.lexsort((-size, pool))
-    turn = np.empty_like(order)
-    turn[order] = _ranks_within(pool[order])
-    chosen = first + turn % (last - first)
-    return np.where(far, np.lexsort((keeps, holds))[chosen], holders[chosen])
+    span = len(places)
+    return np.isin(parts.block * span + places[parts.receiver], holds * span + places[: len(holds)])
 
 
-def _ranks_within(groups: Ints) -> Ints:
-    """Number the members of each run of equal values in a sorted array from 0."""
-    places = np.arange(len(groups))
-    return places - np.maximum.accumulate(places * (np.diff(groups, prepend=-1) != 0))
+def choose_senders(parts: Parts, holds: Ints, pools: Ints, preference: Ints) -> Ints:
+    """Return a sender for each part: one that holds its block, and is in its receiver's pool.
+
+    The holders in a pool take turns, in rising order of `preference`, and the largest parts are
+    dealt first. Here 0 and 1 hold the block that 2, 3 and 4 need:
+
+    >>> zeros = np.zeros(5, int)
+    >>> parts = Parts(zeros[:3], np.array([2, 3, 4]), *np.ones((3, 3, 1), int))
+    >>> choose_senders(parts, holds=zeros[:2], pools=zeros, preference=np.array([1, 0])).tolist()
+    [1, 0, 1]
+    """
+    # The holders of a block in one pool, and the parts that they serve, share a key.
+    holder_keys = holds * len(pools) + pools[: len(holds)]
+    part_keys = parts.block * len(pools) + pools[parts.receiver]
+    holders = np.lexsort((preference, holder_keys))
+    first, beyond = (np.searchsorted(holder_keys[holders], part_keys + step) for step in (0, 1))
+    if (beyond - first == 1).all():
+        return holders[first]
+    largest_first = np.lexsort((-parts.shape.prod(axis=1), part_keys))
+    turn = np.empty_like(largest_first)
+    turn[largest_first] = ranks_within(part_keys[largest_first])
+    return holders[first + turn % (beyond - first)]

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from reshard.functions import ExchangeReshardFunction, SToSReshardFunction
-from reshard.planner.search import Edge
+from reshard.functions.edges import Edge
+from reshard.planner.route import Route
 
 # Both shares are fitted to XLA's own figures, which benchmarks/memory.py compares with these.
 _MESSAGES_ALIVE = 0.75
 _BUFFERS_APART = 0.85
 
 
-def likely_scratch(edges: Sequence[Edge]) -> int:
+def likely_scratch(route: Route) -> int:
     """Return the temporaries of one program, in which XLA fuses slices and shares buffers."""
+    if route.chunking or route.source.process_mesh != route.target.process_mesh:
+        return route.scratch_bytes
+    edges = route.edges
     needs, held = [0.0], 0
     for step, following in zip(edges, [*edges[1:], None], strict=False):
-        own = step.cost.scratch_bytes
+        own = step.cost.scratch
         after = step.target.block_bytes if following else 0
         if following and (
-            (_only_slices(step) and following.cost.scratch_bytes)
-            or (own and _only_slices(following))
+            (_only_slices(step) and following.cost.scratch) or (own and _only_slices(following))
         ):
             after = 0
         # The target's buffer is free until the last step, for one block at a time.

@@ -8,222 +8,157 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import attrs
-
-from reshard.functions import RToSReshardFunction, SToSReshardFunction
+from reshard.collectives.cost import FullCost, Score, plus
 from reshard.functions.base import ReshardFunction
-from reshard.functions.cost import FullCost, Score, in_full
-from reshard.functions.registry import BUILT_IN
-from reshard.functions.staged import Move, as_stock
+from reshard.functions.edges import Edge, edge_of, is_opaque
+from reshard.functions.step import Move
 from reshard.layout.bound import lower_bound
 from reshard.layout.dist_attr import as_dist_attr
-from reshard.layout.mesh import union_mesh
-from reshard.layout.messages import count_messages
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.options import Options
+from reshard.planner.limit import least_cost
+from reshard.planner.route import scratch_of
 
 MAX_EXPANSIONS = 200
 """After this many layouts the search heads for the goal, and may miss the cheapest route."""
 
 
-class Edge(NamedTuple):
-    function: ReshardFunction
-    source: TensorSpec
-    target: TensorSpec
-    cost: FullCost
-
-
-def edge(
-    function: ReshardFunction, source: TensorSpec, target: TensorSpec, options: Options
-) -> Edge:
-    cost = in_full(function.cost(source, target.dist_attr, options), source, target)
-    return Edge(function, source, target, cost)
-
-
-def scratch_of(step: Edge, first: bool, last: bool) -> int:
-    """Return what a device holds during a step, beyond its part of the source and the target."""
-    before, after = step.source.block_bytes, step.target.block_bytes
-    if step.source.geometry.chunking:
-        first = last = False
-    held = [before * (not first) + after * (not last)]
-    # Between meshes, a device that is outside one of them holds a dummy block in its place.
-    union = union_mesh(step.source.process_mesh, step.target.process_mesh).size
-    if union > step.source.process_mesh.size:
-        held.append(before + after * (not last))
-    if union > step.target.process_mesh.size:
-        held.append(before * (not first) + after)
-    # XLA may pad, or cut padding off, in a pass of its own.
-    ragged = any(cut.is_padded for cut in (*step.source.geometry.cuts, *step.target.geometry.cuts))
-    padding = max(before, after) if ragged and step.cost.scratch_bytes else 0
-    return step.cost.scratch_bytes + max(held) + padding
-
-
 class _Path(NamedTuple):
+    """Some edges from the source, and the layout that they reach."""
+
     score: Score
     edges: tuple[Edge, ...]
-
-
-_NOTHING: Score = (0, 0, 0, 0)
-
-
-def _plus(a: Score, b: Score) -> Score:
-    return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
+    end: TensorSpec
+    pending: ReshardFunction | None = None
+    """A function whose edge to `end` is not worked out yet. The score has its lower bound."""
 
 
 class Search:
-    """One search for the cheapest route that keeps within `limit` bytes of scratch."""
+    """One search for the cheapest route that keeps within `limit` bytes of scratch.
+
+    From `S0,R` to `R,S1`, it first queues a gather to `R,R`, a slice to `S0,S1` and an exchange
+    straight to the goal. It always goes on with the path whose own score, plus the least that
+    the rest can cost, is lowest. So the first path to reach the goal is the cheapest.
+    """
 
     def __init__(
-        self,
-        source: TensorSpec,
-        goal: TensorSpec,
-        options: Options,
-        functions: Sequence[ReshardFunction],
-        limit: float = math.inf,
+        self, move: Move, functions: Sequence[ReshardFunction], limit: float = math.inf
     ) -> None:
-        self.source, self.goal, self.options = source, goal, options
+        self.source, self.goal, self.options = move.source, move.target, move.options
         self.functions, self.limit = functions, limit
         self.least_refused = math.inf
         """The smallest scratch of any step that the limit ruled out."""
-        self._estimates: dict[TensorSpec, Score] = {goal: _NOTHING}
-        # The bound only holds for honest costs, which nothing enforces in a user's function.
-        self._trusts_bound = all(function in BUILT_IN for function in functions)
-        self._uncut_axes = _all_reduced_axes(source, goal, options)
+        self._start = _Path(self._score(FullCost()), (), self.source)
+        self._rests = {self.goal: self._start.score}
+        self._expanded: set[TensorSpec] = set()
+        self._queue: list[tuple[tuple[float, ...], int, _Path]] = []
+        self._tickets = itertools.count()
+        self._uncut_axes = _all_reduced_axes(move)
 
     def run(self) -> tuple[Edge, ...] | None:
-        settled: set[TensorSpec] = set()
-        queue: list[tuple[tuple[float, ...], int, _Path, bool]] = []
-        ticket = itertools.count()
+        path: _Path | None = self._start
+        while path and path.end != self.goal:
+            self._expand(path)
+            path = self._most_promising()
+        return self._merged(path.edges) if path else None
 
-        def push(path: _Path, is_estimate: bool, number: int) -> None:
-            left = self._estimate(path.edges[-1].target)
-            total = _plus(path.score, left)
-            # Sums of equal times differ in their last bits, which must not decide a tie.
-            key: tuple[float, ...] = (round(total[0], 12), *total[1:], len(path.edges), left[0])
-            if len(settled) > MAX_EXPANSIONS:
-                key = (path.edges[-1].target != self.goal, self._distance(path), *key)
-            heapq.heappush(queue, (key, number, path, is_estimate))
+    def _expand(self, path: _Path) -> None:
+        """Queue every path that is one edge longer."""
+        self._expanded.add(path.end)
+        if len(self._expanded) == MAX_EXPANSIONS + 1:
+            self._queue = sorted((self._rank(old), ticket, old) for _, ticket, old in self._queue)
+        for function, move in self._moves_from(path.end):
+            rounds = None if is_opaque(function) else function.least_rounds(move)
+            if rounds is None:
+                self._queue_edge(path.edges, edge_of(function, move), next(self._tickets))
+            else:
+                score = plus(path.score, self._score(least_cost(move, rounds)))
+                self._push(_Path(score, path.edges, move.target, function), next(self._tickets))
 
-        path, at = _Path(_NOTHING, ()), self.source
-        while at != self.goal:
-            settled.add(at)
-            if len(settled) == MAX_EXPANSIONS + 1:
-                waiting, queue[:] = queue[:], []
-                for _, number, old, is_estimate in waiting:
-                    push(old, is_estimate, number)
-            for step, is_estimate in self._edges(at, settled):
-                if is_estimate or self._fits(step):
-                    push(self._extended(path, step), is_estimate, next(ticket))
-            while at in settled:
-                if not queue:
-                    return None
-                _, number, path, is_estimate = heapq.heappop(queue)
-                *before, last = path.edges
-                if not is_estimate:
-                    at = last.target
-                elif last.target not in settled:
-                    step = edge(last.function, last.source, last.target, self.options)
-                    if self._fits(step):
-                        push(self._scored((*before, step)), False, number)
-        return self._merged(path.edges)
+    def _most_promising(self) -> _Path | None:
+        """Return the best path to a new layout. A pending edge is worked out once it leads."""
+        while self._queue:
+            _, ticket, path = heapq.heappop(self._queue)
+            if path.end in self._expanded:
+                continue
+            if not path.pending:
+                return path
+            before = path.edges[-1].target if path.edges else self.source
+            edge = edge_of(path.pending, Move(before, path.end, self.options))
+            self._queue_edge(path.edges, edge, ticket)
+        return None
 
-    def _edges(self, at: TensorSpec, settled: set[TensorSpec]) -> Iterator[tuple[Edge, bool]]:
+    def _moves_from(self, at: TensorSpec) -> Iterator[tuple[ReshardFunction, Move]]:
         meshes = at.process_mesh, self.goal.process_mesh
         for function in self.functions:
             suggested = function.candidates(at, self.goal.dist_attr)
             for layout in dict.fromkeys(as_dist_attr(one, at.process_mesh) for one in suggested):
-                if layout.process_mesh not in meshes:
+                if layout.process_mesh not in meshes or any(map(layout.is_shard, self._uncut_axes)):
                     continue
                 try:
                     target = with_layout(at, layout)
                 except ValueError:  # A suggested cut may not fit the lengths that it meets.
                     continue
-                if target in settled or any(layout.is_shard(a) for a in self._uncut_axes):
-                    continue
-                if not self._offers(function, at, target):
-                    continue
-                stock = as_stock(function)
-                quick = stock._estimate(Move(at, target, self.options)) if stock else None
-                if quick is None:
-                    yield edge(function, at, target, self.options), False
-                else:
-                    yield Edge(function, at, target, quick), True
+                if target not in self._expanded and function.is_suitable(at, target.dist_attr):
+                    yield function, Move(at, target, self.options)
 
-    def _offers(self, function: ReshardFunction, at: TensorSpec, target: TensorSpec) -> bool:
-        if not function.is_suitable(at, target.dist_attr):
-            return False
-        stock = as_stock(function)
-        return not stock or stock._is_practical(Move(at, target, self.options))
+    def _queue_edge(self, before: tuple[Edge, ...], edge: Edge, ticket: int) -> None:
+        if self._fits(edge):
+            self._push(_Path(self._total(*before, edge), (*before, edge), edge.target), ticket)
 
-    def _extended(self, path: _Path, step: Edge) -> _Path:
-        cost, last = step.cost, path.edges[-1] if path.edges else None
-        ends_in_swap = step.target == self.goal and isinstance(step.function, SToSReshardFunction)
-        if last and ends_in_swap and isinstance(last.function, RToSReshardFunction):
-            # XLA cuts the rows of an all-to-all straight from a block that was to be sliced first.
-            copied = max(cost.copied_bytes - last.cost.copied_bytes, 0)
-            cost = attrs.evolve(cost, copied_bytes=copied)
-        return _Path(_plus(path.score, cost.score(self.options.topology)), (*path.edges, step))
+    def _push(self, path: _Path, ticket: int) -> None:
+        heapq.heappush(self._queue, (self._rank(path), ticket, path))
 
-    def _scored(self, edges: Sequence[Edge]) -> _Path:
-        path = _Path(_NOTHING, ())
-        for step in edges:
-            path = self._extended(path, step)
-        return path
+    def _rank(self, path: _Path) -> tuple[float, ...]:
+        """Return what orders the queue. Of equal scores, fewer edges and less to go come first."""
+        if path.end not in self._rests:
+            self._rests[path.end] = self._score(least_cost(Move(path.end, self.goal, self.options)))
+        rest = self._rests[path.end]
+        first, *others = plus(path.score, rest)
+        # Sums of equal times differ in their last bits, which must not decide a tie.
+        rank = round(first, 12), *others, len(path.edges) + bool(path.pending), rest[0]
+        if len(self._expanded) <= MAX_EXPANSIONS:
+            return rank
+        unreduced = len(path.end.geometry.partial_axes) * self.source.block_bytes
+        distance = lower_bound(path.end, self.goal).total + unreduced
+        return math.isinf(first), path.end != self.goal, distance, *rank
 
-    def _fits(self, step: Edge) -> bool:
+    def _score(self, cost: FullCost) -> Score:
+        return cost.score(self.options.machine)
+
+    def _total(self, *edges: Edge) -> Score:
+        return tuple(map(sum, zip(*(self._score(edge.cost) for edge in edges), strict=True)))
+
+    def _fits(self, edge: Edge) -> bool:
         if self.limit == math.inf:
             return True
-        scratch = scratch_of(step, step.source == self.source, step.target == self.goal)
+        scratch = scratch_of(edge, edge.source == self.source, edge.target == self.goal)
         if scratch > self.limit:
             self.least_refused = min(self.least_refused, scratch)
         return scratch <= self.limit
 
-    def _estimate(self, at: TensorSpec) -> Score:
-        """Return a score that no route from `at` to the goal can beat."""
-        if at not in self._estimates:
-            bound = lower_bound(at, self.goal)
-            unwritten = max(self.goal.block_bytes - bound.busiest, 0)
-            least = FullCost(
-                bool(bound.busiest),
-                bound.busiest,
-                copied_bytes=unwritten,
-                total_bytes=bound.total,
-                crowd=count_messages(at, self.goal)[0],
-            )
-            self._estimates[at] = (
-                least.score(self.options.topology) if self._trusts_bound else _NOTHING
-            )
-        return self._estimates[at]
-
-    def _distance(self, path: _Path) -> float:
-        at = path.edges[-1].target
-        return (
-            lower_bound(at, self.goal).total
-            + len(at.geometry.partial_axes) * self.source.block_bytes
-        )
-
     def _merged(self, edges: tuple[Edge, ...]) -> tuple[Edge, ...]:
-        """Return the route with each run of one function made one step, where that is no worse."""
+        """Return the route with each run of one function made one edge, where that is no worse."""
         route = list(edges[:1])
-        for step in edges[1:]:
-            last = route[-1]
-            if step.function is last.function and self._offers(
-                step.function, last.source, step.target
-            ):
-                both = edge(step.function, last.source, step.target, self.options)
-                no_dearer = self._scored([both]).score <= self._scored([last, step]).score
-                if no_dearer and self._fits(both):
-                    route[-1] = both
-                    continue
-            route.append(step)
+        for edge in edges[1:]:
+            both = self._as_one(route[-1], edge)
+            if both and self._total(both) <= self._total(route[-1], edge) and self._fits(both):
+                route[-1] = both
+            else:
+                route.append(edge)
         return tuple(route)
 
+    def _as_one(self, first: Edge, second: Edge) -> Edge | None:
+        function, move = first.function, Move(first.source, second.target, self.options)
+        if function is second.function and function.is_suitable(move.source, move.target.dist_attr):
+            is_last_resort = not is_opaque(function) and function.least_rounds(move) == math.inf
+            return None if is_last_resort else edge_of(function, move)
+        return None
 
-def _all_reduced_axes(source: TensorSpec, goal: TensorSpec, options: Options) -> tuple[int, ...]:
+
+def _all_reduced_axes(move: Move) -> tuple[int, ...]:
     """Return the axes whose all-reduce the options dictate, which no route may scatter instead."""
-    if options.all_reduce == "auto" or source.process_mesh != goal.process_mesh:
+    source, goal = move.source, move.target
+    if move.options.all_reduce == "auto" or source.process_mesh != goal.process_mesh:
         return ()
-    axes = tuple(
-        axis for axis in source.geometry.partial_axes if not goal.placements[axis].is_partial()
-    )
+    axes = tuple(a for a in source.geometry.partial_axes if not goal.placements[a].is_partial())
     return axes if all(goal.placements[axis].is_replicated() for axis in axes) else ()

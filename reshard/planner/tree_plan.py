@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
-from reshard.drawing.page import Picture
-from reshard.drawing.plans import Ranking, ranking, tree_picture
-from reshard.drawing.terminal import ranking_text
-from reshard.functions import registry
+from reshard.functions.edges import Edge
+from reshard.functions.step import Move
 from reshard.layout.bound import joint_lower_bound
-from reshard.layout.mesh import describe_mesh
-from reshard.layout.spec import TensorSpec
 from reshard.options import Options
-from reshard.planner.plan import Plan, Step, TensorPlan, busiest_inbox
-from reshard.planner.planning import ScratchLimitError, context, plan_move
-from reshard.planner.waves import Wave, form_waves
-from reshard.units import format_bytes, format_table
-
-_MOST_ROWS = 20
+from reshard.planner.limit import limit_seconds
+from reshard.planner.plan import Plan, TensorPlan, plan_of
+from reshard.planner.route import Route, busiest_inbox
+from reshard.planner.waves import form_waves
 
 
 @attrs.frozen
@@ -36,19 +29,17 @@ class Bucket:
     rounds: int
     received_bytes: int
 
-    @property
-    def _members(self) -> str:
-        return self.tensors[0] + (f" and {len(self.tensors) - 1} more" if self.tensors[1:] else "")
-
 
 @attrs.frozen(eq=False, repr=False)
 class TreePlan(Plan):
-    """The plan for a tree: each tensor's own by dotted path, and the buckets they share."""
+    """The plan for a tree: each tensor's own by dotted path, and the buckets they share.
+
+    `waves` lists the tensors that run as one program, in the order in which they run.
+    """
 
     tensors: dict[str, TensorPlan]
     buckets: tuple[Bucket, ...]
-    _waves: tuple[tuple[list[int], Wave], ...]
-    _options: Options
+    waves: tuple[tuple[str, ...], ...]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -57,115 +48,41 @@ class TreePlan(Plan):
             **Plan.to_dict(self),
         }
 
-    def _title(self) -> str:
-        counts = (
-            (len(self.tensors), "tensor"),
-            (len(self.buckets), "bucket"),
-            (len(self._waves), "wave"),
-        )
-        return ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
 
-    def __str__(self) -> str:
-        costliest = sorted(self.buckets, key=lambda bucket: -bucket.received_bytes)
-        rows = [
-            (b.collective, ",".join(b.mesh_axes), b.dtype, format_bytes(b.received_bytes))
-            + (b._members,)
-            for b in costliest[:_MOST_ROWS]
-        ]
-        header = ("collective", "axes", "dtype", "received", "tensors")
-        body = format_table([header, *rows]) if rows else "  nothing moves"
-        if rest := costliest[_MOST_ROWS:]:
-            size = format_bytes(sum(bucket.received_bytes for bucket in rest))
-            body += f"\n  ... and {len(rest)} smaller buckets, {size}"
-        tensors = ranking_text(self._costliest(5))
-        return "\n".join([self._title(), body, *tensors, self._totals()])
-
-    def _picture(self) -> Picture:
-        rows = [
-            ((b._members, b.collective, ",".join(b.mesh_axes), b.dtype), b.received_bytes)
-            for b in self.buckets
-        ]
-        buckets = ranking(("bucket", "collective", "axes", "dtype"), rows, 10)
-        return tree_picture(self._title(), self._drawn, [self._costliest(10), buckets])
-
-    def _costliest(self, count: int) -> Ranking:
-        rows = []
-        for name, plan in self.tensors.items():
-            old, new = plan.source, plan.target
-            move = f"{old.dist_attr} -> {new.dist_attr}"
-            if old.process_mesh != new.process_mesh:
-                move += f" on {describe_mesh(new.process_mesh)}"
-            cells = name, f"{old.dtype}{list(old.shape)}", move
-            rows.append(((*cells, format_bytes(plan.lower_bound_bytes)), plan.received_bytes))
-        return ranking(("tensor", "type", "move", "lower bound"), rows, count)
-
-
-def plan_moves(
-    names: Sequence[str], moves: Sequence[tuple[TensorSpec, TensorSpec]], options: Options
-) -> TreePlan:
-    """Return one plan for named (source, target) pairs. The names must differ."""
-    return _plan_moves(tuple(names), tuple(moves), options, context())
-
-
-@functools.lru_cache(maxsize=64)
-def _plan_moves(
-    names: tuple[str, ...],
-    moves: tuple[tuple[TensorSpec, TensorSpec], ...],
-    options: Options,
-    _: object,
-) -> TreePlan:
-    plans = _plan_each(names, moves, options)
-    waves = tuple(form_waves(plans, options))
-    steps = tuple(step for plan in plans for step in plan.steps)
-    buckets, seconds = [], sum(step.seconds for step in steps)
+def tree_plan_of(names: Sequence[str], routes: Sequence[Route], options: Options) -> TreePlan:
+    """Return one plan for named routes. The names must differ."""
+    waves, plans = list(form_waves(routes, options)), list(map(plan_of, routes))
+    buckets, seconds = [], sum(plan.seconds for plan in plans)
     for numbers, wave in waves:
-        for batch in wave.batches:
-            first = batch.members[0][1]
-            if first.rounds:
-                buckets.append(_bucket([(names[numbers[n]], step) for n, step in batch.members]))
-                seconds -= (len(batch.members) - 1) * first._edge.cost.waiting(options.topology)
+        for stage in wave.stages:
+            edges = {names[numbers[n]]: edge for n, edge in stage.members}
+            if (cost := stage.members[0][1].cost).rounds:
+                buckets.append(_bucket(edges, wave.routes[0].chunks))
+                seconds -= (len(edges) - 1) * cost.waiting
+    ends = [(route.source, route.target) for route in routes]
     scratch = max((wave.scratch_bytes for _, wave in waves), default=0)
     return TreePlan(
-        steps=steps,
-        received_bytes=busiest_inbox(steps),
-        lower_bound_bytes=joint_lower_bound(collections.Counter(moves)),
+        steps=tuple(step for plan in plans for step in plan.steps),
+        received_bytes=busiest_inbox(routes),
+        lower_bound_bytes=joint_lower_bound(collections.Counter(ends)),
         cross_host_bytes=sum(plan.cross_host_bytes for plan in plans),
         scratch_bytes=scratch,
-        peak_bytes=sum(plan._data_bytes for plan in plans) + scratch,
+        peak_bytes=sum(route.data_bytes for route in routes) + scratch,
         seconds=seconds,
+        limit_seconds=limit_seconds(Move(*pair, options) for pair in ends),
         tensors=dict(zip(names, plans, strict=True)),
         buckets=tuple(buckets),
-        waves=waves,
-        options=options,
+        waves=tuple(tuple(names[n] for n in numbers) for numbers, _ in waves),
     )
 
 
-registry.on_change(_plan_moves.cache_clear)
-
-
-def _plan_each(
-    names: Sequence[str], moves: Sequence[tuple[TensorSpec, TensorSpec]], options: Options
-) -> list[TensorPlan]:
-    """Plan every tensor. A refusal names the least scratch that would do for all of them."""
-    plans, refusals = {}, []
-    for move, name in dict(zip(moves, names, strict=True)).items():
-        try:
-            plans[move] = plan_move(*move, options)
-        except ScratchLimitError as error:
-            refusals.append((error.least, name))
-    if refusals:
-        least, name = max(refusals)
-        raise ScratchLimitError(repr(name), options.max_scratch_bytes or 0, least)
-    return [plans[move] for move in moves]
-
-
-def _bucket(members: list[tuple[str, Step]]) -> Bucket:
-    first = members[0][1]
+def _bucket(edges: dict[str, Edge], chunks: int) -> Bucket:
+    first = next(iter(edges.values()))
     return Bucket(
-        first.collective,
+        first.collective_name,
         first.mesh_axes,
-        first._edge.source.dtype.name,
-        tuple(name for name, _ in members),
-        first.rounds,
-        sum(step.received_bytes for _, step in members),
+        first.source.dtype.name,
+        tuple(edges),
+        first.cost.rounds * chunks,
+        sum(edge.cost.received for edge in edges.values()) * chunks,
     )

@@ -11,75 +11,74 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from reshard.functions.edges import Edge
 from reshard.options import Options
-from reshard.planner.plan import Step, TensorPlan
+from reshard.planner.route import Route
 
 DEPARTURE, CROSSING, ARRIVAL = range(3)
 """The legs of a move: on the source's mesh, between meshes, and on the target's."""
 
 
-class Batch(NamedTuple):
-    """Steps that run as one, each with the number of its tensor in the wave."""
+class Stage(NamedTuple):
+    """Edges that run as one, each with the number of its tensor in the wave."""
 
     leg: int
-    members: tuple[tuple[int, Step], ...]
+    members: tuple[tuple[int, Edge], ...]
 
 
 @attrs.frozen(cache_hash=True)
 class Wave:
-    """Plans between the same two meshes that run together. Equal waves share compiled code."""
+    """Routes between the same two meshes that run together. Equal waves share compiled code."""
 
-    plans: tuple[TensorPlan, ...]
+    routes: tuple[Route, ...]
 
     @property
     def scratch_bytes(self) -> int:
-        if len(self.plans) == 1:
-            return self.plans[0].scratch_bytes
-        return sum(map(_shared_scratch, self.plans))
+        if len(self.routes) == 1:
+            return self.routes[0].scratch_bytes
+        return sum(map(_shared_scratch, self.routes))
 
     @functools.cached_property
-    def batches(self) -> tuple[Batch, ...]:
-        batches = []
+    def stages(self) -> tuple[Stage, ...]:
+        stages = []
         for leg in (DEPARTURE, CROSSING, ARRIVAL):
             queues = [
-                collections.deque(step for step in plan.steps if _leg(plan, step) == leg)
-                for plan in self.plans
+                collections.deque(edge for edge in route.edges if _leg(route, edge) == leg)
+                for route in self.routes
             ]
             while any(queues):
                 for number, queue in enumerate(queues):
                     while queue and (len(queues) == 1 or _key(queue[0]) is None):
-                        batches.append(Batch(leg, ((number, queue.popleft()),)))
+                        stages.append(Stage(leg, ((number, queue.popleft()),)))
                 if any(queues):
                     # The longest route goes first, so that its later steps can join the others.
-                    key = _key(max(queues, key=_shared_steps)[0])
+                    key = _key(max(queues, key=_shared_edges)[0])
                     ready = [(n, q) for n, q in enumerate(queues) if q and _key(q[0]) == key]
-                    batches.append(Batch(leg, tuple((n, q.popleft()) for n, q in ready)))
-        return tuple(batches)
+                    stages.append(Stage(leg, tuple((n, q.popleft()) for n, q in ready)))
+        return tuple(stages)
 
 
-def form_waves(plans: Sequence[TensorPlan], options: Options) -> Iterator[tuple[list[int], Wave]]:
-    """Yield waves that keep to the options' limits, each with the numbers of its plans."""
-    for family in _families(plans):
-        filled = _filled(family, plans, options)
-        for kinds, run in itertools.groupby(filled, lambda group: {plans[n] for n in group}):
+def form_waves(routes: Sequence[Route], options: Options) -> Iterator[tuple[list[int], Wave]]:
+    """Yield waves that keep to the options' limits, each with the numbers of its routes."""
+    for family in _families(routes):
+        filled = _filled(family, routes, options)
+        for kinds, run in itertools.groupby(filled, lambda group: {routes[n] for n in group}):
             groups = list(run)
             if len(kinds) == 1:
                 # Shared out evenly, equal tensors make equal waves, which are compiled once.
                 groups = [part.tolist() for part in np.array_split(np.hstack(groups), len(groups))]
             for members in groups:
-                yield members, Wave(tuple(plans[number] for number in members))
+                yield members, Wave(tuple(routes[number] for number in members))
 
 
-def _filled(
-    family: list[int], plans: Sequence[TensorPlan], options: Options
-) -> Iterator[list[int]]:
+def _filled(family: list[int], routes: Sequence[Route], options: Options) -> Iterator[list[int]]:
     """Cut a family into runs, each as long as the limits allow."""
     members: list[int] = []
     counts: collections.Counter[Hashable] = collections.Counter()
     sizes: collections.Counter[Hashable] = collections.Counter()
     scratch, limit = 0, options.max_scratch_bytes
     for number in family:
-        loads, need = _loads(plans[number]), _shared_scratch(plans[number])
+        loads, need = _loads(routes[number]), _shared_scratch(routes[number])
         full = (limit is not None and scratch + need > limit) or any(
             counts[key] >= options.combine_count or sizes[key] + size > options.combine_bytes
             for key, size in loads.items()
@@ -96,19 +95,19 @@ def _filled(
     yield members
 
 
-def _families(plans: Sequence[TensorPlan]) -> list[list[int]]:
-    """Group the plans that could share a collective, directly or through others.
+def _families(routes: Sequence[Route]) -> list[list[int]]:
+    """Group the routes that could share a collective, directly or through others.
 
-    Equal plans stand side by side, so that the waves of a model's layers come out equal.
+    Equal routes stand side by side, so that the waves of a model's layers come out equal.
     """
-    alike: dict[TensorPlan, list[int]] = collections.defaultdict(list)
-    for number, plan in enumerate(plans):
-        alike[plan].append(number)
+    alike: dict[Route, list[int]] = collections.defaultdict(list)
+    for number, route in enumerate(routes):
+        alike[route].append(number)
     alone: list[list[int]] = []
     families: list[tuple[set[Hashable], list[int]]] = []
-    for plan, numbers in alike.items():
-        meshes = plan.source.process_mesh, plan.target.process_mesh
-        keys: set[Hashable] = {(meshes, key) for key in _loads(plan)}
+    for route, numbers in alike.items():
+        meshes = route.source.process_mesh, route.target.process_mesh
+        keys: set[Hashable] = {(meshes, key) for key in _loads(route)}
         if not keys:
             alone += [[number] for number in numbers]
             continue
@@ -120,43 +119,45 @@ def _families(plans: Sequence[TensorPlan]) -> list[list[int]]:
 
 
 @functools.lru_cache(maxsize=2048)
-def _loads(plan: TensorPlan) -> dict[Hashable, int]:
-    """Return the result bytes that a plan adds to each kind of bucket."""
-    options = plan._options
-    if not plan.steps or plan._chunking or not options.combine_count:
+def _loads(route: Route) -> dict[Hashable, int]:
+    """Return the result bytes that a route adds to each kind of bucket."""
+    if not route.edges or route.chunking or not route.options.combine_count:
         return {}
-    if not any(step.rounds for step in plan.steps):
+    if not route.cost.rounds:
         # Small local steps share a program too, which saves a dispatch for each.
-        size = plan.target.block_bytes
-        return {"local": size} if size <= options.combine_bytes else {}
+        size = route.target.block_bytes
+        return {"local": size} if size <= route.options.combine_bytes else {}
     loads: collections.Counter[Hashable] = collections.Counter()
-    for step in plan.steps:
-        if (key := _key(step)) is not None:
-            loads[key] += step._edge.target.block_bytes
+    for edge in route.edges:
+        if (key := _key(edge)) is not None:
+            loads[key] += edge.target.block_bytes
     return dict(loads)
 
 
 @functools.lru_cache(maxsize=4096)
-def _key(step: Step) -> Hashable | None:
-    """Return what steps must agree on to share a collective, or None if this one cannot."""
-    move = step._move
-    if not step._stock or not step.rounds or move.target.block_bytes > move.options.combine_bytes:
+def _key(edge: Edge) -> Hashable | None:
+    """Return what edges must agree on to share a collective, or None if this one cannot."""
+    call, is_small = (
+        edge.step.collective,
+        edge.target.block_bytes <= edge.move.options.combine_bytes,
+    )
+    if not (call and edge.cost.rounds and is_small):
         return None
-    return step._stock._collective(move), move.source.dtype
+    return call.collective, edge.source.dtype, edge.step.as_bits
 
 
-def _shared_steps(queue: Sequence[Step]) -> int:
-    return sum(_key(step) is not None for step in queue)
+def _shared_edges(queue: Sequence[Edge]) -> int:
+    return sum(_key(edge) is not None for edge in queue)
 
 
-def _shared_scratch(plan: TensorPlan) -> int:
-    """Return a plan's scratch in a wave, where payloads and results are copied into buckets."""
-    edges = [step._edge for step in plan.steps if step.rounds]
-    copies = (e.source.block_bytes + e.target.block_bytes + e.cost.received_bytes for e in edges)
-    return plan.scratch_bytes + max(copies, default=0)
+def _shared_scratch(route: Route) -> int:
+    """Return a route's scratch in a wave, where payloads and results are copied into buckets."""
+    edges = [edge for edge in route.edges if edge.cost.rounds]
+    copies = (e.source.block_bytes + e.target.block_bytes + e.cost.received for e in edges)
+    return route.scratch_bytes + max(copies, default=0)
 
 
-def _leg(plan: TensorPlan, step: Step) -> int:
-    if step.source.process_mesh != step.target.process_mesh:
+def _leg(route: Route, edge: Edge) -> int:
+    if edge.source.process_mesh != edge.target.process_mesh:
         return CROSSING
-    return DEPARTURE if step.source.process_mesh == plan.source.process_mesh else ARRIVAL
+    return DEPARTURE if edge.source.process_mesh == route.source.process_mesh else ARRIVAL

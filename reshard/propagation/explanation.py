@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import attrs
 
 from reshard.options import Options
-from reshard.planner.plan import TensorPlan, busiest_inbox
+from reshard.planner.plan import TensorPlan
+from reshard.planner.route import busiest_inbox
 from reshard.planner.waves import form_waves
 from reshard.propagation.graph import BARRIER, Op
 from reshard.propagation.markers import pin_p
@@ -61,7 +62,7 @@ class Explanation:
     @property
     def received_bytes(self) -> int:
         """What the busiest device receives in one call."""
-        return busiest_inbox([s for m in self.moves for s in m.plan.steps * m.repeats])
+        return busiest_inbox(m.plan.route for m in self.moves for _ in range(m.repeats))
 
     def __repr__(self) -> str:
         rows = [row for row, _ in _rows(self.moves)]
@@ -149,9 +150,9 @@ def explained(schedule: Schedule, options: Options) -> Explanation:
                     walk(body, op, repeats * step.turns)
             elif communicates(step[0].plan(options)):
                 moves.extend(map(described, step))
-                for _, wave in form_waves([move.plan(options) for move in step], options):
-                    firsts = [batch.members[0][1] for batch in wave.batches]
-                    collectives.extend(first.collective for first in firsts if first.rounds)
+                for _, wave in form_waves([move.plan(options).route for move in step], options):
+                    firsts = [stage.members[0][1] for stage in wave.stages]
+                    collectives.extend(e.collective_name for e in firsts if e.cost.rounds)
             elif step[0].value.constant is None:
                 local.extend(map(described, step))
 

@@ -10,7 +10,7 @@ import attrs
 
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.options import Topology
+from reshard.machine import Topology
 from reshard.propagation.factors import Chains, axes_of, chains_of, without
 from reshard.propagation.graph import BARRIER, Graph, Op, Value
 from reshard.propagation.markers import pin_p, placements_of

@@ -14,10 +14,10 @@ from reshard.collectives.reductions import identity
 from reshard.functions.blocks import with_padding
 from reshard.layout.mesh import ProcessMesh
 from reshard.options import Options
-from reshard.planner.per_device import run_wave
 from reshard.planner.waves import form_waves
 from reshard.propagation.markers import pin_p
 from reshard.propagation.schedule import Compute, Copy, Schedule
+from reshard.runtime.per_device import run_wave
 
 
 def run_schedule(
@@ -47,7 +47,7 @@ def run_schedule(
                     results = _compute(step, operands, mesh)
             known.update(zip(step.writes, results, strict=True))
             continue
-        for numbers, wave in form_waves([move.plan(options) for move in step], options):
+        for numbers, wave in form_waves([move.plan(options).route for move in step], options):
             moved = run_wave(wave, [read(step[n].reads[0]) for n in numbers])
             known.update(zip((step[n].writes[0] for n in numbers), moved, strict=True))
     return [*map(read, schedule.outputs)]

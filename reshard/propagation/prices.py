@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import math
 
-import attrs
-
+from reshard.backends import Backend
+from reshard.functions.step import Move
 from reshard.layout.changes import change_between
 from reshard.layout.spec import TensorSpec
+from reshard.machine import copy_rate, wants_fewest_bytes
 from reshard.options import Options
+from reshard.planner.memory import ScratchLimitError
 from reshard.planner.plan import TensorPlan
-from reshard.planner.planning import ScratchLimitError, plan_move
+from reshard.planner.planning import context, route_of
 from reshard.propagation.rule import Rule, Strategy
-
-_TERMS_PER_WRITE = 32
-"""Roughly how many terms a device adds up in the time that it takes to write one result."""
 
 
 @functools.lru_cache(maxsize=8192)
@@ -30,14 +29,14 @@ def communicates(plan: TensorPlan) -> bool:
 
 
 @functools.lru_cache(maxsize=8192)
-def work_of(rule: Rule, strategy: Strategy) -> int:
+def work_of(rule: Rule, strategy: Strategy, backend: Backend) -> int:
     """Return a device's share of an op, in bytes: those that it writes, and its reduction's."""
     written = sum(spec.block_bytes for spec in strategy.results)
     slots = [
         f.slots[0] for f in rule.reduced(len(strategy.operands)) if f.slots[-1][0] in rule.masked
     ]
     terms = math.prod(strategy.operands[tensor].block_shape[dim] for tensor, dim in slots)
-    return written if rule.addends else written + written * terms // _TERMS_PER_WRITE
+    return written if rule.addends else written + written * terms // backend.terms_per_write
 
 
 class Prices:
@@ -52,15 +51,14 @@ class Prices:
             return 0
         if (source, target) not in self._known:
             try:
-                plan = plan_move(source, target, self.options)
-                costs = [attrs.evolve(step._edge.cost, copied_bytes=0) for step in plan.steps]
-                scores = (cost.score(self.options.topology)[0] for cost in costs)
-                self._known[source, target] = sum(scores) * plan.chunks
+                route = route_of(Move(source, target, self.options), context())
+                score = route.cost._replace(copied=0).score(self.options.machine)
+                self._known[source, target] = score[0]
             except ScratchLimitError:
                 self._known[source, target] = math.inf
         return self._known[source, target]
 
     def of_work(self, work: int) -> float:
         """Return the price of computing blocks. At latency 0, it only breaks ties."""
-        topology = self.options.topology
-        return work / topology._copy_bandwidth if topology.latency else 0
+        machine = self.options.machine
+        return 0 if wants_fewest_bytes(machine) else work / copy_rate(machine)

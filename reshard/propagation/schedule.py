@@ -10,9 +10,9 @@ from typing import TypeAlias
 import attrs
 
 from reshard.layout.spec import TensorSpec
+from reshard.machine import copy_rate, wants_fewest_bytes
 from reshard.options import Options
-from reshard.planner.plan import TensorPlan
-from reshard.planner.planning import plan_move
+from reshard.planner.plan import TensorPlan, plan_move
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p
 from reshard.propagation.prices import Prices, communicates, only_narrows, work_of
@@ -84,7 +84,7 @@ class Schedule:
         """Return the price of all moves, and the work of a device's ops."""
         price, work = sum(prices(move.source, move.target) for move in self.moves), 0
         for compute in self.computes:
-            work += work_of(compute.rule, compute.strategy)
+            work += work_of(compute.rule, compute.strategy, prices.options.machine.backend)
             for inner_price, inner_work in (body.cost(prices) for body in compute.bodies):
                 price += inner_price * compute.turns
                 work += inner_work * compute.turns
@@ -135,13 +135,16 @@ def _companions(held: Mapping[int, Move], options: Options) -> list[int]:
             move.source.geometry.partial_axes
             and move.source.geometry.chains == move.target.geometry.chains
         )
-        copying = (move.source.block_bytes + move.target.block_bytes) / topology._copy_bandwidth
-        if not is_all_reduce and 0 < topology.latency < copying:
+        copying = (move.source.block_bytes + move.target.block_bytes) / copy_rate(machine)
+        if (
+            not (is_all_reduce or wants_fewest_bytes(machine))
+            and machine.topology.latency < copying
+        ):
             return set()
         steps = move.plan(options).steps
         return {(s.collective, s.mesh_axes, move.source.dtype) for s in steps if s.rounds}
 
-    topology = options.topology
+    machine = options.machine
     first, *others = sorted(held, key=lambda number: held[number].need)
     found, room = [first], options.combine_bytes - held[first].target.block_bytes
     shared = kinds(held[first])

@@ -203,6 +203,6 @@ class _Pass:
             prices(spec, self.wishes[value].applied_to(spec))
             for value, spec in zip(op.outputs, strategy.results, strict=True)
         )
-        work = work_of(self.solver.rule(op), strategy)
+        work = work_of(self.solver.rule(op), strategy, self.solver.prices.options.machine.backend)
         # Sums of equal times differ in their last bits, which must not decide a tie.
         return round(now + later + prices.of_work(work), 12), later, work

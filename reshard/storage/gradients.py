@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,16 +20,13 @@ from reshard.layout.changes import with_placement
 from reshard.layout.dtypes import is_inexact
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
-from reshard.planner.running import run_waves
-from reshard.planner.tree_plan import plan_moves
-from reshard.planner.waves import Wave
+from reshard.planner.planning import Ends, context
+from reshard.runtime.prepared import PreparedMove, prepare
 from reshard.storage.native import restored
-
-Moves: TypeAlias = tuple[tuple[TensorSpec, TensorSpec], ...]
 
 
 @outside_set_mesh
-def moved_under_trace(storages: Sequence[Array], moves: Moves, options: Options) -> list[Array]:
+def moved_under_trace(storages: Sequence[Array], moves: Ends, options: Options) -> list[Array]:
     """Return the moved storages, with the planned moves back as their backward pass."""
     # A prod raises when a gradient reaches it, so it must not share a rule with the others.
     groups: dict[object, list[int]] = {}
@@ -40,8 +36,9 @@ def moved_under_trace(storages: Sequence[Array], moves: Moves, options: Options)
     results = list(storages)
     for numbers in groups.values():
         some = tuple(moves[number] for number in numbers)
-        waves = plan_moves([f"tensor {n}, or its gradient" for n in numbers], some, options)._waves
-        moved = run_under_trace(waves, some, options, [storages[number] for number in numbers])
+        names = tuple(f"tensor {number}, or its gradient" for number in numbers)
+        prepared = prepare(names, some, options, context())
+        moved = run_under_trace(prepared, [storages[number] for number in numbers])
         for number, result in zip(numbers, moved, strict=True):
             results[number] = lax.with_sharding_constraint(
                 result, storage_sharding(moves[number][1])
@@ -49,14 +46,11 @@ def moved_under_trace(storages: Sequence[Array], moves: Moves, options: Options)
     return results
 
 
-def run_under_trace(
-    waves: Sequence[tuple[Sequence[int], Wave]],
-    moves: Moves,
-    options: Options,
-    storages: list[Array],
-) -> list[Array]:
+def run_under_trace(prepared: PreparedMove, storages: list[Array]) -> list[Array]:
+    moves, options = [(route.source, route.target) for route in prepared.routes], prepared.options
+
     def run(storages: list[Array]) -> list[Array]:
-        return run_waves(waves, _restored(storages, [source for source, _ in moves]), options)
+        return prepared.run(_restored(storages, [source for source, _ in moves]))
 
     def backward(_: None, cotangents: list[Array]) -> tuple[list[Array]]:
         for move in moves:

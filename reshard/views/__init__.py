@@ -9,8 +9,10 @@ from reshard.drawing.terminal import mesh_text, tensor_text
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.planner.plan import Plan
 from reshard.tensor import DistTensor
 from reshard.views.layouts import drawn_layout, drawn_mesh, drawn_spec
+from reshard.views.plans import plan_picture, plan_text
 from reshard.views.tensors import drawn_tensor
 
 
@@ -22,6 +24,8 @@ def text_of(value: object) -> str:
             return tensor_text(drawn_spec(value))
         case DistTensor() if drawn := drawn_tensor(value):
             return tensor_text(drawn)
+        case Plan():
+            return plan_text(value)
     return repr(value)
 
 
@@ -35,6 +39,8 @@ def picture_of(value: object) -> Picture | None:
             return tensor_picture(drawn_spec(value))
         case DistTensor() if drawn := drawn_tensor(value):
             return tensor_picture(drawn)
+        case Plan():
+            return plan_picture(value)
     return None
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reshard as rs
-from reshard.planner import crossing
+from reshard.runtime import crossing
 from tests import strategies
 from tests.support import assert_every_block_matches, attr, layouts, mesh_of, random_tensor
 
@@ -61,16 +61,18 @@ def test_a_program_keeps_to_the_limit(shape, dtype, source, target):
 
 
 def test_programs_between_meshes_keep_to_the_limit(monkeypatch):
-    needs, call = [], crossing._Leg.__call__
+    needs, launcher = [], crossing.launcher
 
-    def measured(leg, *arguments):
-        memory = leg.compiled.lower(*arguments).compile().memory_analysis()
-        crosses = leg.mesh.dim_names == ("union",)
-        ends = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        needs.append(memory.temp_size_in_bytes + ends * crosses)
-        return call(leg, *arguments)
+    def measuring(program, mesh):
+        def launch(*arguments):
+            memory = program.lower(*arguments).compile().memory_analysis()
+            ends = memory.argument_size_in_bytes + memory.output_size_in_bytes
+            needs.append(memory.temp_size_in_bytes + ends * (mesh.dim_names == ("union",)))
+            return launcher(program, mesh)(*arguments)
 
-    monkeypatch.setattr(crossing._Leg, "__call__", measured)
+        return launch
+
+    monkeypatch.setattr(crossing, "launcher", measuring)
     tensor, whole = random_tensor((250, 256), attr(mesh_of(2, 2), "S0,S1"))
     options = rs.Options(max_scratch_bytes=60_000)
     moved = tensor.reshard(attr(mesh_of(3, first=5), "S1"), options=options)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array, lax
 
 from reshard.collectives.group import Group, whole_mesh
 from reshard.collectives.reductions import SUM, identity
-from reshard.functions.blocks import by_rank, resized
+from reshard.functions.blocks import resized
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.rule import Strategy
 
@@ -74,7 +75,7 @@ def without_padding(
 
     specs = (*at.operands, *at.results)
     variants = [tuple(s.local_shape(process) for s in specs) for process in mesh.process_ids]
-    return by_rank(whole_mesh(mesh), variants, run, *blocks)
+    return _by_rank(whole_mesh(mesh), variants, run, *blocks)
 
 
 def _lengthened(block: Array, dim: int, length: int) -> Array:
@@ -96,3 +97,14 @@ def put_window(block: Array, part: Array, spec: TensorSpec, dim: int, start: int
     block = _lengthened(block, dim, max(length, max(offsets) + part.shape[dim]))
     block = lax.dynamic_update_slice_in_dim(block, part, _group(spec, dim).look_up(offsets), dim)
     return _lengthened(block, dim, length)
+
+
+def _by_rank(
+    group: Group, variants: Sequence[Hashable], build: Callable[..., Array], *operands: Any
+) -> Array:
+    """Return `build(variants[rank], *operands)`, with one branch for each distinct variant."""
+    numbers = {variant: n for n, variant in enumerate(dict.fromkeys(variants))}
+    branches = [functools.partial(build, variant) for variant in numbers]
+    if len(branches) == 1:
+        return branches[0](*operands)
+    return lax.switch(group.look_up([numbers[v] for v in variants]), branches, *operands)

@@ -12,9 +12,6 @@ from reshard.collectives.group import Group
 from reshard.collectives.wire import from_bits, to_bits, travels_as_bits
 from reshard.layout.chunks import Chunking
 
-_LOOP_BYTES = 512
-"""Counters and tuple tables of a loop, each of which XLA aligns to 64 bytes."""
-
 
 class Window:
     """Where the cells of one end of a chunked move lie, in its block and in its chunk's block."""
@@ -94,9 +91,3 @@ def _read(x: Array, start: Array, width: int, dim: int) -> Array:
 def _write(x: Array, bits: Array, start: Array, dim: int) -> Array:
     """Return `x` with a slice replaced. XLA does it in place, both changes of type included."""
     return from_bits(lax.dynamic_update_slice_in_dim(to_bits(x), bits, start, dim), x.dtype)
-
-
-def window_scratch(chunking: Chunking) -> int:
-    """Return the memory that taking and putting a chunk needs, beyond the chunk itself."""
-    loops = 1 + len(np.unique(chunking.widths))
-    return _LOOP_BYTES * loops

@@ -1,0 +1,58 @@
+"""What is true of one of JAX's backends only. Other files read these fields, not the platform."""
+
+from __future__ import annotations
+
+import attrs
+
+
+@attrs.frozen(kw_only=True, repr=False, cache_hash=True)
+class Backend:
+    """How XLA and its collectives behave on a platform. The defaults describe an accelerator."""
+
+    platform: str
+    host_attribute: str = "slice_index"
+    """The attribute of a `jax.Device` that is equal for devices joined by fast links."""
+    devices_are_threads: bool = False
+    """Threads take longer to meet the more there are, and share their host's one link."""
+    is_hierarchical: bool = True
+    """Whether its own all-gather and sums send each byte to a host only once."""
+    takes_turns: bool = False
+    """Whether two devices on different hosts that send to each other do so one after the other."""
+    has_ragged_all_to_all: bool = True
+    compiles_each_slice: bool = False
+    """Whether every slice with a fixed start of its own is a kernel that is slow to compile."""
+    slow_scratch_bytes: int | None = None
+    """Scratch beyond this is mapped afresh on every call, which costs more than the move."""
+    chunk_scratch_bytes: int = 0
+    """The scratch to aim for when a move is cut into chunks for that reason."""
+    terms_per_write: int = 256
+    """Roughly how many terms a device adds up in the time that it takes to write one result."""
+
+    def __repr__(self) -> str:
+        return repr(self.platform)
+
+
+BACKENDS = {
+    "cpu": Backend(
+        platform="cpu",
+        host_attribute="process_index",
+        devices_are_threads=True,
+        is_hierarchical=False,
+        takes_turns=True,
+        has_ragged_all_to_all=False,
+        compiles_each_slice=True,
+        slow_scratch_bytes=24 << 20,
+        chunk_scratch_bytes=6 << 20,
+        terms_per_write=32,
+    ),
+    "gpu": Backend(platform="gpu"),
+    "tpu": Backend(platform="tpu"),
+}
+
+
+def as_backend(value: Backend | str) -> Backend:
+    if isinstance(value, Backend):
+        return value
+    if not isinstance(value, str) or value not in BACKENDS:
+        raise ValueError(f"backend is one of {tuple(BACKENDS)}, got {value!r}.")
+    return BACKENDS[value]

@@ -1,0 +1,105 @@
+"""Who sends how much to whom, as data. A collective's cost and its picture both follow from it."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reshard.collectives.cost import FullCost
+from reshard.collectives.group import Group
+from reshard.layout.cuts import Ints
+from reshard.links import Links
+
+
+class Pattern(enum.Enum):
+    DIRECT = "evenly from all other members"
+    SHIFT = "from the member that is some ranks behind"
+    ROUTED = "as the backend sees fit: host by host if it is hierarchical, or else around a ring"
+
+
+class InGroups(NamedTuple):
+    """One round in which every member of a group receives the same number of bytes."""
+
+    group: Group
+    received: int
+    pattern: Pattern
+    distance: int = 1
+    turns: float = 1
+    """How many times as long it takes between hosts, where the backend takes turns."""
+
+    def cost(self, links: Links) -> FullCost:
+        busiest, total = _far_shares(self.group, self.pattern, self.distance, links)
+        far = busiest * self.received * (self.turns if links.machine.backend.takes_turns else 1)
+        # In a ppermute, the whole mesh waits.
+        crowd = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
+        return link_cost(links, 1, self.received, far, crowd)._replace(
+            total_far=round(total * self.received)
+        )
+
+    def inbox(self, links: Links) -> Ints:
+        return np.full(links.mesh.size, self.received)
+
+
+class Sends(NamedTuple):
+    """Messages between mesh positions, which take some rounds."""
+
+    senders: Ints
+    receivers: Ints
+    sizes: Ints
+    rounds: int
+
+    def cost(self, links: Links) -> FullCost:
+        far_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
+        received, sent = (int(at_end.max()) for at_end in self._at_both_ends(self.sizes, links))
+        far = max(map(links.busiest, self._at_both_ends(far_sizes, links)))
+        cost = link_cost(links, self.rounds, max(received, sent), far, links.mesh.size)
+        return cost._replace(
+            received=received, total=int(self.sizes.sum()), total_far=int(far_sizes.sum())
+        )
+
+    def inbox(self, links: Links) -> Ints:
+        return self._at_both_ends(self.sizes, links)[0].astype(np.int64)
+
+    def _at_both_ends(self, sizes: Ints, links: Links) -> list[NDArray[Any]]:
+        return [np.bincount(end, sizes, links.mesh.size) for end in (self.receivers, self.senders)]
+
+
+Traffic: TypeAlias = InGroups | Sends
+
+
+def link_cost(links: Links, rounds: int, size: int, far: float, crowd: int) -> FullCost:
+    """Return the cost of `size` bytes for every device, and `far` on the busiest slow link."""
+    topology = links.machine.topology
+    sending_far = far / topology.host_bandwidth
+    return FullCost(
+        rounds=rounds,
+        received=size,
+        total=size * links.mesh.size,
+        waiting=rounds * links.latency(far > 0, crowd),
+        sending=max(size / topology.bandwidth, sending_far),
+        sending_far=sending_far,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _far_shares(group: Group, pattern: Pattern, distance: int, links: Links) -> tuple[float, float]:
+    """Return what the busiest slow link and all of them carry, for each byte that a member gets."""
+    if not links.spans_hosts:
+        return 0, 0
+    members = group.members
+    hosts, shares = links.hosts[members], np.zeros(links.mesh.size)
+    if pattern is Pattern.SHIFT or (
+        pattern is Pattern.ROUTED and not links.machine.backend.is_hierarchical
+    ):
+        shares[members] = hosts != np.roll(hosts, distance, axis=1)
+    else:
+        group_and_host = np.arange(len(members))[:, None] * links.mesh.size + hosts
+        _, which, counts = np.unique(group_and_host, return_inverse=True, return_counts=True)
+        neighbours = counts[which].reshape(members.shape)
+        sharing = neighbours if pattern is Pattern.ROUTED else 1
+        shares[members] = (group.size - neighbours) / (group.size - 1) / sharing
+    return links.busiest(shares), float(shares.sum())

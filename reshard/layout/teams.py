@@ -1,0 +1,109 @@
+"""Replicas that share the receiving, so that a part enters a host once and leaves its own once.
+
+A team is the replicas of one new block on one host. Each member receives a share of what the
+team lacks, and passes it to the others. A chain is the teams of one block on hosts that have no
+source data: only its head hears from the senders, and each team feeds the next.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+
+import attrs
+import numpy as np
+
+from reshard.layout.bound import source_positions
+from reshard.layout.cuts import Ints, ranks_within
+from reshard.layout.mesh import union_mesh
+from reshard.layout.messages import Parts
+from reshard.layout.spec import TensorSpec
+
+MAX_TEAM, MAX_CHAIN = 16, 32
+"""Every member and every hop adds rounds to the program. Past these, collectives do better."""
+
+
+@attrs.frozen(cache_hash=True)
+class Teams:
+    """Teams of one size, as positions in the union of both meshes."""
+
+    positions: int
+    members: Ints = attrs.field(eq=lambda rows: (rows.shape, rows.tobytes()))
+    """A row for each team. The teams of a chain follow each other."""
+    places: Ints = attrs.field(eq=lambda places: places.tobytes())
+    """How far each team is from the head of its chain."""
+
+    @property
+    def size(self) -> int:
+        return self.members.shape[1]
+
+    @property
+    def depth(self) -> int:
+        """The hops that it takes to reach the end of the longest chain."""
+        return int(self.places.max()) + 1
+
+    @functools.cached_property
+    def origins(self) -> Ints:
+        """For each distance around a team and each position: who first received what it gets."""
+        heads = self.members[np.arange(len(self.members)) - self.places]
+        origins = np.tile(np.arange(self.positions), (self.size, 1))
+        for distance, row in enumerate(origins):
+            row[self.members] = np.roll(heads, distance, axis=1)
+        return origins
+
+    def hops(self, senders: Ints, receivers: Ints) -> list[tuple[Ints, Ints, Ints]]:
+        """Follow messages down their chains: each hop's senders, receivers and message numbers."""
+        following = np.full(self.positions, -1)
+        fed = np.flatnonzero(self.places)
+        following[self.members[fed - 1]] = self.members[fed]
+        hops, numbers = [], np.arange(len(senders))
+        while len(numbers):
+            hops.append((senders, receivers, numbers))
+            goes_on = following[receivers] >= 0
+            senders, numbers = receivers[goes_on], numbers[goes_on]
+            receivers = following[senders]
+        return hops
+
+    def shares(self, parts: Parts) -> Parts:
+        """Return what the senders deliver, of parts that every member of a team needs.
+
+        Parts are dealt out whole where that comes out even. Otherwise each is cut into slices:
+        with 2 parts for 4 members, members 0 and 1 get half of the first part each.
+        """
+        seat = np.full(self.positions, -1)
+        seat[self.members[self.places == 0]] = np.arange(self.size)
+        parts = parts.rows(seat[parts.receiver] >= 0)
+        if self.size == 1:
+            return parts
+        counts = np.unique(np.bincount(parts.receiver))
+        slices = math.lcm(*(self.size // math.gcd(self.size, int(count)) for count in counts))
+        number = (seat[parts.receiver] - ranks_within(parts.receiver) * slices) % self.size
+        if slices == 1 or not parts.shape.shape[1]:
+            return parts.rows(number == 0)
+        widths = -(-parts.shape // slices)
+        dim = (widths * slices / parts.shape).max(axis=0).argmin()  # The least padding.
+        skipped = np.zeros_like(widths)
+        skipped[:, dim] = number * widths[:, dim]
+        shape = parts.shape - skipped
+        shape[:, dim] = np.minimum(shape[:, dim], widths[:, dim])
+        cut = parts._replace(read=parts.read + skipped, write=parts.write + skipped, shape=shape)
+        return cut.rows(shape[:, dim] > 0)
+
+
+def possible_teams(source: TensorSpec, target: TensorSpec, hosts: Ints) -> list[Teams]:
+    """Return the arrangements in which some replica passes data on."""
+    union = union_mesh(source.process_mesh, target.process_mesh)
+    position = source_positions(union, target.process_mesh)
+    block, host = target.geometry.block_numbers, hosts[position]
+    has_source = np.isin(host, hosts[: source.process_mesh.size])
+    order = np.lexsort((host, has_source, block))
+    on_hosts = np.unique(block * len(hosts) + host, return_counts=True)[1]
+    sizes = {1} if np.ptp(on_hosts) or on_hosts[0] > MAX_TEAM else {1, int(on_hosts[0])}
+    found = []
+    for size, is_chained in itertools.product(sorted(sizes), (False, True)):
+        firsts = order[::size]
+        places = ranks_within(block[firsts]) * ~has_source[firsts] * is_chained % MAX_CHAIN
+        if places.any() if is_chained else size > 1:
+            found.append(Teams(union.size, position[order].reshape(-1, size), places))
+    return found

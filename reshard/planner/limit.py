@@ -1,0 +1,60 @@
+"""The least that a move can cost on a machine, whatever route it takes."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from reshard.collectives.cost import FullCost
+from reshard.collectives.traffic import link_cost
+from reshard.functions.step import Move, links_in
+from reshard.layout.bound import lower_bound
+from reshard.layout.cuts import Ints
+from reshard.layout.link_bound import link_bound
+from reshard.layout.messages import count_parts
+from reshard.links import Links
+
+
+def least_cost(move: Move, rounds: float = 0) -> FullCost:
+    """Return a cost that no route beats, if it takes at least `rounds` rounds."""
+    source, target, links = move.source, move.target, links_in(move)
+    bound, far, total_far = lower_bound(source, target), 0.0, 0
+    if links.spans_hosts:
+        by_host = link_bound(source, target, links.hosts)
+        far, total_far = _busiest_host(by_host, links), int(by_host[0].sum())
+    crowd = count_parts(source, target)[0]
+    cost = link_cost(links, bool(bound.busiest), bound.busiest, far, crowd)
+    more = max(rounds - cost.rounds, 0)
+    return cost._replace(
+        copied=max(target.block_bytes - bound.busiest, 0),
+        total=bound.total,
+        total_far=total_far,
+        waiting=cost.waiting + more * links.latency(False, links.mesh.size),
+    )
+
+
+def limit_seconds(moves: Iterable[Move]) -> float:
+    """Return the time that the busiest link needs for the bytes that must pass through it.
+
+    Both ends of a link count, and so do the links of single devices and of whole hosts.
+    """
+    by_device: dict[Links, Any] = collections.defaultdict(int)
+    by_host: dict[Links, Any] = collections.defaultdict(int)
+    for move, count in collections.Counter(moves).items():
+        links, ends = links_in(move), (move.source, move.target)
+        by_device[links] += count * link_bound(*ends, np.arange(links.mesh.size))
+        by_host[links] += count * link_bound(*ends, links.hosts)
+    seconds = [0.0]
+    for links, sizes in by_device.items():
+        topology = links.machine.topology
+        seconds.append(float(sizes.max()) / topology.bandwidth)
+        seconds.append(_busiest_host(by_host[links], links) / topology.host_bandwidth)
+    return max(seconds)
+
+
+def _busiest_host(by_host: Ints, links: Links) -> float:
+    """At best, what a host sends or receives is spread evenly over its devices."""
+    return links.busiest((by_host.max(axis=0) / np.bincount(links.hosts))[links.hosts])

@@ -1,0 +1,134 @@
+"""Routes that take less scratch than the cheapest one: leaner ones, and ones in chunks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from reshard.functions.base import ReshardFunction
+from reshard.functions.edges import edge_of, is_opaque
+from reshard.functions.step import Move
+from reshard.layout.chunks import Chunking, chunk_counts
+from reshard.layout.mesh import union_mesh
+from reshard.layout.spec import with_layout
+from reshard.machine import wants_fewest_bytes
+from reshard.planner.route import Route, loop_scratch
+from reshard.planner.search import Search
+from reshard.units import format_bytes
+
+MAX_CHUNKS = 4096
+_DUMMY_LIMITS = 16 << 20, 1 << 30
+"""Between meshes: the scratch to aim for where that costs next to no time, and the most."""
+
+
+class ScratchLimitError(ValueError):
+    def __init__(self, what: object, limit: int, least: int) -> None:
+        super().__init__(
+            f"Cannot move {what} within max_scratch_bytes={limit}. "
+            f"The least that would do is {least} bytes ({format_bytes(least)})."
+        )
+        self.least = least
+
+
+def within_limit(best: Route, limit: int, functions: Sequence[ReshardFunction]) -> Route:
+    """Return the cheapest route that keeps within `limit`, which `best` does not.
+
+    First come a leaner route for the whole tensor, and `best` in chunks. If neither will do, a
+    leaner route in the finest chunks is the last try.
+    """
+    lean, _ = _searched(best, None, limit, functions)
+    if found := _cheapest([lean, *_in_fewest_chunks(best, limit)]):
+        return found
+    finest = [Chunking(best.source, best.target, dim, counts[-1]) for dim, counts in _counts(best)]
+    if found := _cheapest(_searched(best, chunking, limit, functions)[0] for chunking in finest):
+        return found
+    raise ScratchLimitError(best, limit, _least_scratch(best, finest, limit, functions))
+
+
+def with_modest_scratch(best: Route) -> Route:
+    """Return `best` in chunks, though no limit asks for it, where that is faster or safer."""
+    machine, meshes = best.options.machine, (best.source.process_mesh, best.target.process_mesh)
+    slow, is_timed = machine.backend.slow_scratch_bytes, not wants_fewest_bytes(machine)
+
+    def chunked(limit: int) -> Iterator[Route]:
+        allowed = best.received_bytes * (1.01 if is_timed else 1)
+        found = _in_fewest_chunks(best, limit) if best.scratch_bytes > limit else ()
+        return (route for route in found if route.received_bytes <= allowed)
+
+    if is_timed and slow and best.scratch_bytes > slow and not best.cost.total_far:
+        return next(chunked(machine.backend.chunk_scratch_bytes), best)
+    if union_mesh(*meshes).size == min(mesh.size for mesh in meshes):
+        return best
+    # A device outside one of the meshes holds dummy blocks, which need only be a chunk's.
+    limit, most = _DUMMY_LIMITS
+    while is_timed and limit < most:
+        if free := [route for route in chunked(limit) if route.seconds <= 1.03 * best.seconds]:
+            return free[0]
+        limit *= 4
+    return next(chunked(most), best)
+
+
+def _cheapest(routes: Iterable[Route | None]) -> Route | None:
+    return min(filter(None, routes), key=lambda r: r.cost.score(r.options.machine), default=None)
+
+
+def _searched(
+    best: Route, chunking: Chunking | None, limit: float, functions: Sequence[ReshardFunction]
+) -> tuple[Route | None, float]:
+    """Return the cheapest route within `limit`, and the next limit that would allow a new step."""
+    source, target, extra = best.source, best.target, loop_scratch(chunking)
+    if chunking:
+        source, target = chunking.chunk_of(source), chunking.chunk_of(target)
+        functions = [function for function in functions if not is_opaque(function)]
+    search = Search(Move(source, target, best.options), functions, limit - extra)
+    edges = search.run()
+    route = Route(best.source, best.target, edges, best.options) if edges else None
+    return route, search.least_refused + extra
+
+
+def _least_scratch(
+    best: Route, finest: Sequence[Chunking], limit: int, functions: Sequence[ReshardFunction]
+) -> int:
+    """Raise the limit, one refused step at a time, until each way of chunking finds a route."""
+    known = [best, *(_in_chunks(best, chunking) for chunking in finest)]
+    least = min(route.scratch_bytes for route in known if route)
+    for chunking in (*finest, None):
+        trial: float = limit
+        while trial < least:
+            route, trial = _searched(best, chunking, trial, functions)
+            least = min(least, route.scratch_bytes) if route else least
+    return least
+
+
+def _counts(best: Route) -> Iterator[tuple[int, list[int]]]:
+    """Yield each dim that can be chunked with the chunk counts to try, in rising order."""
+    for dim, most in enumerate(chunk_counts(best.source, best.target)):
+        most = min(most, MAX_CHUNKS)
+        if most > 1:
+            yield dim, [*(2**n for n in range(1, (most - 1).bit_length())), most]
+
+
+def _in_fewest_chunks(best: Route, limit: int) -> Iterator[Route]:
+    """Yield, for each dim, `best` in the fewest chunks that keep within `limit`."""
+    for dim, counts in _counts(best):
+        fewest = min(math.ceil(best.scratch_bytes / max(limit, 1)), counts[-1])
+        for count in (count for count in counts if count >= fewest):
+            route = _in_chunks(best, Chunking(best.source, best.target, dim, count))
+            if route and route.scratch_bytes <= limit:
+                yield route
+                break
+
+
+def _in_chunks(best: Route, chunking: Chunking) -> Route | None:
+    """Return the same functions and layouts for one chunk, if they all suit it."""
+    edges, at = [], chunking.chunk_of(best.source)
+    for edge in best.edges:
+        try:
+            after = with_layout(at, edge.target.dist_attr)
+        except ValueError:  # Sections and units on the way may not fit a chunk's length.
+            return None
+        if is_opaque(edge.function) or not edge.function.is_suitable(at, after.dist_attr):
+            return None
+        edges.append(edge_of(edge.function, Move(at, after, best.options)))
+        at = after
+    return Route(best.source, best.target, tuple(edges), best.options)

@@ -1,0 +1,112 @@
+"""`Route`: the edges that lead from a source to a target, and the memory that they may take."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable
+
+import attrs
+import numpy as np
+
+from reshard.collectives.cost import FullCost, total_cost
+from reshard.functions.edges import Edge
+from reshard.functions.step import links_in
+from reshard.layout.chunks import Chunking
+from reshard.layout.mesh import describe_mesh, union_mesh
+from reshard.layout.spec import TensorSpec
+from reshard.options import Options
+
+_LOOP_BYTES = 512
+"""Counters and tuple tables of a loop, each of which XLA aligns to 64 bytes."""
+
+
+@attrs.frozen(eq=False)
+class Route:
+    """The edges move either the whole tensor or, again and again, one chunk of it."""
+
+    source: TensorSpec
+    target: TensorSpec
+    edges: tuple[Edge, ...]
+    options: Options
+
+    @property
+    def chunking(self) -> Chunking | None:
+        return self.edges[0].source.geometry.chunking if self.edges else None
+
+    @property
+    def chunks(self) -> int:
+        return self.chunking.count if self.chunking else 1
+
+    @property
+    def data_bytes(self) -> int:
+        """What the source and the target take on a device."""
+        return self.source.block_bytes + self.target.block_bytes * bool(self.edges)
+
+    @functools.cached_property
+    def cost(self) -> FullCost:
+        """The cost of all edges and chunks. Cutting chunks out and putting them in are copies."""
+        once = total_cost([FullCost(), *(edge.cost for edge in self.edges)])
+        cost = FullCost._make(figure * self.chunks for figure in once)
+        return cost._replace(copied=cost.copied + self.data_bytes * bool(self.chunking))
+
+    @property
+    def seconds(self) -> float:
+        return self.cost.seconds(self.options.machine)
+
+    @functools.cached_property
+    def received_bytes(self) -> int:
+        return busiest_inbox([self])
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        """The most that a device may need beyond the source and the target."""
+        needs = [scratch_of(e, e is self.edges[0], e is self.edges[-1]) for e in self.edges]
+        return max(needs, default=0) + loop_scratch(self.chunking)
+
+    def __str__(self) -> str:
+        old, new = self.source, self.target
+        start = f"{old.dist_attr}"
+        if old.process_mesh != new.process_mesh:
+            start += f" on {describe_mesh(old.process_mesh)}"
+        chunks = f", in {self.chunks} chunks" if self.chunking else ""
+        return (
+            f"{old.dtype}{list(old.shape)}: {start} -> {new.dist_attr} "
+            f"on {describe_mesh(new.process_mesh)}{chunks}"
+        )
+
+
+def scratch_of(edge: Edge, first: bool, last: bool) -> int:
+    """Return what a device holds during a step, beyond its part of the source and the target."""
+    source, target = edge.source, edge.target
+    before, after = source.block_bytes, target.block_bytes
+    if source.geometry.chunking:
+        first = last = False
+    held = [before * (not first) + after * (not last)]
+    # Between meshes, a device that is outside one of them holds a dummy block in its place.
+    union = union_mesh(source.process_mesh, target.process_mesh).size
+    if union > source.process_mesh.size:
+        held.append(before + after * (not last))
+    if union > target.process_mesh.size:
+        held.append(before * (not first) + after)
+    # XLA may pad, or cut padding off, in a pass of its own.
+    is_padded = source.geometry.is_padded or target.geometry.is_padded
+    padding = max(before, after) if is_padded and edge.cost.scratch else 0
+    return edge.cost.scratch + max(held) + padding
+
+
+def loop_scratch(chunking: Chunking | None) -> int:
+    """Return what the loop over chunks needs. Inside it, cells of each width have a loop too."""
+    return _LOOP_BYTES * (1 + len(np.unique(chunking.widths))) if chunking else 0
+
+
+def busiest_inbox(routes: Iterable[Route]) -> int:
+    """Return the largest total that any one process receives over `routes`."""
+    totals: collections.Counter[int] = collections.Counter()
+    for route, count in collections.Counter(routes).items():
+        for edge in route.edges:
+            sizes = edge.inbox * count * route.chunks
+            totals.update(
+                dict(zip(links_in(edge.move).mesh.process_ids, sizes.tolist(), strict=True))
+            )
+    return max(totals.values(), default=0)

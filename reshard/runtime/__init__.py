@@ -1,0 +1,1 @@
+"""Prepared moves and their programs: where plans meet devices."""

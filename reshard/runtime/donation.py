@@ -1,0 +1,31 @@
+"""Sources are freed as their moves end, in such a way that a failure loses no value."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+
+from reshard.arrays import memory_of
+
+
+class Donation:
+    """The sources of one call. If it fails, every source that is freed has a result in `moved`."""
+
+    def __init__(self, sources: Sequence[Array]) -> None:
+        self.sources = sources
+        self.moved: dict[int, Array] = {}
+        # Tied weights are the same memory in several places, which is freed after its last move.
+        self._memories = list(map(memory_of, sources))
+        self._uses = collections.Counter(self._memories)
+
+    def replace(self, numbers: Sequence[int], results: Sequence[Array]) -> None:
+        """Free these sources, once it is certain that their results have been made."""
+        jax.block_until_ready(results)
+        self.moved.update(zip(numbers, results, strict=True))
+        for number in numbers:
+            self._uses[self._memories[number]] -= 1
+            if not self._uses[self._memories[number]] and not self.sources[number].is_deleted():
+                self.sources[number].delete()

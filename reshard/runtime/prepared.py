@@ -1,0 +1,156 @@
+"""`PreparedMove`: the routes, waves and programs that move some tensors, ready to be run often."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import Tracer
+
+from reshard.agreement import Fact, check_hosts_agree, option_facts
+from reshard.devices import jax_mesh, partition_spec
+from reshard.functions.base import ReshardFunction
+from reshard.functions.step import Move
+from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
+from reshard.layout.spec import TensorSpec, with_layout
+from reshard.options import Options, options_or_default
+from reshard.planner.planning import Context, Ends, route_by, route_of, routes_of
+from reshard.planner.route import Route
+from reshard.planner.waves import Wave, form_waves
+from reshard.progress import progress_bar
+from reshard.runtime.crossing import Crossing
+from reshard.runtime.donation import Donation
+from reshard.runtime.program import Program, program_of, trace_foreign_steps
+
+_LONG_MOVE_BYTES = 32 << 20
+
+
+class PreparedMove:
+    """Whatever can be checked without running is checked when one is made."""
+
+    def __init__(self, names: Sequence[str], routes: Sequence[Route], options: Options) -> None:
+        self.names, self.routes, self.options = names, routes, options
+        self.waves: list[tuple[list[int], Wave, Program]] = []
+        """Those that have something to do, each with the numbers of its tensors."""
+        for numbers, wave in form_waves(routes, options):
+            if wave.routes[0].source != wave.routes[0].target:
+                self.waves.append((numbers, wave, program_of(wave)))
+                trace_foreign_steps(wave)
+        self.bytes = sum(_written_bytes(wave) for _, wave, _ in self.waves)
+        self.only_program: Program | None = None
+        """What does all of the work for a single tensor, if it needs no progress bar."""
+        if len(routes) == len(self.waves) == 1 and not isinstance(self.waves[0][2], Crossing):
+            self.only_program = self.waves[0][2]
+
+    def run(self, storages: Sequence[Array], donation: Donation | None = None) -> list[Array]:
+        """Return the moved storages. One that is already in its layout is returned as it is."""
+        results, is_limited = list(storages), self.options.max_scratch_bytes is not None
+        is_long = self.bytes > _LONG_MOVE_BYTES and not any(isinstance(x, Tracer) for x in storages)
+        traced_last: tuple[Array, TensorSpec] | None = None
+        with progress_bar(self.bytes, "reshard", wanted=is_long) as bar:
+            for numbers, wave, program in self.waves:
+                sources, route = [storages[number] for number in numbers], wave.routes[0]
+                advance = functools.partial(bar.update, _written_bytes(wave) / route.chunks)
+                if isinstance(program, Crossing) and route.chunking:
+                    moved = program(*sources, on_chunk=advance)
+                elif is_limited and traced_last and not isinstance(program, Crossing):
+                    moved = _after(*traced_last, program, sources)
+                else:
+                    moved = program(*sources)
+                    bar.update(_written_bytes(wave))
+                if isinstance(moved[0], Tracer):
+                    traced_last = (moved[0], route.target) if moved[0].size else traced_last
+                elif donation:
+                    donation.replace(numbers, moved)
+                elif is_limited or bar.is_shown:
+                    # Waves that were only queued would all hold their scratch at once.
+                    jax.block_until_ready(moved)
+                for number, result in zip(numbers, moved, strict=True):
+                    results[number] = result
+        return results
+
+
+def _written_bytes(wave: Wave) -> int:
+    return sum(route.target.block_bytes for route in wave.routes)
+
+
+@functools.lru_cache(maxsize=256)
+def prepare(names: tuple[str, ...], ends: Ends, options: Options, now: Context) -> PreparedMove:
+    """Return the move of named tensors. With several hosts, all of them must ask for it."""
+    _check_agreement(names, ends, options, now.registry.functions)
+    return PreparedMove(names, routes_of(names, ends, options, now), options)
+
+
+@functools.lru_cache(maxsize=256)
+def prepare_one(
+    source: TensorSpec,
+    target: TensorDistAttr | str,
+    options: Options | None,
+    now: Context,
+    must_agree: bool = True,
+) -> PreparedMove:
+    """Return the move of one tensor. Its key is the arguments as typed, which are quick to hash."""
+    end = with_layout(source, as_dist_attr(target, source.process_mesh))
+    move = Move(source, end, options_or_default(options))
+    if must_agree:
+        _check_agreement([""], ((source, end),), move.options, now.registry.functions)
+    return PreparedMove([""], [route_of(move, now)], move.options)
+
+
+def prepare_step(function: ReshardFunction, move: Move, now: Context) -> PreparedMove:
+    """Return the move by one function. One that has no hash is compiled every time."""
+    cached = _prepare_step if isinstance(function, Hashable) else _prepare_step.__wrapped__
+    return cached(function, move, now)
+
+
+@functools.lru_cache(maxsize=256)
+def _prepare_step(function: ReshardFunction, move: Move, _: Context) -> PreparedMove:
+    _check_agreement([""], ((move.source, move.target),), move.options, [function])
+    return PreparedMove([""], [route_by(function, move)], move.options)
+
+
+def _check_agreement(
+    names: Sequence[str], ends: Ends, options: Options, functions: Sequence[ReshardFunction]
+) -> None:
+    def facts() -> Iterator[Fact]:
+        yield "the number of tensors to move", str(len(names))
+        for number, (name, (source, target)) in enumerate(zip(names, ends, strict=True)):
+            tensor = repr(name) if name else "the tensor"
+            yield f"which tensor is number {number}", tensor
+            yield f"the type of {tensor}", f"{source.dtype}{list(source.shape)}"
+            yield (
+                f"the layout of {tensor}",
+                f"{source.dist_attr} on {source.process_mesh.mesh.tolist()}",
+            )
+            yield (
+                f"the target of {tensor}",
+                f"{target.dist_attr} on {target.process_mesh.mesh.tolist()}",
+            )
+        yield from option_facts(options)
+        yield "the reshard functions", ", ".join(type(function).__name__ for function in functions)
+
+    check_hosts_agree((spec.process_mesh for pair in ends for spec in pair), facts)
+
+
+def _after(
+    earlier: Array, spec: TensorSpec, program: Program, sources: list[Array]
+) -> Sequence[Array]:
+    """Run a traced wave once `earlier` is made, so that the two do not hold scratch together.
+
+    XLA may drop a barrier before it orders a program, but must wait for a branch's condition.
+    """
+
+    def always(shard: Array) -> Array:
+        first = shard[(0,) * shard.ndim]
+        return lax.optimization_barrier(np.True_) | (first != 0)
+
+    def never(*sources: Array) -> Sequence[Array]:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(program, *sources))
+
+    mesh, split = jax_mesh(spec.process_mesh), partition_spec(spec)
+    ready = jax.shard_map(always, mesh=mesh, in_specs=split, out_specs=jax.P(), check_vma=False)
+    return lax.cond(ready(earlier), program, never, *sources)

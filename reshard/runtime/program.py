@@ -1,0 +1,76 @@
+"""A wave compiled: a function from the storage of its sources to that of its targets."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax import Array
+
+from reshard.arrays import empty_storage
+from reshard.devices import (
+    jax_mesh,
+    launcher,
+    local_devices,
+    outside_set_mesh,
+    partition_spec,
+    storage_sharding,
+)
+from reshard.functions.registry import BUILT_IN
+from reshard.functions.step import links_in
+from reshard.planner.waves import Wave
+from reshard.runtime.crossing import Crossing, mapped_legs
+from reshard.runtime.per_device import in_a_loop, legs_of, run_edges
+
+Program: TypeAlias = Callable[..., Sequence[Array]]
+
+_in_use: weakref.WeakValueDictionary[Wave, Program] = weakref.WeakValueDictionary()
+"""Prepared moves own their programs. This only lets equal waves find the same one."""
+
+
+def program_of(wave: Wave) -> Program:
+    if (program := _in_use.get(wave)) is None:
+        program = _in_use[wave] = _built(wave)
+    return program
+
+
+def _built(wave: Wave) -> Program:
+    route = wave.routes[0]
+    old, new = route.source.process_mesh, route.target.process_mesh
+    shardings = tuple(storage_sharding(route.target) for route in wave.routes)
+    if 0 not in route.source.shape and old.process_ids != new.process_ids:
+        return Crossing(wave)
+    if 0 in route.source.shape or not local_devices(old):
+        return lambda *_: [empty_storage(route.target) for route in wave.routes]
+    legs = legs_of(wave) if old == new else mapped_legs(wave)
+
+    def reshard(*sources: Array) -> Sequence[Array]:
+        return legs.run(sources, route.chunks, in_a_loop)
+
+    body: Callable[..., Any] = reshard
+    if old == new:
+        body = jax.shard_map(
+            reshard,
+            mesh=jax_mesh(old),
+            in_specs=tuple(partition_spec(route.source) for route in wave.routes),
+            out_specs=tuple(partition_spec(route.target) for route in wave.routes),
+            check_vma=False,
+        )
+    return launcher(jax.jit(body, out_shardings=shardings), old)
+
+
+@outside_set_mesh
+def trace_foreign_steps(wave: Wave) -> None:
+    """Raise whatever the steps of users' functions would raise when the wave is compiled."""
+    for edge in {edge for route in wave.routes for edge in route.edges}:
+        if not any(edge.function is function for function in BUILT_IN):
+            mesh, run = jax_mesh(links_in(edge.move).mesh), functools.partial(run_edges, [edge])
+            mapped = jax.shard_map(
+                run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
+            )
+            jax.eval_shape(
+                mapped, [jax.ShapeDtypeStruct(edge.source.block_shape, edge.source.dtype)]
+            )
