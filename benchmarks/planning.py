@@ -17,9 +17,7 @@ from reshard.planner.waves import Wave
 from reshard.runtime.per_device import run_wave
 from reshard.units import format_bytes, format_seconds
 
-GPUS = rs.Topology(
-    latency=1e-5, bandwidth=2e11, devices_per_host=8, host_latency=3e-5, host_bandwidth=2.5e10
-)
+GPUS = rs.Machine.named("h100")
 
 
 def mesh_of(rows, columns=8, first=0):
@@ -40,10 +38,15 @@ def planning_times():
 
 
 def collectives(mesh, source, target, platform):
-    options = rs.Options(topology=rs.Topology(latency=GPUS.latency, bandwidth=GPUS.bandwidth))
-    plan = rs.plan(
-        (8192, 8192), "float32", rs.TensorDistAttr(mesh, source), target, options=options
-    )
+    links = rs.Topology(latency=GPUS.topology.latency, bandwidth=GPUS.topology.bandwidth)
+    options, layout = rs.Options(machine=GPUS, topology=links), rs.TensorDistAttr(mesh, source)
+    text = lowered(rs.plan((8192, 8192), "float32", layout, target, options=options), platform)
+    return len(re.findall(r"stablehlo\.(all_|reduce_scatter|collective_)", text))
+
+
+def lowered(plan, platform):
+    """Return the StableHLO of a float32 move on one mesh, which needs no devices."""
+    mesh = plan.source.process_mesh
     kinds = (jax.sharding.AxisType.Auto,) * mesh.ndim
     abstract = jax.sharding.AbstractMesh(mesh.shape, mesh.dim_names, kinds)
     before, after = partition_spec(plan.source), partition_spec(plan.target)
@@ -57,8 +60,7 @@ def collectives(mesh, source, target, platform):
     storage = jax.ShapeDtypeStruct(
         plan.source.geometry.storage_shape, np.float32, sharding=sharding
     )
-    text = jax.jit(program).trace(storage).lower(lowering_platforms=(platform,)).as_text()
-    return len(re.findall(r"stablehlo\.(all_|reduce_scatter|collective_)", text))
+    return jax.jit(program).trace(storage).lower(lowering_platforms=(platform,)).as_text()
 
 
 def lowerings():
@@ -92,8 +94,10 @@ def llama_70b(mesh):
 
 def large_model():
     training, serving = mesh_of(64), rs.ProcessMesh(range(512, 576), ["tp"])
-    tree, quickest = llama_70b(training), rs.Options(topology=GPUS)
-    leanest = rs.Options(topology=attrs.evolve(GPUS, latency=0, host_latency=0))
+    tree, quickest = llama_70b(training), rs.Options(machine=GPUS)
+    leanest = rs.Options(
+        machine=GPUS, topology=attrs.evolve(GPUS.topology, latency=0, host_latency=0)
+    )
     rules = rs.Rules(serving, {"*norm": "R", "*.o": "S1", "*.down": "S1", "*": "S0"})
     for name, targets, options in [
         ("Planned for time", rules, quickest),
@@ -118,8 +122,7 @@ def measure():
             "with 8 devices in its second axis. These programs were not compiled or run.",
             table(["Move", "32 devices", "128 devices", "512 devices"], lowerings()),
             "**A model, not a measurement:** a Llama-style model of 70.6B bfloat16 parameters goes "
-            "from FSDP x TP on 64x8 devices to TP on 64 others. Hosts have 8 devices, with 10 µs "
-            "and 200 GB/s inside a host, and 30 µs and 25 GB/s a device between hosts.",
+            "from FSDP x TP on 64x8 devices to TP on 64 others. The machine is the `h100` preset.",
             table(header, large_model()),
         ]
     )

@@ -159,7 +159,7 @@ def _preset(
 # docs/machines.md gives the source of each figure.
 PRESETS = {
     "cpu": _preset(
-        "cpu", (1.9e-4, 1.6e9), (1.5e-3, 1e9), None,
+        "cpu", (1.9e-4, 1.6e9), (1.5e-3, 1.5625e8), None,
         flops=2e10, memory_bandwidth=3.2e9, memory_bytes=2 << 30,
     ),
     "a100": _preset(

@@ -122,11 +122,11 @@ class DistTensor(Operators, Printed):
             target = as_dist_attr(target, source.process_mesh)
         prepared = prepare_one(source, target, options and options_or_default(options), context())
         if prepared.only_program and not (donate or isinstance(storage, Tracer)):
-            return wrap(prepared.only_program(storage)[0], prepared.routes[0].target)
+            return wrap(prepared.only_program(storage)[0], prepared.routes[0].result)
         if native.is_traced(storage):
             route = prepared.routes[0]
-            moved = gradients.moved_under_trace([storage], ((source, route.target),), route.options)
-            return wrap(moved[0], route.target)
+            moved = gradients.moved_under_trace([storage], ((source, route.result),), route.options)
+            return wrap(moved[0], route.result)
         return moved_tensors(prepared, [self], donate)[0]
 
     def local(self, process: int) -> Array:
@@ -149,7 +149,7 @@ class DistTensor(Operators, Printed):
             must_agree = bool(plan.received_bytes)
         with jax.core.eval_context():
             prepared = prepare_one(spec, layout, None, context(), must_agree)
-            return host.value_of(prepared.run([storage])[0], prepared.routes[0].target)
+            return host.value_of(prepared.run([storage])[0], prepared.routes[0].result)
 
     def to_jax(self) -> Array:
         """Return the tensor as a sharded JAX array, without a copy."""
@@ -253,12 +253,12 @@ def moved_tensors(
             tensors, storages, prepared.run(storages, donation), prepared.routes, strict=True
         )
         return [
-            same if new is old else wrap(new, route.target) for same, old, new, route in results
+            same if new is old else wrap(new, route.result) for same, old, new, route in results
         ]
     except BaseException:
         for number, result in donation.moved.items() if donation else ():
             if storages[number].is_deleted():
-                hold(tensors[number], result, prepared.routes[number].target)
+                hold(tensors[number], result, prepared.routes[number].result)
         raise
 
 

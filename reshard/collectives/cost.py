@@ -51,16 +51,23 @@ class FullCost(NamedTuple):
     """The seconds that the busiest link is busy, at its sending or its receiving end."""
     sending_far: float = 0
     """The same, for the links between hosts alone."""
+    crowding: float = 0
+    """The seconds that one host's link would need for `total_far`."""
 
     def seconds(self, machine: Machine) -> float:
         return self.waiting + self.sending + self.copied / copy_rate(machine)
 
     def score(self, machine: Machine) -> Score:
+        """Hosts share their network with each other and with other jobs. So bytes between hosts
+        count even where they miss the busiest link, and a plan that spreads more of them loses.
+        """
         if wants_fewest_bytes(machine):
             # A slow link's time counts as the bytes that a fast one would carry meanwhile.
-            far = round((self.waiting + self.sending_far) * machine.topology.bandwidth)
-            return self.received + far, self.total_far, self.total, self.rounds, self.copied
-        return self.seconds(machine), self.total_far, self.total, 0, 0
+            far = round(
+                (self.waiting + self.sending_far + self.crowding) * machine.topology.bandwidth
+            )
+            return self.received + far, self.total, self.rounds, self.copied
+        return self.seconds(machine) + self.crowding, self.total, 0, 0
 
 
 def total_cost(costs: Iterable[FullCost]) -> FullCost:

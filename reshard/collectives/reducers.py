@@ -13,7 +13,7 @@ from jax import Array, lax
 from reshard.collectives import circulant
 from reshard.collectives.base import Collective, Work
 from reshard.collectives.group import Group, levels_of
-from reshard.collectives.moves import AllGather, AllToAll, CirculantAllGather, all_gathers
+from reshard.collectives.moves import AllGather, AllToAll, CirculantAllGather
 from reshard.collectives.reductions import MAX, MIN, PROD, SUM, Reduction
 from reshard.collectives.schedules import broadcast_rounds, chunk_count, reduce_rounds
 from reshard.collectives.traffic import InGroups, Pattern, Sends
@@ -148,6 +148,30 @@ class ScatterGather(Collective):
 
 
 @attrs.frozen
+class TwoLevelAllReduce(Reducer):
+    """A reduce-scatter inside each host, an all-reduce of the rows between hosts, and a gather."""
+
+    near: Collective
+    far: Collective
+
+    name = "two-level all-reduce"
+
+    def run(self, *parts: Array) -> list[Array]:
+        terms = self.reduction.encode(parts[0])
+        (row,) = self.far.run(*self.near.run(_as_rows(terms, self.near.group.size)))
+        (rows,) = AllGather(self.near.group, self.links).run(to_bits(row))
+        return [self.reduction.decode(from_bits(rows.reshape(-1)[: terms.size], terms.dtype))]
+
+    def work(self, itemsize: int, *elements: int) -> Work:
+        wire, size = self.reduction.wire_dtype.itemsize, elements[0] * self.reduction.wire_itemsize
+        row = math.ceil(size / wire / self.near.group.size)
+        work = self.coding(itemsize, elements[0], elements[0]).then(Work([], scratch=2 * size))
+        for collective in (self.near, self.far, AllGather(self.near.group, self.links)):
+            work = work.then(collective.work(wire, row))
+        return work
+
+
+@attrs.frozen
 class PipelinedAllReduce(Reducer):
     """An all-reduce as a reduction to rank 0 and a broadcast, both pipelined in chunks."""
 
@@ -192,7 +216,7 @@ def reduce_scatters(
         ]
     choices: list[Collective] = [native, CirculantReduceScatter(group, links, reduction)]
     if links.spans_hosts and (levels := levels_of(group, links.hosts)):
-        encoded = Reduction(reduction.operator, reduction.wire_dtype, 1)
+        encoded = reduction.of_encoded
         near = ReduceScatter(levels.near, links, encoded)
         for far in reduce_scatters(levels.far, links, encoded, algorithm):
             choices.append(TwoLevelReduceScatter(group, links, reduction, near, far, levels.ranks))
@@ -206,7 +230,7 @@ def all_reduces(
     """Return the all-reduces that `Options.all_reduce` allows. The cheapest is taken."""
     if algorithm == "pipelined":  # It has more rounds and bytes than the others, so auto skips it.
         return [PipelinedAllReduce(group, links, reduction, chunk_bytes)]
-    plain, ring, *two_level = reduce_scatters(group, links, reduction, "auto")
+    plain, ring, *_ = reduce_scatters(group, links, reduction, "auto")
     joined = functools.partial(ScatterGather, group, links)
     native: Collective = AllReduce(group, links, reduction)
     if reduction.operator is PROD:
@@ -214,12 +238,12 @@ def all_reduces(
     by_shifts = joined("circulant all-reduce", ring, CirculantAllGather(group, links))
     if algorithm != "auto":
         return [native if algorithm == "native" else by_shifts]
-    gathers = all_gathers(group, links)
-    return [native, by_shifts] + [
-        joined("two-level all-reduce", scatter, gather)
-        for scatter in two_level
-        for gather in gathers
-    ]
+    choices = [native, by_shifts]
+    if links.spans_hosts and (levels := levels_of(group, links.hosts)):
+        near = ReduceScatter(levels.near, links, reduction.of_encoded)
+        for far in all_reduces(levels.far, links, reduction.of_encoded, algorithm, chunk_bytes):
+            choices.append(TwoLevelAllReduce(group, links, reduction, near, far))
+    return choices
 
 
 def _as_rows(x: Array, count: int) -> Array:

@@ -69,6 +69,11 @@ class Reduction:
         return self.encodes or self.reduce_type is AVG
 
     @property
+    def of_encoded(self) -> Reduction:
+        """The reduction that combines terms which are encoded already, and leaves them so."""
+        return Reduction(self.operator, self.wire_dtype, 1)
+
+    @property
     def _is_keyed(self) -> bool:
         """pmax and pmin drop NaN, so floats are compared as integers that sort the same way."""
         return self.operator in (MAX, MIN) and dtypes.kind(self.dtype) == "float"

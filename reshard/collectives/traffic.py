@@ -36,9 +36,7 @@ class InGroups(NamedTuple):
         far = busiest * self.received * (self.turns if links.machine.backend.takes_turns else 1)
         # In a ppermute, the whole mesh waits.
         crowd = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
-        return link_cost(links, 1, self.received, far, crowd)._replace(
-            total_far=round(total * self.received)
-        )
+        return link_cost(links, 1, self.received, crowd, far, round(total * self.received))
 
     def inbox(self, links: Links) -> Ints:
         return np.full(links.mesh.size, self.received)
@@ -56,10 +54,9 @@ class Sends(NamedTuple):
         far_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
         received, sent = (int(at_end.max()) for at_end in self._at_both_ends(self.sizes, links))
         far = max(map(links.busiest, self._at_both_ends(far_sizes, links)))
-        cost = link_cost(links, self.rounds, max(received, sent), far, links.mesh.size)
-        return cost._replace(
-            received=received, total=int(self.sizes.sum()), total_far=int(far_sizes.sum())
-        )
+        most, total_far = max(received, sent), int(far_sizes.sum())
+        cost = link_cost(links, self.rounds, most, links.mesh.size, far, total_far)
+        return cost._replace(received=received, total=int(self.sizes.sum()))
 
     def inbox(self, links: Links) -> Ints:
         return self._at_both_ends(self.sizes, links)[0].astype(np.int64)
@@ -71,7 +68,9 @@ class Sends(NamedTuple):
 Traffic: TypeAlias = InGroups | Sends
 
 
-def link_cost(links: Links, rounds: int, size: int, far: float, crowd: int) -> FullCost:
+def link_cost(
+    links: Links, rounds: int, size: int, crowd: int, far: float = 0, total_far: int = 0
+) -> FullCost:
     """Return the cost of `size` bytes for every device, and `far` on the busiest slow link."""
     topology = links.machine.topology
     sending_far = far / topology.host_bandwidth
@@ -82,6 +81,8 @@ def link_cost(links: Links, rounds: int, size: int, far: float, crowd: int) -> F
         waiting=rounds * links.latency(far > 0, crowd),
         sending=max(size / topology.bandwidth, sending_far),
         sending_far=sending_far,
+        total_far=total_far,
+        crowding=total_far / (topology.host_bandwidth * links.devices_per_host),
     )
 
 

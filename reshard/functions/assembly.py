@@ -26,11 +26,13 @@ from reshard.layout.spec import TensorSpec
 
 
 class _Boxes(NamedTuple):
-    """A table of what to take from a message, and where to put it. A shape of 0 means nothing."""
+    """A table of what to take from a message, and where to put it."""
 
     read: Ints
     write: Ints
     shape: Ints
+    arrives: Ints
+    """One column, with 0 for a device that gets nothing in this round."""
 
 
 @attrs.frozen(eq=False)
@@ -103,7 +105,7 @@ class Assembly:
 
     def _window_starts(self, shape: Sequence[int], parts: Parts) -> Ints:
         """Return where a slice of a round's shape starts that holds a part, and fits the block."""
-        return np.minimum(parts.read, np.subtract(self.source.block_shape, shape, dtype=np.int64))
+        return np.minimum(parts.read, _room(self.source.block_shape, shape))
 
     def _window(self, block: Array, shape: Sequence[int], parts: Parts, senders: Ints) -> Array:
         starts = self._window_starts(shape, parts)
@@ -113,9 +115,11 @@ class Assembly:
 
     def _boxes(self, shape: Sequence[int], parts: Parts) -> _Boxes:
         columns = parts.read - self._window_starts(shape, parts), parts.write, parts.shape
-        boxes = _Boxes(*(np.tile(column[0], (self._everyone.size, 1)) for column in columns))
-        boxes.shape[:] = 0
-        for table, column in zip(boxes, columns, strict=True):
+        boxes = _Boxes(
+            *(np.tile(column[0], (self._everyone.size, 1)) for column in columns),
+            arrives=np.zeros((self._everyone.size, 1), np.int64),
+        )
+        for table, column in zip(boxes, (*columns, 1), strict=True):
             table[parts.receiver] = column
         return boxes
 
@@ -126,7 +130,7 @@ class Assembly:
         further back, with the message shifted to match and the old elements kept around it.
         """
         block_shape = self.target.block_shape
-        start = np.minimum(boxes.write, np.subtract(block_shape, message.shape, dtype=np.int64))
+        start = np.minimum(boxes.write, _room(block_shape, message.shape))
         first = boxes.write - start
         message = self._shifted(message, first - boxes.read)
         at = self._own_row(start)
@@ -136,9 +140,10 @@ class Assembly:
             result = jnp.zeros(block_shape, message.dtype)
         else:
             members = source_positions(self._everyone.mesh, self.target.process_mesh)
-            short_dims = np.flatnonzero((boxes.shape[members] != message.shape).any(axis=0))
             old = lax.dynamic_slice(result, at, message.shape, allow_negative_indices=False)
-            for dim in short_dims.tolist():
+            if not boxes.arrives[members].all():
+                message = jnp.where(self._own_row(boxes.arrives)[0] == 1, message, old)
+            for dim in np.flatnonzero((boxes.shape != message.shape).any(axis=0)).tolist():
                 low, length = self._own_row(np.column_stack([first[:, dim], boxes.shape[:, dim]]))
                 index = lax.broadcasted_iota(low.dtype, message.shape, dim)
                 message = jnp.where((index >= low) & (index < low + length), message, old)
@@ -175,3 +180,8 @@ class Assembly:
     def _own_piece(self, spec: TensorSpec, dim: int) -> Array:
         positions = source_positions(spec.process_mesh, self._everyone.mesh)
         return self._everyone.look_up(spec.geometry.piece_numbers(dim)[positions])
+
+
+def _room(block_shape: Sequence[int], shape: Sequence[int]) -> Ints:
+    """Return the last start at which a slice of `shape` fits into a block."""
+    return np.array(block_shape, np.int64) - np.array(shape, np.int64)

@@ -93,6 +93,6 @@ def _adapted(function: ReshardFunction, move: Move) -> Edge:
     if source.process_mesh == target.process_mesh:
         change = change_between(source, target)
         crowd = source.geometry.count([*change.joined_axes, *change.reduced])
-    cost = link_cost(links, given.rounds, given.received_bytes, 0, crowd)
+    cost = link_cost(links, given.rounds, given.received_bytes, crowd)
     step = Step(unpack=lambda _, block: function.apply(block, *arguments))
     return Edge(function, move, step, cost._replace(scratch=given.scratch_bytes))

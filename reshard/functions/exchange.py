@@ -49,6 +49,12 @@ class ExchangeReshardFunction(ReshardFunction):
         yield landing.dist_attr
         for axes in (fresh, fresh + copies, *([[a] for a in copies] if elsewhere else ())):
             yield from finer_layouts(landing, spec, axes)
+        # Or an all-to-all along the last axis, which is the likeliest to stay inside a host. Each
+        # device of that host then hears from only a share of the senders.
+        last = goal.process_mesh.ndim - 1
+        if elsewhere and any(axes[-1:] == (last,) for axes in landing.geometry.dim_axes):
+            lifted = with_layout(spec, with_placement(landing.dist_attr, [last]))
+            yield from finer_layouts(lifted, spec, [last])
 
     def least_rounds(self, move: Move) -> float:
         senders, machine = count_parts(move.source, move.target)[0], move.options.machine

@@ -33,6 +33,9 @@ class SToRReshardFunction(ReshardFunction):
             yield with_placement(spec.dist_attr, cutting)
             if stray := stray_axes(spec, with_layout(spec, goal)):
                 yield with_placement(spec.dist_attr, stray)
+            # Joined inside a host, blocks cross in fewer rounds. The last axis is the likeliest.
+            if (last := spec.process_mesh.ndim - 1) in cutting:
+                yield with_placement(spec.dist_attr, [last])
 
     def step(self, move: Move) -> Step:
         return gathering(move)

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 import attrs
 
 from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
-from reshard.layout.spec import TensorSpec
+from reshard.layout.spec import TensorSpec, with_layout
 
 
 @attrs.frozen
@@ -83,3 +84,25 @@ _REPLICATED = Replicated()
 @functools.lru_cache(maxsize=8192)
 def _layout(like: TensorDistAttr, placements: tuple[Placement, ...]) -> TensorDistAttr:
     return TensorDistAttr(like.process_mesh, placements)
+
+
+def with_last_axis_split(spec: TensorSpec, size: int) -> TensorSpec | None:
+    """Return the same storage on a mesh whose last axis is two, of which the second has `size`.
+
+    `S0` on 16 processes becomes `S0,S0` on 2x8. There is none where that would cut differently.
+    """
+    mesh, (*others, last) = spec.process_mesh, spec.placements
+    *names, name = mesh.dim_names
+    if last.is_partial() or mesh.shape[-1] % size or size in (1, mesh.shape[-1]):
+        return None
+    try:
+        split = ProcessMesh(
+            mesh.mesh.reshape(*mesh.shape[:-1], -1, size), [*names, f"{name}_host", name]
+        )
+        found = with_layout(spec, TensorDistAttr(split, [*others, last, last]))
+    except ValueError:  # The name may be taken, and sections may not fit a second cut.
+        return None
+    is_same = all(
+        a.pieces == b.pieces for a, b in zip(spec.geometry.cuts, found.geometry.cuts, strict=True)
+    )
+    return found if is_same else None

@@ -26,12 +26,11 @@ def least_cost(move: Move, rounds: float = 0) -> FullCost:
         by_host = link_bound(source, target, links.hosts)
         far, total_far = _busiest_host(by_host, links), int(by_host[0].sum())
     crowd = count_parts(source, target)[0]
-    cost = link_cost(links, bool(bound.busiest), bound.busiest, far, crowd)
+    cost = link_cost(links, bool(bound.busiest), bound.busiest, crowd, far, total_far)
     more = max(rounds - cost.rounds, 0)
     return cost._replace(
         copied=max(target.block_bytes - bound.busiest, 0),
         total=bound.total,
-        total_far=total_far,
         waiting=cost.waiting + more * links.latency(False, links.mesh.size),
     )
 

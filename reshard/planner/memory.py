@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from reshard.functions.base import ReshardFunction
 from reshard.functions.edges import edge_of, is_opaque
@@ -12,7 +12,7 @@ from reshard.layout.chunks import Chunking, chunk_counts
 from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import with_layout
 from reshard.machine import wants_fewest_bytes
-from reshard.planner.route import Route, loop_scratch
+from reshard.planner.route import Route, cheapest_route, loop_scratch
 from reshard.planner.search import Search
 from reshard.units import format_bytes
 
@@ -37,10 +37,12 @@ def within_limit(best: Route, limit: int, functions: Sequence[ReshardFunction]) 
     leaner route in the finest chunks is the last try.
     """
     lean, _ = _searched(best, None, limit, functions)
-    if found := _cheapest([lean, *_in_fewest_chunks(best, limit)]):
+    if found := cheapest_route([lean, *_in_fewest_chunks(best, limit)]):
         return found
     finest = [Chunking(best.source, best.target, dim, counts[-1]) for dim, counts in _counts(best)]
-    if found := _cheapest(_searched(best, chunking, limit, functions)[0] for chunking in finest):
+    if found := cheapest_route(
+        _searched(best, chunking, limit, functions)[0] for chunking in finest
+    ):
         return found
     raise ScratchLimitError(best, limit, _least_scratch(best, finest, limit, functions))
 
@@ -66,10 +68,6 @@ def with_modest_scratch(best: Route) -> Route:
             return free[0]
         limit *= 4
     return next(chunked(most), best)
-
-
-def _cheapest(routes: Iterable[Route | None]) -> Route | None:
-    return min(filter(None, routes), key=lambda r: r.cost.score(r.options.machine), default=None)
 
 
 def _searched(

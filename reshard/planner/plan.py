@@ -85,7 +85,7 @@ class TensorPlan(Plan):
 
     @property
     def target(self) -> TensorSpec:
-        return self.route.target
+        return self.route.result
 
     @property
     def chunks(self) -> int:
@@ -140,7 +140,7 @@ def plan_of(route: Route) -> TensorPlan:
         PlannedStep(
             edge.function,
             edge.source.dist_attr,
-            edge.target.dist_attr,
+            (route.result if edge is route.edges[-1] else edge.target).dist_attr,
             edge.collective_name,
             edge.mesh_axes,
             edge.cost.rounds * route.chunks,

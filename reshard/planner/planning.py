@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+import attrs
 import jax
 
 from reshard.functions.base import ReshardFunction
 from reshard.functions.edges import edge_of
 from reshard.functions.registry import Registry, current_registry
-from reshard.functions.step import Move
+from reshard.functions.step import Move, links_in
+from reshard.layout.changes import with_last_axis_split
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.memory import ScratchLimitError, with_modest_scratch, within_limit
-from reshard.planner.route import Route
+from reshard.planner.route import Route, cheapest_route
 from reshard.planner.search import Search
 
 Ends: TypeAlias = tuple[tuple[TensorSpec, TensorSpec], ...]
@@ -36,14 +38,40 @@ def context() -> Context:
 @functools.lru_cache(maxsize=2048)
 def route_of(move: Move, now: Context) -> Route:
     """Return the cheapest route that keeps within the memory limit."""
-    source, target, limit = move.source, move.target, move.options.max_scratch_bytes
-    edges = () if 0 in source.shape else Search(move, now.registry.functions).run()
-    if edges is None:
-        raise ValueError(f"No route leads from {source.dist_attr!r} to {target.dist_attr!r}.")
-    best = Route(source, target, edges, move.options)
+    if 0 in move.source.shape:
+        return Route(move.source, move.target, (), move.options)
+    routes, refusals = [], []
+    for target in _landings(move):
+        try:
+            routes.append(_searched(attrs.evolve(move, target=target), now.registry.functions))
+        except ScratchLimitError as error:
+            refusals.append(error)
+    if best := cheapest_route(routes):
+        return best if best.target == move.target else attrs.evolve(best, asked=move.target)
+    if refusals:
+        raise min(refusals, key=lambda error: error.least)
+    raise ValueError(f"No route leads from {move.source.dist_attr!r} to {move.target.dist_attr!r}.")
+
+
+def _searched(move: Move, functions: Sequence[ReshardFunction]) -> Route | None:
+    if (edges := Search(move, functions).run()) is None:
+        return None
+    best, limit = (
+        Route(move.source, move.target, edges, move.options),
+        move.options.max_scratch_bytes,
+    )
     if limit is not None and best.scratch_bytes > limit:
-        return within_limit(best, limit, now.registry.functions)
+        return within_limit(best, limit, functions)
     return with_modest_scratch(best)
+
+
+def _landings(move: Move) -> Iterator[TensorSpec]:
+    """Yield the target. On other devices, also yield it with an axis that stays inside a host."""
+    yield move.target
+    links, old, new = links_in(move), move.source.process_mesh, move.target.process_mesh
+    is_worth_it = links.spans_hosts and old.process_ids != new.process_ids
+    if is_worth_it and (split := with_last_axis_split(move.target, links.devices_per_host)):
+        yield split
 
 
 def routes_of(names: Sequence[str], ends: Ends, options: Options, now: Context) -> list[Route]:

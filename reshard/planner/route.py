@@ -29,6 +29,12 @@ class Route:
     target: TensorSpec
     edges: tuple[Edge, ...]
     options: Options
+    asked: TensorSpec | None = None
+    """The target as it was asked for, if `target` is the same storage on a mesh with more axes."""
+
+    @property
+    def result(self) -> TensorSpec:
+        return self.asked or self.target
 
     @property
     def chunking(self) -> Chunking | None:
@@ -65,7 +71,7 @@ class Route:
         return max(needs, default=0) + loop_scratch(self.chunking)
 
     def __str__(self) -> str:
-        old, new = self.source, self.target
+        old, new = self.source, self.result
         start = f"{old.dist_attr}"
         if old.process_mesh != new.process_mesh:
             start += f" on {describe_mesh(old.process_mesh)}"
@@ -74,6 +80,10 @@ class Route:
             f"{old.dtype}{list(old.shape)}: {start} -> {new.dist_attr} "
             f"on {describe_mesh(new.process_mesh)}{chunks}"
         )
+
+
+def cheapest_route(routes: Iterable[Route | None]) -> Route | None:
+    return min(filter(None, routes), key=lambda r: r.cost.score(r.options.machine), default=None)
 
 
 def scratch_of(edge: Edge, first: bool, last: bool) -> int:

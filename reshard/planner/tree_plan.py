@@ -59,7 +59,7 @@ def tree_plan_of(names: Sequence[str], routes: Sequence[Route], options: Options
             if (cost := stage.members[0][1].cost).rounds:
                 buckets.append(_bucket(edges, wave.routes[0].chunks))
                 seconds -= (len(edges) - 1) * cost.waiting
-    ends = [(route.source, route.target) for route in routes]
+    ends = [(route.source, route.result) for route in routes]
     scratch = max((wave.scratch_bytes for _, wave in waves), default=0)
     return TreePlan(
         steps=tuple(step for plan in plans for step in plan.steps),

@@ -92,7 +92,7 @@ class Crossing:
         if is_plain and ARRIVAL not in busy:
             cross = places["cross"].compiled(lambda blocks: bodies.arrive(bodies.cross(blocks)))
             self.legs = self.legs._replace(
-                cross=lambda blocks: cross(stacked_on(union, blocks)), arrive=self._as_storages
+                cross=lambda blocks: cross(stacked_on(union, blocks)), arrive=lambda shards: shards
             )
         else:
             self.legs = self.legs._replace(
@@ -113,10 +113,10 @@ class Crossing:
                 on_chunk()
             return state
 
-        return self.legs.run(storages, self.route.chunks, repeat)
+        return self._as_storages(self.legs.run(storages, self.route.chunks, repeat))
 
     def _as_storages(self, shards: Blocks) -> Blocks:
-        targets = (route.target for route in self.wave.routes)
+        targets = (route.result for route in self.wave.routes)
         return [
             regrouped(x, target.geometry.storage_shape, storage_sharding(target))
             for x, target in zip(shards, targets, strict=True)

@@ -47,7 +47,7 @@ def moved_under_trace(storages: Sequence[Array], moves: Ends, options: Options) 
 
 
 def run_under_trace(prepared: PreparedMove, storages: list[Array]) -> list[Array]:
-    moves, options = [(route.source, route.target) for route in prepared.routes], prepared.options
+    moves, options = [(route.source, route.result) for route in prepared.routes], prepared.options
 
     def run(storages: list[Array]) -> list[Array]:
         return prepared.run(_restored(storages, [source for source, _ in moves]))
