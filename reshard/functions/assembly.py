@@ -115,13 +115,12 @@ class Assembly:
 
     def _boxes(self, shape: Sequence[int], parts: Parts) -> _Boxes:
         columns = parts.read - self._window_starts(shape, parts), parts.write, parts.shape
-        boxes = _Boxes(
-            *(np.tile(column[0], (self._everyone.size, 1)) for column in columns),
-            arrives=np.zeros((self._everyone.size, 1), np.int64),
-        )
-        for table, column in zip(boxes, (*columns, 1), strict=True):
-            table[parts.receiver] = column
-        return boxes
+        tables = []
+        for column in columns:
+            tables.append(np.tile(column[0], (self._everyone.size, 1)))
+            tables[-1][parts.receiver] = column
+        arrives = np.bincount(parts.receiver, minlength=self._everyone.size)[:, None]
+        return _Boxes._make([*tables, arrives])
 
     def _written(self, result: Array | None, message: Array, boxes: _Boxes) -> Array:
         """Return the new block with a box of `message` written into it, in place.

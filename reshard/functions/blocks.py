@@ -99,7 +99,7 @@ class Pieces:
 
 @functools.lru_cache(maxsize=2048)
 def _spreading(coarse: Cut, fine: Cut) -> Copies:
-    found, count = cells(coarse, fine), len(fine.pieces) // len(coarse.pieces)
+    found, count = cells(coarse, fine), fine.count // coarse.count
     written = found.target % count * fine.block + found.target_offset
     return Copies(found.source, found.source_offset, written, found.length)
 

@@ -9,7 +9,7 @@ from reshard.functions.assembly import Assembly
 from reshard.functions.base import Described, ReshardFunction, change_of, specs_of
 from reshard.functions.delivery import cheapest_delivery
 from reshard.functions.step import Move, Step, links_in
-from reshard.functions.suggestions import finer_layouts, pending_axes
+from reshard.functions.suggestions import finer_layouts, idle_axes, pending_axes
 from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.messages import count_parts
@@ -45,7 +45,7 @@ class ExchangeReshardFunction(ReshardFunction):
         # The last step can be a local change to Partial, and the one before it a gather: both
         # leave the exchange less to carry.
         landing = with_layout(spec, with_placement(goal, fresh))
-        copies = [axis for axis in landing.geometry.replicated_axes if axis not in fresh]
+        copies = [axis for axis in idle_axes(landing) if axis not in fresh]
         yield landing.dist_attr
         for axes in (fresh, fresh + copies, *([[a] for a in copies] if elsewhere else ())):
             yield from finer_layouts(landing, spec, axes)

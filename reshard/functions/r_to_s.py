@@ -7,11 +7,7 @@ from jax import Array, lax
 from reshard.functions import blocks
 from reshard.functions.base import Described, ReshardFunction, change_of
 from reshard.functions.step import Move, Step
-from reshard.functions.suggestions import (
-    finer_layouts,
-    goal_cuts,
-    pending_axes,
-)
+from reshard.functions.suggestions import finer_layouts, goal_cuts, idle_axes, pending_axes
 from reshard.layout.changes import change_between, with_cuts
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec, with_layout
@@ -25,8 +21,8 @@ class RToSReshardFunction(ReshardFunction):
         return bool(change.split_axes) and not change.joined_axes and change.keeps_terms
 
     def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterator[TensorDistAttr]:
-        idle, end = spec.geometry.replicated_axes, with_layout(spec, goal)
-        if wanted := goal_cuts(spec, end, idle):
+        idle, end = idle_axes(spec), with_layout(spec, goal)
+        if wanted := goal_cuts(spec, end, spec.geometry.replicated_axes):
             yield with_cuts(spec.dist_attr, wanted)
         if idle and pending_axes(spec, goal):
             # An idle axis can take a share of a reduction.

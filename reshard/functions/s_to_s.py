@@ -8,11 +8,7 @@ from jax import Array
 from reshard.functions import blocks
 from reshard.functions.base import Described, ReshardFunction, change_of
 from reshard.functions.step import Move, Step
-from reshard.functions.suggestions import (
-    goal_cuts,
-    plain_shard,
-    stray_axes,
-)
+from reshard.functions.suggestions import goal_cuts, plain_shard, stray_axes
 from reshard.layout.changes import change_between, with_cuts, with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec, with_layout

@@ -29,6 +29,11 @@ def is_integer_average(spec: TensorSpec) -> bool:
     return spec.geometry.reduce_type is ReduceType.AVG and not dtypes.is_inexact(spec.dtype)
 
 
+def idle_axes(spec: TensorSpec) -> tuple[int, ...]:
+    """Return the replicated axes that have several devices, and so could share some work."""
+    return tuple(a for a in spec.geometry.replicated_axes if spec.process_mesh.shape[a] > 1)
+
+
 def goal_cuts(spec: TensorSpec, goal: TensorSpec, axes: Sequence[int]) -> list[tuple[int, Shard]]:
     """Return the goal's next cuts after those of `spec`, for as long as `axes` make them."""
     cuts: list[tuple[int, Shard]] = []

@@ -106,3 +106,9 @@ def with_last_axis_split(spec: TensorSpec, size: int) -> TensorSpec | None:
         a.pieces == b.pieces for a, b in zip(spec.geometry.cuts, found.geometry.cuts, strict=True)
     )
     return found if is_same else None
+
+
+def without_trivial_axes(spec: TensorSpec) -> TensorSpec:
+    """Return the spec of the same blocks, with `Replicated` on every mesh axis of size 1."""
+    trivial = [axis for axis, size in enumerate(spec.process_mesh.shape) if size == 1]
+    return with_layout(spec, with_placement(spec.dist_attr, trivial)) if trivial else spec

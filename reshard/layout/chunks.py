@@ -8,12 +8,10 @@ geometry. The last slice of a cell steps back to stay inside it, repeating a few
 from __future__ import annotations
 
 import functools
-import itertools
 
 import attrs
-import numpy as np
 
-from reshard.layout.cuts import Cells, Cut, Ints, cells, joined
+from reshard.layout.cuts import Cells, Cut, Ints, cells, cut_at
 from reshard.layout.geometry import Chain
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, chunk_spec
@@ -60,11 +58,8 @@ def _inherited_cut(chunking: Chunking, side: int, depth: int) -> Cut:
     owners = (chunking.cells.source, chunking.cells.target)[side] // whole.geometry.count(
         axes[depth:]
     )
-    borders = [0, *np.cumsum(chunking.widths).tolist()]
-    pieces: list[list[range]] = [[] for _ in range(whole.geometry.count(axes[:depth]))]
-    for owner, span in zip(owners.tolist(), itertools.pairwise(borders), strict=True):
-        pieces[owner].append(range(*span))
-    return Cut(borders[-1], tuple(map(joined, pieces)))
+    ends, count = chunking.widths.cumsum(), whole.geometry.count(axes[:depth])
+    return cut_at(ends - chunking.widths, owners, int(ends[-1]), count)
 
 
 def chunk_counts(source: TensorSpec, target: TensorSpec) -> list[int]:

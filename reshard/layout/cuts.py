@@ -17,7 +17,7 @@ Ints: TypeAlias = NDArray[np.int64]
 Piece: TypeAlias = tuple[range, ...]
 """The indices that one process holds of one dim, in rising order."""
 
-MAX_SECTIONS = 4096
+MAX_SECTIONS, MAX_RUNS = 4096, 1 << 21
 
 
 @attrs.frozen(eq=False)
@@ -28,11 +28,19 @@ class Cut:
     """
 
     length: int
-    pieces: tuple[Piece, ...]
+    count: int
+    runs: Ints
+    """Rows of (start, piece, offset in the piece) for every run of indices, by rising start."""
+    sizes: Ints
+    """How many indices each piece has."""
 
     @functools.cached_property
-    def sizes(self) -> Ints:
-        return np.array([sum(map(len, piece)) for piece in self.pieces], np.int64)
+    def pieces(self) -> tuple[Piece, ...]:
+        pieces: list[list[range]] = [[] for _ in range(self.count)]
+        borders = [*self.runs[:, 0].tolist(), self.length]
+        for number, span in zip(self.runs[:, 1].tolist(), itertools.pairwise(borders), strict=True):
+            pieces[number].append(range(*span))
+        return tuple(map(tuple, pieces))
 
     @functools.cached_property
     def block(self) -> int:
@@ -41,18 +49,7 @@ class Cut:
 
     @property
     def is_padded(self) -> bool:
-        return self.block * len(self.pieces) != self.length
-
-    @functools.cached_property
-    def runs(self) -> Ints:
-        """Rows of (start, piece, offset in the piece) for every range, by rising start."""
-        rows = []
-        for number, piece in enumerate(self.pieces):
-            offset = 0
-            for run in piece:
-                rows.append((run.start, number, offset))
-                offset += len(run)
-        return np.array(sorted(rows), np.int64).reshape(-1, 3)
+        return self.block * self.count != self.length
 
     @functools.cached_property
     def is_plain(self) -> bool:
@@ -61,9 +58,21 @@ class Cut:
         return not self.is_padded and bool((start == piece * self.block + offset).all())
 
 
+def cut_at(starts: Ints, owners: Ints, length: int, count: int) -> Cut:
+    """Return the cut in which the indices from each of the rising `starts` on have that owner."""
+    is_new = np.diff(owners, prepend=-1) != 0
+    starts, owners = starts[is_new], owners[is_new]
+    lengths, sizes = np.diff(starts, append=length), np.zeros(count, np.int64)
+    np.add.at(sizes, owners, lengths)
+    return Cut(
+        length, count, np.column_stack([starts, owners, _offsets(owners, starts, lengths)]), sizes
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def uncut(length: int) -> Cut:
-    return Cut(length, ((range(length),) if length else (),))
+    first = np.zeros(min(length, 1), np.int64)
+    return cut_at(first, first, length, 1)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -73,10 +82,40 @@ def subdivided(cut: Cut, shard: Shard, parts: int) -> Cut:
     >>> subdivided(uncut(5), Shard(0), 4).sizes.tolist()
     [2, 2, 1, 0]
     """
-    pieces: list[Piece] = []
-    for piece, length in zip(cut.pieces, cut.sizes.tolist(), strict=True):
-        pieces += [_select(piece, spans) for spans in _spans(shard, length, parts)]
-    return Cut(cut.length, tuple(pieces))
+    if (sections := max(shard.split_factor, len(shard.sections or ()))) > MAX_SECTIONS:
+        raise ValueError(f"{shard!s:.60} is past the limit of {MAX_SECTIONS} sections.")
+    if min(sections * parts * cut.count, cut.length) > MAX_RUNS:
+        raise ValueError(
+            f"{shard!s:.60} cuts {sections} sections for {parts * cut.count} processes, which is "
+            f"past the limit of {MAX_RUNS:,} runs of indices in a dim. Use fewer sections."
+        )
+    # A place is where an index stands if the old pieces are laid end to end.
+    bases, new_places, new_owners = cut.sizes.cumsum() - cut.sizes, [], []
+    for length in set(cut.sizes.tolist()):
+        pieces, (offsets, numbers) = (
+            np.flatnonzero(cut.sizes == length),
+            _spans(shard, length, parts),
+        )
+        new_places.append((bases[pieces, None] + offsets).ravel())
+        new_owners.append((pieces[:, None] * parts + numbers).ravel())
+    new = np.array([np.concatenate(new_places), np.concatenate(new_owners)])
+    old = np.array([bases[cut.runs[:, 1]] + cut.runs[:, 2], cut.runs[:, 0]])
+    places = _merged(old[0], new[0])
+    (run_place, run_start), (_, owners) = _last_before(old, places), _last_before(new, places)
+    starts = run_start + places - run_place
+    order = np.argsort(starts, kind="stable")
+    return cut_at(starts[order], owners[order], cut.length, cut.count * parts)
+
+
+def _merged(first: Ints, second: Ints) -> Ints:
+    both = np.sort(np.append(first, second), kind="stable")
+    return both[np.diff(both, prepend=-1) != 0]
+
+
+def _last_before(table: Ints, places: Ints) -> Ints:
+    """Return, for each place, the column of `table` whose first entry is the last one up to it."""
+    order = np.argsort(table[0], kind="stable")
+    return table[:, order[np.searchsorted(table[0, order], places, "right") - 1]]
 
 
 def section_lengths(shard: Shard, length: int) -> tuple[int, ...]:
@@ -91,44 +130,30 @@ def section_lengths(shard: Shard, length: int) -> tuple[int, ...]:
             f"{shard} needs {shard.split_factor} equal sections, but it cuts a length of "
             f"{length}. Name unequal ones with sections=(...)."
         )
-    if max(shard.split_factor, len(shard.sections or ())) > MAX_SECTIONS:
-        raise ValueError(f"{shard!s:.60} is past the limit of {MAX_SECTIONS} sections.")
     return shard.sections or (length // shard.split_factor,) * shard.split_factor
 
 
-@functools.lru_cache(maxsize=1024)
-def _spans(shard: Shard, length: int, parts: int) -> list[list[tuple[int, int]]]:
-    """Return each part's (start, stop) spans within a piece of this length."""
+def _spans(shard: Shard, length: int, parts: int) -> tuple[Ints, Ints]:
+    """Return where each span starts within a piece of this length, and which part takes it."""
     if shard.sizes:
         if len(shard.sizes) != parts or sum(shard.sizes) != length:
             raise ValueError(
                 f"{shard} cuts a length of {length} for {parts} processes. "
                 f"Give {parts} sizes that add up to {length}."
             )
-        return [[span] for span in itertools.pairwise([0, *itertools.accumulate(shard.sizes)])]
-    spans: list[list[tuple[int, int]]] = [[] for _ in range(parts)]
-    start = 0
-    for section in section_lengths(shard, length):
-        if section % shard.unit:
-            raise ValueError(
-                f"{shard} keeps units of {shard.unit} whole, but it cuts a length of {section}. "
-                "Use a unit that divides it."
-            )
-        step, end = -(-section // (shard.unit * parts)) * shard.unit, start + section
-        for part in range(parts):
-            spans[part].append((start + part * step, min(start + (part + 1) * step, end)))
-        start = end
-    return spans
-
-
-def _select(piece: Piece, spans: list[tuple[int, int]]) -> Piece:
-    """Return the indices that stand at `spans` within `piece`."""
-    found = []
-    for start, stop in spans:
-        for run in piece:
-            found.append(run[max(start, 0) : max(stop, 0)])
-            start, stop = start - len(run), stop - len(run)
-    return joined(found)
+        sizes = np.array(shard.sizes, np.int64)
+        return (sizes.cumsum() - sizes)[sizes > 0], np.flatnonzero(sizes)
+    sections = np.array(section_lengths(shard, length), np.int64)
+    if uneven := [section for section in sections.tolist() if section % shard.unit]:
+        raise ValueError(
+            f"{shard} keeps units of {shard.unit} whole, but it cuts a length of {uneven[0]}. "
+            "Use a unit that divides it."
+        )
+    unit = min(shard.unit, max(length, 1))
+    steps = -(-sections // (unit * parts)) * unit
+    section = np.repeat(np.arange(len(sections)), -(-sections // steps.clip(1)))
+    part = ranks_within(section)
+    return (sections.cumsum() - sections)[section] + part * steps[section], part
 
 
 def joined(runs: Iterable[range]) -> Piece:
@@ -154,7 +179,7 @@ class Cells(NamedTuple):
 
 @functools.lru_cache(maxsize=2048)
 def cells(source: Cut, target: Cut) -> Cells:
-    starts = np.array(sorted({*source.runs[:, 0].tolist(), *target.runs[:, 0].tolist()}), np.int64)
+    starts = _merged(source.runs[:, 0], target.runs[:, 0])
 
     def locate(cut: Cut) -> tuple[Ints, Ints]:
         start, piece, offset = cut.runs[np.searchsorted(cut.runs[:, 0], starts, "right") - 1].T
@@ -177,7 +202,7 @@ class Meetings(NamedTuple):
 
 @functools.lru_cache(maxsize=2048)
 def meetings(source: Cut, target: Cut) -> Meetings:
-    found, parts = cells(source, target), len(source.pieces)
+    found, parts = cells(source, target), source.count
     keys = found.target * parts + found.source
     pairs, first_cell, of_cell = np.unique(keys, return_index=True, return_inverse=True)
     length = np.zeros(len(pairs), np.int64)
@@ -240,7 +265,7 @@ def ranks_within(groups: Ints) -> Ints:
 
 def shared_lengths(source: Cut, target: Cut, source_piece: Ints, target_piece: Ints) -> Ints:
     """Return how many indices each given pair of pieces has in common."""
-    met, parts = meetings(source, target), len(source.pieces)
+    met, parts = meetings(source, target), source.count
     known, asked = met.target * parts + met.source, target_piece * parts + source_piece
     at = np.minimum(np.searchsorted(known, asked), len(known) - 1)
     return met.length[at] * (known[at] == asked)

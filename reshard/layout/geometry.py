@@ -70,7 +70,7 @@ class Geometry:
     def storage_shape(self) -> tuple[int, ...]:
         """One leading dim for each Partial axis, then each dim as its padded blocks."""
         terms = [self.mesh.shape[axis] for axis in self.partial_axes]
-        return (*terms, *(cut.block * len(cut.pieces) for cut in self.cuts))
+        return (*terms, *(cut.block * cut.count for cut in self.cuts))
 
     @functools.cached_property
     def shard_shape(self) -> tuple[int, ...]:

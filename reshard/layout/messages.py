@@ -67,7 +67,7 @@ def needed_parts(source: TensorSpec, target: TensorSpec) -> Parts:
         first, beyond = (np.searchsorted(met.target, piece + step) for step in (0, 1))
         parent = np.repeat(np.arange(len(position)), beyond - first)
         row = first[parent] + ranks_within(parent)
-        position, block = position[parent], block[parent] * len(old.pieces) + met.source[row]
+        position, block = position[parent], block[parent] * old.count + met.source[row]
         side = np.column_stack([met.source_offset, met.target_offset, met.length])
         boxes = np.dstack([boxes[parent], side[row]])
     union = union_mesh(source.process_mesh, target.process_mesh)

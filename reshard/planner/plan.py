@@ -139,7 +139,7 @@ def plan_of(route: Route) -> TensorPlan:
     steps = tuple(
         PlannedStep(
             edge.function,
-            edge.source.dist_attr,
+            (route.source if edge is route.edges[0] else edge.source).dist_attr,
             (route.result if edge is route.edges[-1] else edge.target).dist_attr,
             edge.collective_name,
             edge.mesh_axes,

@@ -13,7 +13,7 @@ from reshard.functions.base import ReshardFunction
 from reshard.functions.edges import edge_of
 from reshard.functions.registry import Registry, current_registry
 from reshard.functions.step import Move, links_in
-from reshard.layout.changes import with_last_axis_split
+from reshard.layout.changes import with_last_axis_split, without_trivial_axes
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.memory import ScratchLimitError, with_modest_scratch, within_limit
@@ -43,7 +43,7 @@ def route_of(move: Move, now: Context) -> Route:
     routes, refusals = [], []
     for target in _landings(move):
         try:
-            routes.append(_searched(attrs.evolve(move, target=target), now.registry.functions))
+            routes.append(_searched(attrs.evolve(move, target=target), now.registry))
         except ScratchLimitError as error:
             refusals.append(error)
     if best := cheapest_route(routes):
@@ -53,16 +53,18 @@ def route_of(move: Move, now: Context) -> Route:
     raise ValueError(f"No route leads from {move.source.dist_attr!r} to {move.target.dist_attr!r}.")
 
 
-def _searched(move: Move, functions: Sequence[ReshardFunction]) -> Route | None:
-    if (edges := Search(move, functions).run()) is None:
+def _searched(move: Move, registry: Registry) -> Route | None:
+    # Axes of size 1 would only multiply the layouts to search. A user's function may look at them.
+    ends = move.source, move.target
+    source, target = ends if registry.entries else map(without_trivial_axes, ends)
+    if (edges := Search(Move(source, target, move.options), registry.functions).run()) is None:
         return None
-    best, limit = (
-        Route(move.source, move.target, edges, move.options),
-        move.options.max_scratch_bytes,
-    )
-    if limit is not None and best.scratch_bytes > limit:
-        return within_limit(best, limit, functions)
-    return with_modest_scratch(best)
+    route, limit = Route(source, target, edges, move.options), move.options.max_scratch_bytes
+    if limit is not None and route.scratch_bytes > limit:
+        route = within_limit(route, limit, registry.functions)
+    else:
+        route = with_modest_scratch(route)
+    return attrs.evolve(route, source=move.source, target=move.target)
 
 
 def _landings(move: Move) -> Iterator[TensorSpec]:

@@ -47,7 +47,7 @@ class Route:
     @property
     def data_bytes(self) -> int:
         """What the source and the target take on a device."""
-        return self.source.block_bytes + self.target.block_bytes * bool(self.edges)
+        return self.source.block_bytes + self.target.block_bytes * (self.source != self.target)
 
     @functools.cached_property
     def cost(self) -> FullCost:

@@ -121,7 +121,12 @@ def _families(routes: Sequence[Route]) -> list[list[int]]:
 @functools.lru_cache(maxsize=2048)
 def _loads(route: Route) -> dict[Hashable, int]:
     """Return the result bytes that a route adds to each kind of bucket."""
-    if not route.edges or route.chunking or not route.options.combine_count:
+    if (
+        route.source == route.target
+        or 0 in route.source.shape
+        or route.chunking
+        or not route.options.combine_count
+    ):
         return {}
     if not route.cost.rounds:
         # Small local steps share a program too, which saves a dispatch for each.
