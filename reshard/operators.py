@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ import numpy as np
 from reshard.layout.dtypes import is_inexact
 from reshard.layout.spec import TensorSpec
 from reshard.options import options_or_default
+from reshard.propagation.magnitudes import magnitude_of
 from reshard.propagation.markers import captured, is_inside_spmd
 from reshard.propagation.program import Program
 from reshard.propagation.tracing import Argument, TraceCache, plain_argument
+from reshard.propagation.unasked import is_unasked, remember_unasked
 from reshard.storage.native import is_traced
 
 _NUMBERS = (bool, int, float, complex)
@@ -25,9 +27,16 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic)
 Axes = int | Sequence[int] | None
 
 
+class _Binary(NamedTuple):
+    operation: Callable[[Any, Any], Any]
+    reflected: bool
+
+    def __call__(self, tensor: Any, other: Any) -> Any:
+        return self.operation(other, tensor) if self.reflected else self.operation(tensor, other)
+
+
 def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
-    def apply(tensor: Any, other: Any) -> Any:
-        return function(other, tensor) if reflected else function(tensor, other)
+    apply = _Binary(function, reflected)
 
     def with_constant(tensor: Any, number: Any, *_: Hashable) -> Any:
         return apply(tensor, number)
@@ -174,8 +183,22 @@ def evaluated(
         return function(*(captured(x, spec) if spec else x for x, spec in operands), *static), None
     arrays = [x for x, _ in operands]
     arguments = tuple(spec or plain_argument(x) for x, spec in operands)
-    program = _program(function, static, arguments, any(map(is_traced, arrays)))
-    return program(arrays)[0], program.results[0]
+    unasked = tuple(n for n, x in enumerate(arrays) if is_unasked(x))
+    # A number is an argument of the program, which therefore cannot see that it is harmless.
+    guarded = () if unasked and _only_shrinks(function, arrays[-1]) else unasked
+    program = _program(function, static, arguments, any(map(is_traced, arrays)), guarded)
+    (result,), (spec,) = program(arrays), program.results
+    if unasked and spec and spec.geometry.partial_axes:
+        remember_unasked(result)
+    return result, spec
+
+
+def _only_shrinks(function: Callable[..., Any], other: Any) -> bool:
+    """Whether an operator multiplies by a number of at most 1, or divides by one of at least 1."""
+    if not isinstance(function, _Binary) or not _is_host_scalar(other):
+        return False
+    least, most = magnitude_of(other)
+    return least >= 1 if function.operation is operator.truediv else most <= 1
 
 
 @functools.partial(TraceCache, size=512)
@@ -184,12 +207,14 @@ def _program(
     static: tuple[Hashable, ...],
     arguments: tuple[Argument, ...],
     is_transformed: bool,
+    unasked: tuple[int, ...],
 ) -> Program:
     return Program(
         lambda *arrays: [function(*arrays, *static)],
         arguments,
         options_or_default(None),
         is_transformed=is_transformed,
+        unasked=unasked,
     )
 
 

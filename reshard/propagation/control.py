@@ -9,6 +9,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.factors import Chains, chains_of
 from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.pending import NO_AXES, Unasked
 from reshard.propagation.prices import Prices, only_narrows
 from reshard.propagation.rule import Strategy
 from reshard.propagation.schedule import Schedule
@@ -27,14 +28,23 @@ class BodySolver(Protocol):
         inputs: Sequence[TensorSpec],
         outer: Mapping[Value, TensorSpec],
         outputs: Sequence[TensorSpec | None],
+        unasked: Unasked,
     ) -> Schedule: ...
 
 
 def through_control_flow(
-    solver: BodySolver, op: Op, operands: list[TensorSpec], outer: Mapping[Value, TensorSpec]
+    solver: BodySolver,
+    op: Op,
+    operands: list[TensorSpec],
+    outer: Mapping[Value, TensorSpec],
+    unasked: Unasked,
 ) -> tuple[Strategy, tuple[Schedule, ...]]:
     """Return the layouts around an op, and its bodies. Every device takes the same path."""
-    return (_cond if op.name == "cond" else _loop)(solver, op, operands, outer)
+    passed = op.inputs[1:] if op.name == "cond" else op.inputs
+    inside = {value: unasked.get(value, NO_AXES) for body in op.bodies for value in body.free}
+    for body in op.bodies:
+        inside.update(zip(body.inputs, (unasked.get(v, NO_AXES) for v in passed), strict=True))
+    return (_cond if op.name == "cond" else _loop)(solver, op, operands, outer, inside)
 
 
 def _ends(schedule: Schedule) -> list[TensorSpec]:
@@ -42,19 +52,28 @@ def _ends(schedule: Schedule) -> list[TensorSpec]:
 
 
 def _cond(
-    solver: BodySolver, op: Op, operands: list[TensorSpec], outer: Mapping[Value, TensorSpec]
+    solver: BodySolver,
+    op: Op,
+    operands: list[TensorSpec],
+    outer: Mapping[Value, TensorSpec],
+    unasked: Unasked,
 ) -> tuple[Strategy, tuple[Schedule, ...]]:
-    free = [solver.solve(body, operands[1:], outer, [None] * len(op.outputs)) for body in op.bodies]
+    anywhere = [None] * len(op.outputs)
+    free = [solver.solve(body, operands[1:], outer, anywhere, unasked) for body in op.bodies]
     results = tuple(
         min(specs, key=lambda target: sum(solver.prices(spec, target) for spec in specs))
         for specs in zip(*map(_ends, free), strict=True)
     )
-    bodies = tuple(solver.solve(body, operands[1:], outer, results) for body in op.bodies)
+    bodies = tuple(solver.solve(body, operands[1:], outer, results, unasked) for body in op.bodies)
     return Strategy((whole(op.inputs[0], solver.mesh), *operands[1:]), results), bodies
 
 
 def _loop(
-    solver: BodySolver, op: Op, operands: list[TensorSpec], outer: Mapping[Value, TensorSpec]
+    solver: BodySolver,
+    op: Op,
+    operands: list[TensorSpec],
+    outer: Mapping[Value, TensorSpec],
+    unasked: Unasked,
 ) -> tuple[Strategy, tuple[Schedule, ...]]:
     *tests, body = op.bodies
     count, sites = op.carried, {graph: solver.sites(graph) for graph in op.bodies}
@@ -74,14 +93,25 @@ def _loop(
     rows = [like(v, chains_of(s)[1:], s) for v, s in zip(body.inputs[count:], stacks, strict=True)]
     # A carry that starts replicated, as zeros do, takes on the cuts that the body gives it.
     while True:
-        ends = _ends(solver.solve(body, carry + rows, outer, [None] * len(body.outputs)))
+        free = solver.solve(body, carry + rows, outer, [None] * len(body.outputs), unasked)
+        ends = _ends(free)
         after = [entering(number, spec) for number, spec in enumerate(ends[:count])]
         finer = [b if only_narrows(a, b) else a for a, b in zip(carry, after, strict=True)]
-        if finer == carry:
+        grown = {
+            value: unasked[value] | axes
+            for graph in op.bodies
+            for value, axes in zip(graph.inputs[:count], free.unasked[:count], strict=True)
+            if not axes <= unasked[value]
+        }
+        if finer == carry and not grown:
             break
-        carry = finer
-    turn = solver.solve(body, carry + rows, outer, [*carry, *[None] * (len(ends) - count)])
-    checks = [solver.solve(t, carry, outer, [whole(t.outputs[0], solver.mesh)]) for t in tests]
+        carry, unasked = finer, {**unasked, **grown}
+    results = [*carry, *[None] * (len(ends) - count)]
+    turn = solver.solve(body, carry + rows, outer, results, unasked)
+    checks = [
+        solver.solve(test, carry, outer, [whole(test.outputs[0], solver.mesh)], unasked)
+        for test in tests
+    ]
 
     def stacked(values: Sequence[Value], specs: Sequence[TensorSpec]) -> list[TensorSpec]:
         return [like(v, ((), *chains_of(s)), s) for v, s in zip(values, specs, strict=True)]

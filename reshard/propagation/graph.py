@@ -78,6 +78,11 @@ class Op:
         return (*self.inputs, *(value for body in self.bodies for value in body.free))
 
     @property
+    def keeps_layouts(self) -> bool:
+        """Whether each result is the operand of the same number, in whatever layout that has."""
+        return self.name == BARRIER
+
+    @property
     def carried(self) -> int:
         """How many of a loop's first inputs and outputs pass from one turn to the next."""
         return compat.scan_counts(self.params)[1] if self.name == "scan" else len(self.inputs)

@@ -12,7 +12,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Topology
 from reshard.propagation.factors import Chains, axes_of, chains_of, without
-from reshard.propagation.graph import BARRIER, Graph, Op, Value
+from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p, placements_of
 from reshard.propagation.rule import Rule, Strategy
 from reshard.propagation.strategies import laid, strategies, whole
@@ -36,21 +36,24 @@ def reduction_sites(
     sites: dict[Value, frozenset[Value]] = collections.defaultdict(frozenset)
     for op in reversed(graph.ops):
         for value in dict.fromkeys(op.reads):
-            after = () if value in stuck else _passed_on(op, rule_of(op), value)
+            after = () if value in stuck else passed_on(op, rule_of(op), value)
             later = sites[value].union(*(sites[v] for v in after)) if after else frozenset([value])
             is_cheaper = after and value not in later and sum(map(cost, later)) <= cost(value)
             sites[value] = later if is_cheaper else frozenset([value])
     return sites
 
 
-def _passed_on(op: Op, rule: Rule, value: Value) -> tuple[Value, ...]:
+def passed_on(op: Op, rule: Rule, value: Value) -> tuple[Value, ...]:
     """Return the results of `op` that can stay Partial when `value` is."""
-    if op.name == BARRIER:
+    if op.keeps_layouts:
         return (op.outputs[op.inputs.index(value)],)
     if op.primitive is pin_p:
         return op.outputs if any(p.is_partial() for p in placements_of(op.params["target"])) else ()
-    places = {number for number, operand in enumerate(op.inputs) if operand is value}
-    is_linear = any(places <= set(group) for group in rule.linear)
+    is_linear = any(
+        len(group) == len(op.inputs)
+        or all(n in group for n, v in enumerate(op.inputs) if v is value)
+        for group in rule.linear
+    )
     return op.outputs if is_linear and value.dtype == op.outputs[0].dtype else ()
 
 
@@ -85,7 +88,7 @@ def wishes_after(
     wishes: dict[Value, Wish] = collections.defaultdict(Wish)
     every_axis = frozenset(range(mesh.ndim))
     for op in reversed(graph.ops):
-        if op.name == BARRIER:
+        if op.keeps_layouts:
             for value, result in zip(op.inputs, op.outputs, strict=True):
                 wishes[value] += wishes[result]
             continue

@@ -36,6 +36,7 @@ from reshard.propagation.tracing import (
     replicated_on,
     traced_at,
 )
+from reshard.propagation.unasked import remember_unasked
 from reshard.storage.gradients import check_differentiable, cotangent_spec
 from reshard.storage.native import is_traced
 
@@ -53,9 +54,11 @@ class Program:
         is_transformed: Whether it is called under a JAX transformation. Then a float scalar is
             returned as a plain array unless a layout is given for it, since `jax.grad` needs one.
         donated: The arguments whose memory the results may take over.
+        unasked: The arguments whose Partial terms are not the caller's, but an earlier program's.
 
     Attributes:
         results: The spec of each result, or None for one that is a plain array.
+        unasked_results: The results that are Partial although nobody asked for that.
     """
 
     def __init__(
@@ -67,8 +70,10 @@ class Program:
         strict: bool = False,
         is_transformed: bool = False,
         donated: tuple[int, ...] = (),
+        unasked: tuple[int, ...] = (),
     ) -> None:
         self._options, self._strict, self._donated = options, strict, donated
+        self._unasked = unasked
         with inside_spmd():
             self._jaxpr = traced_at(function, arguments)
         reader = Reader(hoists=True)
@@ -83,6 +88,7 @@ class Program:
         ]
         self._mesh = one_mesh(x.process_mesh for x in laid_out)
         self.results: list[TensorSpec | None] = [None] * len(graph.outputs)
+        self.unasked_results: tuple[int, ...] = ()
         placed = {op.outputs[0] for op in graph.ops if op.params.get("is_result")}
         if self._mesh is None and placed:
             raise ValueError(
@@ -105,8 +111,9 @@ class Program:
         ends = [
             whole(v, self._mesh) if p else None for v, p in zip(graph.outputs, plain, strict=True)
         ]
-        solver = Solver(self._mesh, options, strict)
-        self._schedule = solver.solve(graph, self._specs, {}, ends)
+        sums = {graph.inputs[n]: frozenset(self._specs[n].geometry.partial_axes) for n in unasked}
+        solver = Solver(graph, self._mesh, options, strict)
+        self._schedule = solver.solve(graph, self._specs, {}, ends, sums)
         if is_transformed and not strict and not any(map(_is_product, self._specs)):
             # No gradient passes through a pending product, so none is left that was not asked for.
             made = self._schedule.outputs
@@ -115,9 +122,10 @@ class Program:
                 for v, spec in made
             ]
             if finished != [spec for _, spec in made]:
-                self._schedule = solver.solve(graph, self._specs, {}, finished)
+                self._schedule = solver.solve(graph, self._specs, {}, finished, sums)
         self._ends = [spec for _, spec in self._schedule.outputs]
         self.results = [None if p else spec for p, spec in zip(plain, self._ends, strict=True)]
+        self.unasked_results = tuple(n for n, axes in enumerate(self._schedule.unasked) if axes)
         self._backward = functools.lru_cache(maxsize=16)(self._transposed)
 
     @functools.cached_property
@@ -134,7 +142,10 @@ class Program:
             x if isinstance(argument, TensorSpec) else replicated_on(x, self._mesh)
             for x, argument in zip(arrays, self._arguments, strict=True)
         ]
-        return (self._differentiable if any(map(is_traced, arrays)) else self._compiled)(*arrays)
+        results = (self._differentiable if any(map(is_traced, arrays)) else self._compiled)(*arrays)
+        for number in self.unasked_results:
+            remember_unasked(results[number])
+        return results
 
     def _whole(self, *arrays: Any) -> list[Any]:
         """The function itself, with what it closes over as further arguments."""
@@ -215,7 +226,14 @@ class Program:
                 for x, spec in zip(found, specs, strict=True)
             ]
 
-        return Program(gradients, [*self._arguments, *ends], self._options, strict=self._strict)
+        cotangents = (count + place for place, n in enumerate(used) if n in self.unasked_results)
+        return Program(
+            gradients,
+            [*self._arguments, *ends],
+            self._options,
+            strict=self._strict,
+            unasked=(*self._unasked, *cotangents),
+        )
 
 
 def as_shard(block: Array, spec: TensorSpec) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,6 +19,14 @@ EVERY_TYPE = frozenset(ReduceType)
 
 Labels: TypeAlias = Iterable[Hashable | None]
 """A name for each dim of a tensor, or None for a dim that must be whole."""
+
+
+class Scaling(enum.Enum):
+    """What the operands outside a linear group do to the terms of a Partial."""
+
+    PRODUCT = enum.auto()
+    QUOTIENT = enum.auto()
+    UNKNOWN = enum.auto()
 
 
 class Strategy(NamedTuple):
@@ -39,6 +48,7 @@ class Rule:
         addends: The operands that are added to the reduction, so only one device may count them.
         linear: Groups of operands. A Partial passes when exactly one group is Partial.
         passes: The types of Partial that may pass.
+        scaling: How the other operands scale a Partial that passes, if they do.
         local: Makes result blocks of (op, strategy, *blocks), if the primitive alone does not.
     """
 
@@ -49,6 +59,7 @@ class Rule:
     addends: tuple[int, ...] = ()
     linear: tuple[tuple[int, ...], ...] = ()
     passes: frozenset[ReduceType] = SUMS
+    scaling: Scaling | None = None
     local: Callable[..., Sequence[Any]] | None = None
 
     def reduced(self, operands: int) -> list[Factor]:

@@ -25,10 +25,18 @@ Copy: TypeAlias = tuple[Value, TensorSpec]
 
 @attrs.frozen(eq=False)
 class Compute:
+    """An op with its layouts.
+
+    Attributes:
+        reduced_for: The operands that are reduced here ahead of time, each with the pin that asks
+            for the sum further on.
+    """
+
     op: Op
     rule: Rule
     strategy: Strategy
     bodies: tuple[Schedule, ...] = ()
+    reduced_for: Mapping[Value, Op] = attrs.field(factory=dict)
 
     @property
     def operands(self) -> list[Copy]:
@@ -72,13 +80,19 @@ class Move:
 
 @attrs.frozen(eq=False)
 class Schedule:
-    """A graph with every layout chosen. `free` is what it reads from around it, and for whom."""
+    """A graph with every layout chosen.
+
+    Attributes:
+        free: What it reads from around it, and for whom.
+        unasked: The axes along which each result is Partial although nobody asked for that.
+    """
 
     inputs: tuple[Copy, ...]
     computes: tuple[Compute, ...]
     moves: tuple[Move, ...]
     outputs: tuple[Copy, ...]
     free: dict[Copy, Op | None]
+    unasked: tuple[frozenset[int], ...]
 
     def cost(self, prices: Prices) -> tuple[float, int]:
         """Return the price of all moves, and the work of a device's ops."""
@@ -157,6 +171,7 @@ def scheduled(
     inputs: Sequence[TensorSpec],
     computes: Sequence[Compute],
     outputs: Sequence[TensorSpec],
+    unasked: Mapping[Value, frozenset[int]],
     prices: Prices,
 ) -> Schedule:
     """Return the graph with one move for each copy that is read and that no op writes."""
@@ -180,7 +195,8 @@ def scheduled(
                 source = min(made if is_reduced else [home, *made], key=lambda s: prices(s, spec))
                 moves.append(Move(value, source, spec, *readers[spec]))
                 made += [] if spec.geometry.partial_axes else [spec]
-    return Schedule(given, tuple(computes), tuple(moves), results, free)
+    left = tuple(unasked.get(v, frozenset()) & {*s.geometry.partial_axes} for v, s in results)
+    return Schedule(given, tuple(computes), tuple(moves), results, free, left)
 
 
 def _readers(
@@ -189,8 +205,9 @@ def _readers(
     """Return the layouts that each value is read in: by whom, a pin if any, and where first."""
     found: dict[Value, dict[TensorSpec, tuple[Op | None, int]]] = collections.defaultdict(dict)
     for place, compute in enumerate(computes):
+        own = [(copy, compute.reduced_for.get(copy[0])) for copy in compute.operands]
         inner = [pair for body in compute.bodies for pair in body.free.items()]
-        for (value, spec), op in (*((copy, None) for copy in compute.operands), *inner):
+        for (value, spec), op in (*own, *inner):
             op = op or compute.op
             reader, first = found[value].get(spec, (op, place))
             found[value][spec] = op if op.primitive is pin_p else reader, first

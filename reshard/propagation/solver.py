@@ -13,9 +13,10 @@ from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.propagation.control import through_control_flow
 from reshard.propagation.factors import chains_of
-from reshard.propagation.graph import BARRIER, Graph, Op, Value
+from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.lookahead import Wish, blank_of, reduction_sites, wishes_after
 from reshard.propagation.markers import pin_p
+from reshard.propagation.pending import NO_AXES, Axes, Guard, Unasked, unasked_after
 from reshard.propagation.prices import Prices, only_narrows, work_of
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules.registry import rule_for
@@ -28,9 +29,10 @@ _PASSES = 4
 class Solver:
     """Chooses the layouts of one program, and of the bodies inside it."""
 
-    def __init__(self, mesh: ProcessMesh, options: Options, strict: bool) -> None:
+    def __init__(self, program: Graph, mesh: ProcessMesh, options: Options, strict: bool) -> None:
         self.mesh, self.prices, self.strict = mesh, Prices(options), strict
         self.rule = functools.cache(rule_for)
+        self.guard = Guard(program, self.rule, mesh, strict)
         self._solved: dict[object, Schedule] = {}
 
     def sites(self, graph: Graph, stuck: Container[Value] = ()) -> Mapping[Value, frozenset[Value]]:
@@ -42,19 +44,22 @@ class Solver:
         inputs: Sequence[TensorSpec],
         outer: Mapping[Value, TensorSpec],
         outputs: Sequence[TensorSpec | None],
+        unasked: Unasked,
     ) -> Schedule:
         """Return the cheapest of a few passes.
 
         Args:
             outer: The layouts of the values around the graph.
             outputs: The layout that each result must have, or None for any.
+            unasked: The unasked sums among the inputs and the values around the graph.
         """
         homes = {v: outer[v] for v in graph.free} | dict(zip(graph.inputs, inputs, strict=True))
-        key = graph, tuple(homes.values()), tuple(outputs)
+        unasked = {v: unasked.get(v, NO_AXES) for v in homes}
+        key = graph, tuple(homes.values()), tuple(outputs), tuple(unasked.values())
         if key not in self._solved:
-            found = [*self._passes(graph, homes, outputs, follows=True)]
+            found = [*self._passes(graph, homes, outputs, unasked, follows=True)]
             if any(schedule.cost(self.prices)[0] for schedule in found):
-                found += self._passes(graph, homes, outputs, follows=False)
+                found += self._passes(graph, homes, outputs, unasked, follows=False)
             self._solved[key] = min(found, key=self._rank)
         return self._solved[key]
 
@@ -63,6 +68,7 @@ class Solver:
         graph: Graph,
         homes: dict[Value, TensorSpec],
         outputs: Sequence[TensorSpec | None],
+        unasked: Unasked,
         follows: bool,
     ) -> Iterator[Schedule]:
         """Yield the schedule of each pass. Each knows what those before it came to want."""
@@ -70,13 +76,14 @@ class Solver:
         chosen: dict[Op, Strategy] | None = None
         stuck: set[Value] = set()
         for _ in range(_PASSES):
-            run = _Pass(self, dict(homes), self.sites(graph, stuck), wishes, follows)
+            run = _Pass(self, dict(homes), dict(unasked), self.sites(graph, stuck), wishes, follows)
             computes = [*map(run.step, graph.ops)]
             earlier, chosen = chosen, {compute.op: compute.strategy for compute in computes}
             if earlier == chosen:
                 return
             ends = [spec or run.home(v) for v, spec in zip(graph.outputs, outputs, strict=True)]
-            yield scheduled(graph, [homes[v] for v in graph.inputs], computes, ends, self.prices)
+            inputs = [homes[value] for value in graph.inputs]
+            yield scheduled(graph, inputs, computes, ends, run.unasked, self.prices)
             wishes = wishes_after(graph, self.rule, chosen, self.mesh)
             stuck.update(
                 v for v, made in run.copies.items() if made and run.home(v).geometry.partial_axes
@@ -102,13 +109,14 @@ class _Pass:
         self,
         solver: Solver,
         homes: dict[Value, TensorSpec],
+        unasked: dict[Value, Axes],
         sites: Mapping[Value, frozenset[Value]],
         wishes: Mapping[Value, Wish],
         follows: bool,
     ) -> None:
         self.solver, self.homes, self.wishes, self.follows = solver, homes, wishes, follows
         self.depths: collections.Counter[Value] = collections.Counter()
-        self.sites = sites
+        self.sites, self.unasked = sites, unasked
         self.copies: dict[Value, dict[TensorSpec, None]] = collections.defaultdict(dict)
 
     def home(self, value: Value) -> TensorSpec:
@@ -119,21 +127,41 @@ class _Pass:
         bodies: tuple[Schedule, ...] = ()
         if op.bodies:
             operands = [*map(self._best_copy, op.inputs)]
-            strategy, bodies = through_control_flow(self.solver, op, operands, self.homes)
-        elif op.name == BARRIER:
+            strategy, bodies = through_control_flow(
+                self.solver, op, operands, self.homes, self.unasked
+            )
+        elif op.keeps_layouts:
             strategy = Strategy(*[tuple(map(self._best_copy, op.inputs))] * 2)
         elif op.primitive is pin_p:
             strategy = Strategy(*[(self._pinned(op),)] * 2)
         else:
             strategy = self._cheapest(op)
-        compute = Compute(op, self.solver.rule(op), strategy, bodies)
+        compute = Compute(
+            op, self.solver.rule(op), strategy, bodies, self._reduced_for(op, strategy)
+        )
         for value, spec in compute.reads:
             if not spec.geometry.partial_axes:
                 self.copies[value][spec] = None
         self.homes.update(compute.writes)
+        self.unasked.update(zip(op.outputs, unasked_after(compute, self.unasked), strict=True))
         depth = 1 + max((self.depths[value] for value in op.reads), default=0)
         self.depths.update(dict.fromkeys(op.outputs, depth))
         return compute
+
+    def _blocked_axes(self, op: Op, operand: int) -> Axes:
+        unasked = self.unasked.get(op.inputs[operand], NO_AXES)
+        return self.solver.guard.blocked_axes(op, operand, unasked)
+
+    def _reduced_for(self, op: Op, strategy: Strategy) -> dict[Value, Op]:
+        """Return the operands whose only move is a reduction that a later pin asks for."""
+        pin = self.solver.guard.pin_after(op)
+        return {
+            value: pin
+            for number, (value, spec) in enumerate(zip(op.inputs, strategy.operands, strict=True))
+            if pin
+            and self._blocked_axes(op, number)
+            and not change_between(self.home(value), spec).joined_axes
+        }
 
     def _best_copy(self, value: Value) -> TensorSpec:
         """Return the home of a value or, if that is Partial, a copy that is already reduced."""
@@ -153,15 +181,16 @@ class _Pass:
 
     def _cheapest(self, op: Op) -> Strategy:
         homes, count = [*map(self.home, op.inputs)], len(op.inputs)
-        seeds, pending = [], []
+        seeds, pending, spared = [], [], []
         for number, (value, home) in enumerate(zip(op.inputs, homes, strict=True)):
             seeds += [(number, chains_of(spec)) for spec in (home, *self.copies[value])]
             if home.geometry.reduce_type:
                 seeds.append((number, self.wishes[value].cuts))
                 if self.solver.strict or value not in self.sites[value]:
-                    pending.append(
-                        Pending(number, home.geometry.partial_axes, home.geometry.reduce_type)
-                    )
+                    blocked = self._blocked_axes(op, number)
+                    axes = tuple(a for a in home.geometry.partial_axes if a not in blocked)
+                    pending.append(Pending(number, axes, home.geometry.reduce_type))
+                    spared += [(number, axis) for axis in axes] if blocked else []
         seeds += [(count + n, self.wishes[value].cuts) for n, value in enumerate(op.outputs)]
         found: Sequence[Strategy] = strategies(
             self.solver.rule(op),
@@ -169,6 +198,10 @@ class _Pass:
             tuple(dict.fromkeys(seed for seed in seeds if any(seed[1]))),
             tuple(pending),
         )
+        # A sum that is reduced for safety's sake stays pending along the caller's own axes.
+        found = [
+            s for s in found if all(a in s.operands[n].geometry.partial_axes for n, a in spared)
+        ] or found
         # Operands that fit as they lie stay there, so the user's layouts decide who computes what.
         found = [s for s in found if self._fits(op, s)] or self._following(op, found) or found
         return min(found, key=lambda s: self._rank(op, s)) if found[1:] else found[0]

@@ -12,8 +12,18 @@ from jax import Array, lax
 from reshard.collectives.reductions import ALL, ANY, MAX, MIN, PROD, SUM
 from reshard.layout.dtypes import is_inexact
 from reshard.layout.placements import ReduceType
+from reshard.propagation.factors import Factor
 from reshard.propagation.graph import Op, Value
-from reshard.propagation.rule import EVERY_TYPE, SUMS, Rule, Strategy, aligned, einsum, together
+from reshard.propagation.rule import (
+    EVERY_TYPE,
+    SUMS,
+    Rule,
+    Scaling,
+    Strategy,
+    aligned,
+    einsum,
+    together,
+)
 from reshard.propagation.rules.places import global_indices
 
 _NONLINEAR = """
@@ -58,12 +68,12 @@ def _is_known(value: Value, test: Callable[[np.ndarray], np.ndarray]) -> bool:
 def _multiply(op: Op) -> Rule:
     # A term of 0 times infinity would be NaN.
     infinite = any(_is_known(value, np.isinf) for value in op.inputs)
-    return Rule(aligned(op), linear=() if infinite else ((0,), (1,)))
+    return Rule(aligned(op), linear=() if infinite else ((0,), (1,)), scaling=Scaling.PRODUCT)
 
 
 def _divide(op: Op) -> Rule:
     exact = is_inexact(op.outputs[0].dtype) and not _is_known(op.inputs[1], lambda x: x == 0)
-    return Rule(aligned(op), linear=((0,),) if exact else ())
+    return Rule(aligned(op), linear=((0,),) if exact else (), scaling=Scaling.QUOTIENT)
 
 
 def _select(op: Op) -> Rule:
@@ -75,6 +85,10 @@ def _bitcast(op: Op) -> Rule:
     return Rule(einsum(*([d if d < min(ranks) else None for d in range(n)] for n in ranks)))
 
 
+def _sum_of_products(factors: tuple[Factor, ...]) -> Rule:
+    return Rule(factors, SUM, masked=(0, 1), linear=((0,), (1,)), scaling=Scaling.PRODUCT)
+
+
 def _dot(op: Op) -> Rule:
     contracted, batch = op.params["dimension_numbers"]
     sides: list[list[tuple[str, int]]] = []
@@ -84,7 +98,7 @@ def _dot(op: Op) -> Rule:
         sides.append([names.get(dim, (side, dim)) for dim in range(value.ndim)])
     result = [("batch", n) for n in range(len(batch[0]))]
     result += [label for labels in sides for label in labels if label[0] in ("l", "r")]
-    return Rule(einsum(*sides, result), SUM, masked=(0, 1), linear=((0,), (1,)))
+    return _sum_of_products(einsum(*sides, result))
 
 
 def _convolution(op: Op) -> Rule:
@@ -97,7 +111,7 @@ def _convolution(op: Op) -> Rule:
         [dict(zip(dims, pair, strict=False)).get(dim) for dim in range(len(dims))]
         for dims, pair in zip(op.params["dimension_numbers"], names, strict=True)
     ]
-    return Rule(einsum(*labels), SUM, masked=(0, 1), linear=((0,), (1,)))
+    return _sum_of_products(einsum(*labels))
 
 
 def _kept(op: Op) -> list[int]:

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 
 from reshard.layout.placements import ReduceType
 from reshard.propagation.graph import Op, Value
-from reshard.propagation.rule import Rule, Strategy, einsum
+from reshard.propagation.rule import Rule, Scaling, Strategy, einsum
 from reshard.propagation.rules import arithmetic, indexing, shapes
 from reshard.propagation.rules.places import without_padding
 
@@ -70,7 +70,9 @@ class RuleRegistration:
         made = [set(names) for names in labels[len(operands) :]]
         whole = set.union(*made) - given.intersection(*made)
         factors = einsum(*([None if name in whole else name for name in row] for row in labels))
-        return Rule(factors, self._reduce, linear=self._linear, local=_on_blocks)
+        return Rule(
+            factors, self._reduce, linear=self._linear, scaling=Scaling.UNKNOWN, local=_on_blocks
+        )
 
 
 def _on_blocks(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]:

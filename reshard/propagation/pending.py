@@ -1,0 +1,130 @@
+"""When a pending sum that nobody asked for must be reduced before it is scaled.
+
+In float16, the terms 3 and -2.5 times 32768 are inf and -inf, whose sum is NaN and not 16384. A
+sum is *unasked* along the mesh axes on which an op left it Partial, such as a product over a cut
+dim. Terms that the caller passed, or pinned as Partial, are scaled as they are.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+from reshard.layout.dtypes import is_inexact
+from reshard.layout.mesh import ProcessMesh
+from reshard.propagation.factors import axes_of
+from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.lookahead import passed_on
+from reshard.propagation.magnitudes import Magnitudes
+from reshard.propagation.markers import pin_p, placements_of
+from reshard.propagation.rule import Rule, Scaling
+from reshard.propagation.schedule import Compute
+
+Axes: TypeAlias = frozenset[int]
+Unasked: TypeAlias = Mapping[Value, Axes]
+"""The axes along which values are unasked sums. A value that is missing is none."""
+
+NO_AXES: Axes = frozenset()
+
+
+def unasked_after(compute: Compute, unasked: Unasked) -> list[Axes]:
+    """Return the axes along which each result of an op is an unasked sum."""
+    op, (operands, results) = compute.op, compute.strategy
+    passed = [
+        unasked.get(value, NO_AXES) & {*spec.geometry.partial_axes}
+        for value, spec in compute.operands
+    ]
+    if op.primitive is pin_p:
+        found = [NO_AXES]
+    elif op.keeps_layouts:
+        found = passed
+    elif op.bodies:
+        bodies = compute.bodies if op.name == "cond" else compute.bodies[-1:]
+        found = [NO_AXES.union(*axes) for axes in zip(*(b.unasked for b in bodies), strict=True)]
+        for number in range(0 if op.name == "cond" else op.carried):
+            found[number] |= passed[number]
+    else:
+        cut = [axes_of(spec.geometry.chains) for spec in operands]
+        found = [NO_AXES.union(*passed, *cut)] * len(results)
+    return [axes & {*s.geometry.partial_axes} for axes, s in zip(found, results, strict=True)]
+
+
+class Guard:
+    """Knows which ops of one program may not scale the terms of an unasked sum.
+
+    Args:
+        strict: Whether a result that nothing pins counts as asked for in the layout it is made in.
+    """
+
+    def __init__(
+        self, graph: Graph, rule_of: Callable[[Op], Rule], mesh: ProcessMesh, strict: bool
+    ) -> None:
+        self._rule_of, self._magnitudes = rule_of, Magnitudes(graph)
+        self._every_axis = frozenset(range(mesh.ndim))
+        self._sources: dict[Value, list[Value]] = collections.defaultdict(list)
+        self._needed: dict[Value, Axes] = collections.defaultdict(frozenset)
+        self._pins: dict[Value, Op] = {}
+        for op in graph.all_ops():
+            for before, after in _flows(op, rule_of(op)):
+                self._sources[after].append(before)
+        pins = [op for op in graph.all_ops() if op.primitive is pin_p]
+        for op in pins:
+            placements = enumerate(placements_of(op.params["target"]))
+            self._need(op.inputs[0], frozenset(a for a, p in placements if not p.is_partial()), op)
+        for op in graph.all_ops():
+            if op.primitive is not pin_p and not op.bodies:
+                for value in op.inputs:
+                    if not passed_on(op, rule_of(op), value):
+                        self._need(value, self._every_axis)
+        for value in () if strict else graph.outputs:
+            self._need(value, self._every_axis)
+
+    def blocked_axes(self, op: Op, operand: int, unasked: Axes) -> Axes:
+        """Return those of an operand's unasked axes that must be reduced before `op`."""
+        if not unasked or self._is_safe(op, operand):
+            return NO_AXES
+        return unasked & NO_AXES.union(*(self._needed[value] for value in op.outputs))
+
+    def pin_after(self, op: Op) -> Op | None:
+        """Return a pin that would have reduced the result of `op`, had its terms been scaled."""
+        return next((self._pins[value] for value in op.outputs if value in self._pins), None)
+
+    def _is_safe(self, op: Op, operand: int) -> bool:
+        rule = self._rule_of(op)
+        # Integers wrap around, which gives the same sum in any order.
+        if rule.scaling is None or not is_inexact(op.inputs[operand].dtype):
+            return True
+        group = next((group for group in rule.linear if operand in group), ())
+        factors = [value for number, value in enumerate(op.inputs) if number not in group]
+        if rule.scaling is Scaling.PRODUCT:
+            return all(self._magnitudes[value].most <= 1 for value in factors)
+        if rule.scaling is Scaling.QUOTIENT:
+            return all(self._magnitudes[value].least >= 1 for value in factors)
+        return not any(is_inexact(value.dtype) for value in factors)
+
+    def _need(self, value: Value, axes: Axes, pin: Op | None = None) -> None:
+        """Note that the sum along `axes` is needed, of a value and all whose terms flow into it."""
+        waiting = [value]
+        while waiting:
+            if not axes <= self._needed[value := waiting.pop()]:
+                self._needed[value] |= axes
+                if pin:
+                    self._pins.setdefault(value, pin)
+                waiting += self._sources[value]
+
+
+def _flows(op: Op, rule: Rule) -> Iterator[tuple[Value, Value]]:
+    """Yield each pair of values such that terms of the first can become terms of the second."""
+    if op.bodies and op.name == "cond":
+        for body in op.bodies:
+            yield from zip(op.inputs[1:], body.inputs, strict=True)
+            yield from zip(body.outputs, op.outputs, strict=True)
+    elif op.bodies:
+        yield from zip(op.bodies[-1].outputs, op.outputs, strict=True)
+        for body in op.bodies:
+            yield from zip(op.inputs, body.inputs, strict=True)
+            yield from zip(op.bodies[-1].outputs[: op.carried], body.inputs, strict=False)
+    elif op.primitive is not pin_p:
+        for value in op.inputs:
+            yield from ((value, result) for result in passed_on(op, rule, value))
