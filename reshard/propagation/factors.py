@@ -6,6 +6,8 @@ An op's tensors are numbered operands first, then results.
 from __future__ import annotations
 
 import abc
+import bisect
+import collections
 import contextlib
 import functools
 import itertools
@@ -24,11 +26,15 @@ Slot: TypeAlias = tuple[int, int]
 """The number of a tensor, and one of its dims."""
 Chains: TypeAlias = tuple[Chain, ...]
 """The cuts of each dim, with every `Shard` spelled for dim 0."""
+Seed: TypeAlias = tuple[int, Chains]
+"""The number of a tensor, and cuts that it has or is wanted in."""
 Sizes: TypeAlias = tuple[int, ...]
 
 _PLAIN = Shard(0)
 _MOST_SECTIONS = 128
 """Past this, a fused layout costs more to compile than the move that it saves."""
+_MOST_WHOLES = 32
+"""How many cuts of a long dim are tried against its windows."""
 
 
 @functools.lru_cache(maxsize=8192)
@@ -64,19 +70,26 @@ def _cut(length: int, chain: Chain, mesh: Sizes) -> Cut | None:
 class Factor(abc.ABC):
     slots: tuple[Slot, ...]
 
+    @functools.cached_property
+    def places(self) -> dict[int, list[tuple[int, int]]]:
+        """For each tensor, the number of each of its slots with the dim that stands there."""
+        found = collections.defaultdict(list)
+        for place, (tensor, dim) in enumerate(self.slots):
+            found[tensor].append((place, dim))
+        return dict(found)
+
     @abc.abstractmethod
-    def spread(self, tensor: int, chains: Chains, mesh: Sizes) -> Iterator[Chains]:
-        """Yield ways to cut all slots that follow from, or come near to, one tensor's cuts."""
+    def spread(self, seeds: Sequence[Seed], mesh: Sizes) -> Iterator[Chains]:
+        """Yield ways to cut all slots that follow from, or come near to, some tensors' cuts."""
 
 
 @attrs.frozen(cache_hash=True)
 class Same(Factor):
     """Dims of one length that run together, as a letter of an einsum does."""
 
-    def spread(self, tensor: int, chains: Chains, mesh: Sizes) -> Iterator[Chains]:
-        for number, dim in self.slots:
-            if number == tensor:
-                yield (chains[dim],) * len(self.slots)
+    def spread(self, seeds: Sequence[Seed], mesh: Sizes) -> Iterator[Chains]:
+        chains = (cuts[dim] for tensor, cuts in seeds for _, dim in self.places[tensor])
+        return ((chain,) * len(self.slots) for chain in dict.fromkeys(chains))
 
 
 @attrs.frozen(cache_hash=True)
@@ -86,16 +99,22 @@ class Windows(Factor):
     length: int
     windows: tuple[range, ...]
 
-    def spread(self, tensor: int, chains: Chains, mesh: Sizes) -> Iterator[Chains]:
-        for place, (number, dim) in enumerate(self.slots):
-            if number != tensor or not chains[dim]:
-                continue
-            wholes = self._around(place - 1, chains[dim], mesh) if place else [chains[dim]]
-            for whole in wholes:
-                if cut := _cut(self.length, whole, mesh):
-                    inner = [self._inside(window, whole, cut, mesh) for window in self.windows]
-                    if all(inner):
-                        yield (whole, *inner)
+    @functools.cached_property
+    def _lengths(self) -> Sizes:
+        return tuple(map(len, self.windows))
+
+    def spread(self, seeds: Sequence[Seed], mesh: Sizes) -> Iterator[Chains]:
+        wholes: list[Chain] = []
+        for tensor, cuts in seeds:
+            for place, dim in self.places[tensor]:
+                if cuts[dim]:
+                    wholes += self._around(place - 1, cuts[dim], mesh) if place else [cuts[dim]]
+        # Each costs a look at every window, so their number must not grow with the windows'.
+        fitting = ((w, cut) for w in dict.fromkeys(wholes) if (cut := _cut(self.length, w, mesh)))
+        for whole, cut in itertools.islice(fitting, _MOST_WHOLES):
+            insides = (self._inside(window, whole, cut, mesh) for window in self.windows)
+            if len(inner := [*itertools.takewhile(bool, insides)]) == len(self.windows):
+                yield (whole, *inner)
 
     def _around(self, number: int, chain: Chain, mesh: Sizes) -> Iterator[Chain]:
         """Yield cuts of the long dim under which one window may keep its own."""
@@ -109,7 +128,7 @@ class Windows(Factor):
         ):
             yield tuple((a, attrs.evolve(s, split_factor=s.split_factor * count)) for a, s in chain)
         elif len(chain) == 1 and 1 < len(self.windows) <= _MOST_SECTIONS:
-            yield ((axis, Shard(0, sections=tuple(map(len, self.windows)), unit=shard.unit)),)
+            yield ((axis, Shard(0, sections=self._lengths, unit=shard.unit)),)
         if len(chain) == len(self.windows) == 1 and (cut := _cut(len(window), chain, mesh)):
             sizes = cut.sizes.tolist()
             sizes[0] += window.start
@@ -139,7 +158,9 @@ class Windows(Factor):
 
 def _within(piece: Piece, window: range) -> Piece:
     start, stop = window.start, window.stop
-    return joined(range(max(r.start, start) - start, min(r.stop, stop) - start) for r in piece)
+    first = bisect.bisect_right(piece, start, key=lambda run: run.stop)
+    runs = piece[first : bisect.bisect_left(piece, stop, key=lambda run: run.start)]
+    return joined(range(max(r.start, start) - start, min(r.stop, stop) - start) for r in runs)
 
 
 @attrs.frozen(cache_hash=True)
@@ -152,11 +173,12 @@ class Regrouped(Factor):
     before: Sizes
     after: Sizes
 
-    def spread(self, tensor: int, chains: Chains, mesh: Sizes) -> Iterator[Chains]:
-        given = tuple(chains[dim] for number, dim in self.slots if number == tensor)
-        if not any(given):
-            return
-        is_before = tensor == self.slots[0][0]
+    def spread(self, seeds: Sequence[Seed], mesh: Sizes) -> Iterator[Chains]:
+        for tensor, cuts in seeds:
+            if any(given := tuple(cuts[dim] for _, dim in self.places[tensor])):
+                yield from self._near(given, tensor == self.slots[0][0], mesh)
+
+    def _near(self, given: Chains, is_before: bool, mesh: Sizes) -> Iterator[Chains]:
         exact = [*self._matching(given, is_before, mesh)]
         yield from exact
         for side, shape in ((True, self.before), (False, self.after)) if not exact else ():

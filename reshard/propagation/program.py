@@ -37,6 +37,7 @@ from reshard.propagation.tracing import (
     traced_at,
 )
 from reshard.propagation.unasked import remember_unasked
+from reshard.propagation.unit_axes import results_with_unit_axes, without_unit_axes
 from reshard.storage.gradients import check_differentiable, cotangent_spec
 from reshard.storage.native import is_traced
 
@@ -111,9 +112,10 @@ class Program:
         ends = [
             whole(v, self._mesh) if p else None for v, p in zip(graph.outputs, plain, strict=True)
         ]
-        sums = {graph.inputs[n]: frozenset(self._specs[n].geometry.partial_axes) for n in unasked}
+        inputs = [*map(without_unit_axes, self._specs)]
+        sums = {graph.inputs[n]: frozenset(inputs[n].geometry.partial_axes) for n in unasked}
         solver = Solver(graph, self._mesh, options, strict)
-        self._schedule = solver.solve(graph, self._specs, {}, ends, sums)
+        self._schedule = solver.solve(graph, inputs, {}, ends, sums)
         if is_transformed and not strict and not any(map(_is_product, self._specs)):
             # No gradient passes through a pending product, so none is left that was not asked for.
             made = self._schedule.outputs
@@ -122,8 +124,8 @@ class Program:
                 for v, spec in made
             ]
             if finished != [spec for _, spec in made]:
-                self._schedule = solver.solve(graph, self._specs, {}, finished, sums)
-        self._ends = [spec for _, spec in self._schedule.outputs]
+                self._schedule = solver.solve(graph, inputs, {}, finished, sums)
+        self._ends = results_with_unit_axes(self._schedule, self._specs)
         self.results = [None if p else spec for p, spec in zip(plain, self._ends, strict=True)]
         self.unasked_results = tuple(n for n, axes in enumerate(self._schedule.unasked) if axes)
         self._backward = functools.lru_cache(maxsize=16)(self._transposed)
@@ -171,7 +173,7 @@ class Program:
             results = run_schedule(schedule, blocks, {}, mesh, options)
             return [
                 x if v.is_opaque else as_shard(x, s)
-                for x, (v, s) in zip(results, schedule.outputs, strict=True)
+                for x, (v, _), s in zip(results, schedule.outputs, self._ends, strict=True)
             ]
 
         given, made = ([*map(storage_sharding, side)] for side in (specs, self._ends))

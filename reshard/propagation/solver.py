@@ -22,6 +22,7 @@ from reshard.propagation.rule import Strategy
 from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule import Compute, Schedule, scheduled
 from reshard.propagation.strategies import Pending, strategies, whole
+from reshard.propagation.unit_axes import without_unit_axes
 
 _PASSES = 4
 
@@ -177,7 +178,7 @@ class _Pass:
         except ValueError as error:
             where = "In out_attrs" if op.params["is_result"] else f"At {op.source}"
             raise ValueError(f"{where}: {error}") from None
-        return pinned
+        return without_unit_axes(pinned)
 
     def _cheapest(self, op: Op) -> Strategy:
         homes, count = [*map(self.home, op.inputs)], len(op.inputs)

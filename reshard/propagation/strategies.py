@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,13 @@ from reshard.layout.geometry import Chain
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Partial, ReduceType, shard_on
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.propagation.factors import Chains, Factor, Same, axes_of, plainly, without
+from reshard.propagation.factors import Chains, Factor, Same, Seed, axes_of, plainly, without
 from reshard.propagation.graph import Value
 from reshard.propagation.rule import Rule, Strategy
+
+FEW_AXES = 3
+"""Up to this many mesh axes, every way to share them out is tried, and every move is planned."""
+_MOST_LEADERS = 8
 
 _spec = functools.lru_cache(maxsize=8192)(TensorSpec)
 
@@ -53,7 +57,7 @@ class Pending(NamedTuple):
 def strategies(
     rule: Rule,
     blank: Strategy,
-    seeds: tuple[tuple[int, Chains], ...],
+    seeds: tuple[Seed, ...],
     pending: tuple[Pending, ...] = (),
 ) -> tuple[Strategy, ...]:
     """Return the ways to run an op. The replicated one, `blank`, is always among them.
@@ -64,9 +68,13 @@ def strategies(
     tensors, count = (*blank.operands, *blank.results), len(blank.operands)
     mesh, reduced = tensors[0].process_mesh.shape if tensors else (), rule.reduced(count)
     displaced = _displaced(rule, [seed for seed in seeds if seed[0] < count], tensors)
-    options = [_options(factor, seeds, displaced, mesh) for factor in rule.factors]
+    if len(axes_of([chain for _, cuts in seeds for chain in cuts])) > FEW_AXES:
+        ways = _led_by_seeds(rule.factors, seeds, displaced, mesh)
+    else:
+        options = [_options(factor, seeds, displaced, mesh) for factor in rule.factors]
+        ways = _disjoint(options, frozenset())
     found: dict[Strategy, None] = {}
-    for picks in _disjoint(options, frozenset()):
+    for picks in ways:
         chains: list[list[Chain]] = [[()] * spec.ndim for spec in tensors]
         summed: list[int] = []
         for factor, pick in zip(rule.factors, picks, strict=True):
@@ -92,9 +100,7 @@ def strategies(
     return tuple(found)
 
 
-def _displaced(
-    rule: Rule, seeds: Sequence[tuple[int, Chains]], tensors: Sequence[TensorSpec]
-) -> Chains:
+def _displaced(rule: Rule, seeds: Sequence[Seed], tensors: Sequence[TensorSpec]) -> Chains:
     """Return the cuts of long dims that must be whole, which might cut another dim instead."""
     slots = {slot for factor in rule.factors for slot in factor.slots}
     return tuple(
@@ -106,13 +112,14 @@ def _displaced(
 
 
 def _options(
-    factor: Factor, seeds: Sequence[tuple[int, Chains]], displaced: Chains, mesh: tuple[int, ...]
+    factor: Factor, seeds: Sequence[Seed], displaced: Chains, mesh: tuple[int, ...]
 ) -> list[Chains]:
-    found: list[Chains] = []
+    thinned: list[Seed] = []
     for tensor, cuts in seeds:
-        axes = sorted(axes_of([cuts[dim] for number, dim in factor.slots if number == tensor]))
+        axes = sorted(axes_of([cuts[dim] for _, dim in factor.places.get(tensor, ())]))
         for dropped in (c for n in range(len(axes)) for c in itertools.combinations(axes, n)):
-            found += factor.spread(tensor, without(cuts, frozenset(dropped)), mesh)
+            thinned.append((tensor, without(cuts, frozenset(dropped))))
+    found = [*factor.spread(thinned, mesh)]
     if isinstance(factor, Same):
         chains = [pick[0] for pick in found]
         balanced = [plainly(chain) for chain in chains if any(s.sizes for _, s in chain)]
@@ -134,6 +141,54 @@ def _disjoint(options: Sequence[list[Chains]], used: frozenset[int]) -> Iterator
                 yield [pick, *rest]
 
 
+def _led_by_seeds(
+    factors: Sequence[Factor], seeds: Sequence[Seed], displaced: Chains, mesh: tuple[int, ...]
+) -> Iterator[list[Chains]]:
+    """Yield a few options for each factor, where there are too many axes to try them all.
+
+    One seed leads and keeps its cuts. The axes that it leaves go to no other seed, or to the
+    others in turn, with one of them first.
+    """
+    # Of many operands that lie alike, as those of a concatenation may, two speak for all.
+    alike: dict[Chains, list[Seed]] = {}
+    for seed in seeds:
+        alike.setdefault(seed[1], []).append(seed)
+    leaders = [seed for group in alike.values() for seed in group[:2]][:_MOST_LEADERS]
+    blank: list[Chains] = [((),) * len(factor.slots) for factor in factors]
+    found: dict[tuple[Chains, ...], None] = {}
+    for leader in leaders:
+        alone = _with_seed(factors, blank, leader, mesh)
+        found[(*alone,)] = None
+        for second in leaders:
+            picks = _with_seed(factors, alone, second, mesh)
+            found[(*picks,)] = None
+            for other in leaders:
+                picks = _with_seed(factors, picks, other, mesh)
+            found[(*picks,)] = None
+    for picks in [*map(list, found), blank]:
+        used = axes_of([chain for pick in picks for chain in pick])
+        for chain in filter(None, without([*dict.fromkeys(displaced)][:_MOST_LEADERS], used)):
+            for number, factor in enumerate(factors):
+                if isinstance(factor, Same):
+                    finer = tuple(old + chain for old in picks[number])
+                    found[(*picks[:number], finer, *picks[number + 1 :])] = None
+    return map(list, {**found, (*blank,): None})
+
+
+def _with_seed(
+    factors: Sequence[Factor], picks: list[Chains], seed: Seed, mesh: tuple[int, ...]
+) -> list[Chains]:
+    """Return `picks` with as many of a seed's cuts added as the factors and free axes allow."""
+    tensor, cuts = seed
+    cuts = without(cuts, axes_of([chain for pick in picks for chain in pick]))
+    found = [*picks]
+    for number, factor in enumerate(factors):
+        if tensor in factor.places and (isinstance(factor, Same) or not any(picks[number])):
+            for more in itertools.islice(factor.spread([(tensor, cuts)], mesh), 1):
+                found[number] = tuple(a + b for a, b in zip(picks[number], more, strict=True))
+    return found
+
+
 def _passings(
     rule: Rule, blank: Strategy, pending: Sequence[Pending], busy: frozenset[int]
 ) -> Iterator[tuple[ReduceType | None, dict[int, tuple[int, ...]]]]:
@@ -142,14 +197,24 @@ def _passings(
         dtype = blank.results[0].dtype
         if kind is ReduceType.AVG and not is_inexact(dtype):
             continue
-        groups: dict[int, dict[tuple[int, ...] | None, None]] = {}
-        for (operand, axes, _), group in itertools.product(
-            (p for p in pending if p.kind is kind), rule.linear
-        ):
-            if operand in group and all(blank.operands[n].dtype == dtype for n in group):
+        members = [
+            set(group) if all(blank.operands[n].dtype == dtype for n in group) else set()
+            for group in rule.linear
+        ]
+        # For each axis, the numbers of the groups through which it may pass, or None for none.
+        choices: dict[int, dict[int | None, None]] = {}
+        for operand, axes, _ in (p for p in pending if p.kind is kind):
+            for number in (n for n, group in enumerate(members) if operand in group):
                 for axis in sorted(set(axes) - busy):
-                    groups.setdefault(axis, {None: None})[group] = None
-        for picks in itertools.product(*groups.values()):
-            if passing := {axis: group for axis, group in zip(groups, picks, strict=True) if group}:
+                    choices.setdefault(axis, {None: None})[number] = None
+        ways: Iterable[Sequence[int | None]] = itertools.product(*choices.values())
+        if len(choices) > FEW_AXES:
+            # Every axis passes that can, and one group has the first claim on each.
+            ways = [
+                [n if n in c else [*c][-1] for c in choices.values()] for n in range(len(members))
+            ]
+        for picks in ways:
+            pairs = zip(choices, picks, strict=True)
+            if passing := {axis: rule.linear[n] for axis, n in pairs if n is not None}:
                 yield kind, passing
     yield None, {}
