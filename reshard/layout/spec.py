@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -51,6 +52,17 @@ class TensorSpec(Printed):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorSpec, (self.shape, self.dtype, self.dist_attr)
+
+    @property
+    def __jax_array__(self) -> Any:
+        """JAX looks for this just before it takes an object for a bare shape and dtype."""
+        if not self.dist_attr.is_replicated():
+            warnings.warn(
+                "JAX sees only the shape and dtype of a TensorSpec, and drops its layout. To lower "
+                "a function with its layouts, use reshard.spmd(f).lower(*specs).",
+                stacklevel=2,
+            )
+        raise AttributeError("__jax_array__")
 
     @property
     def process_mesh(self) -> ProcessMesh:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import attrs
 
 from reshard.options import Options
-from reshard.planner.plan import TensorPlan, busiest_inbox
+from reshard.planner.plan import Step, TensorPlan, busiest_inbox
 from reshard.planner.waves import form_waves
-from reshard.propagation.graph import BARRIER, Op
+from reshard.propagation.graph import Op
 from reshard.propagation.markers import pin_p
 from reshard.propagation.prices import communicates
 from reshard.propagation.rules.registry import has_rule
@@ -25,7 +25,8 @@ class InsertedMove:
 
     Attributes:
         line: The source line that needs it, as "file:line:column (function)".
-        needed_by: The primitive there; "constrain", or "result" for what is returned.
+        needed_by: The primitive there; "constrain", "result" for what is returned, or "argument"
+            for a plain array that lies on another arrangement of devices.
         plan: The planner's plan, with the source and the target.
         repeats: How often it runs, which inside a `scan` is more than once.
         requested: Whether `constrain` or `out_attrs` asked for it.
@@ -122,11 +123,17 @@ def _rows(moves: Sequence[InsertedMove]) -> list[tuple[tuple[str, ...], int]]:
     ]
 
 
-def explained(schedule: Schedule, options: Options) -> Explanation:
-    """Return the report of a whole program."""
-    moves: list[InsertedMove] = []
+def _collectives(step: Step, plan: TensorPlan) -> list[str]:
+    """An exchange is one step of a plan, but a `ppermute` for each of its rounds."""
+    count = step.rounds // plan.chunks if step.collective == "ppermute" else bool(step.rounds)
+    return [step.collective] * count
+
+
+def explained(arrivals: Sequence[Move], schedule: Schedule, options: Options) -> Explanation:
+    """Return the report of a whole program, and of the moves that bring its arguments."""
+    moves = [InsertedMove("", "argument", move.plan(options), 1, False) for move in arrivals]
     local: list[InsertedMove] = []
-    collectives: list[str] = []
+    collectives = [name for m in moves for s in m.plan.steps for name in _collectives(s, m.plan)]
     replicated: dict[tuple[str, str], None] = {}
 
     def walk(schedule: Schedule, around: Op | None, repeats: int) -> None:
@@ -143,15 +150,15 @@ def explained(schedule: Schedule, options: Options) -> Explanation:
         for step in schedule.steps(options):
             if isinstance(step, Compute):
                 op = step.op
-                if not (has_rule(op) or op.bodies or op.name in (BARRIER, pin_p.name)):
+                if not (has_rule(op) or op.bodies or op.keeps_layouts or op.primitive is pin_p):
                     replicated[op.name, op.source] = None
                 for body in step.bodies:
                     walk(body, op, repeats * step.turns)
             elif communicates(step[0].plan(options)):
                 moves.extend(map(described, step))
                 for _, wave in form_waves([move.plan(options) for move in step], options):
-                    firsts = [batch.members[0][1] for batch in wave.batches]
-                    collectives.extend(first.collective for first in firsts if first.rounds)
+                    for number, first in (batch.members[0] for batch in wave.batches):
+                        collectives.extend(_collectives(first, wave.plans[number]))
             elif step[0].value.constant is None:
                 local.extend(map(described, step))
 

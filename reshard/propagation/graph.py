@@ -1,34 +1,24 @@
-"""A jaxpr as a flat list of ops, with calls inlined and dead code dropped."""
+"""A function as a flat list of ops."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
 from reshard import compat
-from reshard.propagation.markers import Captured, captured_p
 
 BARRIER = "optimization_barrier"
-
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "core_call": "call_jaxpr"}
-_CALLS_WITH_DERIVATIVES = {
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "remat2": "jaxpr",
-}
-_JAX_HINTS = ("sharding_constraint", "device_put")
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+TRANSFER = "device_put"
+"""In a graph, it only takes a value from one kind of memory to another."""
 
 
 @attrs.frozen(eq=False)
@@ -38,6 +28,7 @@ class Value:
     shape: tuple[int, ...]
     dtype: Any
     constant: Any = None
+    is_offloaded: bool = False
 
     @property
     def ndim(self) -> int:
@@ -55,7 +46,11 @@ class Value:
 
 @attrs.frozen(eq=False)
 class Op:
-    """One primitive. Control flow has `bodies`, which may read values from around them."""
+    """One primitive. Control flow has `bodies`, which may read values from around them.
+
+    Attributes:
+        context: The settings of JAX under which it was traced.
+    """
 
     primitive: core.Primitive
     params: dict[str, Any]
@@ -64,6 +59,7 @@ class Op:
     source_info: Any
     has_effects: bool = False
     bodies: tuple[Graph, ...] = ()
+    context: Any = None
 
     @property
     def name(self) -> str:
@@ -80,12 +76,22 @@ class Op:
     @property
     def keeps_layouts(self) -> bool:
         """Whether each result is the operand of the same number, in whatever layout that has."""
-        return self.name == BARRIER
+        return self.name in (BARRIER, TRANSFER)
 
     @property
     def carried(self) -> int:
         """How many of a loop's first inputs and outputs pass from one turn to the next."""
         return compat.scan_counts(self.params)[1] if self.name == "scan" else len(self.inputs)
+
+    @contextlib.contextmanager
+    def as_traced(self) -> Iterator[None]:
+        """Give whatever is traced inside this op's source line, named scopes and settings."""
+        scope = source_info_util.current_name_stack() + self.source_info.name_stack
+        with (
+            source_info_util.user_context(self.source_info.traceback, name_stack=scope),
+            compat.settings_of(self.context) if self.context else contextlib.nullcontext(),
+        ):
+            yield
 
     def bind(self, *operands: Any, **changed: Any) -> list[Any]:
         """Apply the primitive, with some of its parameters changed."""
@@ -130,114 +136,6 @@ class Graph:
                 yield from body.all_ops()
 
 
-class Reader:
-    """Turns jaxprs into graphs.
-
-    Args:
-        keep_derivatives: Leave custom derivatives and remat whole, so that they still apply.
-        hoists: Make the JAX arrays that a jaxpr closes over free values, listed in `captured`.
-    """
-
-    def __init__(self, *, keep_derivatives: bool = False, hoists: bool = False) -> None:
-        self.hoists = hoists
-        self.calls = _CALLS if keep_derivatives else _CALLS | _CALLS_WITH_DERIVATIVES
-        self.captured: dict[Value, Captured] = {}
-
-    def graph(self, jaxpr: Any, outer: Sequence[Value] = (), source_info: Any = None) -> Graph:
-        """Read a jaxpr whose first arguments are the given values of a graph around it."""
-        inputs = tuple(map(_value, compat.opened(jaxpr)[0].invars[len(outer) :]))
-        ops: list[Op] = []
-        outputs = self.inline(jaxpr, [*outer, *inputs], ops, source_info)
-        return Graph(inputs, _live(ops, outputs), tuple(outputs))
-
-    def inline(
-        self, jaxpr: Any, arguments: Sequence[Value], ops: list[Op], source_info: Any
-    ) -> list[Value]:
-        jaxpr, constants = compat.opened(jaxpr)
-        known = dict(zip(jaxpr.invars, arguments, strict=True))
-        for variable, constant in zip(jaxpr.constvars, constants, strict=True):
-            if self.hoists and isinstance(constant, jax.Array):
-                known[variable] = self._closed_over(variable, Captured(constant, None))
-            else:
-                known[variable] = _value(variable, constant)
-
-        def read(atom: Any) -> Value:
-            return _value(atom, atom.val) if isinstance(atom, core.Literal) else known[atom]
-
-        for eqn in jaxpr.eqns:
-            results = self._equation(eqn, [*map(read, eqn.invars)], ops, source_info)
-            known.update(zip(eqn.outvars, results, strict=True))
-        return [*map(read, jaxpr.outvars)]
-
-    def _equation(self, eqn: Any, inputs: list[Value], ops: list[Op], at: Any) -> Sequence[Value]:
-        name, params, source_info = eqn.primitive.name, eqn.params, at or eqn.source_info
-        if name in self.calls:
-            called = params[self.calls[name]]
-            if params.get("differentiated") and params["prevent_cse"]:
-                inputs = _behind_barrier(inputs, ops, source_info)
-            # JAX's own functions are traced once, and remember the line that first called them.
-            is_library = _JAX_FOLDER in (compat.opened(called)[0].debug_info.func_src_info or "")
-            return self.inline(called, inputs, ops, source_info if is_library else at)
-        if name in _JAX_HINTS:
-            return inputs
-        if eqn.primitive is captured_p:
-            return [self._closed_over(eqn.outvars[0], params["tensor"])]
-        outputs = tuple(map(_value, eqn.outvars))
-        inputs, bodies = self._bodies(name, params, inputs, at)
-        ops.append(
-            Op(eqn.primitive, params, (*inputs,), outputs, source_info, bool(eqn.effects), bodies)
-        )
-        return outputs
-
-    def _closed_over(self, variable: Any, array: Captured) -> Value:
-        for value, known in self.captured.items():
-            if known.storage is array.storage and known.spec == array.spec:
-                return value
-        self.captured[value := _value(variable)] = array
-        return value
-
-    def _bodies(
-        self, name: str, params: dict[str, Any], inputs: list[Value], at: Any
-    ) -> tuple[list[Value], tuple[Graph, ...]]:
-        """Return the operands and bodies of control flow. A loop's constants are not operands."""
-        if name == "scan":
-            count = compat.scan_counts(params)[0]
-            return inputs[count:], (self.graph(params["jaxpr"], inputs[:count], at),)
-        if name == "while":
-            first, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            test = self.graph(params["cond_jaxpr"], inputs[:first], at)
-            # Under vmap the test has one result for each row, which only JAX's own loop takes.
-            if not test.outputs[0].shape:
-                return inputs[end:], (test, self.graph(params["body_jaxpr"], inputs[first:end], at))
-        if name == "cond" and not params.get("branches_platforms"):
-            return inputs, tuple(self.graph(branch, (), at) for branch in params["branches"])
-        return inputs, ()
-
-
-def _value(atom: Any, constant: Any = None) -> Value:
-    value = Value(tuple(atom.aval.shape), atom.aval.dtype)
-    if constant is None:
-        return value
-    is_ready = value.is_opaque or isinstance(constant, jax.Array)
-    return attrs.evolve(value, constant=constant if is_ready else np.asarray(constant, value.dtype))
-
-
-def _behind_barrier(inputs: list[Value], ops: list[Op], source_info: Any) -> list[Value]:
-    """Keep XLA from merging a rematerialised computation with its first run."""
-    hidden = {v: Value(v.shape, v.dtype) for v in inputs if v.constant is None}
-    ops.append(Op(lax.optimization_barrier_p, {}, (*hidden,), (*hidden.values(),), source_info))
-    return [hidden.get(value, value) for value in inputs]
-
-
-def _live(ops: Sequence[Op], outputs: Sequence[Value]) -> tuple[Op, ...]:
-    needed, kept = set(outputs), []
-    for op in reversed(ops):
-        if op.has_effects or needed.intersection(op.outputs):
-            needed.update(op.reads)
-            kept.append(op)
-    return tuple(reversed(kept))
-
-
 def evaluate(graph: Graph, arguments: Sequence[Any], outer: dict[Value, Any]) -> list[Any]:
     """Run a graph as it stands."""
     known = outer | dict(zip(graph.inputs, arguments, strict=True))
@@ -248,6 +146,7 @@ def evaluate(graph: Graph, arguments: Sequence[Any], outer: dict[Value, Any]) ->
     for op in graph.ops:
         operands = [known.get(value, value.constant) for value in op.inputs]
         bodies = [*map(body, op.bodies)]
-        results = op.run_bodies(operands, bodies) if bodies else op.bind(*operands)
+        with op.as_traced():
+            results = op.run_bodies(operands, bodies) if bodies else op.bind(*operands)
         known.update(zip(op.outputs, results, strict=True))
     return [known.get(value, value.constant) for value in graph.outputs]

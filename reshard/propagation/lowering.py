@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import source_info_util
 
 from reshard.collectives.group import whole_mesh
 from reshard.collectives.reductions import identity
@@ -17,6 +17,7 @@ from reshard.options import Options
 from reshard.planner.per_device import run_wave
 from reshard.planner.waves import form_waves
 from reshard.propagation.markers import pin_p
+from reshard.propagation.offloading import in_device_memory
 from reshard.propagation.schedule import Compute, Copy, Schedule
 
 
@@ -40,23 +41,29 @@ def run_schedule(
     for step in schedule.steps(options):
         if isinstance(step, Compute):
             operands = [*map(read, step.operands)]
-            with source_info_util.user_context(step.op.source_info.traceback):
+            with step.op.as_traced():
                 if step.bodies:
                     results = step.op.run_bodies(operands, [*map(body, step.bodies)])
+                elif step.op.keeps_layouts:
+                    results = step.op.bind(*operands)
+                elif step.op.primitive is pin_p:
+                    results = operands
                 else:
-                    results = _compute(step, operands, mesh)
+                    offloads = [value.is_offloaded for value in step.op.outputs]
+                    compute = functools.partial(_compute, step, mesh)
+                    results = in_device_memory(compute, operands, offloads)
             known.update(zip(step.writes, results, strict=True))
             continue
         for numbers, wave in form_waves([move.plan(options) for move in step], options):
-            moved = run_wave(wave, [read(step[n].reads[0]) for n in numbers])
+            sources = [read(step[n].reads[0]) for n in numbers]
+            offloads = [step[n].value.is_offloaded for n in numbers]
+            moved = in_device_memory(functools.partial(run_wave, wave), sources, offloads)
             known.update(zip((step[n].writes[0] for n in numbers), moved, strict=True))
     return [*map(read, schedule.outputs)]
 
 
-def _compute(step: Compute, blocks: list[Array], mesh: ProcessMesh) -> Sequence[Any]:
+def _compute(step: Compute, mesh: ProcessMesh, blocks: list[Array]) -> Sequence[Any]:
     op, rule, strategy = step.op, step.rule, step.strategy
-    if op.primitive is pin_p:
-        return blocks
     if op.has_effects:
         # Every device has the whole operands, and one of them prints.
         return lax.cond(whole_mesh(mesh).rank() == 0, lambda: op.bind(*blocks), list)

@@ -4,40 +4,39 @@ from __future__ import annotations
 
 import collections
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, Sharding
 
 from reshard import compat
+from reshard.agreement import Fact, check_hosts_agree
 from reshard.arrays import memory_of
-from reshard.devices import jax_mesh, launcher, storage_sharding
+from reshard.devices import jax_mesh, launcher, outside_set_mesh, storage_sharding
 from reshard.functions.blocks import with_padding
 from reshard.layout.dist_attr import TensorDistAttr
-from reshard.layout.placements import ReduceType
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
+from reshard.propagation.arguments import Argument, Plain, placed, plain_argument
 from reshard.propagation.explanation import Explanation, check_all_requested, explained
-from reshard.propagation.factors import chains_of
-from reshard.propagation.graph import Graph, Op, Reader, Value
+from reshard.propagation.facts import code_facts, move_facts, tensor_facts
+from reshard.propagation.graph import Graph
+from reshard.propagation.hints import hint_p
 from reshard.propagation.lowering import run_schedule
 from reshard.propagation.markers import inside_spmd, pin, pin_p
-from reshard.propagation.rules import arithmetic, registry
-from reshard.propagation.solver import Solver
-from reshard.propagation.strategies import laid, whole
-from reshard.propagation.tracing import (
-    Argument,
-    one_mesh,
-    plain_argument,
-    replicated_on,
-    traced_at,
-)
+from reshard.propagation.offloading import fetched
+from reshard.propagation.partition import Partition, partitioned, placed_results
+from reshard.propagation.reading import Reader
+from reshard.propagation.shardings import has_devices, own_layout
+from reshard.propagation.tracing import one_mesh, traced_with_mesh
 from reshard.propagation.unasked import remember_unasked
-from reshard.propagation.unit_axes import results_with_unit_axes, without_unit_axes
 from reshard.storage.gradients import check_differentiable, cotangent_spec
 from reshard.storage.native import is_traced
 
@@ -45,7 +44,13 @@ CLOSED_OVER = (
     "Per-device code uses a DistTensor that it closes over. Pass the tensor as an argument of the "
     "function under local_map, which then gets its block."
 )
-_PRINTS = ("debug_print", "debug_callback")
+
+
+class Names(NamedTuple):
+    """What the caller calls the arguments and the results, for messages."""
+
+    arguments: Sequence[str] = ()
+    results: Sequence[str] = ()
 
 
 class Program:
@@ -55,6 +60,7 @@ class Program:
         is_transformed: Whether it is called under a JAX transformation. Then a float scalar is
             returned as a plain array unless a layout is given for it, since `jax.grad` needs one.
         donated: The arguments whose memory the results may take over.
+        names: Returns the names of arguments and results, once the function has been traced.
         unasked: The arguments whose Partial terms are not the caller's, but an earlier program's.
 
     Attributes:
@@ -71,83 +77,113 @@ class Program:
         strict: bool = False,
         is_transformed: bool = False,
         donated: tuple[int, ...] = (),
+        names: Callable[[], Names] = Names,
         unasked: tuple[int, ...] = (),
     ) -> None:
-        self._options, self._strict, self._donated = options, strict, donated
-        self._unasked = unasked
+        self._options, self._strict, self._names, self._unasked = options, strict, names, unasked
         with inside_spmd():
-            self._jaxpr = traced_at(function, arguments)
-        reader = Reader(hoists=True)
+            self._jaxpr = traced_with_mesh(function, arguments)
+        reader = Reader(is_program=True)
         graph = reader.graph(self._jaxpr)
+        self._graph = graph = attrs.evolve(graph, inputs=(*graph.inputs, *reader.captured))
         captured = reader.captured.values()
         self._closure = [array.storage for array in captured]
         self._arguments = [*arguments, *(c.spec or plain_argument(c.storage) for c in captured)]
         self.holds_tracers = any(map(is_traced, self._closure))
-        targets = [op.params["target"] for op in graph.all_ops() if op.primitive is pin_p]
-        laid_out = [
-            x for x in (*self._arguments, *targets) if isinstance(x, TensorSpec | TensorDistAttr)
-        ]
-        self._mesh = one_mesh(x.process_mesh for x in laid_out)
+        self._donated = () if self.holds_tracers else donated
+        self._backward = functools.lru_cache(maxsize=16)(self._transposed)
+        self._partition: Partition | None = None
+        self._refusal: ValueError | None = None
         self.results: list[TensorSpec | None] = [None] * len(graph.outputs)
         self.unasked_results: tuple[int, ...] = ()
-        placed = {op.outputs[0] for op in graph.ops if op.params.get("is_result")}
-        if self._mesh is None and placed:
+
+        mesh, is_placed = _named_mesh(graph, self._arguments), bool(placed_results(graph))
+        # Where only JAX's own arrays name the mesh, the results are JAX's own arrays too.
+        self._like = None if mesh else _first_sharding(graph, self._arguments)
+        if self._like:
+            mesh = own_layout(*self._like).process_mesh
+        if mesh is None and is_placed:
             raise ValueError(
                 "out_attrs gives placements, but nothing names a mesh. Pass a DistTensor, or give "
                 "out_attrs as TensorDistAttr(mesh, placements)."
             )
-        if self._mesh is None:
+        if mesh is None:
             return
-
-        graph = attrs.evolve(_prepared(graph), inputs=(*graph.inputs, *reader.captured))
-        self._specs = [
-            argument if isinstance(argument, TensorSpec) else whole(value, self._mesh)
-            for value, argument in zip(graph.inputs, self._arguments, strict=True)
-        ]
-        is_transformed |= self.holds_tracers
-        plain = [
-            v.is_opaque or (is_transformed and _is_scalar(v) and v not in placed)
-            for v in graph.outputs
-        ]
-        ends = [
-            whole(v, self._mesh) if p else None for v, p in zip(graph.outputs, plain, strict=True)
-        ]
-        inputs = [*map(without_unit_axes, self._specs)]
-        sums = {graph.inputs[n]: frozenset(inputs[n].geometry.partial_axes) for n in unasked}
-        solver = Solver(graph, self._mesh, options, strict)
-        self._schedule = solver.solve(graph, inputs, {}, ends, sums)
-        if is_transformed and not strict and not any(map(_is_product, self._specs)):
-            # No gradient passes through a pending product, so none is left that was not asked for.
-            made = self._schedule.outputs
-            finished = [
-                laid(spec, chains_of(spec)) if _is_product(spec) and v not in placed else spec
-                for v, spec in made
-            ]
-            if finished != [spec for _, spec in made]:
-                self._schedule = solver.solve(graph, inputs, {}, finished, sums)
-        self._ends = results_with_unit_axes(self._schedule, self._specs)
-        self.results = [None if p else spec for p, spec in zip(plain, self._ends, strict=True)]
-        self.unasked_results = tuple(n for n, axes in enumerate(self._schedule.unasked) if axes)
-        self._backward = functools.lru_cache(maxsize=16)(self._transposed)
+        if is_placed:
+            self._like = None
+        try:
+            self._partition = partition = partitioned(
+                graph,
+                self._arguments,
+                mesh,
+                options,
+                strict=strict,
+                is_transformed=is_transformed or self.holds_tracers,
+                all_plain=self._like is not None,
+                unasked=unasked,
+            )
+        except ValueError as refusal:
+            if strict or self._like is None:
+                raise
+            # `jax.jit` runs such a function as it is. Only what it communicates cannot be told.
+            self._refusal = refusal
+            return
+        pairs = zip(partition.is_plain, partition.results, strict=True)
+        self.results = [None if is_plain else spec for is_plain, spec in pairs]
+        self.unasked_results = tuple(n for n, axes in enumerate(partition.schedule.unasked) if axes)
+        for sentence in partition.ignored:
+            warnings.warn(sentence, stacklevel=1)
 
     @functools.cached_property
     def explanation(self) -> Explanation:
-        return explained(self._schedule, self._options) if self._mesh else Explanation()
+        if self._refusal:
+            raise self._refusal
+        if self._partition is None:
+            return Explanation()
+        return explained(self._partition.arrivals, self._partition.schedule, self._options)
+
+    @property
+    def takes_terms(self) -> bool:
+        """Whether any argument, or any tensor that the function closes over, is Partial."""
+        return any(isinstance(a, TensorSpec) and a.geometry.partial_axes for a in self._arguments)
 
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Array]:
-        if self._mesh is None:
-            return self._unpartitioned(*arrays, *self._closure)
+        arrays = _unshared((*arrays, *self._closure), self._donated)
+        if self._partition is None:
+            return self._unpartitioned(*arrays)
         if jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(CLOSED_OVER)
-        arrays = _unshared((*arrays, *self._closure), self._donated)
-        arrays = [
-            x if isinstance(argument, TensorSpec) else replicated_on(x, self._mesh)
-            for x, argument in zip(arrays, self._arguments, strict=True)
-        ]
-        results = (self._differentiable if any(map(is_traced, arrays)) else self._compiled)(*arrays)
+        # The hosts compare their programs before any of them waits for the others' data.
+        run, arrays = self._compiled, [*arrays]
+        for number, sharding in self._plain_shardings:
+            arrays[number] = placed(arrays[number], sharding)
+        results = (self._differentiable if any(map(is_traced, arrays)) else run)(*arrays)
         for number in self.unasked_results:
             remember_unasked(results[number])
-        return results
+        return (
+            [
+                _like(x, s, self._like[0])
+                for x, s in zip(results, self._partition.results, strict=True)
+            ]
+            if self._like
+            else results
+        )
+
+    def lower(self) -> jax.stages.Lowered:
+        """Return the program as JAX lowers it, with storage for each tensor."""
+        shapes = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type, sharding=a.sharding)
+            if isinstance(a, Plain)
+            else jax.ShapeDtypeStruct(
+                a.geometry.storage_shape, a.dtype, sharding=storage_sharding(a)
+            )
+            for a in self._arguments
+        ]
+        if self._partition is None:
+            return self._unpartitioned.lower(*shapes)
+        for number, sharding in self._plain_shardings:
+            shapes[number] = shapes[number].update(sharding=sharding)
+        return outside_set_mesh(self._jitted.lower)(*shapes)
 
     def _whole(self, *arrays: Any) -> list[Any]:
         """The function itself, with what it closes over as further arguments."""
@@ -158,25 +194,54 @@ class Program:
         return jax.core.eval_jaxpr(jaxpr, constants, *arrays[:count])
 
     @functools.cached_property
-    def _unpartitioned(self) -> Callable[..., Sequence[Array]]:
-        return jax.jit(self._whole)
+    def _unpartitioned(self) -> jax.stages.Wrapped:
+        return jax.jit(self._whole, donate_argnums=self._donated)
+
+    @functools.cached_property
+    def _plain_shardings(self) -> list[tuple[int, NamedSharding]]:
+        """The number of each plain argument, with the sharding in which it enters."""
+        assert self._partition is not None
+        pairs = enumerate(zip(self._arguments, self._partition.arguments, strict=True))
+        return [(n, storage_sharding(spec)) for n, (a, spec) in pairs if isinstance(a, Plain)]
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Sequence[Array]]:
-        mesh, schedule, specs, options = self._mesh, self._schedule, self._specs, self._options
-        assert mesh is not None
+        assert self._partition is not None
+        check_hosts_agree([self._partition.mesh], self._facts)
+        return launcher(self._jitted, self._partition.mesh)
+
+    def _facts(self) -> Iterator[Fact]:
+        assert self._partition is not None
+        names = self._names()
+        yield from tensor_facts("argument", names.arguments, self._partition.arguments)
+        yield from ((f"options.{k}", repr(x)) for k, x in attrs.asdict(self._options).items())
+        yield "strict", str(self._strict)
+        yield from tensor_facts("result", names.results, self._partition.results)
+        yield from code_facts(self._graph, with_constants=True)
+        yield from move_facts(self.explanation)
+
+    @functools.cached_property
+    def _jitted(self) -> jax.stages.Wrapped:
+        partition = self._partition
+        assert partition is not None
+        mesh, schedule, specs, ends = (
+            partition.mesh,
+            partition.schedule,
+            partition.arguments,
+            partition.results,
+        )
         if self._strict:
             check_all_requested(self.explanation)
 
         def spmd(*shards: Array) -> list[Array]:
             blocks = [x.reshape(s.block_shape) for x, s in zip(shards, specs, strict=True)]
-            results = run_schedule(schedule, blocks, {}, mesh, options)
+            results = map(fetched, run_schedule(schedule, blocks, {}, mesh, self._options))
             return [
-                x if v.is_opaque else as_shard(x, s)
-                for x, (v, _), s in zip(results, schedule.outputs, self._ends, strict=True)
+                x if value.is_opaque else as_shard(x, spec)
+                for x, (value, _), spec in zip(results, schedule.outputs, ends, strict=True)
             ]
 
-        given, made = ([*map(storage_sharding, side)] for side in (specs, self._ends))
+        given, made = ([*map(storage_sharding, side)] for side in (specs, ends))
         per_device = jax.shard_map(
             spmd,
             mesh=jax_mesh(mesh),
@@ -184,8 +249,7 @@ class Program:
             out_specs=[sharding.spec for sharding in made],
             check_vma=False,
         )
-        donated = () if self.holds_tracers else self._donated
-        return launcher(jax.jit(per_device, out_shardings=made, donate_argnums=donated), mesh)
+        return jax.jit(per_device, out_shardings=made, donate_argnums=self._donated)
 
     @functools.cached_property
     def _differentiable(self) -> Callable[..., Sequence[Array]]:
@@ -210,7 +274,9 @@ class Program:
 
     def _transposed(self, varied: tuple[int, ...], used: tuple[int, ...]) -> Program:
         """Return the program from arguments and cotangents of some results to some gradients."""
-        specs, ends = [self._specs[n] for n in varied], [self._ends[n] for n in used]
+        assert self._partition is not None
+        specs = [self._partition.arguments[n] for n in varied]
+        ends = [self._partition.results[n] for n in used]
         for spec in (*specs, *ends):
             check_differentiable(spec)
         count = len(self._arguments)
@@ -238,6 +304,29 @@ class Program:
         )
 
 
+def _named_mesh(graph: Graph, arguments: Sequence[Argument]) -> ProcessMesh | None:
+    """Return the mesh of the tensors, and of the layouts that `constrain` and `out_attrs` give."""
+    targets = [op.params["target"] for op in graph.all_ops() if op.primitive is pin_p]
+    named = (x for x in (*arguments, *targets) if isinstance(x, TensorSpec | TensorDistAttr))
+    return one_mesh(x.process_mesh for x in named)
+
+
+def _first_sharding(graph: Graph, arguments: Sequence[Argument]) -> tuple[Sharding, int] | None:
+    """Return the first sharding that cuts an argument or a value, with that one's rank."""
+    found = [(a.sharding, len(a.shape)) for a in arguments if isinstance(a, Plain) and a.sharding]
+    hints = (op for op in graph.all_ops() if op.primitive is hint_p)
+    found += [(op.params["hint"].sharding, op.inputs[0].ndim) for op in hints]
+    return next(((s, n) for s, n in found if has_devices(s) and s.num_devices > 1), None)
+
+
+def _like(result: Array, spec: TensorSpec, sharding: Sharding) -> Array:
+    """Return a result on the very mesh of `sharding`, whose axes may be of another type."""
+    ours = storage_sharding(spec)
+    if not isinstance(sharding, NamedSharding) or sharding.mesh == ours.mesh:
+        return result
+    return jax.device_put(result, NamedSharding(sharding.mesh, ours.spec))
+
+
 def as_shard(block: Array, spec: TensorSpec) -> Array:
     """Return a block as one device's part of the storage, with zeros in its padding."""
     # A weak type would let later arithmetic change the dtype.
@@ -256,44 +345,3 @@ def _unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
             uses[key] -= 1
             results[number] = jnp.copy(arrays[number])
     return results
-
-
-def _is_product(spec: TensorSpec) -> bool:
-    return spec.geometry.reduce_type is ReduceType.PROD
-
-
-def _is_scalar(value: Value) -> bool:
-    return not value.shape and jnp.issubdtype(value.dtype, jnp.inexact)
-
-
-def _prepared(graph: Graph) -> Graph:
-    return attrs.evolve(graph, ops=tuple(new for op in graph.ops for new in _expanded(op)))
-
-
-def _expanded(op: Op) -> Iterator[Op]:
-    """Yield the ops that stand for `op` in a partitioned program, or refuse it."""
-    if op.name == "shard_map":
-        raise ValueError(
-            f"At {op.source}, a function under spmd runs per-device code or moves a DistTensor. "
-            "Pass DistTensors as arguments, move them with reshard.constrain, and call local_map "
-            "or shard_map outside."
-        )
-    if op.has_effects and not op.bodies and op.name not in _PRINTS:
-        raise ValueError(
-            f"At {op.source}, {op.name} has a side effect, which every device would repeat. "
-            "Do it outside the function under spmd."
-        )
-    if (
-        op.name in arithmetic.EXTREMES
-        and registry.can_be_cut(op)
-        and not registry.registered_for(op)
-    ):
-        jaxpr = traced_at(
-            lambda x: [arithmetic.extreme(x, op)],
-            [jax.ShapeDtypeStruct(op.inputs[0].shape, op.inputs[0].dtype)],
-        )
-        ops: list[Op] = []
-        extreme = Reader().inline(jaxpr, op.inputs, ops, op.source_info)
-        yield from ops
-        op = attrs.evolve(op, inputs=(*op.inputs, *extreme))
-    yield attrs.evolve(op, bodies=tuple(map(_prepared, op.bodies)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from reshard.propagation.graph import BARRIER, Graph, Op, Value
+from reshard.propagation.graph import Graph, Op, Value
 
 Axes: TypeAlias = frozenset[str]
 
@@ -25,7 +25,7 @@ def varying_axes(graph: Graph, inputs: Sequence[Axes], outer: dict[Value, Axes])
 
 
 def _after(op: Op, operands: list[Axes], known: dict[Value, Axes]) -> list[Axes]:
-    if op.name == BARRIER:
+    if op.keeps_layouts:
         return operands
     if op.bodies and op.name == "cond":
         branches = [varying_axes(body, operands[1:], known) for body in op.bodies]

@@ -18,7 +18,9 @@ from jax import Array, lax
 
 from reshard.collectives.group import Group
 from reshard.layout.mesh import ProcessMesh, ranks_along
-from reshard.propagation.graph import Graph, Op, Reader, Value, evaluate
+from reshard.propagation.arguments import Plain
+from reshard.propagation.graph import Graph, Op, Value, evaluate
+from reshard.propagation.reading import Reader
 from reshard.propagation.rules.registry import BUILT_IN
 from reshard.propagation.tracing import traced_per_device
 from reshard.storage.native import is_traced
@@ -77,7 +79,7 @@ def _scatter(
             lax.psum_scatter(x, names, scatter_dimension=dim, axis_index_groups=groups, tiled=True)
         ]
 
-    terms = jax.ShapeDtypeStruct(total.inputs[0].shape, total.inputs[0].dtype)
+    terms = Plain(total.inputs[0].shape, total.inputs[0].dtype)
     ops: list[Op] = []
     jaxpr = traced_per_device(scattered, [terms], mesh)
     Reader().inline(jaxpr, total.inputs, ops, total.source_info)

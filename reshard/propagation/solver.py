@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 
@@ -12,7 +13,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.propagation.control import through_control_flow
-from reshard.propagation.factors import chains_of
+from reshard.propagation.factors import axes_of, chains_of, without
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.lookahead import Wish, blank_of, reduction_sites, wishes_after
 from reshard.propagation.markers import pin_p
@@ -21,7 +22,7 @@ from reshard.propagation.prices import Prices, only_narrows, work_of
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule import Compute, Schedule, scheduled
-from reshard.propagation.strategies import Pending, strategies, whole
+from reshard.propagation.strategies import Pending, laid, strategies, whole
 from reshard.propagation.unit_axes import without_unit_axes
 
 _PASSES = 4
@@ -95,6 +96,17 @@ class Solver:
         unasked = [m for m in schedule.moves if not m.reader or m.reader.primitive is not pin_p]
         refused = self.strict and any(self.prices(m.source, m.target) for m in unasked)
         return refused, price + self.prices.of_work(work), work
+
+
+def _loosened(pinned: TensorSpec, home: TensorSpec, free_dims: Sequence[int]) -> TensorSpec:
+    """Return `pinned`, with the cuts that `home` makes in the free dims by axes that it leaves."""
+    geometry, chains = pinned.geometry, chains_of(pinned)
+    taken = axes_of(chains) | {*geometry.partial_axes}
+    kept = without(chains_of(home), taken)
+    both = tuple(kept[d] + chain if d in free_dims else chain for d, chain in enumerate(chains))
+    with contextlib.suppress(ValueError):
+        return laid(pinned, both, geometry.partial_axes, geometry.reduce_type)
+    return pinned
 
 
 class _Pass:
@@ -178,6 +190,8 @@ class _Pass:
         except ValueError as error:
             where = "In out_attrs" if op.params["is_result"] else f"At {op.source}"
             raise ValueError(f"{where}: {error}") from None
+        if free_dims := op.params.get("free_dims"):
+            pinned = _loosened(pinned, self.home(op.inputs[0]), free_dims)
         return without_unit_axes(pinned)
 
     def _cheapest(self, op: Op) -> Strategy:

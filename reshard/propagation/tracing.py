@@ -4,35 +4,42 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
-from jax import Array
+from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
-from reshard.devices import everywhere, jax_mesh
+from reshard import compat
+from reshard.devices import jax_mesh
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.planner.planning import context
+from reshard.propagation.arguments import Argument, Plain
 from reshard.propagation.rules.registry import registered
-from reshard.storage.native import is_traced
-
-Argument: TypeAlias = TensorSpec | jax.ShapeDtypeStruct
-"""A distributed tensor, or a plain array."""
-
-
-def plain_argument(x: Any) -> jax.ShapeDtypeStruct:
-    aval = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def traced_at(function: Callable[..., Sequence[Any]], arguments: Sequence[Argument]) -> Any:
     """Return the closed jaxpr of `function`, with each tensor as a plain array of its shape."""
     shapes = [
-        jax.ShapeDtypeStruct(a.shape, a.dtype) if isinstance(a, TensorSpec) else a
+        jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=isinstance(a, Plain) and a.weak_type)
         for a in arguments
     ]
     # A new function each time, since JAX would remember a trace that holds stale tracers.
     return jax.make_jaxpr(lambda *xs: function(*xs))(*shapes)
+
+
+def traced_with_mesh(function: Callable[..., Sequence[Any]], arguments: Sequence[Argument]) -> Any:
+    """As `traced_at`, but a bare `PartitionSpec` may name the axes of the tensors' mesh."""
+    try:
+        return traced_at(function, arguments)
+    except (RuntimeError, ValueError) as error:
+        kind = compat.missing_mesh_type(error)
+        mesh = next((a.process_mesh for a in arguments if isinstance(a, TensorSpec)), None)
+        if kind is None or mesh is None:
+            raise
+    # Only now, since under a mesh JAX refuses arrays that the function closes over from others.
+    with use_abstract_mesh(AbstractMesh(mesh.shape, mesh.dim_names, (kind,) * mesh.ndim)):
+        return traced_at(function, arguments)
 
 
 def traced_per_device(
@@ -63,13 +70,6 @@ def one_mesh(meshes: Iterable[ProcessMesh]) -> ProcessMesh | None:
     return found[0] if found else None
 
 
-def replicated_on(x: Any, mesh: ProcessMesh) -> Any:
-    """Return a plain argument such that a program on `mesh` accepts it."""
-    if isinstance(x, Array) and (is_traced(x) or x.sharding != everywhere(mesh)):
-        return jax.device_put(x, everywhere(mesh))
-    return x
-
-
 class Traced(Protocol):
     @property
     def holds_tracers(self) -> bool: ...
@@ -86,7 +86,7 @@ class TraceCache(Generic[Built]):
 
     def __call__(self, *key: Hashable) -> Built:
         settings = tuple(getattr(jax.config, name) for name in _SETTINGS)
-        built = self._built((settings, context(), registered()), *key)
+        built = self._built((settings, get_abstract_mesh(), context(), registered()), *key)
         if built.holds_tracers:
             self._built.cache_clear()
         return built

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from reshard.arrays import empty_storage
 from reshard.collectives.wire import from_bits, to_bits
@@ -17,7 +17,7 @@ from reshard.devices import outside_set_mesh, storage_sharding
 from reshard.functions.blocks import resized
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.placements import Placement, Replicated, Shard
+from reshard.layout.placements import Partial, Placement, Replicated, Shard
 from reshard.layout.spec import TensorSpec
 
 
@@ -47,7 +47,7 @@ def spread_layout_of(x: Array | jax.ShapeDtypeStruct) -> TensorDistAttr | None:
 
 def layout_of(x: Array | jax.ShapeDtypeStruct) -> TensorDistAttr | None:
     """Return the layout whose storage is `x` as it lies, if there is one."""
-    sharding, numbers = x.sharding, _process_numbers()
+    sharding, numbers = x.sharding, process_numbers()
     if not isinstance(sharding, NamedSharding) or not sharding.mesh.axis_names:
         if not sharding.is_fully_replicated:
             return None
@@ -55,21 +55,31 @@ def layout_of(x: Array | jax.ShapeDtypeStruct) -> TensorDistAttr | None:
         return TensorDistAttr(ProcessMesh(ids), "R")
     if sharding.spec.unreduced:
         return None
-    names = sharding.mesh.axis_names
-    placements: list[Placement] = [Replicated()] * len(names)
-    for dim, axes in enumerate(sharding.spec):
+    return TensorDistAttr(mesh_of(sharding.mesh), placements_in(sharding))
+
+
+def placements_in(sharding: NamedSharding) -> list[Placement]:
+    """Return the placement on each axis of a sharding's mesh."""
+    names, unreduced = sharding.mesh.axis_names, sharding.spec.unreduced
+    placements: list[Placement] = [Partial() if n in unreduced else Replicated() for n in names]
+    for dim, axes in enumerate(sharding.spec.partitions):
         for order, axis in enumerate(axes if isinstance(axes, tuple) else [axes]):
-            if axis is not None:
+            if axis in names:
                 placements[names.index(axis)] = Shard(dim, shard_order=order)
-    if isinstance(sharding.mesh, AbstractMesh):
-        ids = np.arange(sharding.mesh.size).reshape(sharding.mesh.axis_sizes).tolist()
+    return placements
+
+
+def mesh_of(mesh: Mesh | AbstractMesh) -> ProcessMesh:
+    """Return a JAX mesh as a `ProcessMesh`. The processes of an abstract one count from 0."""
+    if isinstance(mesh, AbstractMesh):
+        ids = np.arange(mesh.size).reshape(mesh.axis_sizes).tolist()
     else:
-        ids = np.vectorize(numbers.__getitem__)(sharding.mesh.devices)
-    return TensorDistAttr(ProcessMesh(ids, list(map(str, names))), placements)
+        ids = np.vectorize(process_numbers().__getitem__)(mesh.devices)
+    return ProcessMesh(ids, list(map(str, mesh.axis_names)))
 
 
 @functools.cache
-def _process_numbers() -> dict[Any, int]:
+def process_numbers() -> dict[Any, int]:
     return {device: number for number, device in enumerate(jax.devices())}
 
 

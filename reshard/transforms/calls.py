@@ -8,12 +8,13 @@ from typing import Any
 import attrs
 import jax
 import numpy as np
+from jax.tree_util import keystr
 
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.placements import Placement
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.tracing import Argument, plain_argument
+from reshard.propagation.arguments import Argument, plain_argument
 from reshard.tensor import DistTensor, spec_of, storage_of, wrap
 from reshard.tree import FlatTree, is_target
 
@@ -40,11 +41,27 @@ class Call:
         leaves = jax.tree.leaves([args[n] for n in argnums])
         return tuple(leaf for leaf in leaves if isinstance(leaf, int))
 
+    def names(self) -> list[str]:
+        """Return the path of each array, such as `0['w']` for a key of the first argument."""
+        static = {number for number, _ in self.static}
+        # A path starts with 0 for `args` or 1 for `kwargs`.
+        paths = [path[1:] for n, path in enumerate(_paths(self.structure)) if n not in static]
+        return [keystr(path[:1], simple=True) + keystr(path[1:]) for path in paths]
+
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         leaves = list(arrays)
         for number, leaf in self.static:
             leaves.insert(number, leaf)
         return self.structure.unflatten(leaves)
+
+
+def _paths(structure: Any) -> list[Any]:
+    skeleton = structure.unflatten([0] * structure.num_leaves)
+    return [path for path, _ in jax.tree.leaves_with_path(skeleton)]
+
+
+def result_names(structure: Any) -> list[str]:
+    return [keystr(path) or "0" for path in _paths(structure)]
 
 
 def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:

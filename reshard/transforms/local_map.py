@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reshard import compat
+from reshard.agreement import Fact, check_hosts_agree
 from reshard.collectives.group import Group
 from reshard.devices import everywhere, jax_mesh, launcher, storage_sharding
 from reshard.functions.blocks import with_padding
@@ -18,20 +20,24 @@ from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
 from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.graph import Reader, Value, evaluate
+from reshard.propagation.arguments import Plain, placed
+from reshard.propagation.facts import code_facts, tensor_facts
+from reshard.propagation.graph import Value, evaluate
 from reshard.propagation.markers import is_inside_spmd
+from reshard.propagation.offloading import fetched, offloaded_results
 from reshard.propagation.program import CLOSED_OVER, as_shard
+from reshard.propagation.reading import Reader
 from reshard.propagation.replicas import varying_axes
 from reshard.propagation.scatter_creation import with_reduce_scatters
+from reshard.propagation.strategies import whole
 from reshard.propagation.tracing import (
     TraceCache,
     one_mesh,
-    replicated_on,
     traced_per_device,
 )
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
 from reshard.storage.native import is_traced
-from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, wrapped
+from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, result_names, wrapped
 
 
 class _Mapped(NamedTuple):
@@ -67,7 +73,7 @@ def local_map(
         call, arrays = flattened(args, kwargs)
         program, mesh, results, structure, _ = mapped(call)
         arrays = [
-            x if isinstance(argument, TensorSpec) else replicated_on(x, mesh)
+            x if isinstance(argument, TensorSpec) else placed(x, everywhere(mesh))
             for x, argument in zip(arrays, call.arguments, strict=True)
         ]
         return wrapped(structure, program(*arrays), results)
@@ -95,13 +101,23 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
         return leaves
 
     shapes = [
-        jax.ShapeDtypeStruct(a.block_shape, a.dtype) if isinstance(a, TensorSpec) else a
-        for a in call.arguments
+        Plain(a.block_shape, a.dtype) if isinstance(a, TensorSpec) else a for a in call.arguments
     ]
     jaxpr = traced_per_device(flat, shapes, mesh)
     graph = with_reduce_scatters(Reader(keep_derivatives=True).graph(jaxpr), mesh)
     ((targets, structure),) = seen
     results = [_result(v, t, tensors, mesh) for v, t in zip(graph.outputs, targets, strict=True)]
+
+    def facts() -> Iterator[Fact]:
+        arguments = [spec or whole(v, mesh) for spec, v in zip(specs, graph.inputs, strict=True)]
+        yield from tensor_facts("argument", call.names(), arguments)
+        yield from tensor_facts("result", result_names(structure), results)
+        # Per-device code may well hold a number that is its host's own.
+        yield from code_facts(Reader().graph(jaxpr), with_constants=False)
+
+    check_hosts_agree([mesh], facts)
+    for sentence in offloaded_results(graph):
+        warnings.warn(sentence, stacklevel=1)
     if check_replicas:
         _check_replicas(jaxpr, specs, results, mesh)
 
@@ -110,7 +126,9 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
             with_padding(x.reshape(spec.block_shape), spec) if spec else x
             for x, spec in zip(shards, specs, strict=True)
         ]
-        return [*map(as_shard, map(jnp.asarray, evaluate(graph, blocks, {})), results)]
+        return [
+            *map(as_shard, (fetched(jnp.asarray(x)) for x in evaluate(graph, blocks, {})), results)
+        ]
 
     shardings = [*map(storage_sharding, results)]
     on_shards = jax.shard_map(

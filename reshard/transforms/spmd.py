@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +15,11 @@ from reshard.layout.spec import TensorSpec
 from reshard.options import Options, options_or_default
 from reshard.propagation.explanation import Explanation
 from reshard.propagation.markers import captured, is_inside_spmd, pin
-from reshard.propagation.program import Program
+from reshard.propagation.program import Names, Program
 from reshard.propagation.tracing import TraceCache
 from reshard.storage.native import is_traced
 from reshard.tensor import DistTensor, storage_of
-from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, wrapped
+from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, result_names, wrapped
 
 
 class _Traced(NamedTuple):
@@ -45,6 +46,7 @@ class SpmdFunction:
         self._f, self._out_attrs, self._strict = f, out_attrs, strict
         self._options, self._donate_argnums = options, donate_argnums
         self._traced = TraceCache(self._trace, 64)
+        self._has_warned = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
@@ -53,6 +55,8 @@ class SpmdFunction:
             return structure.unflatten(leaves)
         call, arrays = flattened(args, kwargs)
         program, structure = self._traced(call, any(map(is_traced, arrays)))
+        if program.unasked_results and not self._has_warned:
+            self._warn_of_terms(program, structure)
         return wrapped(structure, program(arrays), program.results)
 
     def __get__(self, instance: Any, _: type | None = None) -> Any:
@@ -64,6 +68,27 @@ class SpmdFunction:
         Nothing is compiled or run. With a `TensorSpec` for each tensor, it needs no devices.
         """
         return self._traced(flattened(args, kwargs)[0], False).program.explanation
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Return the program of this call as JAX lowers it. A `TensorSpec` may stand for a tensor.
+
+        It is for reading: its arguments and results are flat lists of storage.
+        """
+        return self._traced(flattened(args, kwargs)[0], False).program.lower()
+
+    def _warn_of_terms(self, program: Program, structure: Any) -> None:
+        """Code that is not under `spmd`, such as an optimizer, would take terms for values."""
+        specs = {number: program.results[number] for number in program.unasked_results}
+        found = next(((n, spec) for n, spec in specs.items() if spec and spec.ndim), None)
+        if found and not program.takes_terms:
+            self._has_warned = True
+            warnings.warn(
+                f"Result {result_names(structure)[found[0]]} of this spmd function is Partial "
+                f"({found[1].dist_attr}), so jax.tree.map and optax would see its terms and not "
+                "its value. Give out_attrs: a layout without Partial to have it reduced, or this "
+                "one to keep the terms.",
+                stacklevel=3,
+            )
 
     def _results(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
         leaves, targets, structure = flat_results(self._f(*args, **kwargs), self._out_attrs)
@@ -84,8 +109,9 @@ class SpmdFunction:
             strict=self._strict,
             is_transformed=is_transformed,
             donated=() if is_transformed else call.arrays_of(self._donate_argnums),
+            names=lambda: Names(call.names(), result_names(structures[-1])),
         )
-        return _Traced(program, structures[0])
+        return _Traced(program, structures[-1])
 
 
 def _as_value(x: Any) -> Any:
@@ -111,7 +137,7 @@ def spmd(
 
     Args:
         f: Ordinary JAX code. It sees each DistTensor as a plain array of the whole shape.
-            Plain arrays count as replicated.
+            A sharded `jax.Array` is used where it lies, and other plain arrays are replicated.
         out_attrs: The layouts of the results: one for all, a matching tree, or `Rules`. Where
             it is None, a result stays in the layout that it is made in, which may be Partial.
         strict: Refuse any communication that `constrain` or `out_attrs` did not ask for.

@@ -1,6 +1,7 @@
 """Many small functions run as one program, since compiling costs more than anything else."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -33,10 +34,12 @@ def assert_all_match(cases, rtol=1e-5, **settings):
     Each gets arguments of its own, so that none can use a copy that another has had made.
     """
     tensors = [[tensor for tensor, _ in samples] for _, _, samples in cases]
-    results = rs.spmd(
-        lambda groups: [f(*group) for (_, f, _), group in zip(cases, groups, strict=True)],
-        **settings,
-    )(tensors)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Result .* is Partial")
+        results = rs.spmd(
+            lambda groups: [f(*group) for (_, f, _), group in zip(cases, groups, strict=True)],
+            **settings,
+        )(tensors)
     for (name, f, samples), result in zip(cases, results, strict=True):
         expected = jax.tree.leaves(_jitted(f)(*(whole for _, whole in samples)))
         found = jax.tree.leaves(result, lambda x: isinstance(x, rs.DistTensor))

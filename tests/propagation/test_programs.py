@@ -8,6 +8,7 @@ from jax import lax
 
 import reshard as rs
 from tests.propagation.cases import LINE, MESH, assert_all_match, routes, sample, spec
+from tests.propagation.compiled import collectives_of, received_bytes
 from tests.support import FEWEST_BYTES, attr, layouts
 
 SIDE = 5
@@ -60,6 +61,39 @@ def random_case(seed):
 def test_random_programs_and_their_gradients_match_one_device(batch):
     cases = [random_case(6 * batch + n) for n in range(6)]
     assert_all_match(cases, rtol=1e-4, options=FEWEST_BYTES if batch % 2 else None)
+
+
+KINDS = {
+    **dict.fromkeys(["psum", "pmax", "pmin"], "all-reduce"),
+    "psum_scatter": "reduce-scatter",
+    "all_gather": "all-gather",
+    "all_to_all": "all-to-all",
+    "ppermute": "collective-permute",
+}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_explain_gives_the_collectives_and_bytes_of_the_compiled_program(seed):
+    _, f, samples = random_case(seed)
+    # A sharded JAX array, both as an argument and closed over, must be counted like a tensor.
+    array = rs.DistTensor(np.ones((6, 6)), attr(MESH, "S1,S0")).to_jax()
+    closed = array * 2
+    step = rs.spmd(
+        lambda xs, a: f(*xs[:2], xs[2] + (a @ closed)[:SIDE, :SIDE]),
+        "S0,R",
+        options=FEWEST_BYTES if seed >= 6 else None,
+    )
+    arguments = [tensor for tensor, _ in samples], array
+    explanation, compiled = step.explain(*arguments), collectives_of(step.lower(*arguments))
+    assert sorted(map(KINDS.get, explanation.collectives)) == sorted(kind for kind, *_ in compiled)
+    # A plan rounds each all-reduce's share up to whole bytes.
+    sums = [
+        m.repeats
+        for m in explanation.moves
+        for s in m.plan.steps
+        if KINDS.get(s.collective) == "all-reduce"
+    ]
+    assert 0 <= explanation.received_bytes - round(received_bytes(compiled)) <= sum(sums)
 
 
 @jax.custom_vjp

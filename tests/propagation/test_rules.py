@@ -94,7 +94,7 @@ def test_every_elementwise_primitive_runs_on_blocks():
                 pass
         raise AssertionError(primitive)
 
-    names = [name for name in arithmetic._NONLINEAR.split() if hasattr(lax, name)]
+    names = [name for name in arithmetic.NONLINEAR.split() if hasattr(lax, name)]
     names = [name for name in [*names, "not", "xor"] if name != "acosh"]
     assert len(names) > 50
 
@@ -108,7 +108,7 @@ def test_every_elementwise_primitive_runs_on_blocks():
 
 def test_rules_are_for_primitives_that_jax_has():
     known = {p.name for m in (lax, primitives) for p in vars(m).values() if hasattr(p, "bind")}
-    assert set(registry.BUILT_IN) - set(arithmetic._NONLINEAR.split()) <= known
+    assert set(registry.BUILT_IN) - set(arithmetic.NONLINEAR.split()) <= known
 
 
 @pytest.mark.parametrize("kind", ["avg", "max", "min", "prod"])

@@ -26,7 +26,7 @@ from reshard.propagation.rule import (
 )
 from reshard.propagation.rules.places import global_indices
 
-_NONLINEAR = """
+NONLINEAR = """
     abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
     cbrt ceil clamp clz complex cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
     expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
@@ -154,7 +154,7 @@ def _cumulative(op: Op) -> Rule:
 
 
 RULES: dict[str, Callable[[Op], Rule]] = {
-    **dict.fromkeys([*_NONLINEAR.split(), *_COMMUTING], _elementwise),
+    **dict.fromkeys([*NONLINEAR.split(), *_COMMUTING], _elementwise),
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(EXTREMES, _arg_extreme),
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"], _cumulative),

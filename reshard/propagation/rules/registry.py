@@ -27,14 +27,12 @@ class RuleRegistration:
     """The handle of a registered rule. As a context manager, it removes it on exit."""
 
     primitive: str
-    _factors: str | Callable[..., str]
-    _reduce: ReduceType
-    _linear: tuple[tuple[int, ...], ...]
+    _entry: Entry
 
     def remove(self) -> None:
         """Take the rule out again. A second call does nothing."""
         with _lock:
-            _entries[:] = [entry for entry in _entries if entry is not self]
+            _entries[:] = [entry for entry in _entries if entry is not self._entry]
 
     def __enter__(self) -> RuleRegistration:
         return self
@@ -42,8 +40,18 @@ class RuleRegistration:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
-    def _rule(self, op: Op) -> Rule:
-        text = self._factors
+
+@attrs.frozen(eq=False)
+class Entry:
+    """The arguments of one call of `register_spmd_rule`."""
+
+    primitive: str
+    factors: str | Callable[..., str]
+    reduce: ReduceType
+    linear: tuple[tuple[int, ...], ...]
+
+    def rule(self, op: Op) -> Rule:
+        text = self.factors
         if callable(text):
             text = text(*(value.shape for value in op.inputs), **op.params)
         operands, results = _parsed(text)
@@ -63,15 +71,15 @@ class RuleRegistration:
                 for name, n in zip(names, value.shape, strict=True)
             ):
                 raise misfit
-        if any(number not in range(len(operands)) for group in self._linear for number in group):
-            raise ValueError(f"linear={self._linear} names operands that {op.name} lacks.")
+        if any(number not in range(len(operands)) for group in self.linear for number in group):
+            raise ValueError(f"linear={self.linear} names operands that {op.name} lacks.")
         # The primitive cannot know its place in a dim that it makes, nor share one result's cut.
         given = {name for names in labels[: len(operands)] for name in names}
         made = [set(names) for names in labels[len(operands) :]]
         whole = set.union(*made) - given.intersection(*made)
         factors = einsum(*([None if name in whole else name for name in row] for row in labels))
         return Rule(
-            factors, self._reduce, linear=self._linear, scaling=Scaling.UNKNOWN, local=_on_blocks
+            factors, self.reduce, linear=self.linear, scaling=Scaling.UNKNOWN, local=_on_blocks
         )
 
 
@@ -113,7 +121,7 @@ def _labels(word: str, value: Value) -> list[Hashable | None]:
 
 
 _lock = threading.Lock()
-_entries: list[RuleRegistration] = []
+_entries: list[Entry] = []
 
 
 def register_spmd_rule(
@@ -143,18 +151,18 @@ def register_spmd_rule(
         raise ValueError("Uneven blocks have no common average. Register the sum, and divide.")
     groups = tuple((group,) if isinstance(group, int) else tuple(group) for group in linear)
     name = primitive if isinstance(primitive, str) else primitive.name
-    entry = RuleRegistration(name, factors, ReduceType(reduce), groups)
+    entry = Entry(name, factors, ReduceType(reduce), groups)
     with _lock:
         _entries.append(entry)
-    return entry
+    return RuleRegistration(name, entry)
 
 
-def registered() -> tuple[RuleRegistration, ...]:
+def registered() -> tuple[Entry, ...]:
     """Return what has been registered, as a value that is fit for a cache key."""
     return tuple(_entries)
 
 
-def registered_for(op: Op) -> RuleRegistration | None:
+def registered_for(op: Op) -> Entry | None:
     return next((entry for entry in reversed(registered()) if entry.primitive == op.name), None)
 
 
@@ -167,7 +175,7 @@ def rule_for(op: Op) -> Rule:
     if not has_rule(op) or not can_be_cut(op):
         return Rule()
     entry = registered_for(op)
-    return entry._rule(op) if entry else BUILT_IN[op.name](op)
+    return entry.rule(op) if entry else BUILT_IN[op.name](op)
 
 
 def can_be_cut(op: Op) -> bool:
