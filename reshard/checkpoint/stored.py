@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from reshard.checkpoint.elements import UNREADABLE_BITS, code_bits, file_bytes
 from reshard.checkpoint.files import Entry
 from reshard.collectives.reductions import ALL, ANY, AVG, MAX, MIN, PROD, SUM, identity
 from reshard.layout import dtypes
@@ -66,6 +67,28 @@ class StoredTensor:
     def dtype(self) -> DType:
         return self.spec.dtype
 
+    @property
+    def code(self) -> str:
+        """The files' name for the type of its elements."""
+        return next(iter(self.entries.values())).code
+
+    @property
+    def is_readable(self) -> bool:
+        return self.code not in UNREADABLE_BITS
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole value in a file."""
+        return math.prod(self.shape) * code_bits(self.code) // 8
+
+    def check_readable(self) -> None:
+        if not self.is_readable:
+            raise ValueError(
+                f"{self.name!r} is {self.code}, a valid type that reshard cannot read. Load the "
+                "other tensors by naming them, in a dict of targets or in like=, or have the tool "
+                "that wrote it use a wider type."
+            )
+
     def blocks(self, target: TensorSpec, processes: Iterable[int]) -> dict[int, HostArray]:
         """Return those processes' padded blocks in another layout. Replicas share an array."""
         keys = {}
@@ -95,6 +118,10 @@ class StoredTensor:
         self._read_into([(box, value)])
         return value
 
+    def parts(self) -> Iterator[HostArray]:
+        """Yield all of the value in non-empty parts, each of at most `WINDOW_BYTES`."""
+        return map(self._value, self._windows([tuple(slice(0, n) for n in self.shape)]))
+
     def verified(self) -> StoredTensor:
         """Compare all replicas now, rather than as they are read."""
         if not self.is_trusted:
@@ -104,16 +131,17 @@ class StoredTensor:
 
     def _read_into(self, requests: Sequence[tuple[Box, HostArray]]) -> None:
         for window in self._windows([box for box, _ in requests]):
-            if not self.is_trusted:
-                self._compare_replicas(window)
-            terms = [replicas[0].view(window.box) for replicas in window.terms]
-            value = (
-                terms[0]
-                if len(terms) == 1
-                else _reduced(terms, self.spec.geometry.reduce_type or SUM)
-            )
+            value = self._value(window)
             for number, there, here in window.hits:
                 requests[number][1][there] = value[here]
+
+    def _value(self, window: _Window) -> HostArray:
+        if not self.is_trusted:
+            self._compare_replicas(window)
+        terms = [replicas[0].view(window.box) for replicas in window.terms]
+        if len(terms) == 1:
+            return terms[0]
+        return _reduced(terms, self.spec.geometry.reduce_type or SUM)
 
     def _windows(self, wanted: Sequence[Box]) -> Iterator[_Window]:
         """Yield the stretches of the files that hold some of the wanted boxes."""
@@ -166,7 +194,7 @@ class Checkpoint(NamedTuple):
 
 
 def whole_bytes(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize
+    return file_bytes(spec.shape, spec.dtype)
 
 
 def _zero_blocks(spec: TensorSpec, count: int) -> list[HostArray]:

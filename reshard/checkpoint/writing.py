@@ -11,8 +11,8 @@ from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple, TypeAlias
 
 from reshard.checkpoint import indexes, ranks
+from reshard.checkpoint.elements import DTYPES, FLOAT4, file_bytes
 from reshard.checkpoint.files import (
-    DTYPES,
     MAX_DIMS,
     METADATA,
     SUFFIX,
@@ -45,7 +45,7 @@ class OutputFile(NamedTuple):
     def nbytes(self) -> int:
         """The size of its data, without the header."""
         specs = self.specs.values()
-        return sum(math.prod(s.local_shape(self.process)) * s.dtype.itemsize for s in specs)
+        return sum(file_bytes(s.local_shape(self.process), s.dtype) for s in specs)
 
 
 class Output:
@@ -59,12 +59,12 @@ class Output:
         per_rank: bool,
         max_file_bytes: int | None,
     ) -> None:
-        for name, spec in specs.items():
-            _check_storable(name, spec)
         self.destination, self.per_rank = Destination(path), per_rank
         # Readers such as transformers refuse a file that names no format.
         self.metadata = {"format": "pt", **metadata}
         self.specs = {n: s if per_rank else with_layout(s, WHOLE) for n, s in specs.items()}
+        for name, spec in self.specs.items():
+            _check_storable(name, spec)
         if per_rank:
             if max_file_bytes is not None:
                 raise ValueError("Each rank gets one file, of any size. Leave out the size limit.")
@@ -94,6 +94,7 @@ class Output:
         """Write and commit. This host writes the files of `processes`, by default all."""
         hosts.each(safetensors_library)
         save_id = hosts.exchange(secrets.token_hex(16))[0]
+        first_path = hosts.exchange(str(self.destination.path))[0]
         own = [file for file in self.files if processes is None or file.process in processes]
         files_of = collections.defaultdict(list)
         for file in own:
@@ -118,7 +119,10 @@ class Output:
 
         with contextlib.ExitStack() as stack:
             hosts.first(stack.enter_context, self.destination.saving(overwrite))
-            hosts.each(self._check_shared)
+            if hosts.are_several:
+                # Only a host that sees this very folder can find a file with this name in it.
+                hosts.first((self.destination.staging / save_id).touch)
+                hosts.each(self._check_shared, save_id, first_path)
             total = sum(map(whole_bytes, self.specs.values()))
             bar = stack.enter_context(progress_bar(total, label, wanted=hosts.own == 0))
             for name, spec in self.specs.items():
@@ -138,11 +142,11 @@ class Output:
         arrays = {name: (s.local_shape(file.process), s.dtype) for name, s in file.specs.items()}
         return create_file(self.destination.staging / file.name, arrays, metadata)
 
-    def _check_shared(self) -> None:
-        if not self.destination.staging.is_dir():
+    def _check_shared(self, save_id: str, first_path: str) -> None:
+        if not (self.destination.staging / save_id).exists():
             raise FileNotFoundError(
-                f"This host does not see the {self.destination.path} that host 0 writes to. "
-                "Save to a folder that all hosts share."
+                f"This host's {self.destination.path} is not the {first_path} that host 0 writes "
+                "to. Give every host the same path, in a folder that all hosts share."
             )
 
     def _writing(self, work: Callable[..., None], *arguments: object) -> None:
@@ -175,6 +179,14 @@ def _check_storable(name: str, spec: TensorSpec) -> None:
         )
     if spec.ndim > MAX_DIMS:
         raise ValueError(f"{name!r} is past the limit of {MAX_DIMS} dims. Reshape it.")
+    if spec.dtype == FLOAT4:
+        for shape in map(spec.local_shape, spec.process_mesh.process_ids):
+            if not shape or shape[-1] % 2:
+                raise ValueError(
+                    f"{name!r} would be stored with shape {shape}, but safetensors writes float4 "
+                    "in pairs along the last dim. Make that dim even; in per-rank files, cut it "
+                    "with unit=2."
+                )
 
 
 def _rank_files(specs: Mapping[str, TensorSpec]) -> list[OutputFile]:

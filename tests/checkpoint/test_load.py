@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import reshard as rs
-from reshard.checkpoint import files, stored
+from reshard.checkpoint import elements, files, stored
 from reshard.checkpoint.opening import open_checkpoint
 from tests.checkpoint.samples import (
     INDEX,
@@ -40,7 +40,9 @@ def test_every_layout_gets_its_blocks(tmp_path, monkeypatch, window):
         assert_every_block_matches(tensor, value)
 
 
-@pytest.mark.parametrize("dtype", files.DTYPES.values(), ids=str)
+@pytest.mark.parametrize(
+    "dtype", [d for d in elements.DTYPES.values() if d != elements.FLOAT4], ids=str
+)
 @pytest.mark.parametrize("per_rank", [False, True])
 def test_every_dtype_keeps_its_bits(tmp_path, dtype, per_rank):
     shapes = {"matrix": (7, 37), "scalar": (), "empty": (0, 3), "hollow": (3, 0)}
@@ -60,7 +62,7 @@ def test_a_tensor_of_several_windows_is_read_whole(tmp_path):
     assert_holds(rs.load(tmp_path, attr(GRID, "S1(split=3),S0")), values)
 
 
-def test_64_bits_are_never_narrowed(tmp_path):
+def test_64_bit_values_are_never_changed(tmp_path):
     rs.save({"ids": np.array([2**40 + 1])}, tmp_path)
     with pytest.raises(ValueError, match=r"'ids'.*jax_enable_x64"):
         rs.load(tmp_path, attr(tp(2), "R"))
