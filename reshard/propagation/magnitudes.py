@@ -10,7 +10,7 @@ import numpy as np
 from reshard.propagation.graph import Graph, Op, Value
 
 _SAME_ELEMENTS = frozenset(
-    {"abs", "broadcast_in_dim", "copy", "neg", "reshape", "slice", "squeeze", "stop_gradient"}
+    {"abs", "broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "stop_gradient"}
     | {"tile", "transpose"}
 )
 
@@ -52,11 +52,13 @@ class Magnitudes:
         return Magnitude(0, 1) if value.dtype == np.bool_ else Magnitude()
 
     def _after(self, op: Op) -> Magnitude | None:
-        if op.name in _SAME_ELEMENTS:
+        if not op.inputs or op.inputs[0].is_opaque or any(v.is_opaque for v in op.outputs):
+            return None
+        if op.name in _SAME_ELEMENTS or (op.name == "neg" and op.inputs[0].dtype.kind != "u"):
             return self[op.inputs[0]]
         if op.name == "convert_element_type":
             least, most = self[op.inputs[0]]
-            # Rounding, wrapping or dropping an imaginary part may make a number smaller.
+            # An integer may wrap around, and a real number lacks the imaginary part.
             is_kept = op.inputs[0].dtype.kind != "c" and op.outputs[0].dtype.kind not in "biu"
             return Magnitude(least, most) if is_kept else None
         if op.name == "sqrt":

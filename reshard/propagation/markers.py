@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_placements
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
+from reshard.options import Options
 
 Target: TypeAlias = TensorDistAttr | tuple[Placement, ...]
 
@@ -27,16 +28,21 @@ pin_p = Primitive("constrain")
 captured_p = Primitive("captured")
 
 # Part of the key of JAX's trace caches, since the same code traces differently inside and outside.
-_inside = jax.make_user_context(False)
+_inside = jax.make_user_context(None)
 
 
 def is_inside_spmd() -> bool:
+    return _inside.value is not None
+
+
+def outer_settings() -> tuple[bool, Options]:
+    """Return `strict` and the options of the program that is being traced."""
     return _inside.value
 
 
 @contextlib.contextmanager
-def inside_spmd() -> Iterator[None]:
-    with _inside(True):
+def inside_spmd(strict: bool, options: Options) -> Iterator[None]:
+    with _inside((strict, options)):
         yield
 
 

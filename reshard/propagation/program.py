@@ -81,7 +81,7 @@ class Program:
         unasked: tuple[int, ...] = (),
     ) -> None:
         self._options, self._strict, self._names, self._unasked = options, strict, names, unasked
-        with inside_spmd():
+        with inside_spmd(strict, options):
             self._jaxpr = traced_with_mesh(function, arguments)
         reader = Reader(is_program=True)
         graph = reader.graph(self._jaxpr)

@@ -24,7 +24,7 @@ from reshard.propagation.hints import (
 )
 from reshard.propagation.markers import Captured, captured_p
 
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "core_call": "call_jaxpr"}
+_CALLS = {"jit": "jaxpr", compat.CLOSED_CALL: "call_jaxpr", "core_call": "call_jaxpr"}
 _CALLS_WITH_DERIVATIVES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",

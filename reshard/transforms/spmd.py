@@ -14,7 +14,7 @@ from reshard.layout.dist_attr import Placements, TensorDistAttr
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options, options_or_default
 from reshard.propagation.explanation import Explanation
-from reshard.propagation.markers import captured, is_inside_spmd, pin
+from reshard.propagation.markers import captured, is_inside_spmd, outer_settings, pin
 from reshard.propagation.program import Names, Program
 from reshard.propagation.tracing import TraceCache
 from reshard.storage.native import is_traced
@@ -50,6 +50,7 @@ class SpmdFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
+            self._warn_of_nesting()
             args, kwargs = jax.tree.map(_as_value, (args, kwargs), is_leaf=is_tensor)
             leaves, structure = self._results(args, kwargs)
             return structure.unflatten(leaves)
@@ -75,6 +76,15 @@ class SpmdFunction:
         It is for reading: its arguments and results are flat lists of storage.
         """
         return self._traced(flattened(args, kwargs)[0], False).program.lower()
+
+    def _warn_of_nesting(self) -> None:
+        strict, options = outer_settings()
+        if self._strict > strict or self._options not in (options, options_or_default(None)):
+            warnings.warn(
+                "An spmd function that another one calls becomes a part of it, and runs with the "
+                "strict and options of the outermost. Give them to that one.",
+                stacklevel=3,
+            )
 
     def _warn_of_terms(self, program: Program, structure: Any) -> None:
         """Code that is not under `spmd`, such as an optimizer, would take terms for values."""

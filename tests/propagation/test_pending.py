@@ -91,9 +91,8 @@ def test_nor_by_a_primitive_with_a_registered_rule():
 
 
 def test_nor_by_the_backward_pass():
-    product = rs.spmd(lambda x, w: x @ w)
     x, w = cut(np.ones((1, 4)), "S1"), cut(np.full((4, 1), np.inf))
-    gradient = jax.grad(lambda x: product(x, w).reshard("R").to_jax().sum())(x)
+    gradient = jax.grad(lambda x: (x @ w).reshard("R").to_jax().sum())(x)
     assert gradient.numpy().tolist() == [[np.inf] * 4]
 
 

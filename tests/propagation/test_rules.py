@@ -179,7 +179,7 @@ def test_a_convolution_cuts_its_batch_and_its_features():
 def test_argmax_takes_the_first_of_equals_and_any_nan():
     rows = np.float32([[10, 5, 3, 8, 0], [1, 7, 7, 7, 7], [9, 1, 2, np.nan, np.nan], [-np.inf] * 5])
     tensor = rs.DistTensor(rows, attr(LINE, "S1"))
-    found = rs.spmd(lambda x: (x.argmax(1), x.argmin(1), (x > 7).argmax(1)))(tensor)
+    found = rs.spmd(lambda x: (x.argmax(1), x.argmin(1), (x > 7).argmax(1)), "R")(tensor)
     np.testing.assert_array_equal(found, [rows.argmax(1), rows.argmin(1), (rows > 7).argmax(1)])
 
 

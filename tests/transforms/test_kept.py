@@ -79,7 +79,9 @@ def test_a_setting_inside_the_function_holds():
 
 def offloads(f, *arguments):
     """On CPU, JAX leaves the transfers out."""
-    return "pinned_host" in jax.jit(f).trace(*arguments).lower(lowering_platforms=["tpu"]).as_text()
+    return (
+        "pinned_host" in jax.jit(f).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+    )
 
 
 def offloading_loss(w, x):
@@ -120,6 +122,15 @@ def test_lower_keeps_the_layouts_of_specs_and_jit_says_that_it_cannot():
     assert [kind for kind, *_ in collectives_of(gradient.lower(*specs))] == ["all-reduce"]
     with pytest.warns(UserWarning, match=r"drops its layout.*spmd\(f\).lower"):
         jax.jit(rs.spmd(loss)).lower(*specs)
+
+
+def test_settings_of_an_inner_function_that_cannot_apply_are_reported():
+    inner, x = rs.spmd(jnp.abs, strict=True), tensor(X, "S0")
+    assert_every_block_matches(rs.spmd(inner, strict=True)(x), X)
+    assert_every_block_matches(rs.spmd(rs.spmd(jnp.abs), strict=True)(x), X)
+    for ignored in inner, rs.spmd(jnp.abs, options=rs.Options(combine_count=0)):
+        with pytest.warns(UserWarning, match="strict and options of the outermost"):
+            assert_every_block_matches(rs.spmd(ignored)(x), X)
 
 
 def test_donation_holds_without_a_mesh():

@@ -260,4 +260,6 @@ def test_a_product_over_a_cut_dim_can_be_differentiated_from_outside():
     rows = rs.spmd(lambda x: x.prod(0))
     assert_every_block_matches(jax.grad(lambda x: rows(x).sum())(tensor), whole.prod(0) / whole)
     asked = rs.spmd(lambda x: x.prod(0), "P(prod),S0")
-    assert jax.jit(asked)(tensor).dist_attr == rows(tensor).dist_attr == attr(MESH, "P(prod),S0")
+    with pytest.warns(UserWarning, match="out_attrs"):
+        unasked = rows(tensor)
+    assert jax.jit(asked)(tensor).dist_attr == unasked.dist_attr == attr(MESH, "P(prod),S0")
