@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import attrs
@@ -72,7 +73,8 @@ def partitioned(
         v.is_opaque or (is_transformed and _is_scalar(v) and v not in placed) for v in graph.outputs
     ]
     ends = [whole(v, mesh) if p else None for v, p in zip(graph.outputs, plain, strict=True)]
-    solver = Solver(graph, mesh, options, strict)
+    plain = [all_plain or is_plain for is_plain in plain]
+    solver = Solver(graph, mesh, options, strict, [*itertools.compress(graph.outputs, plain)])
     schedule = solver.solve(graph, inputs, {}, ends, sums)
 
     made = finished = [spec for _, spec in schedule.outputs]
@@ -93,7 +95,6 @@ def partitioned(
         specs[number] = schedule.inputs[number][1]
     results = results_with_unit_axes(schedule, specs)
     ignored += offloaded_results(graph)
-    plain = [all_plain or is_plain for is_plain in plain]
     return Partition(
         mesh,
         tuple(specs),

@@ -8,8 +8,10 @@ dim. Terms that the caller passed, or pinned as Partial, are scaled as they are.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
+
+from jax.extend.source_info_util import new_source_info
 
 from reshard.layout.dtypes import is_inexact
 from reshard.layout.mesh import ProcessMesh
@@ -55,10 +57,16 @@ class Guard:
 
     Args:
         strict: Whether a result that nothing pins counts as asked for in the layout it is made in.
+        plain_results: The results that become plain arrays, which cannot be Partial.
     """
 
     def __init__(
-        self, graph: Graph, rule_of: Callable[[Op], Rule], mesh: ProcessMesh, strict: bool
+        self,
+        graph: Graph,
+        rule_of: Callable[[Op], Rule],
+        mesh: ProcessMesh,
+        strict: bool,
+        plain_results: Iterable[Value],
     ) -> None:
         self._rule_of, self._magnitudes = rule_of, Magnitudes(graph)
         self._every_axis = frozenset(range(mesh.ndim))
@@ -72,6 +80,9 @@ class Guard:
         for op in pins:
             placements = enumerate(placements_of(op.params["target"]))
             self._need(op.inputs[0], frozenset(a for a, p in placements if not p.is_partial()), op)
+        for value in plain_results:
+            pin = Op(pin_p, {"is_result": True}, (value,), (), new_source_info())
+            self._need(value, self._every_axis, pin)
         for op in graph.all_ops():
             if op.primitive is not pin_p and not op.bodies:
                 for value in op.inputs:

@@ -160,14 +160,10 @@ class Program:
         results = (self._differentiable if any(map(is_traced, arrays)) else run)(*arrays)
         for number in self.unasked_results:
             remember_unasked(results[number])
-        return (
-            [
-                _like(x, s, self._like[0])
-                for x, s in zip(results, self._partition.results, strict=True)
-            ]
-            if self._like
-            else results
-        )
+        if self._like is None:
+            return results
+        pairs = zip(results, self._partition.results, strict=True)
+        return [_on_mesh_of(self._like[0], x, spec) for x, spec in pairs]
 
     def lower(self) -> jax.stages.Lowered:
         """Return the program as JAX lowers it, with storage for each tensor."""
@@ -319,7 +315,7 @@ def _first_sharding(graph: Graph, arguments: Sequence[Argument]) -> tuple[Shardi
     return next(((s, n) for s, n in found if has_devices(s) and s.num_devices > 1), None)
 
 
-def _like(result: Array, spec: TensorSpec, sharding: Sharding) -> Array:
+def _on_mesh_of(sharding: Sharding, result: Array, spec: TensorSpec) -> Array:
     """Return a result on the very mesh of `sharding`, whose axes may be of another type."""
     ours = storage_sharding(spec)
     if not isinstance(sharding, NamedSharding) or sharding.mesh == ours.mesh:

@@ -31,10 +31,17 @@ _PASSES = 4
 class Solver:
     """Chooses the layouts of one program, and of the bodies inside it."""
 
-    def __init__(self, program: Graph, mesh: ProcessMesh, options: Options, strict: bool) -> None:
+    def __init__(
+        self,
+        program: Graph,
+        mesh: ProcessMesh,
+        options: Options,
+        strict: bool,
+        plain_results: Sequence[Value],
+    ) -> None:
         self.mesh, self.prices, self.strict = mesh, Prices(options), strict
         self.rule = functools.cache(rule_for)
-        self.guard = Guard(program, self.rule, mesh, strict)
+        self.guard = Guard(program, self.rule, mesh, strict, plain_results)
         self._solved: dict[object, Schedule] = {}
 
     def sites(self, graph: Graph, stuck: Container[Value] = ()) -> Mapping[Value, frozenset[Value]]:

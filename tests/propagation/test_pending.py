@@ -61,6 +61,12 @@ def test_nor_without_out_attrs_or_on_top_of_the_callers_terms():
     assert result.numpy().tolist() == [[16384]]
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_nor_on_its_way_to_a_plain_array(strict):
+    scaled = rs.spmd(lambda x: total(x)[0, 0] * 32768, strict=strict)
+    assert jax.jit(scaled)(cut(ROWS)) == scaled(cut(ROWS).to_jax()) == 16384
+
+
 @pytest.mark.parametrize(
     "f",
     [
