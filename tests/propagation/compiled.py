@@ -41,10 +41,19 @@ def received_bytes(collectives):
             pairs = re.findall(r"\{(\d+),(\d+)\}", re.search(r"pairs=\{(.*?\})\}", rest)[1])
             permuted.update({target: size * times for source, target in pairs if source != target})
             continue
-        group = re.search(r"replica_groups=\{\{([\d,]+)\}", rest)[1].count(",") + 1
+        group = _group_size(rest)
         shares = {"all-reduce": 2, "reduce-scatter": group}.get(kind, 1)
         everyone += times * size * shares * (group - 1) / group
     return everyone + max(permuted.values(), default=0)
+
+
+def _group_size(attributes):
+    """XLA lists the members of each group or, in later versions, the mesh axes that it spans."""
+    if listed := re.search(r"replica_groups=\{\{(.*?)\}", attributes):
+        return len(listed[1].split(","))
+    mesh, axes = re.search(r"replica_groups=mesh\[(.*?)\] \{(.*?)\}", attributes).groups()
+    sizes = dict(axis.split("=") for axis in mesh.split(","))
+    return math.prod(int(sizes[axis]) for axis in axes.split(","))
 
 
 def _bytes(result):
