@@ -11,10 +11,12 @@ from reshard.layout.changes import change_between
 from reshard.layout.spec import TensorSpec
 from reshard.machine import copy_rate, wants_fewest_bytes
 from reshard.options import Options
+from reshard.planner.limit import least_cost
 from reshard.planner.memory import ScratchLimitError
 from reshard.planner.plan import TensorPlan
 from reshard.planner.planning import context, route_of
 from reshard.propagation.rule import Rule, Strategy
+from reshard.propagation.strategies import FEW_AXES
 
 
 @functools.lru_cache(maxsize=8192)
@@ -50,13 +52,26 @@ class Prices:
         if only_narrows(source, target):
             return 0
         if (source, target) not in self._known:
-            try:
-                route = route_of(Move(source, target, self.options), context())
-                score = route.cost._replace(copied=0).score(self.options.machine)
-                self._known[source, target] = score[0]
-            except ScratchLimitError:
-                self._known[source, target] = math.inf
+            is_small = sum(length > 1 for length in source.process_mesh.shape) <= FEW_AXES
+            # Only the planner knows which moves keep within a limit.
+            is_exact = is_small or self.options.max_scratch_bytes is not None
+            price = self._planned if is_exact else self._estimated
+            self._known[source, target] = price(source, target)
         return self._known[source, target]
+
+    def _planned(self, source: TensorSpec, target: TensorSpec) -> float:
+        try:
+            route = route_of(Move(source, target, self.options), context())
+        except ScratchLimitError:
+            return math.inf
+        return route.cost._replace(copied=0).score(self.options.machine)[0]
+
+    def _estimated(self, source: TensorSpec, target: TensorSpec) -> float:
+        """Price the bytes that any plan must move, since a search over many axes is slow."""
+        change = change_between(source, target)
+        rounds = bool(change.reduced) + bool(change.joined_axes)
+        cost = least_cost(Move(source, target, self.options), rounds)
+        return cost._replace(copied=0).score(self.options.machine)[0] if cost.total else 0
 
     def of_work(self, work: int) -> float:
         """Return the price of computing blocks. At latency 0, it only breaks ties."""

@@ -94,7 +94,7 @@ def test_every_elementwise_primitive_runs_on_blocks():
                 pass
         raise AssertionError(primitive)
 
-    names = [name for name in arithmetic._NONLINEAR.split() if hasattr(lax, name)]
+    names = [name for name in arithmetic.NONLINEAR.split() if hasattr(lax, name)]
     names = [name for name in [*names, "not", "xor"] if name != "acosh"]
     assert len(names) > 50
 
@@ -108,7 +108,7 @@ def test_every_elementwise_primitive_runs_on_blocks():
 
 def test_rules_are_for_primitives_that_jax_has():
     known = {p.name for m in (lax, primitives) for p in vars(m).values() if hasattr(p, "bind")}
-    assert set(registry.BUILT_IN) - set(arithmetic._NONLINEAR.split()) <= known
+    assert set(registry.BUILT_IN) - set(arithmetic.NONLINEAR.split()) <= known
 
 
 @pytest.mark.parametrize("kind", ["avg", "max", "min", "prod"])
@@ -179,7 +179,7 @@ def test_a_convolution_cuts_its_batch_and_its_features():
 def test_argmax_takes_the_first_of_equals_and_any_nan():
     rows = np.float32([[10, 5, 3, 8, 0], [1, 7, 7, 7, 7], [9, 1, 2, np.nan, np.nan], [-np.inf] * 5])
     tensor = rs.DistTensor(rows, attr(LINE, "S1"))
-    found = rs.spmd(lambda x: (x.argmax(1), x.argmin(1), (x > 7).argmax(1)))(tensor)
+    found = rs.spmd(lambda x: (x.argmax(1), x.argmin(1), (x > 7).argmax(1)), "R")(tensor)
     np.testing.assert_array_equal(found, [rows.argmax(1), rows.argmin(1), (rows > 7).argmax(1)])
 
 
