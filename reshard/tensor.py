@@ -15,6 +15,7 @@ from jax.core import Tracer
 from reshard.devices import one_device_per_host
 from reshard.display import Printed
 from reshard.functions.base import ReshardFunction, moved_by
+from reshard.functions.registry import current_registry
 from reshard.functions.step import Move
 from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
@@ -118,9 +119,11 @@ class DistTensor(Operators, Printed):
             donate: Free this tensor's memory, after which it cannot be used.
         """
         storage, source = self._storage()
-        if not isinstance(target, TensorDistAttr | str):
+        if not isinstance(target, (TensorDistAttr, str)):
             target = as_dist_attr(target, source.process_mesh)
-        prepared = prepare_one(source, target, options and options_or_default(options), context())
+        prepared = prepare_one(
+            source, target, options and options_or_default(options), current_registry()
+        )
         if prepared.only_program and not (donate or isinstance(storage, Tracer)):
             return wrap(prepared.only_program(storage)[0], prepared.routes[0].result)
         if native.is_traced(storage):
@@ -148,7 +151,7 @@ class DistTensor(Operators, Printed):
             plan = plan_move(spec, with_layout(spec, layout), options_or_default(None))
             must_agree = bool(plan.received_bytes)
         with jax.core.eval_context():
-            prepared = prepare_one(spec, layout, None, context(), must_agree)
+            prepared = prepare_one(spec, layout, None, current_registry(), must_agree)
             return host.value_of(prepared.run([storage])[0], prepared.routes[0].result)
 
     def to_jax(self) -> Array:
@@ -197,11 +200,12 @@ class DistTensor(Operators, Printed):
     def _storage(self) -> tuple[Array, TensorSpec]:
         """Return the leaf, checked and on its devices, with the spec that it stores."""
         leaf, spec = self._leaf, self._checked
-        if isinstance(leaf, Array) and not native.is_traced(leaf) and leaf.is_deleted():
+        is_array = spec is not None or isinstance(leaf, Array)
+        if is_array and not isinstance(leaf, Tracer) and leaf.is_deleted():
             raise RuntimeError(
                 "This DistTensor was donated and freed. Use the result of that call."
             )
-        if leaf.dtype.itemsize >= 8:
+        if (spec or leaf).dtype.itemsize >= 8:
             host.check_width(leaf.dtype)
         if spec is None:
             spec = self._spec()
@@ -219,9 +223,7 @@ class DistTensor(Operators, Printed):
 
 
 # The package's way into a tensor. They are functions so that they are no part of its public face.
-hold = DistTensor._hold
-spec_of = DistTensor._spec
-storage_of = DistTensor._storage
+hold, spec_of, storage_of = DistTensor._hold, DistTensor._spec, DistTensor._storage  # noqa: SLF001
 
 
 def wrap(storage: Array, spec: TensorSpec) -> DistTensor:

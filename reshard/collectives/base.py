@@ -114,13 +114,24 @@ def run_together(
         return [collective.run(*payloads[0])]
     rows = int(collective.takes_rows)
     parts = list(zip(*payloads, strict=True))
-    joined = [jnp.concatenate([x.reshape(*x.shape[:rows], -1) for x in part], -1) for part in parts]
+    joined = [
+        _joined([x.reshape(*x.shape[:rows], -1) for x in part], collective.links) for part in parts
+    ]
     results = []
     for part, result in zip(parts, collective.run(*joined), strict=True):
         shapes = [x.shape[rows:] for x in part]
         pieces = _pieces(result, list(map(math.prod, shapes)), collective.links)
         results.append([x.reshape(x.shape[:-1] + s) for x, s in zip(pieces, shapes, strict=True)])
     return list(zip(*results, strict=True))
+
+
+def _joined(arrays: list[Array], links: Links) -> Array:
+    """Return the arrays end to end along their last dim."""
+    if len(arrays) > 64 and links.machine.backend.compiles_each_slice:
+        # Equal runs share a kernel, where one long concatenation is compiled piece by piece.
+        runs = [jnp.concatenate(arrays[n : n + 16], -1) for n in range(0, len(arrays), 16)]
+        arrays = lax.optimization_barrier(runs)
+    return jnp.concatenate(arrays, -1)
 
 
 def _pieces(joint: Array, lengths: list[int], links: Links) -> list[Array]:

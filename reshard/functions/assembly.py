@@ -6,6 +6,7 @@ writes stands in tables, which have a row for each position of the mesh.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -66,14 +67,13 @@ class Assembly:
             own = self._window(self._grouped(block), shape, kept, kept.receiver)
             arrivals.append((own, self._boxes(shape, kept)))
 
-        # What the first write leaves out is overwritten later, or is padding.
-        result = None
-        for message, boxes in arrivals:
-            result = self._written(result, message, boxes)
-        if result is None:
+        if not arrivals:
             return jnp.zeros(self.target.block_shape, block.dtype)
+        result = self._started(*arrivals[0])
+        for message, boxes in arrivals[1:]:
+            result = self._written(result, message, boxes)
         for dim, copies in self._regroupings(side=1):
-            piece = self._own_piece(self.target, dim)
+            piece = functools.partial(self._own_piece, self.target, dim)
             result = rearranged(result, dim, result.shape[dim], copies.undone(), piece)
         return result
 
@@ -122,7 +122,21 @@ class Assembly:
         arrives = np.bincount(parts.receiver, minlength=self._everyone.size)[:, None]
         return _Boxes._make([*tables, arrives])
 
-    def _written(self, result: Array | None, message: Array, boxes: _Boxes) -> Array:
+    def _started(self, message: Array, boxes: _Boxes) -> Array:
+        """Return a new block that holds the first message. The rest of it may hold anything."""
+        block_shape = self.target.block_shape
+        if (
+            boxes.read.any()
+            or (boxes.write % message.shape).any()
+            or any(np.mod(block_shape, message.shape))
+        ):
+            return self._written(jnp.zeros(block_shape, message.dtype), message, boxes)
+        # Repeated until it fills the block, the message lands in its place without a second pass.
+        for dim, length in enumerate(block_shape):
+            message = jnp.concatenate([message] * (length // message.shape[dim]), dim)
+        return message
+
+    def _written(self, result: Array, message: Array, boxes: _Boxes) -> Array:
         """Return the new block with a box of `message` written into it, in place.
 
         A write has the shape of the message. So a box near the end of the block is written from
@@ -133,19 +147,13 @@ class Assembly:
         first = boxes.write - start
         message = self._shifted(message, first - boxes.read)
         at = self._own_row(start)
-        if result is None:
-            if message.shape == block_shape:
-                return message
-            result = jnp.zeros(block_shape, message.dtype)
-        else:
-            members = source_positions(self._everyone.mesh, self.target.process_mesh)
-            old = lax.dynamic_slice(result, at, message.shape, allow_negative_indices=False)
-            if not boxes.arrives[members].all():
-                message = jnp.where(self._own_row(boxes.arrives)[0] == 1, message, old)
-            for dim in np.flatnonzero((boxes.shape != message.shape).any(axis=0)).tolist():
-                low, length = self._own_row(np.column_stack([first[:, dim], boxes.shape[:, dim]]))
-                index = lax.broadcasted_iota(low.dtype, message.shape, dim)
-                message = jnp.where((index >= low) & (index < low + length), message, old)
+        old = lax.dynamic_slice(result, at, message.shape, allow_negative_indices=False)
+        if not boxes.arrives[source_positions(self._everyone.mesh, self.target.process_mesh)].all():
+            message = jnp.where(self._own_row(boxes.arrives)[0] == 1, message, old)
+        for dim in np.flatnonzero((boxes.shape != message.shape).any(axis=0)).tolist():
+            low, length = self._own_row(np.column_stack([first[:, dim], boxes.shape[:, dim]]))
+            index = lax.broadcasted_iota(low.dtype, message.shape, dim)
+            message = jnp.where((index >= low) & (index < low + length), message, old)
         return lax.dynamic_update_slice(result, message, at, allow_negative_indices=False)
 
     def _shifted(self, x: Array, distances: Ints) -> Array:
@@ -172,7 +180,7 @@ class Assembly:
 
     def _grouped(self, block: Array) -> Array:
         for dim, copies in self._regroupings(side=0):
-            piece = self._own_piece(self.source, dim)
+            piece = functools.partial(self._own_piece, self.source, dim)
             block = rearranged(block, dim, block.shape[dim], copies, piece)
         return block
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -30,7 +30,7 @@ class Pieces:
     axes: tuple[tuple[int, ...], ...]
     """For each dim, the mesh axes by which `fine` cuts it further."""
 
-    @property
+    @functools.cached_property
     def counts(self) -> list[int]:
         return list(map(self.coarse.geometry.count, self.axes))
 
@@ -43,7 +43,7 @@ class Pieces:
         """How many passes over the data `spread` or `pack` takes."""
         return sum(
             copies.moves_any or length != self.coarse.block_shape[dim]
-            for dim, copies, length in self._cut_dims()
+            for dim, copies, length in self._cut_dims
         )
 
     def bytes_to_stack(self, row: Sequence[int]) -> int:
@@ -70,25 +70,28 @@ class Pieces:
         row = rows.shape[1:]
         order = [n for dim in range(len(row)) for n in (dim, dim + len(row))]
         merged = [count * n for count, n in zip(self.counts, row, strict=True)]
-        return self.pack(rows.reshape(*self.counts, *row).transpose(order).reshape(merged))
+        if math.prod(self.counts[1:]) > 1:
+            rows = rows.reshape(*self.counts, *row).transpose(order)
+        return self.pack(rows.reshape(merged))
 
     def spread(self, block: Array) -> Array:
-        for dim, copies, length in self._cut_dims():
+        for dim, copies, length in self._cut_dims:
             block = rearranged(block, dim, length, copies, self._own_piece(dim))
         return block
 
     def pack(self, block: Array) -> Array:
         """Undo `spread`."""
-        for dim, copies, _ in self._cut_dims():
+        for dim, copies, _ in self._cut_dims:
             length = self.coarse.block_shape[dim]
             block = rearranged(block, dim, length, copies.undone(), self._own_piece(dim))
         return block
 
-    def _own_piece(self, dim: int) -> Array:
-        return Group(self.coarse.process_mesh, self.coarse.geometry.dim_axes[dim]).rank()
+    def _own_piece(self, dim: int) -> Callable[[], Array]:
+        return Group(self.coarse.process_mesh, self.coarse.geometry.dim_axes[dim]).rank
 
+    @functools.cached_property
     def _cut_dims(self) -> list[tuple[int, Copies, int]]:
-        """Return each dim that is cut further, the copies that spread it, and its length then."""
+        """Each dim that is cut further, the copies that spread it, and its length then."""
         old, new = self.coarse.geometry.cuts, self.fine.geometry.cuts
         return [
             (dim, _spreading(old[dim], new[dim]), new[dim].block * count)
@@ -104,7 +107,9 @@ def _spreading(coarse: Cut, fine: Cut) -> Copies:
     return Copies(found.source, found.source_offset, written, found.length)
 
 
-def rearranged(x: Array, dim: int, length: int, copies: Copies, piece: Array) -> Array:
+def rearranged(
+    x: Array, dim: int, length: int, copies: Copies, piece: Callable[[], Array]
+) -> Array:
     """Return `x` with one dim rebuilt at a new length, by the copies of this device's piece.
 
     What no copy writes is padding, and may hold anything.
@@ -117,7 +122,7 @@ def rearranged(x: Array, dim: int, length: int, copies: Copies, piece: Array) ->
     table = np.full((row.max() + 1, 2, column.max() + 1), length)
     table[row, 0, column] = copies.write[order]
     table[row, 1, column] = (copies.read - copies.write)[order]
-    starts, distances = row_of(table, piece)
+    starts, distances = row_of(table, piece())
     places = lax.iota(starts.dtype, length)
     run = jnp.searchsorted(starts[1:], places, "right", method="scan_unrolled")
     return jnp.take(x, places + jnp.take(distances, run, mode="clip"), dim, mode="clip")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from reshard.devices import MAX_SIMULATED_DEVICES
 from reshard.functions.base import ReshardFunction
 from reshard.functions.edges import edge_of, is_opaque
 from reshard.functions.step import Move
@@ -57,9 +58,11 @@ def with_modest_scratch(best: Route) -> Route:
         found = _in_fewest_chunks(best, limit) if best.scratch_bytes > limit else ()
         return (route for route in found if route.received_bytes <= allowed)
 
-    if is_timed and slow and best.scratch_bytes > slow and not best.cost.total_far:
+    devices = union_mesh(*meshes).size
+    in_one_memory = devices <= MAX_SIMULATED_DEVICES and not best.cost.total_far
+    if is_timed and in_one_memory and slow and best.scratch_bytes > slow:
         return next(chunked(machine.backend.chunk_scratch_bytes), best)
-    if union_mesh(*meshes).size == min(mesh.size for mesh in meshes):
+    if devices == min(mesh.size for mesh in meshes):
         return best
     # A device outside one of the meshes holds dummy blocks, which need only be a chunk's.
     limit, most = _DUMMY_LIMITS

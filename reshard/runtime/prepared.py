@@ -14,6 +14,7 @@ from jax.core import Tracer
 from reshard.agreement import Fact, check_hosts_agree, option_facts
 from reshard.devices import jax_mesh, partition_spec
 from reshard.functions.base import ReshardFunction
+from reshard.functions.registry import Registry
 from reshard.functions.step import Move
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
 from reshard.layout.spec import TensorSpec, with_layout
@@ -90,15 +91,17 @@ def prepare_one(
     source: TensorSpec,
     target: TensorDistAttr | str,
     options: Options | None,
-    now: Context,
+    registry: Registry,
     must_agree: bool = True,
 ) -> PreparedMove:
     """Return the move of one tensor. Its key is the arguments as typed, which are quick to hash."""
     end = with_layout(source, as_dist_attr(target, source.process_mesh))
     move = Move(source, end, options_or_default(options))
     if must_agree:
-        _check_agreement([""], ((source, end),), move.options, now.registry.functions)
-    return PreparedMove([""], [route_of(move, now)], move.options)
+        _check_agreement([""], ((source, end),), move.options, registry.functions)
+    return PreparedMove(
+        [""], [route_of(move, Context(registry, jax.distributed.is_initialized()))], move.options
+    )
 
 
 def prepare_step(function: ReshardFunction, move: Move, now: Context) -> PreparedMove:

@@ -116,13 +116,13 @@ def test_an_old_index_is_not_used_for_new_shards_of_the_same_names(tmp_path, mon
 
 def before_reading_data(patch, call):
     """Have `call(n)` run once the nth attempt at a load has opened the checkpoint."""
-    count, read = itertools.count(), loading._read
+    count, read = itertools.count(), loading._read  # noqa: SLF001
     patch.setattr(loading, "_read", lambda *arguments: (call(next(count)), read(*arguments))[1])
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_second_attempt_has_the_memory_of_the_first(tmp_path, monkeypatch, kind):
-    storage, placed, counts = loading._storage, [], []
+    storage, placed, counts = loading._storage, [], []  # noqa: SLF001
 
     def place(spec, blocks):
         placed.append(spec)
