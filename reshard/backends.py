@@ -21,6 +21,10 @@ class Backend:
     has_ragged_all_to_all: bool = True
     compiles_each_slice: bool = False
     """Whether every slice with a fixed start of its own is a kernel that is slow to compile."""
+    splits_all_to_all: bool = False
+    """Whether an all-to-all takes a buffer for each row, so that the rows are always copied."""
+    widens_bfloat16: bool = False
+    """Whether it sums bfloat16 as float32."""
     slow_scratch_bytes: int | None = None
     """Scratch beyond this is mapped afresh on every call, which costs more than the move."""
     chunk_scratch_bytes: int = 0
@@ -41,6 +45,8 @@ BACKENDS = {
         takes_turns=True,
         has_ragged_all_to_all=False,
         compiles_each_slice=True,
+        splits_all_to_all=True,
+        widens_bfloat16=True,
         slow_scratch_bytes=24 << 20,
         chunk_scratch_bytes=6 << 20,
         terms_per_write=32,

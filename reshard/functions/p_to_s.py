@@ -40,7 +40,6 @@ class PToSReshardFunction(ReshardFunction):
         return Step(
             move.reduce_scatter(change.split_axes, row),
             pack=lambda block: [pieces.split(block)],
-            unpack=lambda received, _: received[0].reshape(row),
             copied_bytes=written,
             scratch_bytes=written,
         )

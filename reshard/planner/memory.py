@@ -13,6 +13,7 @@ from reshard.layout.chunks import Chunking, chunk_counts
 from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import with_layout
 from reshard.machine import wants_fewest_bytes
+from reshard.planner.peak import likely_scratch
 from reshard.planner.route import Route, cheapest_route, loop_scratch
 from reshard.planner.search import Search
 from reshard.units import format_bytes
@@ -60,7 +61,7 @@ def with_modest_scratch(best: Route) -> Route:
 
     devices = union_mesh(*meshes).size
     in_one_memory = devices <= MAX_SIMULATED_DEVICES and not best.cost.total_far
-    if is_timed and in_one_memory and slow and best.scratch_bytes > slow:
+    if is_timed and in_one_memory and slow and likely_scratch(best) > slow:
         return next(chunked(machine.backend.chunk_scratch_bytes), best)
     if devices == min(mesh.size for mesh in meshes):
         return best

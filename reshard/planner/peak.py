@@ -1,38 +1,153 @@
-"""The scratch that a route is likely to take, which is less than the most that it may."""
+"""The scratch that a route is likely to take, which is less than the most that it may.
+
+It follows XLA. A collective reads buffers and writes new ones. All the local code between two
+collectives is fused into one pass. Each buffer lives from the pass or the call that writes it to
+the last one that reads it, and the target's own memory may hold one buffer at a time until then.
+
+So a gather along dim 1 has two buffers, the gathered rows and the target that they are sorted
+into, and its scratch is one target. Along dim 0 the rows are the target, and there is none.
+"""
 
 from __future__ import annotations
 
-from reshard.functions import ExchangeReshardFunction, SToSReshardFunction
-from reshard.functions.edges import Edge
+from collections.abc import Sequence
+
+import attrs
+import ml_dtypes
+
+from reshard.collectives.moves import AllGather, AllToAll
+from reshard.collectives.reducers import AllReduce, ReduceScatter
+from reshard.collectives.reductions import SUM
+from reshard.collectives.transports import Permutes
+from reshard.collectives.wire import travels_as_bits
+from reshard.functions.edges import Edge, is_opaque
+from reshard.functions.step import Step
 from reshard.planner.route import Route
 
-# Both shares are fitted to XLA's own figures, which benchmarks/memory.py compares with these.
-_MESSAGES_ALIVE = 0.75
-_BUFFERS_APART = 0.85
+_PLAIN = Step()
+
+
+@attrs.define
+class _Buffers:
+    """Some buffers of one size, with the times at which they are written and last read."""
+
+    size: int
+    count: int
+    first: int
+    last: int
+
+
+@attrs.define
+class _Program:
+    """The buffers of a route, listed edge by edge."""
+
+    buffers: list[_Buffers] = attrs.Factory(list)
+    latest: list[_Buffers] = attrs.Factory(list)
+    """Those that hold the tensor. At first there are none, since the source is no scratch."""
+    has_local_code: bool = False
+    """Whether some local code has yet to run on them."""
+    time: int = 0
+
+    def write(self, size: int, count: int = 1, reading: Sequence[_Buffers] | None = None) -> None:
+        """Add a pass or a call that reads the latest buffers, or others, and writes new ones."""
+        self.time += 1
+        for buffers in self.latest if reading is None else reading:
+            buffers.last = self.time
+        self.latest, self.has_local_code = [_Buffers(size, count, self.time, self.time)], False
+        self.buffers += self.latest
+
+    def add(self, edge: Edge) -> None:
+        step, call = edge.step, edge.step.collective
+        if is_opaque(edge.function):
+            self.write(edge.target.block_bytes)
+            self.buffers.append(_Buffers(edge.cost.scratch, 1, self.time, self.time))
+        elif not call or not edge.cost.rounds:
+            if self.has_local_code and step.scratch_bytes:  # Rearranged runs are not fused twice.
+                self.write(edge.source.block_bytes)
+            self.has_local_code = True
+        elif type(call.collective) is Permutes:
+            self._add_rounds(edge, call.collective, [n * call.itemsize for n in call.elements])
+        else:
+            sent, received, count, scratch = _sizes(edge)
+            converts = travels_as_bits(edge.source.dtype) or (scratch == 0 < call.work.scratch)
+            copies = step.copied_bytes > 0
+            if (
+                self.has_local_code
+                or converts
+                or count > 1
+                or (copies and step.pack is not _PLAIN.pack)
+            ):
+                self.write(sent, count)
+            self.write(received, count)
+            self.buffers.append(_Buffers(scratch, 1, self.time, self.time))
+            self.has_local_code = (
+                converts or count > 1 or (copies and step.unpack is not _PLAIN.unpack)
+            )
+
+    def _add_rounds(self, edge: Edge, permutes: Permutes, sizes: list[int]) -> None:
+        """Each round cuts out a message and receives one. Then all are written into the block."""
+        block, received = self.latest, []
+        is_bits, has_local_code = travels_as_bits(edge.source.dtype), self.has_local_code
+        for size, pairs in zip(sizes, permutes.batches, strict=True):
+            self.latest = block
+            if has_local_code or is_bits or size != edge.source.block_bytes:
+                self.write(size, pairs.round_count)
+            self.write(size, pairs.round_count)
+            received += self.latest
+        if edge.step.copied_bytes >= edge.target.block_bytes:
+            self.write(edge.target.block_bytes, reading=[*block, *received])
+            # A block that is written in place is copied to change its shape or its type. Only a
+            # single plain write is fused with a change of type.
+            geometry = edge.target.geometry
+            is_single = edge.cost.rounds == 1 and not (
+                geometry.is_padded or edge.source.geometry.is_padded
+            )
+            self.has_local_code = not is_single if is_bits else bool(geometry.partial_axes)
+        else:
+            self.has_local_code = is_bits
 
 
 def likely_scratch(route: Route) -> int:
-    """Return the temporaries of one program, in which XLA fuses slices and shares buffers."""
-    if route.chunking or route.source.process_mesh != route.target.process_mesh:
+    if route.source.process_mesh != route.target.process_mesh or not route.edges:
         return route.scratch_bytes
-    edges = route.edges
-    needs, held = [0.0], 0
-    for step, following in zip(edges, [*edges[1:], None], strict=False):
-        own = step.cost.scratch
-        after = step.target.block_bytes if following else 0
-        if following and (
-            (_only_slices(step) and following.cost.scratch) or (own and _only_slices(following))
-        ):
-            after = 0
-        # The target's buffer is free until the last step, for one block at a time.
-        fits = after <= edges[-1].target.block_bytes and following is not edges[-1]
-        if fits and (held or not needs[-1]):
-            after = 0
-        in_messages = isinstance(step.function, ExchangeReshardFunction | SToSReshardFunction)
-        needs.append(held + after + own * (_MESSAGES_ALIVE if in_messages else 1))
-        held = after
-    return round(max(needs) * _BUFFERS_APART)
+    program = _Program(has_local_code=bool(route.chunking))
+    for edge in route.edges:
+        program.add(edge)
+    if program.has_local_code or route.chunking:
+        program.write(route.target.block_bytes)
+    (target,), buffers = program.latest, program.buffers
+    buffers.remove(target)
+    if not route.chunking:
+        _lend(target, buffers)
+    times = range(program.time + 1)
+    most = max(sum(b.size * b.count for b in buffers if b.first <= t <= b.last) for t in times)
+    return min(most, route.scratch_bytes)
 
 
-def _only_slices(step: Edge) -> bool:
-    return not step.cost.rounds and step.target.block_bytes < step.source.block_bytes
+def _lend(target: _Buffers, buffers: list[_Buffers]) -> None:
+    """Take out the buffers that fit into the target before it is written, the largest first."""
+    busy = set(range(target.first, target.last + 1))
+    for found in sorted(buffers, key=lambda found: -found.size):
+        life = range(found.first, found.last + 1)
+        if 0 < found.size <= target.size and busy.isdisjoint(life):
+            found.count -= 1
+            busy.update(life)
+
+
+def _sizes(edge: Edge) -> tuple[int, int, int, int]:
+    """Return the bytes that a call reads and writes, in how many buffers, and what else it holds."""
+    call, backend = edge.step.collective, edge.move.options.machine.backend
+    assert call
+    collective, (elements, *_) = call.collective, call.elements
+    size, row = collective.group.size, elements * call.itemsize
+    if isinstance(collective, AllGather):
+        return row, size * row, 1, 0
+    if isinstance(collective, AllToAll):
+        return (row, row, size, 0) if backend.splits_all_to_all else (size * row, size * row, 1, 0)
+    if isinstance(collective, AllReduce | ReduceScatter) and collective.reduction.operator is SUM:
+        is_widened = (
+            backend.widens_bfloat16 and collective.reduction.wire_dtype == ml_dtypes.bfloat16
+        )
+        row = elements * (4 if is_widened else collective.reduction.wire_itemsize)
+        return collective.rows * row, row, 1, 0
+    return edge.source.block_bytes, edge.target.block_bytes, 1, call.work.scratch
