@@ -99,4 +99,9 @@ class AllToAll(Collective):
 
     def work(self, itemsize: int, *elements: int) -> Work:
         others, row = self.group.size - 1, elements[0] * itemsize
-        return Work([InGroups(self.group, others * row, Pattern.DIRECT, turns=1 + 1 / others)], row)
+        # The more hosts there are, the more of them can send while one waits for its turn.
+        hosts = (
+            len(np.unique(self.links.hosts[self.group.members[0]])) if self.links.spans_hosts else 1
+        )
+        turns = 1 + 1 / max(hosts - 1, 1)
+        return Work([InGroups(self.group, others * row, Pattern.DIRECT, turns=turns)], row)

@@ -135,7 +135,7 @@ def _lend(target: _Buffers, buffers: list[_Buffers]) -> None:
 
 
 def _sizes(edge: Edge) -> tuple[int, int, int, int]:
-    """Return the bytes that a call reads and writes, in how many buffers, and what else it holds."""
+    """Return the bytes that a call reads and writes, in how many buffers, and its own scratch."""
     call, backend = edge.step.collective, edge.move.options.machine.backend
     assert call
     collective, (elements, *_) = call.collective, call.elements
