@@ -12,6 +12,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SECTIONS = {
+    "links": "Between hosts",
     "moves": "One tensor",
     "processes": "Several processes",
     "trees": "Trees",
@@ -20,7 +21,7 @@ SECTIONS = {
     "memory": "Memory",
     "checkpoints": "Checkpoints",
     "train_step": "A training step",
-    "calibrate": "Links",
+    "calibrate": "CPU devices",
 }
 
 

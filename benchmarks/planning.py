@@ -12,7 +12,7 @@ import numpy as np
 
 import reshard as rs
 from benchmarks.timing import ms, table, timed
-from reshard.devices import partition_spec
+from reshard.devices import partition_spec, storage_sharding
 from reshard.planner.waves import Wave
 from reshard.runtime.per_device import run_wave
 from reshard.units import format_bytes, format_seconds
@@ -77,6 +77,30 @@ def lowerings():
         yield [f"`{source}` to `{target}`", *counts]
 
 
+def compile_times():
+    """Yield the time to plan and compile on 256 devices, for even rows and for uneven ones."""
+    mesh = mesh_of(32)
+
+    def seconds(rows, source, target):
+        spec = rs.TensorSpec((rows, 1024), "float32", rs.TensorDistAttr(mesh, source))
+        shape, sharding = spec.geometry.storage_shape, storage_sharding(spec)
+        storage = jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)
+        tensor = rs.DistTensor.tree_unflatten((spec.shape, spec.dist_attr), [storage])
+        return timed(lambda: jax.jit(lambda t: t.reshard(target)).lower(tensor).compile())[0]
+
+    for move in [
+        ("S0,S1", "S1,S0"),
+        ("S0,S1", "S0,S0"),
+        ("S0,S0", "S0,R"),
+        ("S0,S0", "S0(order=1),S0"),
+    ]:
+        even, uneven = (
+            statistics.median(seconds(rows + 256 * n, *move) for n in range(3))
+            for rows in (51200, 50257)
+        )
+        yield ["`{}` to `{}`".format(*move), ms(even), ms(uneven), f"{uneven / even:.1f}"]
+
+
 def llama_70b(mesh):
     """Return bfloat16 specs in FSDP x TP, with 80 layers 8192 wide, and 8 KV heads of 128."""
     columns = {"q": 8192, "k": 1024, "v": 1024, "gate": 28672, "up": 28672}
@@ -111,7 +135,7 @@ def large_model():
 
 
 def measure():
-    rs.simulate_devices(1)
+    rs.simulate_devices(256)
     header = ["Way", "Busiest device receives", "Lower bound", "Between hosts", "Modelled time"]
     return "\n\n".join(
         [
@@ -121,6 +145,8 @@ def measure():
             "Collectives in an 8192x8192 move, lowered for `tpu` / `cuda` on an `AbstractMesh` "
             "with 8 devices in its second axis. These programs were not compiled or run.",
             table(["Move", "32 devices", "128 devices", "512 devices"], lowerings()),
+            "Planning and compiling on 32x8 simulated devices, for about 50,000 rows of 1,024:",
+            table(["Move", "Even rows", "Uneven rows", "Ratio"], compile_times()),
             "**A model, not a measurement:** a Llama-style model of 70.6B bfloat16 parameters goes "
             "from FSDP x TP on 64x8 devices to TP on 64 others. The machine is the `h100` preset.",
             table(header, large_model()),

@@ -1,4 +1,7 @@
-"""Runs one function in several real processes, joined by `jax.distributed` on loopback only."""
+"""Runs one function in several real processes, joined by `jax.distributed` on loopback only.
+
+A benchmark may put them into network namespaces of its own instead.
+"""
 
 import contextlib
 import functools
@@ -22,23 +25,38 @@ class Worker(NamedTuple):
     output: str
 
 
-def run_workers(function, processes, devices_each=1, arguments=(), seconds=200, check=True):
+class Host(NamedTuple):
+    address: str = "127.0.0.1"
+    launcher: tuple[str, ...] = ()
+
+
+def run_workers(
+    function, processes, devices_each=1, arguments=(), seconds=200, check=True, hosts=None
+):
     """Call a module's `function(*arguments)` in each process, and return how each one ended."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    hosts = hosts or [Host()] * processes
     module = Path(function.__code__.co_filename).resolve().relative_to(ROOT).with_suffix("")
-    job = [".".join(module.parts), function.__name__, list(arguments), port, processes]
+    job = [
+        ".".join(module.parts),
+        function.__name__,
+        list(arguments),
+        f"{hosts[0].address}:{port}",
+        processes,
+    ]
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
         started = []
-        for rank in range(processes):
+        for rank, host in enumerate(hosts):
             log = stack.enter_context(tempfile.TemporaryFile("w+"))
             command = [
+                *host.launcher,
                 sys.executable,
                 "-m",
                 "tests.cluster",
-                json.dumps([*job, rank, devices_each]),
+                json.dumps([*job, rank, devices_each, host.address]),
             ]
             process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment)
             stack.enter_context(process)
@@ -60,17 +78,16 @@ def run_workers(function, processes, devices_each=1, arguments=(), seconds=200, 
     return workers
 
 
-def _work(module, name, arguments, port, processes, rank, devices_each):
+def _work(module, name, arguments, address, processes, rank, devices_each, own_address):
     import jax
     from jax._src.lib import _jax
 
     # JAX gives gloo no address and has no public way to, so it would listen on every interface.
     _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+        _jax.make_gloo_tcp_collectives, hostname=own_address
     )
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices_each)
-    address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address,
         processes,

@@ -7,7 +7,7 @@ from reshard.drawing.page import to_svg
 from reshard.views.plans import plan_picture
 
 mesh = rs.ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"])
-options = rs.Options(topology=rs.Topology(latency=0, bandwidth=1e11))
+options = rs.Options(machine=rs.Machine.named("h100"))
 plan = rs.plan((8192, 8192), "float32", rs.TensorDistAttr(mesh, "S0,P"), "R,S1", options=options)
 SVG = to_svg(plan_picture(plan))
 

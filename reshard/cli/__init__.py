@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from reshard.cli import checkpoints, moves
+from reshard.cli import bench, checkpoints, moves
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="reshard", description="Plan and run moves of distributed tensors.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     moves.add_commands(commands)
+    bench.add_commands(commands)
     checkpoints.add_commands(commands)
     parsed = parser.parse_args(arguments)
     try:

@@ -101,3 +101,4 @@ class Totals(NamedTuple):
     scratch: int
     peak: int
     seconds: float
+    limit_seconds: float

@@ -104,6 +104,8 @@ def totals_figure(totals: Totals, beside: bool) -> Figure:
         svg.label(f"{format_bytes(held)} data + {scratch} scratch", size=svg.SMALL),
     ]
     notes = [f"modelled time {format_seconds(totals.seconds)}"]
+    if totals.limit_seconds:
+        notes.append(f"limit of the links {format_seconds(totals.limit_seconds)}")
     if totals.cross_host:
         notes.append(f"between hosts {format_bytes(totals.cross_host)} in all")
     parts = [svg.column(traffic, 3), svg.column(memory, 3), svg.label(*notes, size=svg.SMALL)]

@@ -35,7 +35,7 @@ def plan_picture(plan: Plan) -> Picture:
     if isinstance(plan, TensorPlan):
         scratch = plan.peak_bytes - plan.route.data_bytes
     traffic = plan.received_bytes, plan.lower_bound_bytes, plan.cross_host_bytes
-    totals = model.Totals(*traffic, scratch, plan.peak_bytes, plan.seconds)
+    totals = model.Totals(*traffic, scratch, plan.peak_bytes, plan.seconds, plan.limit_seconds)
     if isinstance(plan, TensorPlan):
         layouts = [drawn_spec(plan.source)]
         for edge in plan.route.edges:

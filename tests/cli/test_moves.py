@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from reshard.cli import main, trial
+import reshard as rs
+from reshard.cli import main, racing, trial
 
 
 def test_a_plan_needs_no_devices(capsys):
@@ -49,6 +50,7 @@ def test_a_run_notices_a_wrong_block(capsys, monkeypatch):
         ("plan --shape 8 --mesh dp=0 S0 R", "mesh 'dp=0'"),
         ("plan --shape 8 --mesh 2 S0 R --dtype flaot", "flaot"),
         ("plan --shape 8 --mesh 999999 S0 R", "limit"),
+        ("plan --shape 8 --mesh 2 S0 R --machine b200", "h100"),
         ("run --shape 1000000,1000000 --mesh 2 S0 R", "of memory"),
     ],
 )
@@ -63,3 +65,30 @@ def test_bad_input_gives_one_line(capsys, command, cause):
 def test_the_module_simulates_the_devices_that_it_needs():
     command = [sys.executable, "-m", "reshard", "run", "--shape=9,9", "--mesh=3x4", "S0,P", "S1,R"]
     assert json.loads(subprocess.check_output([*command, "--json"]))["verified"] is True
+
+
+def test_a_machine_is_named_and_its_links_can_be_changed(capsys):
+    def far_bytes(flags):
+        assert main(f"plan --shape 4096,4096 --mesh 16 P R --json {flags}".split()) == 0
+        return json.loads(capsys.readouterr().out)["cross_host_bytes"] / (4 * 4096**2)
+
+    assert far_bytes("--machine h100") == 2
+    assert far_bytes("--machine h100 --devices-per-host 4") == 6
+    assert far_bytes(f"--devices-per-host {'9' * 20}") == far_bytes("") == 0
+
+
+@pytest.mark.slow
+def test_the_bench_prints_a_machine_to_use_and_verified_races(capsys):
+    assert main(["bench", "--size", "64KiB"]) == 0
+    _, code, title, races = capsys.readouterr().out.split("\n\n")
+    exec(code, names := {"rs": rs})
+    assert names["machine"].topology.bandwidth != rs.Topology().bandwidth
+    assert "every block verified" in title
+    assert races.count("->") == 6
+
+
+def test_the_bench_notices_a_wrong_block(monkeypatch):
+    reshard = rs.DistTensor.reshard
+    monkeypatch.setattr(rs.DistTensor, "reshard", lambda *a, **k: reshard(*a, **k) + 1)
+    with pytest.raises(RuntimeError, match="by reshard, .* has a wrong block"):
+        racing.races(rs.Machine(), 4096)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from benchmarks.planning import collectives
+from benchmarks.planning import collectives, lowered
 from tests.support import FEWEST_BYTES, attr, holdings, layouts, mesh_of
 
 MESH = mesh_of(2, 4, names=["dp", "tp"])
@@ -130,3 +130,27 @@ def test_replicas_share_the_sending():
 def test_large_plans_lower_with_few_collectives(platform, source, target):
     few, many = (collectives(mesh_of(rows, 8), source, target, platform) for rows in (16, 64))
     assert 1 <= many <= max(few, 3)
+
+
+def test_axes_of_size_1_change_no_route():
+    plain = planned(attr(mesh_of(4, 2), "S0,P"), "S1,R", options=None)
+    source = attr(mesh_of(1, 4, 1, 1, 1, 2), "S1,S0,P,S0,R,P")
+    plan = planned(source, "S0,S1,R,S1,S0,R", options=None)
+    assert [(s.collective, s.received_bytes) for s in plan.steps] == [
+        (s.collective, s.received_bytes) for s in plain.steps
+    ]
+    assert (plan.steps[0].source, plan.steps[-1].target) == (source, plan.target.dist_attr)
+
+
+def test_too_many_runs_of_indices_are_refused():
+    with pytest.raises(ValueError, match="past the limit of 2,097,152 runs"):
+        planned(attr(mesh_of(4096), "S0(split=4096)"), "S0", (1 << 24,))
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("S0,S1", "S1,S0"), ("S0,S0", "S0,R"), ("S0(split=29),R", "S1,S0")]
+)
+def test_an_uneven_move_has_no_branch_for_each_device(source, target):
+    options = rs.Options(machine=rs.Machine.named("tpu-v5e"))
+    plan = planned(attr(mesh_of(32, 8), source), target, (50257, 1024), options)
+    assert "stablehlo.case" not in lowered(plan, "cuda")

@@ -1,0 +1,104 @@
+"""The `Machine` that describes the devices at hand. With several hosts, all measure together."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+
+import attrs
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+from reshard.collectives.permute import permute
+from reshard.devices import jax_mesh
+from reshard.layout.cuts import Ints, ranks_within
+from reshard.layout.mesh import ProcessMesh
+from reshard.links import Links, links_of
+from reshard.machine import Machine, default_machine
+
+_LONG_ENOUGH, _MOST_BYTES = 0.02, 256 << 20
+
+
+def slowest_seconds(*runs: Callable[[], object], repeats: int = 6) -> list[float]:
+    """Return each one's median time on the slowest host, which is the same number on all hosts."""
+    times = np.empty((1 + repeats, len(runs)), np.float32)
+    for repeat, row in enumerate(times):
+        # They take turns, since one call can leave the next with fresh pages or with warm ones.
+        for number in np.roll(range(len(runs)), repeat):
+            if jax.process_count() > 1:
+                multihost_utils.sync_global_devices("reshard bench")
+            start = time.perf_counter()
+            jax.block_until_ready(runs[number]())
+            row[number] = time.perf_counter() - start
+    return np.median(multihost_utils.process_allgather(times[1:]).max(axis=0), axis=0).tolist()
+
+
+def measured_machine() -> Machine:
+    """A figure that these devices cannot show, such as a link that they lack, is the default."""
+    default, figures = default_machine(), {}
+    links = links_of(ProcessMesh(range(jax.device_count())), default)
+    by_host = np.argsort(links.hosts, kind="stable")
+    seats = np.empty_like(by_host)
+    seats[by_host] = ranks_within(links.hosts[by_host])
+    # One ring runs inside each host, and one through the devices with the same seat on all hosts.
+    for prefix, rings in (("", links.hosts), ("host_", seats)):
+        if np.bincount(rings).max() > 1:
+            figures[f"{prefix}latency"], figures[f"{prefix}bandwidth"] = _link(links, rings)
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return Machine(
+        topology=attrs.evolve(default.topology, **figures),  # type: ignore[arg-type]
+        flops=_flops(links.mesh),
+        memory_bandwidth=2 * _rate(functools.partial(_seconds, links.mesh, jnp.invert)),
+        memory_bytes=int(
+            multihost_utils.process_allgather((limit or default.memory_bytes) >> 20).min()
+        )
+        << 20,
+    )
+
+
+def _link(links: Links, rings: Ints) -> tuple[float, float]:
+    """Return the latency and the bandwidth that further rounds show, when all devices send."""
+    members = [np.flatnonzero(rings == ring) for ring in np.unique(rings)]
+    senders, receivers = np.concatenate(members), np.concatenate([np.roll(m, 1) for m in members])
+
+    def one_round(size: int) -> float:
+        def rounds(count: int, x: Array) -> Array:
+            for _ in range(count):
+                x = permute(x, senders, receivers, links)
+            return x
+
+        few, many = (_seconds(links.mesh, functools.partial(rounds, n), size) for n in (1, 5))
+        return max(many - few, many / 10) / 4  # Noise can hide the difference.
+
+    return one_round(4), _rate(one_round)
+
+
+def _rate(seconds_for: Callable[[int], float]) -> float:
+    """Return the bytes a second, at a size that takes long enough to hide the fixed costs."""
+    size = 1 << 20
+    while (seconds := seconds_for(size)) < _LONG_ENOUGH and size < _MOST_BYTES:
+        size *= 4
+    return size / seconds
+
+
+def _flops(mesh: ProcessMesh) -> float:
+    are_threads = default_machine().backend.devices_are_threads
+    side, dtype = (512, jnp.float32) if are_threads else (8192, jnp.bfloat16)
+
+    def product(words: Array) -> Array:
+        square = words.reshape(side, side).astype(dtype)
+        return square @ square
+
+    return 2 * side**3 / _seconds(mesh, product, 4 * side**2)
+
+
+def _seconds(mesh: ProcessMesh, per_device: Callable[[Array], Array], size: int) -> float:
+    """Return the time that all devices take for some code, each with `size` bytes of its own."""
+    devices, split = jax_mesh(mesh), jax.P(mesh.dim_names)
+    mapped = functools.partial(jax.shard_map, mesh=devices, out_specs=split, check_vma=False)
+    words = jax.jit(mapped(lambda: jnp.arange(size // 4, dtype=jnp.uint32) % 3, in_specs=()))()
+    return slowest_seconds(functools.partial(jax.jit(mapped(per_device, in_specs=split)), words))[0]

@@ -1,0 +1,88 @@
+"""Moves between real processes. The functions that take no fixtures run in the workers."""
+
+import collections
+import contextlib
+import io
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import reshard as rs
+from reshard import agreement
+from reshard.cli import main
+from tests.cluster import run_workers
+from tests.support import attr, counting, mesh_of
+
+pytestmark = pytest.mark.slow
+
+
+def disagree():
+    mesh, me, whole = mesh_of(jax.device_count()), jax.process_index() == 1, counting(8, 8)
+    a, b = (rs.DistTensor(whole * n, attr(mesh, "S0")) for n in (1, 2))
+    other = rs.DistTensor(counting(8, 4 + me), attr(mesh, "S0"))
+    filled = collections.OrderedDict([("a", a), ("b", b)][:: -1 if me else 1])
+    exchange = rs.functions.ExchangeReshardFunction()
+    for cause, call in {
+        "which tensor is number 0: host 0 has 'a', and host 1 has 'b'": lambda: rs.reshard(
+            filled, "R", donate=True
+        ),
+        "the number of tensors": lambda: rs.reshard([a, b][: 1 + me], "S1"),
+        "the target of the tensor": lambda: a.reshard("S0" if me else "S1"),
+        r"the type of the tensor.*\[8, 5\]": lambda: other.reshard("R"),
+        "the option combine_count": lambda: a.reshard(
+            "R", options=rs.Options(combine_count=1 + me)
+        ),
+        "the option topology": lambda: a.reshard(
+            "R", options=rs.Options(topology=rs.Topology(latency=me))
+        ),
+        "the target of '0'": lambda: jax.jit(lambda t: rs.reshard([t], "R" if me else "S1"))(a),
+        "the target of the tensor: host 0 has S1": lambda: exchange.eval(a, "R" if me else "S1"),
+    }.items():
+        with pytest.raises(ValueError, match=f"The hosts disagree about {cause}"):
+            call()
+    registered = (
+        rs.functions.register_reshard_function(exchange) if me else contextlib.nullcontext()
+    )
+    with registered, pytest.raises(ValueError, match="disagree about the reshard functions"):
+        a.reshard("R")
+
+    # Nothing was lost, a repeated call compares nothing, and one host may read what it holds.
+    gathered = rs.reshard({"a": a, "b": b}, "R")
+    np.testing.assert_array_equal(b.numpy(), 2 * whole)
+    agreement.gathered = None
+    rs.reshard({"a": a, "b": b}, "R")
+    if me:
+        np.testing.assert_array_equal(gathered["a"].numpy(), whole)
+
+
+@pytest.mark.parametrize("processes", [2, 4])
+def test_hosts_that_disagree_all_raise_and_name_the_difference(processes):
+    assert [worker.status for worker in run_workers(disagree, processes)] == [0] * processes
+
+
+def cross_slow_links():
+    options = rs.Options(topology=rs.Topology(latency=1e-4, host_bandwidth=1e5))
+    whole, grid = counting(36, 40), mesh_of(6)
+    for source, target, collective in [
+        (attr(mesh_of(2), "S0"), attr(mesh_of(4, first=2), "R"), "relayed ppermute"),
+        (attr(grid, "P"), attr(grid, "R"), "two-level all-reduce"),
+        (attr(grid, "P(max)"), attr(grid, "S1"), "two-level reduce-scatter"),
+        (attr(mesh_of(4), "S0"), attr(mesh_of(4), "S1"), "ppermute"),
+    ]:
+        plan = rs.plan(whole.shape, whole.dtype, source, target, options=options)
+        assert collective in [step.collective for step in plan.steps], plan
+        moved = rs.DistTensor(whole, source).reshard(target, options=options)
+        np.testing.assert_array_equal(moved.numpy(), whole)
+
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["bench", "--json", "--size", "64KiB"]) == 0
+    if jax.process_index() == 0:
+        report = json.loads(printed.getvalue())
+        assert report["machine"]["topology"]["host_bandwidth"] != rs.Topology().host_bandwidth
+        assert {race["mesh"] for race in report["moves"]} == {"dp=3,tp=2"}
+
+
+def test_relays_two_levels_and_the_bench_work_over_gloo():
+    assert [worker.status for worker in run_workers(cross_slow_links, 3, devices_each=2)] == [0] * 3
