@@ -1,4 +1,4 @@
-"""The public surface is pinned: a line of public_api.txt may be added, but never changed."""
+"""The public surface is pinned: public_api.txt may gain lines and keywords, but lose none."""
 
 import inspect
 from pathlib import Path

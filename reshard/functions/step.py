@@ -117,6 +117,14 @@ def links_in(move: Move) -> Links:
     return links_of(mesh, move.options.machine)
 
 
+def send_block(block: Array) -> list[Array]:
+    return [block]
+
+
+def keep_received(received: Sequence[Array], block: Array) -> Array:
+    return received[0]
+
+
 @attrs.frozen(eq=False)
 class Step:
     """One move as data. `pack` and `unpack` are per-device code, traced inside `jax.shard_map`.
@@ -133,10 +141,8 @@ class Step:
     """
 
     collective: Call | None = None
-    pack: Callable[[Array], Sequence[Array]] = attrs.field(default=lambda block: [block])
-    unpack: Callable[[Sequence[Array], Array], Array] = attrs.field(
-        default=lambda received, block: received[0]
-    )
+    pack: Callable[[Array], Sequence[Array]] = attrs.Factory(lambda: send_block)
+    unpack: Callable[[Sequence[Array], Array], Array] = attrs.Factory(lambda: keep_received)
     copied_bytes: int = attrs.field(default=0, validator=attrs.validators.ge(0))
     scratch_bytes: int = attrs.field(default=0, validator=attrs.validators.ge(0))
     as_bits: bool = False

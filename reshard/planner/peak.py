@@ -21,10 +21,8 @@ from reshard.collectives.reductions import SUM
 from reshard.collectives.transports import Permutes
 from reshard.collectives.wire import travels_as_bits
 from reshard.functions.edges import Edge, is_opaque
-from reshard.functions.step import Step
+from reshard.functions.step import keep_received, send_block
 from reshard.planner.route import Route
-
-_PLAIN = Step()
 
 
 @attrs.define
@@ -75,13 +73,13 @@ class _Program:
                 self.has_local_code
                 or converts
                 or count > 1
-                or (copies and step.pack is not _PLAIN.pack)
+                or (copies and step.pack is not send_block)
             ):
                 self.write(sent, count)
             self.write(received, count)
             self.buffers.append(_Buffers(scratch, 1, self.time, self.time))
             self.has_local_code = (
-                converts or count > 1 or (copies and step.unpack is not _PLAIN.unpack)
+                converts or count > 1 or (copies and step.unpack is not keep_received)
             )
 
     def _add_rounds(self, edge: Edge, permutes: Permutes, sizes: list[int]) -> None:

@@ -90,5 +90,5 @@ def test_the_bench_prints_a_machine_to_use_and_verified_races(capsys):
 def test_the_bench_notices_a_wrong_block(monkeypatch):
     reshard = rs.DistTensor.reshard
     monkeypatch.setattr(rs.DistTensor, "reshard", lambda *a, **k: reshard(*a, **k) + 1)
-    with pytest.raises(RuntimeError, match="by reshard, .* has a wrong block"):
+    with pytest.raises(RuntimeError, match=r"by reshard, .* has a wrong block"):
         racing.races(rs.Machine(), 4096)
