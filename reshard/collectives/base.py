@@ -63,10 +63,6 @@ class Collective(abc.ABC):
     def work(self, itemsize: int, *elements: int) -> Work:
         """Return the work for parts with this many elements, or this many in a row."""
 
-    def cost(self, work: Work) -> FullCost:
-        own = FullCost(copied=work.copied, scratch=work.scratch)
-        return total_cost([own, *(traffic.cost(self.links) for traffic in work.traffic)])
-
 
 @attrs.frozen
 class Alone(Collective):
@@ -98,7 +94,8 @@ class Call:
 
     @functools.cached_property
     def cost(self) -> FullCost:
-        return self.collective.cost(self.work)
+        own = FullCost(copied=self.work.copied, scratch=self.work.scratch)
+        return total_cost([own, *(one.cost(self.collective.links) for one in self.work.traffic)])
 
 
 def cheapest(choices: Iterable[Collective], itemsize: int, elements: int) -> Call:

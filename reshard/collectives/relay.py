@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from reshard.collectives.base import Collective, Work
-from reshard.collectives.cost import FullCost
 from reshard.collectives.permute import permute
-from reshard.collectives.traffic import Sends, Traffic
+from reshard.collectives.traffic import Sends
 from reshard.collectives.transports import Permutes
 from reshard.layout.cuts import Ints
 from reshard.layout.teams import Teams
@@ -44,42 +43,27 @@ class Relay(Collective):
 
     def work(self, itemsize: int, *elements: int) -> Work:
         plain, members = len(self.near.batches), self.teams.members
-        entering = self.far.sends(itemsize, *elements[plain:])
-        hops = self.teams.hops(entering.senders, entering.receivers)
-        senders, receivers, messages = map(np.concatenate, zip(*hops, strict=True))
-        batches = [
-            (p.round_count, n * itemsize)
-            for p, n in zip(self.far.batches, elements[plain:], strict=True)
-        ]
-        ticks = sum(count * (self._chunks(size) + len(hops) - 1) for count, size in batches)
-        traffic: list[Traffic] = [Sends(senders, receivers, entering.sizes[messages], ticks)]
-        carried = sum(count * size for count, size in batches)
-        for distance in range(1, self.teams.size):
-            ahead = np.roll(members, -distance, axis=1).ravel()
-            traffic.append(
-                Sends(members.ravel(), ahead, np.full(members.size, carried), entering.rounds)
-            )
-        chained = carried * (len(hops) > 1)
-        scratch = chained + carried * (self.teams.size - 1)
-        return self.near.work(itemsize, *elements[:plain]).then(Work(traffic, 2 * chained, scratch))
+        work = self.near.work(itemsize, *elements[:plain])
+        for pairs, count in zip(self.far.batches, elements[plain:], strict=True):
+            size, rounds = count * itemsize, pairs.round_count
+            hops = self.teams.hops(pairs.senders, pairs.receivers)
+            senders, receivers = map(np.concatenate, zip(*hops, strict=True))
+            chunks = min(self._chunks(size, len(hops)), count)
+            traffic = [
+                Sends(senders, receivers, np.full(len(senders), size), rounds, len(hops), chunks)
+            ]
+            for ahead in self._members_ahead():
+                traffic.append(
+                    Sends(members.ravel(), ahead, np.full(len(ahead), rounds * size), rounds)
+                )
+            chained, shared = rounds * size * (len(hops) > 1), rounds * size * (self.teams.size - 1)
+            work = work.then(Work(traffic, 2 * chained, chained + shared))
+        return work
 
-    def cost(self, work: Work) -> FullCost:
-        """Chunks follow each other closely, so only a round's first one waits at every hop."""
-        cost, topology = Collective.cost(self, work), self.links.machine.topology
-        chained = work.traffic[bool(self.near.batches)]
-        assert isinstance(chained, Sends)
-        rounds = sum(pairs.round_count for pairs in self.far.batches)
-        following = chained.rounds - rounds * self.teams.depth
-        filling = (
-            chained.cost(self.links).sending * (self.teams.depth - 1) / (following / rounds + 1)
-        )
-        saved = following * (topology.host_latency - topology.latency)
-        return cost._replace(waiting=cost.waiting - saved, sending=cost.sending + filling)
-
-    def _chunks(self, size: int) -> int:
+    def _chunks(self, size: int, hops: int) -> int:
         """Return the count at which one more chunk costs as much as it saves in filling a chain."""
         topology = self.links.machine.topology
-        filling = (self.teams.depth - 1) * size / topology.host_bandwidth
+        filling = (hops - 1) * size / topology.host_bandwidth
         best = math.sqrt(filling / topology.latency) if topology.latency else 1
         return max(1, min(round(best), MAX_CHUNKS))
 
@@ -88,10 +72,10 @@ class Relay(Collective):
         hops = self.teams.hops(senders, receivers)
         if len(hops) == 1:
             return permute(x, senders, receivers, self.links)
-        count = min(self._chunks(x.size * x.dtype.itemsize), x.size)
+        count = min(self._chunks(x.size * x.dtype.itemsize, len(hops)), x.size)
         # Each device has the hop by which it sends, and the one by which it receives.
         table = np.zeros((self.group.size, 2), np.int64)
-        for hop, (before, after, _) in enumerate(hops):
+        for hop, (before, after) in enumerate(hops):
             table[before, 0], table[after, 1] = hop, hop
         sends_by, receives_by = self.group.look_up(table)
         is_relay, flat, width = sends_by > 0, x.ravel(), -(-x.size // count)
@@ -102,7 +86,7 @@ class Relay(Collective):
                 start = (number - hop) * width
                 return lax.dynamic_slice_in_dim(of, start, width, allow_negative_indices=False)
 
-            before, after, _ = map(np.concatenate, zip(*hops[busy], strict=True))
+            before, after = map(np.concatenate, zip(*hops[busy], strict=True))
             outgoing = jnp.where(is_relay, chunk(got, sends_by), chunk(flat, sends_by))
             new = permute(outgoing, before, after, self.links)
             # What comes before a device's first chunk is overwritten by it, but not the reverse.
@@ -121,6 +105,11 @@ class Relay(Collective):
         return got.reshape(x.shape)
 
     def _around_team(self, x: Array) -> Array:
-        members = self.teams.members
-        aheads = (np.roll(members, -d, axis=1).ravel() for d in range(1, self.teams.size))
-        return jnp.stack([x, *(permute(x, members.ravel(), to, self.links) for to in aheads)])
+        members = self.teams.members.ravel()
+        return jnp.stack(
+            [x, *(permute(x, members, to, self.links) for to in self._members_ahead())]
+        )
+
+    def _members_ahead(self) -> list[Ints]:
+        """Return, for each distance around a team, whom every member sends to."""
+        return [np.roll(self.teams.members, -d, axis=1).ravel() for d in range(1, self.teams.size)]

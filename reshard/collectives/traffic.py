@@ -49,14 +49,25 @@ class Sends(NamedTuple):
     receivers: Ints
     sizes: Ints
     rounds: int
+    hops: int = 1
+    chunks: int = 1
+    """A round may be a pipeline, in which this many chunks follow each other over some hops."""
 
     def cost(self, links: Links) -> FullCost:
         far_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
         received, sent = (int(at_end.max()) for at_end in self._at_both_ends(self.sizes, links))
         far = max(map(links.busiest, self._at_both_ends(far_sizes, links)))
         most, total_far = max(received, sent), int(far_sizes.sum())
-        cost = link_cost(links, self.rounds, most, links.mesh.size, far, total_far)
-        return cost._replace(received=received, total=int(self.sizes.sum()))
+        cost = link_cost(links, self.rounds * self.hops, most, links.mesh.size, far, total_far)
+        # Only a round's first chunk waits at every hop. The last hop is idle until it gets there.
+        following = self.rounds * (self.chunks - 1)
+        return cost._replace(
+            rounds=cost.rounds + following,
+            received=received,
+            total=int(self.sizes.sum()),
+            waiting=cost.waiting + following * links.machine.topology.latency,
+            sending=cost.sending * (1 + (self.hops - 1) / self.chunks),
+        )
 
     def inbox(self, links: Links) -> Ints:
         return self._at_both_ends(self.sizes, links)[0].astype(np.int64)

@@ -38,11 +38,6 @@ class Teams:
     def size(self) -> int:
         return self.members.shape[1]
 
-    @property
-    def depth(self) -> int:
-        """The hops that it takes to reach the end of the longest chain."""
-        return int(self.places.max()) + 1
-
     @functools.cached_property
     def origins(self) -> Ints:
         """For each distance around a team and each position: who first received what it gets."""
@@ -52,16 +47,15 @@ class Teams:
             row[self.members] = np.roll(heads, distance, axis=1)
         return origins
 
-    def hops(self, senders: Ints, receivers: Ints) -> list[tuple[Ints, Ints, Ints]]:
-        """Follow messages down their chains: each hop's senders, receivers and message numbers."""
+    def hops(self, senders: Ints, receivers: Ints) -> list[tuple[Ints, Ints]]:
+        """Follow messages down their chains, and return the senders and receivers of each hop."""
         following = np.full(self.positions, -1)
         fed = np.flatnonzero(self.places)
         following[self.members[fed - 1]] = self.members[fed]
-        hops, numbers = [], np.arange(len(senders))
-        while len(numbers):
-            hops.append((senders, receivers, numbers))
-            goes_on = following[receivers] >= 0
-            senders, numbers = receivers[goes_on], numbers[goes_on]
+        hops = []
+        while len(senders):
+            hops.append((senders, receivers))
+            senders = receivers[following[receivers] >= 0]
             receivers = following[senders]
         return hops
 

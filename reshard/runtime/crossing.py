@@ -78,26 +78,30 @@ class Crossing:
 
     def __init__(self, wave: Wave) -> None:
         self.wave, self.route = wave, wave.routes[0]
+        self.is_limited = self.route.options.max_scratch_bytes is not None
         places, bodies = _places(wave), legs_of(wave)
-        donated = {"put": [0], "finish": [0]}
-        self.legs = Legs(
-            *(places[n].compiled(body, donated.get(n, ())) for n, body in bodies._asdict().items())
-        )
-        cross, union, new = self.legs.cross, places["cross"].mesh, places["arrive"].mesh
         # A leg with no steps needs no program, unless a scalar has to gain or lose a dim.
-        busy = {stage.leg for stage in wave.stages}
         is_plain = all(route.source.shape and not route.chunking for route in wave.routes)
-        if is_plain and DEPARTURE not in busy:
-            self.legs = self.legs._replace(depart=lambda storages: storages)
-        if is_plain and ARRIVAL not in busy:
-            cross = places["cross"].compiled(lambda blocks: bodies.arrive(bodies.cross(blocks)))
-            self.legs = self.legs._replace(
-                cross=lambda blocks: cross(stacked_on(union, blocks)), arrive=lambda shards: shards
-            )
-        else:
-            self.legs = self.legs._replace(
-                cross=lambda blocks: stacked_on(new, cross(stacked_on(union, blocks)))
-            )
+        idle = {DEPARTURE, ARRIVAL} - {stage.leg for stage in wave.stages} if is_plain else set()
+        if ARRIVAL in idle:
+            cross, arrive = bodies.cross, bodies.arrive
+            bodies = bodies._replace(cross=lambda blocks: arrive(cross(blocks)))
+        programs = Legs._make(
+            places[name].compiled(body, donate=[0] if name in ("put", "finish") else [])
+            for name, body in bodies._asdict().items()
+        )
+
+        def across(blocks: Blocks) -> Blocks:
+            moved = programs.cross(stacked_on(places["cross"].mesh, blocks))
+            if self.is_limited:  # A host that only sends has nothing else to wait for.
+                jax.block_until_ready(moved)
+            return moved if ARRIVAL in idle else stacked_on(places["arrive"].mesh, moved)
+
+        self.legs = programs._replace(
+            depart=list if DEPARTURE in idle else programs.depart,
+            cross=across,
+            arrive=list if ARRIVAL in idle else programs.arrive,
+        )
 
     def __call__(
         self, *storages: Array, on_chunk: Callable[[], object] = lambda: None
@@ -105,11 +109,10 @@ class Crossing:
         def repeat(count: int, move_chunk: Callable[[Any], Any], state: Any) -> Any:
             # Chunks that were only queued would all hold their scratch at once. Without a limit,
             # the next chunk leaves while the last one arrives.
-            is_limited = self.route.options.max_scratch_bytes is not None
             for _ in range(count):
-                _, (_, chunks_put) = state
+                taken, (_, put) = state
                 state = move_chunk(state)
-                jax.block_until_ready(state if is_limited else chunks_put)
+                jax.block_until_ready(state if self.is_limited else (taken, put))
                 on_chunk()
             return state
 
