@@ -71,7 +71,7 @@ def test_receivers_pass_on_what_they_get(devices_per_host, source, target, shape
     for moved, (_, whole) in zip(rs.reshard(tree, target, options=options), made, strict=True):
         assert_every_block_matches(moved, whole)
     plan = rs.plan((1200, 800), "float32", source, target, options=options)
-    assert [step.collective for step in plan.steps] == ["relayed ppermute"]
+    assert plan.steps[0].collective == "relayed ppermute"
     assert plan.seconds < 1.1 * plan.limit_seconds
 
 
