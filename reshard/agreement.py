@@ -55,8 +55,8 @@ def check_hosts_agree(meshes: Iterable[ProcessMesh], facts: Callable[[], Iterabl
 
 
 def option_facts(options: Options) -> list[Fact]:
-    values = attrs.asdict(options, recurse=False)
-    return [(f"the option {name}", repr(values[name])) for name in ("topology", *values)]
+    values = {"topology": options.topology, **attrs.asdict(options, recurse=False)}
+    return [(f"the option {name}", repr(value)) for name, value in values.items()]
 
 
 def _one_process_per_host(meshes: Iterable[ProcessMesh]) -> dict[int, int]:

@@ -13,18 +13,6 @@ from reshard.layout.dtypes import DType, as_dtype
 from reshard.machine import Machine, Topology, default_machine
 
 
-def _count_field(name: str, least: int, default: int | None) -> Any:
-    check = functools.partial(integer, name=name, least=least)
-    converter = attrs.converters.optional(check) if default is None else check
-    return attrs.field(default=default, converter=converter)
-
-
-def _machine(value: Any) -> Machine:
-    if not isinstance(value, Machine):
-        raise TypeError(f"machine must be a Machine(...) or Machine.named(...), got {value!r}.")
-    return value
-
-
 def _accumulate_dtype(value: Any) -> DType | None:
     dtype = None if value is None else as_dtype(value)
     if dtype is not None and dtype != np.float32:
@@ -35,7 +23,7 @@ def _accumulate_dtype(value: Any) -> DType | None:
 _ALL_REDUCES = ("auto", "native", "circulant", "pipelined")
 
 
-@attrs.frozen(kw_only=True, cache_hash=True)
+@attrs.frozen(kw_only=True, init=False)
 class Options:
     """How moves are planned and run.
 
@@ -50,21 +38,50 @@ class Options:
         chunk_bytes: The size of a pipelined all-reduce's chunks; 0 for one chunk.
     """
 
-    machine: Machine = attrs.field(factory=default_machine, converter=_machine)
-    topology: Topology = attrs.field(
-        default=attrs.Factory(lambda self: self.machine.topology, takes_self=True), repr=False
-    )
-    max_scratch_bytes: int | None = _count_field("max_scratch_bytes", 0, None)
-    accumulate_dtype: DType | None = attrs.field(default=None, converter=_accumulate_dtype)
-    combine_bytes: int = _count_field("combine_bytes", 0, 4 << 20)
-    combine_count: int = _count_field("combine_count", 0, 256)
-    all_reduce: str = "auto"
-    chunk_bytes: int = _count_field("chunk_bytes", 0, 1 << 20)
+    machine: Machine
+    max_scratch_bytes: int | None
+    accumulate_dtype: DType | None
+    combine_bytes: int
+    combine_count: int
+    all_reduce: str
+    chunk_bytes: int
 
-    def __attrs_post_init__(self) -> None:
-        object.__setattr__(self, "machine", attrs.evolve(self.machine, topology=self.topology))
-        if self.all_reduce not in _ALL_REDUCES:
-            raise ValueError(f"all_reduce is one of {_ALL_REDUCES}, got {self.all_reduce!r}.")
+    def __init__(
+        self,
+        *,
+        machine: Any = attrs.NOTHING,
+        topology: Any = attrs.NOTHING,
+        max_scratch_bytes: int | None = None,
+        accumulate_dtype: Any = None,
+        combine_bytes: int = 4 << 20,
+        combine_count: int = 256,
+        all_reduce: str = "auto",
+        chunk_bytes: int = 1 << 20,
+    ) -> None:
+        machine = default_machine() if machine is attrs.NOTHING else machine
+        if not isinstance(machine, Machine):
+            raise TypeError(
+                f"machine must be a Machine(...) or Machine.named(...), got {machine!r}."
+            )
+        if all_reduce not in _ALL_REDUCES:
+            raise ValueError(f"all_reduce is one of {_ALL_REDUCES}, got {all_reduce!r}.")
+        if max_scratch_bytes is not None:
+            max_scratch_bytes = integer(max_scratch_bytes, "max_scratch_bytes", 0)
+        self.__attrs_init__(
+            machine=machine
+            if topology is attrs.NOTHING
+            else attrs.evolve(machine, topology=topology),
+            max_scratch_bytes=max_scratch_bytes,
+            accumulate_dtype=_accumulate_dtype(accumulate_dtype),
+            combine_bytes=integer(combine_bytes, "combine_bytes", 0),
+            combine_count=integer(combine_count, "combine_count", 0),
+            all_reduce=all_reduce,
+            chunk_bytes=integer(chunk_bytes, "chunk_bytes", 0),
+        )
+
+    @property
+    def topology(self) -> Topology:
+        return self.machine.topology
 
 
 def options_or_default(options: Options | None) -> Options:

@@ -1,6 +1,7 @@
 import pickle
 import types
 
+import attrs
 import jax
 import pytest
 
@@ -24,6 +25,8 @@ def test_a_topology_replaces_only_the_links():
     options = rs.Options(machine=h100, topology=topology)
     assert options.machine == rs.Machine.named("h100", topology=topology)
     assert rs.Options(machine=h100).topology == h100.topology
+    assert attrs.evolve(rs.Options(), machine=h100).machine == h100
+    assert attrs.evolve(options, topology=h100.topology).machine == h100
     assert rs.Options() == rs.Options(machine=rs.Machine.named("cpu"))
 
 

@@ -42,6 +42,7 @@ class Collective(abc.ABC):
     group: Group
     links: Links
 
+    reduces: ClassVar[bool] = False
     takes_rows: ClassVar[bool] = False
     """Whether a part has a leading dim with a row for each member."""
     takes_any_shape: ClassVar[bool] = False

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from reshard.collectives.group import Group, whole_mesh
+from reshard.collectives.wire import from_bits, to_bits
 from reshard.layout.cuts import Ints
 from reshard.links import Links
 
@@ -21,14 +22,15 @@ def permute(x: Array, senders: Ints, receivers: Ints, links: Links) -> Array:
     stays, mesh = senders == receivers, whole_mesh(links.mesh)
     pairs = np.column_stack([senders, receivers])[swaps & (senders < receivers)].tolist()
     alone = np.setdiff1d(np.arange(mesh.size), pairs)[:, None].tolist()
-    bits = x.astype(np.uint8) if x.dtype == np.bool_ else x.view(f"uint{8 * x.dtype.itemsize}")
+    wire = x.astype(np.uint8) if x.dtype == np.bool_ else to_bits(x)
+    bits = wire.view(f"uint{8 * wire.dtype.itemsize}")
     total = lax.psum(bits, mesh.names, axis_index_groups=pairs + alone)
 
     def is_among(positions: Ints) -> Array:
         return mesh.look_up(np.isin(np.arange(mesh.size), positions)) == 1
 
     got = jnp.where(is_among(receivers[stays]), total, total - bits)
-    got = got.astype(bool) if x.dtype == np.bool_ else got.view(x.dtype)
+    got = from_bits(got.view(wire.dtype), x.dtype).astype(x.dtype)
     if not (rest := ~swaps & ~stays).any():
         return got
     return jnp.where(

@@ -27,6 +27,8 @@ _NATIVE = {SUM: lax.psum, MAX: lax.pmax, MIN: lax.pmin}
 class Reducer(Collective):
     reduction: Reduction
 
+    reduces = True
+
     def coding(self, itemsize: int, encoded: int, decoded: int) -> Work:
         """Return the work of encoding and of decoding this many elements."""
         wire = self.reduction.wire_itemsize
@@ -135,6 +137,8 @@ class ScatterGather(Collective):
     scatter: Collective
     gather: Collective
 
+    reduces = True
+
     def run(self, *parts: Array) -> list[Array]:
         (x,) = parts
         (row,) = self.scatter.run(_as_rows(x, self.group.size))
@@ -209,15 +213,16 @@ def reduce_scatters(
     group: Group, links: Links, reduction: Reduction, algorithm: str
 ) -> list[Collective]:
     """Return the reduce-scatters that `Options.all_reduce` allows. The cheapest is taken."""
-    native = ReduceScatter(group, links, reduction)
+    ring = CirculantReduceScatter(group, links, reduction)
+    # JAX cannot vmap an all-to-all among listed groups.
+    has_native = reduction.operator is SUM or not group.listed
+    native = ReduceScatter(group, links, reduction) if has_native else ring
     if algorithm != "auto":
-        return [
-            CirculantReduceScatter(group, links, reduction) if algorithm == "circulant" else native
-        ]
-    choices: list[Collective] = [native, CirculantReduceScatter(group, links, reduction)]
+        return [ring if algorithm == "circulant" else native]
+    choices: list[Collective] = [native, ring]
     if links.spans_hosts and (levels := levels_of(group, links.hosts)):
         encoded = reduction.of_encoded
-        near = ReduceScatter(levels.near, links, encoded)
+        (near,) = reduce_scatters(levels.near, links, encoded, "native")
         for far in reduce_scatters(levels.far, links, encoded, algorithm):
             choices.append(TwoLevelReduceScatter(group, links, reduction, near, far, levels.ranks))
     return choices
@@ -240,7 +245,7 @@ def all_reduces(
         return [native if algorithm == "native" else by_shifts]
     choices = [native, by_shifts]
     if links.spans_hosts and (levels := levels_of(group, links.hosts)):
-        near = ReduceScatter(levels.near, links, reduction.of_encoded)
+        (near,) = reduce_scatters(levels.near, links, reduction.of_encoded, "native")
         for far in all_reduces(levels.far, links, reduction.of_encoded, algorithm, chunk_bytes):
             choices.append(TwoLevelAllReduce(group, links, reduction, near, far))
     return choices

@@ -87,7 +87,7 @@ class Step(NamedTuple):
     received: int
     sources: Ints
     targets: Ints
-    """The process ids of the mesh before and after the step, in rising order."""
+    """The process ids that may send, and those of the mesh after the step, in rising order."""
     traffic: Groups | Pairs | None
     """None where the function does not tell."""
 

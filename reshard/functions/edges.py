@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import attrs
 import numpy as np
@@ -22,6 +23,9 @@ class Edge:
     move: Move
     step: Step
     cost: FullCost
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return edge_of, (self.function, self.move)  # A step's code cannot be pickled.
 
     @property
     def source(self) -> TensorSpec:

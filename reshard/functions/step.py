@@ -95,6 +95,8 @@ class Move:
     ) -> Call:
         links = links_in(self)
         group = Group(links.mesh, tuple(_axis_number(links.mesh.dim_names, a) for a in axes))
+        if len(set(group.axes)) < len(group.axes):
+            raise ValueError(f"The axes {list(axes)} name one twice. Give each once.")
         found = choices(group, links) if group.size > 1 else [Alone(group, links, added_dims)]
         elements = math.prod(self.source.block_shape if shape is None else shape)
         return cheapest(found, self.source.dtype.itemsize, elements)
@@ -147,6 +149,10 @@ class Step:
     scratch_bytes: int = attrs.field(default=0, validator=attrs.validators.ge(0))
     as_bits: bool = False
 
+    def __attrs_post_init__(self) -> None:
+        if self.as_bits and self.collective and self.collective.collective.reduces:
+            raise ValueError("A step that reduces needs numbers, not bits. Leave as_bits off.")
+
 
 def full_cost(step: Step, move: Move) -> FullCost:
     cost, dtype = step.collective.cost if step.collective else FullCost(), move.source.dtype
@@ -180,5 +186,5 @@ def _check_payload(step: Step, payload: Sequence[Array], block: Array) -> None:
     }:
         raise ValueError(
             f"A step's pack returned {payload}. Its collective takes a list with an array of "
-            f"{block.dtype} that has {min(sizes)} elements."
+            f"{block.dtype} that has {min(sizes)} elements. Name another size by its `shape`."
         )

@@ -72,8 +72,9 @@ def _from_partial(source: TensorSpec, hosts: Ints, needed: np.ndarray) -> Ints:
     pieces = len(hosts) // geometry.count(geometry.replicated_axes) // geometry.terms
     together = np.bincount(hosts[holders] * pieces + geometry.block_numbers[holders] % pieces)
     spread = math.ceil(geometry.terms / together.max())
-    crossings = max(elements * (spread - 2) + needed.sum(), 0) // len(needed)
-    received = needed * (spread > 1)
-    if received.max() < crossings:
-        received = np.full(len(needed), crossings)
+    if spread == 1:  # A host with any source data may have all that it needs.
+        received = needed * ~np.isin(np.arange(len(needed)), hosts)
+    else:
+        mean = (elements * (spread - 2) + needed.sum()) // len(needed)
+        received = needed if needed.max() >= mean else np.full(len(needed), mean)
     return np.array([received, 0 * received], np.int64)

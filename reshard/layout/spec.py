@@ -51,6 +51,8 @@ class TensorSpec(Printed):
         return hash((self.shape, self.dtype, self.dist_attr))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.geometry.chunking:
+            return chunk_spec, (self.shape, self.dtype, self.dist_attr, self.geometry.chunking)
         return TensorSpec, (self.shape, self.dtype, self.dist_attr)
 
     @property

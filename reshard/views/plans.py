@@ -85,6 +85,8 @@ def _drawn_steps(plan: TensorPlan) -> list[model.Step]:
         figures = edge.name, step.collective, step.mesh_axes, step.rounds, step.received_bytes
         old, new = (np.sort(end.process_mesh.process_ids) for end in (step.source, step.target))
         traffic = _drawn_traffic(edge)
+        if isinstance(traffic, model.Pairs):  # Receivers that pass data on are senders too.
+            old = np.union1d(old, traffic.senders)
         return model.Step(*figures, old, new, traffic and traffic.times(plan.chunks))
 
     return list(map(drawn, plan.steps, plan.route.edges))

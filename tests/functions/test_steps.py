@@ -73,6 +73,7 @@ def test_registering_makes_the_search_no_wider(monkeypatch):
     [
         (lambda move: None, r"Faulty\.step must return a Step"),
         (lambda move: Step(move.all_gather(["y"])), "'y' is none of them"),
+        (lambda move: Step(move.all_gather(["x", 0])), "name one twice"),
         (lambda move: Step(move.all_reduce(["x"])), "no Partial to reduce"),
         (lambda move: Step(move.permute(["x"], [(0, 1), (2, 1)])), "no rank twice"),
         (lambda move: Step(move.all_gather(["x"], (3,))), "has 3 elements"),
@@ -99,3 +100,23 @@ def test_a_built_in_function_can_be_subclassed_through_apply():
 
     tensor, whole = random_tensor((8, 8), attr(MESH, "S0"))
     assert_every_block_matches(Doubling().eval(tensor, "R"), 2 * whole)
+
+
+def test_a_reduction_of_bits_is_refused():
+    ends = (rs.TensorSpec((4,), "bfloat16", attr(MESH, text)) for text in ("P", "R"))
+    with pytest.raises(ValueError, match="needs numbers, not bits"):
+        Step(rs.functions.Move(*ends, rs.Options()).all_reduce(["x"]), as_bits=True)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.bfloat16, "bool", "complex64"])
+def test_a_swap_between_hosts_takes_any_dtype(dtype):
+    class Swap(Gather):
+        def is_suitable(self, tensor, dist_attr):
+            return True
+
+        def step(self, move):
+            return Step(move.permute(["d0", "d1"], [(0, 0), (1, 2), (2, 1), (3, 3)]))
+
+    tensor, whole = random_tensor((4, 6), attr(mesh_of(2, 2), "S0,S1"), dtype)
+    options = rs.Options(topology=rs.Topology(devices_per_host=1))
+    assert_every_block_matches(Swap().eval(tensor, "S1,S0", options=options), whole)

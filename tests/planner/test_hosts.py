@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 import random
 
 import jax
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import reshard as rs
 from benchmarks.planning import llama_70b
+from reshard.views import html_of
 from tests import strategies
 from tests.support import (
     assert_every_block_matches,
@@ -224,3 +226,38 @@ def test_a_target_axis_that_spans_hosts_is_split_on_the_way_only(target, limit):
     ):
         assert moved.dist_attr == layout
         assert_every_block_matches(moved, whole)
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "prod"])
+def test_two_levels_work_under_vmap(name):
+    tensor, whole = random_tensor((8, 8), attr(mesh_of(8), f"P({name})"))
+    batch = jax.tree.map(lambda x: jnp.stack([x, x]), tensor)
+    for target in ("R", "S0"):
+        moved = jax.vmap(lambda t, to=target: t.reshard(to, options=slow_links(4)).to_jax())(batch)
+        np.testing.assert_array_equal(moved, [whole, whole])
+
+
+def test_a_chain_may_have_nothing_to_carry():
+    tensor, whole = random_tensor((1, 64), attr(mesh_of(1), "R"))
+    assert_every_block_matches(
+        tensor.reshard(attr(mesh_of(2, 4), "S0,R"), options=slow_links(1)), whole
+    )
+
+
+@pytest.mark.parametrize("devices_per_host", [1, 3, 4])
+def test_no_plan_beats_the_limit_and_every_plan_can_be_shown_and_pickled(devices_per_host):
+    old, options = mesh_of(2, 2, 2), slow_links(devices_per_host)
+    targets = layouts(old, 2) + layouts(mesh_of(3, 3, first=6), 2) * 3
+    pairs = list(itertools.product(layouts(old, 2, ["P"]), targets))
+    for source, target in random.Random(0).sample(pairs, 25):
+        plan = rs.plan((24, 10), "float32", source, target, options=options)
+        assert plan.limit_seconds <= plan.seconds
+        assert "<svg" in html_of(plan)
+        assert str(pickle.loads(pickle.dumps(plan))) == str(plan)
+
+
+def test_hosts_that_each_hold_all_terms_have_no_slow_limit():
+    layout = attr(mesh_of(2, 2, 4), "R,R,P")
+    plan = rs.plan((16, 2), "float32", layout, "R,S1,R", options=slow_links(4))
+    assert plan.cross_host_bytes == 0
+    assert plan.limit_seconds <= plan.seconds

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import re
 
 import jax
@@ -124,3 +125,11 @@ def test_a_tree_past_the_limit_is_refused_before_anything_moves():
     with pytest.raises(ValueError, match=r"Cannot move 'tight'.*least that would do"):
         rs.reshard(tree, attr(MESH, "R,R"), options=rs.Options(max_scratch_bytes=1), donate=True)
     assert [tensor.numpy().sum() for tensor in tree.values()] == [8, 64]
+
+
+def test_a_plan_in_chunks_can_be_pickled():
+    options = rs.Options(max_scratch_bytes=20_000)
+    plan = rs.plan((301, 203), "float32", attr(MESH, "S0,S1"), "S1,S0", options=options)
+    copy = pickle.loads(pickle.dumps(plan))
+    assert (copy.chunks, str(copy)) == (plan.chunks, str(plan))
+    assert plan.chunks > 1
