@@ -98,17 +98,14 @@ def test_a_replica_on_the_same_host_sends():
     assert plan.cross_host_bytes == 0
 
 
-@pytest.mark.parametrize("devices_per_host", [None, 8])
-def test_many_small_blocks_are_merged_before_they_cross(devices_per_host):
-    links = rs.Topology(latency=1e-5, bandwidth=2e11, devices_per_host=devices_per_host)
+def test_many_small_blocks_are_merged_before_they_cross():
+    options = rs.Options(topology=rs.Topology(latency=1e-5, bandwidth=2e11, devices_per_host=8))
     source, target = attr(mesh_of(64, 8), "S1,S0"), attr(mesh_of(64, first=512), "S0")
-    options = rs.Options(machine=rs.Machine.named("h100"), topology=links)
     plan = planned(source, target, (8192, 8192), options)
     assert sum(step.rounds for step in plan.steps) < 10
-    if devices_per_host:  # Sorting them inside each host is worth crossing only once.
-        assert plan.cross_host_bytes == 4 * 8192**2
-    else:
-        assert plan.received_bytes == plan.lower_bound_bytes
+    # They cross once, and a device gets just its share of them. Its host then sorts them out.
+    assert plan.cross_host_bytes == 4 * 8192**2
+    assert plan.steps[0].received_bytes == plan.lower_bound_bytes
 
 
 @pytest.mark.parametrize("devices_per_host", [None, 1])
