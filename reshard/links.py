@@ -33,6 +33,16 @@ class Links:
     def spans_hosts(self) -> bool:
         return bool(np.ptp(self.hosts))
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether two hosts that swap lose time by taking turns.
+
+        On a fast link, as between processes of one machine, the copies take longer than the link.
+        """
+        machine = self.machine
+        is_slow = machine.topology.host_bandwidth <= machine.memory_bandwidth / 8
+        return machine.backend.takes_turns and is_slow and self.spans_hosts
+
     def busiest(self, far_bytes: NDArray[Any]) -> float:
         """Return what the busiest slow link carries for each device that it serves."""
         if self.machine.backend.devices_are_threads:

@@ -38,7 +38,8 @@ class Topology:
         host_latency: The fixed cost of a round between hosts. By default it is the platform's,
             or three times a `latency` of your own.
         host_bandwidth: The rate between hosts, for each device of a host. By default it is the
-            platform's, or an eighth of a `bandwidth` of your own.
+            platform's, or an eighth of a `bandwidth` of your own. On CPU, hosts that you describe
+            with `devices_per_host` share their link, and also get an eighth of the platform's.
     """
 
     latency: float
@@ -67,6 +68,9 @@ class Topology:
 
         if devices_per_host is not None:
             devices_per_host = integer(devices_per_host, "devices_per_host", 1)
+            is_default = bandwidth is NOTHING and host_bandwidth is NOTHING
+            if is_default and default_machine().backend.devices_are_threads:
+                host_bandwidth = default_machine().topology.host_bandwidth / 8
         self.__attrs_init__(
             devices_per_host=devices_per_host,
             **figures("latency", _seconds, latency, host_latency, 3),
@@ -159,7 +163,7 @@ def _preset(
 # docs/machines.md gives the source of each figure.
 PRESETS = {
     "cpu": _preset(
-        "cpu", (1.9e-4, 1.6e9), (1.5e-3, 1.5625e8), None,
+        "cpu", (1.9e-4, 1.6e9), (1.5e-3, 1.25e9), None,
         flops=2e10, memory_bandwidth=3.2e9, memory_bytes=2 << 30,
     ),
     "a100": _preset(

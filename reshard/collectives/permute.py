@@ -52,7 +52,7 @@ def shift(group: Group, x: Array, distance: int, links: Links) -> Array:
 
 def slow_swaps(senders: Ints, receivers: Ints, links: Links) -> np.ndarray:
     """Return which messages would wait for one that goes the opposite way."""
-    if not (links.machine.backend.takes_turns and links.spans_hosts):
+    if not links.takes_turns:
         return np.zeros(len(senders), bool)
     size = links.mesh.size
     is_answered = np.isin(senders * size + receivers, receivers * size + senders)

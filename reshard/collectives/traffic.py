@@ -33,7 +33,7 @@ class InGroups(NamedTuple):
 
     def cost(self, links: Links) -> FullCost:
         busiest, total = _far_shares(self.group, self.pattern, self.distance, links)
-        far = busiest * self.received * (self.turns if links.machine.backend.takes_turns else 1)
+        far = busiest * self.received * (self.turns if links.takes_turns else 1)
         # In a ppermute, the whole mesh waits.
         crowd = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
         return link_cost(links, 1, self.received, crowd, far, round(total * self.received))
