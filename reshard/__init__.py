@@ -15,7 +15,9 @@ from reshard.options import Options
 from reshard.planner.plan import Plan, plan
 from reshard.propagation.rules.registry import register_spmd_rule
 from reshard.tensor import DistTensor
+from reshard.transforms.like import like
 from reshard.transforms.local_map import local_map
+from reshard.transforms.optimizer import shard_optimizer
 from reshard.transforms.spmd import constrain, spmd
 from reshard.tree import plan_tree, reshard
 
@@ -39,6 +41,7 @@ __all__ = [
     "constrain",
     "explore",
     "functions",
+    "like",
     "load",
     "local_map",
     "plan",
@@ -46,6 +49,7 @@ __all__ = [
     "register_spmd_rule",
     "reshard",
     "save",
+    "shard_optimizer",
     "simulate_devices",
     "spmd",
 ]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from reshard.devices import jax_mesh, local_devices, outside_set_mesh, storage_sharding
 from reshard.layout.dtypes import DType
@@ -35,13 +35,53 @@ def empty_storage(spec: TensorSpec) -> Array:
 
 def memory_of(x: Any) -> int:
     """Return a number that is the same for two arrays around the same buffers."""
-    is_plain = isinstance(x, Array) and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+    is_plain = isinstance(x, Array) and not is_key(x.dtype) and not unreduced_axes(x.sharding)
     if not is_plain or not x.size or x.is_deleted() or not x.sharding.addressable_devices:
         return id(x)
     return x.addressable_data(0).unsafe_buffer_pointer()
 
 
-def absent(shape: tuple[int, ...], dtype: DType, sharding: NamedSharding) -> Array:
+def is_key(dtype: Any) -> bool:
+    """Whether this is the dtype of random keys, which travel and are stored as their integers."""
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def unreduced_axes(sharding: Sharding) -> frozenset[str]:
+    return sharding.spec.unreduced if isinstance(sharding, NamedSharding) else frozenset()
+
+
+def has_devices(sharding: Sharding) -> bool:
+    return not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+
+
+def host_memory_of(sharding: Sharding) -> str | None:
+    """Return the kind of memory that an array is offloaded to, or None for its devices' own."""
+    return None if sharding.memory_kind == "device" else sharding.memory_kind
+
+
+@outside_set_mesh
+def in_memory(x: Array, host_memory: str | None) -> Array:
+    """Return an array offloaded to that kind of memory, or for None in its devices' own."""
+    if host_memory_of(x.sharding) == host_memory:
+        return x
+    sharding = x.sharding.with_memory_kind(host_memory or "device")
+    if not sharding.addressable_devices:
+        return absent(x.shape, x.dtype, sharding)
+    with jax.core.eval_context():
+        return jax.device_put(x, sharding)
+
+
+def with_sharding(x: Array, sharding: Sharding) -> Array:
+    """Return `x` under a sharding that gives each device the same shard as its own does.
+
+    Only a change of memory kind makes a copy.
+    """
+    if x.sharding == sharding:
+        return x
+    return regrouped(in_memory(x, host_memory_of(sharding)), x.shape, sharding)
+
+
+def absent(shape: tuple[int, ...], dtype: DType, sharding: Sharding) -> Array:
     """Return an array that lies wholly on the devices of other Python processes."""
     return jax.make_array_from_single_device_arrays(shape, sharding, [], dtype=dtype)
 
@@ -70,7 +110,7 @@ def stacked_on(mesh: ProcessMesh, arrays: Sequence[Array]) -> list[Array]:
 
 
 @outside_set_mesh
-def regrouped(x: Array, shape: tuple[int, ...], sharding: NamedSharding, *others: Array) -> Array:
+def regrouped(x: Array, shape: tuple[int, ...], sharding: Sharding, *others: Array) -> Array:
     """Return an array of those shards of `x` and `others` that lie on the sharding's devices."""
     wanted = sharding.addressable_devices
     shards = [

@@ -11,7 +11,14 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 from jax.core import Tracer
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_abstract_mesh
+from jax.sharding import (
+    AbstractMesh,
+    AxisType,
+    Mesh,
+    NamedSharding,
+    PartitionSpec,
+    get_abstract_mesh,
+)
 
 from reshard import compat
 from reshard.layout.checks import integer
@@ -58,6 +65,34 @@ def jax_mesh(mesh: ProcessMesh) -> Mesh:
             f"reshard.simulate_devices({needed}) before JAX starts, or use a smaller mesh."
         )
     return Mesh(np.array(devices, object)[mesh.mesh], mesh.dim_names)
+
+
+@functools.lru_cache(maxsize=256)
+def typed_mesh(mesh: ProcessMesh, explicit_axes: tuple[str, ...]) -> Mesh:
+    """Return a mesh as the user's JAX code has it. Our own programs have only `Auto` axes."""
+    types = [AxisType.Explicit if n in explicit_axes else AxisType.Auto for n in mesh.dim_names]
+    return Mesh(jax_mesh(mesh).devices, mesh.dim_names, axis_types=tuple(types))
+
+
+@functools.cache
+def _process_ids() -> dict[Any, int]:
+    return {device: number for number, device in enumerate(jax.devices())}
+
+
+def process_id(device: Any) -> int:
+    if device not in _process_ids():
+        raise ValueError(
+            f"{device!r} is not one of jax.devices(), which are those of JAX's default backend. "
+            "Use jax.device_put to move arrays from one backend to another."
+        )
+    return _process_ids()[device]
+
+
+def process_ids_of(mesh: Mesh | AbstractMesh) -> Any:
+    """Return the array of a JAX mesh's process ids. Those of an abstract one count from 0."""
+    if isinstance(mesh, AbstractMesh):
+        return np.arange(mesh.size).reshape(mesh.axis_sizes)
+    return np.vectorize(process_id)(mesh.devices)
 
 
 def partition_spec(spec: TensorSpec) -> PartitionSpec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.sharding import NamedSharding, Sharding, get_abstract_mesh
 
+from reshard.arrays import host_memory_of, in_memory, with_sharding
 from reshard.devices import one_device_per_host
 from reshard.display import Printed
 from reshard.functions.base import ReshardFunction, moved_by
 from reshard.functions.registry import current_registry
 from reshard.functions.step import Move
 from reshard.layout.changes import with_placement
-from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
+from reshard.layout.dist_attr import (
+    Placements,
+    TensorDistAttr,
+    as_dist_attr,
+    as_layout,
+    on_explicit_axes,
+    replicated,
+)
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement
@@ -28,12 +38,14 @@ from reshard.options import Options, options_or_default
 from reshard.planner.plan import plan_move
 from reshard.planner.planning import context
 from reshard.runtime.donation import Donation
-from reshard.runtime.prepared import PreparedMove, prepare_one, prepare_step
+from reshard.runtime.prepared import Handover, prepare, prepare_one, prepare_step
 from reshard.storage import gradients, host, native
 from reshard.storage.blocks import block_of, storage_from_blocks
+from reshard.storage.path_keys import storage_key
+from reshard.storage.places import Place, place_of_layout, place_of_sharding, sharding_at, spec_at
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_pytree_with_keys_class
 class DistTensor(Operators, Printed):
     """A tensor laid out by a `TensorDistAttr`. It is a pytree with one array as its leaf.
 
@@ -43,15 +55,28 @@ class DistTensor(Operators, Printed):
         dist_attr: Its layout. Each device receives only its own block.
     """
 
-    __slots__ = ("__weakref__", "_checked", "_dist_attr", "_leaf", "_shape")
+    __slots__ = (
+        "__weakref__",
+        "_checked",
+        "_dist_attr",
+        "_host_memory",
+        "_leaf",
+        "_shape",
+        "_sharding",
+    )
     _leaf: Any
     _shape: tuple[int, ...]
     _dist_attr: TensorDistAttr
     _checked: TensorSpec | None
     """The spec, once the leaf is known to fit it."""
+    _host_memory: str | None
+    """The kind of memory that the checked leaf is offloaded to."""
+    _sharding: Sharding | None
+    """The sharding of the array that it was made from, which `to_jax` gives back."""
 
-    def __init__(self, value: Any, dist_attr: TensorDistAttr) -> None:
-        self._hold(*_placed(value, dist_attr))
+    def __init__(self, value: Any, dist_attr: TensorDistAttr | NamedSharding) -> None:
+        layout = as_layout(dist_attr)
+        self._hold(*_placed(value, layout), layout.process_mesh.explicit_axes)
 
     @classmethod
     def from_local(
@@ -64,21 +89,25 @@ class DistTensor(Operators, Printed):
 
         With several hosts, give `shape` and the blocks of this host's own devices.
         """
-        return wrap(*storage_from_blocks(blocks, dist_attr, shape))
+        layout = as_layout(dist_attr) if isinstance(dist_attr, NamedSharding) else dist_attr
+        return wrap(*storage_from_blocks(blocks, layout, shape), layout.process_mesh.explicit_axes)
 
     @classmethod
     def from_jax(cls, array: Array) -> DistTensor:
-        """Return a sharded JAX array as a tensor on the same devices, without a copy."""
+        """Return a sharded JAX array as a tensor in the same memory.
+
+        An `unreduced` array becomes a Partial, and is the only kind that is copied.
+        """
         if not isinstance(array, Array) or native.is_traced(array):
             raise TypeError(
                 f"from_jax reads the devices of a concrete jax.Array, got {type(array).__name__}. "
                 "Use DistTensor(value, dist_attr), which also works under jax.jit."
             )
-        layout = native.layout_of(array)
-        if layout is None:
-            raise ValueError(f"No layout matches {array.sharding}. Use a plain NamedSharding.")
-        spec = TensorSpec(array.shape, array.dtype, layout)
-        return wrap(native.restored(array, spec), spec)
+        place = place_of_sharding(array.sharding, array.ndim)
+        spec = _spec(array.shape, array.dtype, place.layout)
+        tensor = wrap(native.as_storage(array, spec), spec, place.explicit_axes, place.host_memory)
+        tensor._sharding = array.sharding if isinstance(array.sharding, NamedSharding) else None
+        return tensor
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,6 +116,15 @@ class DistTensor(Operators, Printed):
     @property
     def ndim(self) -> int:
         return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the whole value, as for a JAX array. Replicas and padding do not count."""
+        return self.size * self.dtype.itemsize
 
     @property
     def dtype(self) -> DType:
@@ -106,35 +144,62 @@ class DistTensor(Operators, Printed):
 
     def reshard(
         self,
-        target: TensorDistAttr | Placements,
+        target: TensorDistAttr | Placements | Sharding,
         *,
         options: Options | None = None,
         donate: bool = False,
-    ) -> DistTensor:
+    ) -> Any:
         """Return the same value in another layout, or this very tensor if it is already there.
 
         Args:
-            target: A layout on any mesh, or placements on this tensor's mesh.
+            target: A layout on any mesh, or placements on this tensor's mesh. A JAX sharding
+                gives a `jax.Array`.
             options: How the move is planned.
             donate: Free this tensor's memory, after which it cannot be used.
         """
-        storage, source = self._storage()
-        if not isinstance(target, (TensorDistAttr, str)):
-            target = as_dist_attr(target, source.process_mesh)
-        prepared = prepare_one(
-            source, target, options and options_or_default(options), current_registry()
-        )
-        if prepared.only_program and not (donate or isinstance(storage, Tracer)):
-            return wrap(prepared.only_program(storage)[0], prepared.routes[0].result)
+        storage, source = self._stored()
+        if isinstance(target, str):
+            explicit_axes = self._dist_attr.process_mesh.explicit_axes
+        elif isinstance(target, Sharding):
+            return self._moved_to(place_of_sharding(target, self.ndim), options, donate)
+        else:
+            target = as_dist_attr(target, self._dist_attr.process_mesh)
+            explicit_axes = target.process_mesh.explicit_axes
+        if not (donate or self._host_memory or isinstance(storage, Tracer)):
+            chosen = options and options_or_default(options)
+            prepared = prepare_one(source, target, chosen, current_registry())
+            if prepared.only_program:
+                result = prepared.routes[0].result
+                return wrap(prepared.only_program(storage)[0], result, explicit_axes)
+        layout = as_dist_attr(target, self._dist_attr.process_mesh)
+        return self._moved_to(place_of_layout(layout, self._host_memory), options, donate)
+
+    def _moved_to(self, place: Place, options: Options | None, donate: bool) -> Any:
+        storage, source = self._stored()
+        target, chosen = spec_at(self._shape, source.dtype, place), options_or_default(options)
         if native.is_traced(storage):
-            route = prepared.routes[0]
-            moved = gradients.moved_under_trace([storage], ((source, route.result),), route.options)
-            return wrap(moved[0], route.result)
-        return moved_tensors(prepared, [self], donate)[0]
+            (moved,) = gradients.moved_under_trace([storage], ((source, target),), chosen)
+            return handed(moved, target, source.dtype, place)
+        offloaded = frozenset([0] if self._host_memory or place.host_memory else [])
+        handover = Handover((sharding_at(target, source.dtype, place),), offloaded)
+        prepared = prepare(("",), ((source, target),), chosen, context(), handover)
+        donation = Donation([storage]) if donate else None
+        try:
+            (moved,) = prepared.run([storage], donation)
+        except BaseException:
+            if donation and storage.is_deleted():
+                self._take_over(donation.moved[0], target, place)
+            raise
+        is_there = moved is storage and place == self._place()
+        return self if is_there else handed(moved, target, source.dtype, place)
 
     def local(self, process: int) -> Array:
         """Return a process's block, on its device and without padding."""
         return block_of(*self._storage(), process)
+
+    def item(self, *index: Any) -> Any:
+        """Return one element as a Python number, as NumPy's `item` does."""
+        return self.numpy().item(*index)
 
     def numpy(self) -> host.HostArray:
         """Return the whole value, with Partial reduced. With several hosts, all must call it."""
@@ -155,18 +220,31 @@ class DistTensor(Operators, Printed):
             return host.value_of(prepared.run([storage])[0], prepared.routes[0].result)
 
     def to_jax(self) -> Array:
-        """Return the tensor as a sharded JAX array, without a copy."""
-        storage, spec = self._storage()
+        """Return the tensor as a sharded JAX array, without a copy.
+
+        Its axes are `Explicit` if those of the tensor's mesh are, or those of `jax.set_mesh`.
+        """
+        storage, spec = self._stored()
+        if self._sharding is not None:
+            return native.as_array(storage, spec, self._sharding, spec.dtype)
         if not spec.geometry.is_plain:
             raise ValueError(
                 f"JAX cannot express the layout {spec.dist_attr} of shape {spec.shape}: it has no "
                 "Partial, uneven or fused shards. Reshard to an even layout first, such as "
                 f"tensor.reshard('{replicated(spec.process_mesh)}'), or use numpy()."
             )
-        return storage
+        mesh, ambient, is_traced = self.process_mesh, get_abstract_mesh(), native.is_traced(storage)
+        # jit cannot tell equal meshes apart, so a traced tensor's may be that of an earlier call.
+        explicit_axes = () if is_traced else mesh.explicit_axes
+        if (ambient.axis_names, ambient.axis_sizes) == (mesh.dim_names, mesh.shape):
+            explicit_axes = explicit_axes or ambient.explicit_axes
+        if not explicit_axes:
+            return storage
+        sharding = native.sharding_of(spec, explicit_axes, self._host_memory)
+        return jax.device_put(storage, sharding) if is_traced else with_sharding(storage, sharding)
 
     def block_until_ready(self) -> DistTensor:
-        (self._leaf if self._checked else self._storage()[0]).block_until_ready()
+        (self._leaf if self._checked else self._stored()[0]).block_until_ready()
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> host.HostArray:
@@ -181,24 +259,52 @@ class DistTensor(Operators, Printed):
     def tree_flatten(self) -> tuple[tuple[Any], tuple[tuple[int, ...], TensorDistAttr]]:
         return (self._leaf,), (self._shape, self._dist_attr)
 
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        return ((storage_key(self._shape, self._dist_attr), self._leaf),), self.tree_flatten()[1]
+
     @classmethod
     def tree_unflatten(
         cls, layout: tuple[tuple[int, ...], TensorDistAttr], leaves: Sequence[Any]
     ) -> DistTensor:
         tensor = object.__new__(cls)
-        (tensor._leaf,), (tensor._shape, tensor._dist_attr), tensor._checked = leaves, layout, None
+        (tensor._leaf,), (tensor._shape, tensor._dist_attr) = leaves, layout
+        tensor._checked = tensor._host_memory = tensor._sharding = None
         return tensor
 
-    def _hold(self, storage: Array, spec: TensorSpec) -> None:
+    def _hold(
+        self,
+        storage: Array,
+        spec: TensorSpec,
+        explicit_axes: tuple[str, ...] = (),
+        host_memory: str | None = None,
+    ) -> None:
         """Become the tensor around storage that is known to fit `spec`."""
-        self._leaf, self._checked = storage, spec
-        self._shape, self._dist_attr = spec.shape, spec.dist_attr
+        self._leaf, self._checked, self._shape = storage, spec, spec.shape
+        self._dist_attr = on_explicit_axes(spec.dist_attr, explicit_axes)
+        self._host_memory, self._sharding = host_memory, None
+
+    def _take_over(self, moved: Array, spec: TensorSpec, place: Place) -> None:
+        """Become what this tensor was moved to, since a call that freed it has failed."""
+        self._hold(native.as_storage(moved, spec), spec, place.explicit_axes, place.host_memory)
 
     def _spec(self) -> TensorSpec:
         return self._checked or _spec(self._shape, self.dtype, self._dist_attr)
 
+    def _place(self) -> Place:
+        return place_of_layout(
+            self._dist_attr, self._host_memory if self._checked else _host_memory(self._leaf)
+        )
+
+    def _is_whole(self) -> bool:
+        return self._leaf is not None
+
     def _storage(self) -> tuple[Array, TensorSpec]:
-        """Return the leaf, checked and on its devices, with the spec that it stores."""
+        """Return the storage in the memory of its devices, with its spec."""
+        storage, spec = self._stored()
+        return in_memory(storage, None) if self._host_memory else storage, spec
+
+    def _stored(self) -> tuple[Array, TensorSpec]:
+        """Return the leaf, checked and on its devices, with its spec. It may be offloaded."""
         leaf, spec = self._leaf, self._checked
         is_array = spec is not None or isinstance(leaf, Array)
         if is_array and not isinstance(leaf, Tracer) and leaf.is_deleted():
@@ -209,7 +315,8 @@ class DistTensor(Operators, Printed):
             host.check_width(leaf.dtype)
         if spec is None:
             spec = self._spec()
-            self._hold(leaf := native.restored(leaf, spec), spec)
+            leaf = native.restored(leaf, spec)
+            self._hold(leaf, spec, self._dist_attr.process_mesh.explicit_axes, _host_memory(leaf))
         return leaf, spec
 
     def _apply(
@@ -219,57 +326,57 @@ class DistTensor(Operators, Printed):
             storage_of(x) if isinstance(x, DistTensor) else (x, None) for x in (self, *others)
         ]
         array, spec = evaluated(function, operands, static)
-        return array if spec is None else wrap(array, spec)
+        return array if spec is None else wrap(array, spec, self.process_mesh.explicit_axes)
 
 
 # The package's way into a tensor. They are functions so that they are no part of its public face.
-hold, spec_of, storage_of = DistTensor._hold, DistTensor._spec, DistTensor._storage  # noqa: SLF001
+hold, take_over, _is_whole = DistTensor._hold, DistTensor._take_over, DistTensor._is_whole  # noqa: SLF001
+spec_of, place_of = DistTensor._spec, DistTensor._place  # noqa: SLF001
+storage_of, stored = DistTensor._storage, DistTensor._stored  # noqa: SLF001
 
 
-def wrap(storage: Array, spec: TensorSpec) -> DistTensor:
+def is_tensor(x: object) -> bool:
+    """Whether this is a tensor with its leaf, which a filter such as Equinox's may take out."""
+    return isinstance(x, DistTensor) and _is_whole(x)
+
+
+def wrap(
+    storage: Array,
+    spec: TensorSpec,
+    explicit_axes: tuple[str, ...] = (),
+    host_memory: str | None = None,
+) -> DistTensor:
     """Return a tensor around storage that is known to fit `spec`."""
     tensor = object.__new__(DistTensor)
-    hold(tensor, storage, spec)
+    hold(tensor, storage, spec, explicit_axes, host_memory)
     return tensor
 
 
-def adopted(value: Any) -> Any:
-    """Return a JAX array that lies on several devices as a tensor, and anything else as it is."""
-    if type(value) is DistTensor or not isinstance(value, Array) or native.is_traced(value):
-        return value
-    is_plain = not jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
-    return DistTensor.from_jax(value) if is_plain and native.spread_layout_of(value) else value
+def handed(storage: Array, spec: TensorSpec, dtype: Any, place: Place) -> Any:
+    """Return storage in the layout of `place` as the tensor or the JAX array that it asks for."""
+    if place.sharding is not None:
+        return native.as_array(storage, spec, place.sharding, dtype)
+    if not place.host_memory or native.is_traced(storage):
+        return wrap(storage, spec, place.explicit_axes)
+    return wrap(in_memory(storage, place.host_memory), spec, place.explicit_axes, place.host_memory)
+
+
+def _host_memory(leaf: Any) -> str | None:
+    is_concrete = isinstance(leaf, Array) and not native.is_traced(leaf)
+    return host_memory_of(leaf.sharding) if is_concrete else None
 
 
 _spec = functools.lru_cache(maxsize=4096)(TensorSpec)
 
 
-def moved_tensors(
-    prepared: PreparedMove, tensors: Sequence[DistTensor], donate: bool
-) -> list[DistTensor]:
-    """Run a move eagerly. If it fails, a tensor that it has freed takes on its new layout."""
-    storages = [storage_of(tensor)[0] for tensor in tensors]
-    donation = Donation(storages) if donate else None
-    try:
-        results = zip(
-            tensors, storages, prepared.run(storages, donation), prepared.routes, strict=True
-        )
-        return [
-            same if new is old else wrap(new, route.result) for same, old, new, route in results
-        ]
-    except BaseException:
-        for number, result in donation.moved.items() if donation else ():
-            if storages[number].is_deleted():
-                hold(tensors[number], result, prepared.routes[number].result)
-        raise
-
-
 @moved_by.register
 def _moved_by(tensor: DistTensor, function: ReshardFunction, move: Move) -> DistTensor:
     prepared, (storage, _) = prepare_step(function, move, context()), storage_of(tensor)
-    if native.is_traced(storage):
-        return wrap(gradients.run_under_trace(prepared, [storage])[0], move.target)
-    return moved_tensors(prepared, [tensor], donate=False)[0]
+    run = functools.partial(gradients.run_under_trace, prepared)
+    (moved,) = (run if native.is_traced(storage) else prepared.run)([storage])
+    return (
+        tensor if moved is storage else wrap(moved, move.target, tensor.process_mesh.explicit_axes)
+    )
 
 
 def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
@@ -280,16 +387,19 @@ def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
         except jax.errors.TracerArrayConversionError:
             value = jnp.asarray(value)
     if isinstance(value, Array) and not native.is_traced(value):
-        TensorSpec(value.shape, value.dtype, dist_attr)
-        value = adopted(value)
-        if isinstance(value, Array) and jax.process_count() > 1:
+        _spec(value.shape, value.dtype, dist_attr)
+        if value.sharding.num_devices > 1:
+            value = DistTensor.from_jax(value)
+        elif jax.process_count() > 1:
             value = np.asarray(value)
+        else:
+            value = in_memory(value, None)
     if isinstance(value, np.ndarray):
-        spec = TensorSpec(value.shape, host.narrowed_dtype(value), dist_attr)
+        spec = _spec(value.shape, host.narrowed_dtype(value), dist_attr)
         return host.storage_from_reader(spec, value.__getitem__), spec
-    spec = TensorSpec(value.shape, value.dtype, dist_attr)
+    spec = _spec(value.shape, value.dtype, dist_attr)
     if isinstance(value, DistTensor):
-        moved = value.reshard(dist_attr)
-        return storage_of(moved)[0].copy() if moved is value else storage_of(moved)[0], spec
+        source, moved = stored(value)[0], storage_of(value.reshard(dist_attr))[0]
+        return moved.copy() if moved is source and not native.is_traced(moved) else moved, spec
     whole = with_layout(spec, with_placement(spec.dist_attr, spec.geometry.partial_axes))
     return storage_of(wrap(native.storage_from_array(value, whole), whole).reshard(spec.dist_attr))

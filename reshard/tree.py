@@ -4,173 +4,305 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Sharding
 
-from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
-from reshard.layout.placements import Placement
-from reshard.layout.rules import Rules, layouts_by_rules
-from reshard.layout.spec import TensorSpec, with_layout
+from reshard.arrays import has_devices, is_key, unreduced_axes
+from reshard.devices import outside_set_mesh
+from reshard.flat_tree import FlatTree
+from reshard.layout.spec import TensorSpec
+from reshard.leaves import NUMBERS, Leaf, about
 from reshard.options import Options, options_or_default
-from reshard.planner.planning import context, routes_of
+from reshard.planner.planning import Context, Ends, context, routes_of
 from reshard.planner.tree_plan import TreePlan, tree_plan_of
-from reshard.runtime.prepared import prepare
+from reshard.runtime.donation import Donation
+from reshard.runtime.prepared import Handover, prepare
 from reshard.storage import gradients, native
-from reshard.tensor import DistTensor, adopted, moved_tensors, spec_of, storage_of, wrap
-
-_ARRAYS = (DistTensor, TensorSpec, jax.Array, np.ndarray, np.generic)
+from reshard.storage.host import check_width
+from reshard.storage.places import Place, sharding_at, spec_at
+from reshard.tensor import DistTensor, handed, storage_of, stored, take_over, wrap
 
 
 def reshard(
     tree: Any, targets: Any, *, options: Options | None = None, donate: bool = False
 ) -> Any:
-    """Return `tree` with every array as a `DistTensor` in its target layout.
+    """Return `tree` with every array where its target says.
 
     Args:
         tree: Any pytree. DistTensors and sharded JAX arrays are moved, other arrays are placed,
             and whatever is not an array passes through.
-        targets: One layout for all, a matching tree of layouts, or `Rules`.
+        targets: One target for all, a matching tree of them, or `Rules`. A layout gives a
+            `DistTensor`, and a JAX sharding gives a `jax.Array` with just that sharding.
         options: How the moves are planned and combined.
         donate: Free each source as soon as it has moved. Arrays that are placed are kept.
             If the call fails part-way, each DistTensor of `tree` holds its value in the old
             layout or the new. JAX arrays may be freed, so the error's `tree` has all values.
     """
-    flat, chosen = FlatTree(tree), options_or_default(options)
-    leaves, layouts = list(map(adopted, flat.arrays)), flat.layouts(targets)
-    numbers = [n for n, leaf in enumerate(leaves) if isinstance(leaf, DistTensor)]
-    names, tensors = tuple(flat.names[n] for n in numbers), [leaves[n] for n in numbers]
-    storages = [storage_of(tensor)[0] for tensor in tensors]
-    ends = tuple(_move(flat.names[n], spec_of(leaves[n]), layouts[n]) for n in numbers)
-    is_traced = any(map(native.is_traced, storages))
-    prepared = prepare(names, ends, chosen, context())
-
-    # Placing can still fail on bad input, so it comes before anything is donated.
-    results = [
-        leaf if isinstance(leaf, DistTensor) else _named(name, DistTensor, leaf, layout)
-        for name, leaf, layout in zip(flat.names, leaves, layouts, strict=True)
-    ]
-    try:
-        if is_traced:
-            new = gradients.moved_under_trace(storages, ends, chosen)
-            moved = [wrap(storage, target) for storage, (_, target) in zip(new, ends, strict=True)]
-        else:
-            moved = moved_tensors(prepared, tensors, donate)
-    except BaseException as error:
-        if donate and not is_traced:
-            vars(error)["tree"] = flat.rebuilt(leaves)
-            error.add_note(
-                "No value is lost: this error's `tree` has each in its old layout or its new one."
-            )
-        raise
-    for number, tensor in zip(numbers, moved, strict=True):
-        results[number] = tensor
-    return flat.rebuilt(results)
+    flat = _flattened(tree, targets)
+    leaves, places, chosen = flat.described, flat.places(targets), options_or_default(options)
+    move = _tree_move(flat.names, leaves, places, _ties(flat, places), chosen, context())
+    return move.run(flat, donate)
 
 
 def plan_tree(tree: Any, targets: Any, *, options: Options | None = None) -> TreePlan:
     """Return the plan that `reshard` would run. With `TensorSpec` leaves it needs no devices.
 
-    Arrays that are placed, not moved, count as being in their target layout.
+    Arrays that are placed, and the second of two tied ones, count as being in their target layout.
     """
-    flat, moves = FlatTree(tree, jax.ShapeDtypeStruct), []
-    leaves = map(adopted, flat.arrays)
-    for name, leaf, layout in zip(flat.names, leaves, flat.layouts(targets), strict=True):
-        if isinstance(leaf, DistTensor):
-            leaf = spec_of(leaf)
-        elif not isinstance(leaf, TensorSpec):
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
-            lying = isinstance(leaf, jax.ShapeDtypeStruct) and native.spread_layout_of(leaf)
-            leaf = _named(name, TensorSpec, leaf.shape, dtype, lying or layout)
-        moves.append(_move(name, leaf, layout))
-    chosen = options_or_default(options)
-    return tree_plan_of(flat.names, routes_of(flat.names, tuple(moves), chosen, context()), chosen)
+    flat, chosen = _flattened(tree, targets, jax.ShapeDtypeStruct), options_or_default(options)
+    places = flat.places(targets)
+    tasks = _tasks(flat.names, flat.described, places, _ties(flat, places))
+    names = [flat.names[task.number] for task in tasks]
+    ends = tuple((task.source or task.target, task.target) for task in tasks)
+    offloaded = {number for number, task in enumerate(tasks) if task.is_offloaded}
+    return tree_plan_of(names, routes_of(names, ends, chosen, context()), chosen, offloaded)
 
 
-class FlatTree:
-    """The arrays of a pytree with their dotted paths, and the way back to the tree."""
+def _flattened(tree: Any, targets: Any, *other_arrays: type) -> FlatTree:
+    """As under `jax.device_put`, a number whose target is a sharding counts as an array."""
+    flat = FlatTree(tree, *other_arrays)
+    if len(flat.arrays) == len(flat.leaves):
+        return flat
+    numbers = [
+        number
+        for number, leaf in enumerate(flat.leaves)
+        if type(leaf) in NUMBERS and number not in flat.outline.settings
+    ]
+    if numbers and any(isinstance(target, Sharding) for target in jax.tree.leaves(targets)):
+        wanted, leaves = flat.matched(targets), list(flat.leaves)
+        for number in numbers:
+            if isinstance(wanted[number], Sharding):
+                leaves[number] = about(flat.outline.names[number], jnp.asarray, leaves[number])
+        ties, flat = flat.ties, FlatTree(flat.structure.unflatten(leaves), *other_arrays)
+        flat.ties = ties
+    return flat
 
-    structure: Any
 
-    def __init__(self, tree: Any, *other_arrays: type) -> None:
-        self.leaves, self.structure = jax.tree.flatten(tree, lambda x: isinstance(x, DistTensor))
-        kinds = (*_ARRAYS, *other_arrays)
-        self.numbers = [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, kinds)]
-        self.arrays = [self.leaves[number] for number in self.numbers]
-        paths = _paths(self.structure)
-        self.names = [paths[number] for number in self.numbers]
+def _ties(flat: FlatTree, places: Sequence[Place | None]) -> tuple[tuple[int, int], ...]:
+    """Return each array that appears again with the same target, and its first appearance."""
+    if len(set(map(id, flat.arrays))) == len(flat.arrays):
+        return ()
+    firsts: dict[object, int] = {}
+    pairs = [
+        (number, firsts.setdefault((id(x), place), number))
+        for number, (x, place) in enumerate(zip(flat.arrays, places, strict=True))
+        if isinstance(x, DistTensor | Array)
+    ]
+    return tuple((number, first) for number, first in pairs if number != first)
 
-    def rebuilt(self, arrays: Sequence[Any]) -> Any:
-        leaves = list(self.leaves)
-        for number, array in zip(self.numbers, arrays, strict=True):
-            leaves[number] = array
-        return self.structure.unflatten(leaves)
 
-    def layouts(self, targets: Any) -> list[TensorDistAttr]:
-        """Return the layout that `targets` gives each array."""
-        if isinstance(targets, Rules):
-            return layouts_by_rules(targets, list(zip(self.names, self.arrays, strict=True)))
-        if isinstance(targets, TensorDistAttr):
-            return [targets] * len(self.arrays)
-        wanted = self.matched(targets)
-        return [
-            _named(name, _layout, wanted[number], leaf)
-            for name, number, leaf in zip(self.names, self.numbers, self.arrays, strict=True)
+class _Task(NamedTuple):
+    """What becomes of one array.
+
+    Attributes:
+        source: How it lies, if it is moved. Otherwise it is placed, or it is a copy.
+        copies: The array whose result it gets a copy of, if the two are tied.
+    """
+
+    number: int
+    leaf: Leaf
+    place: Place
+    source: TensorSpec | None
+    target: TensorSpec
+    copies: int | None
+
+    @property
+    def is_offloaded(self) -> bool:
+        return bool(self.place.host_memory or (self.leaf.place and self.leaf.place.host_memory))
+
+
+def _tasks(
+    names: Sequence[str],
+    leaves: Sequence[Leaf],
+    places: Sequence[Place | None],
+    ties: Sequence[tuple[int, int]],
+) -> list[_Task]:
+    tasks, firsts = [], dict(ties)
+    for number, (name, leaf, place) in enumerate(zip(names, leaves, places, strict=True)):
+        if place is None:
+            continue
+        target, source = about(name, spec_at, leaf.shape, leaf.dtype, place), None
+        if leaf.place and _is_moved(leaf.place, place):
+            source = about(name, spec_at, leaf.shape, leaf.dtype, leaf.place)
+        if source not in (None, target) and number in firsts:
+            tasks.append(_Task(number, leaf, place, None, target, firsts[number]))
+        else:
+            tasks.append(_Task(number, leaf, place, source, target, None))
+    return tasks
+
+
+def _is_moved(old: Place, new: Place) -> bool:
+    """An array on one device is placed, unless other hosts need it and expect what JAX does."""
+    if old.sharding is None or old.sharding.num_devices > 1:
+        return True
+    return new.sharding is not None and jax.distributed.is_initialized()
+
+
+class _TreeMove:
+    """A prepared move, with the way from the leaves of a tree to its storages and back."""
+
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        leaves: tuple[Leaf, ...],
+        places: tuple[Place | None, ...],
+        ties: tuple[tuple[int, int], ...],
+        options: Options,
+        now: Context,
+    ) -> None:
+        tasks, self.options = _tasks(names, leaves, places, ties), options
+        self.moved = [task for task in tasks if task.source]
+        self.copied = [task for task in tasks if task.copies is not None]
+        self.placed = [task for task in tasks if not task.source and task.copies is None]
+        self.ends: Ends = tuple((task.source, task.target) for task in self.moved if task.source)
+        self.names = tuple(names[task.number] for task in self.moved)
+        self.now = now
+        self.wide = [task for task in self.moved if task.target.dtype.itemsize >= 8]
+        self.is_plain = [
+            (_is_storage(task.leaf.place, task.leaf), _is_storage(task.place, task.leaf))
+            for task in self.moved
         ]
+        """For each moved array, whether the source and the result are JAX arrays of storage."""
 
-    def matched(self, targets: Any) -> list[Any]:
-        """Return a target for each leaf. One target may stand for a whole subtree."""
+    @functools.cached_property
+    def prepared(self) -> Any:
+        for name, task in zip(self.names, self.moved, strict=True):
+            about(name, _check_has_devices, task.place)
+        shardings = (sharding_at(t.target, t.leaf.dtype, t.place) for t in self.moved)
+        offloaded = frozenset(n for n, task in enumerate(self.moved) if task.is_offloaded)
+        handover = Handover(tuple(shardings), offloaded)
+        return prepare(self.names, self.ends, self.options, self.now, handover)
+
+    def run(self, flat: FlatTree, donate: bool) -> Any:
+        arrays = flat.arrays
+        for task in self.wide:
+            check_width(task.target.dtype)
+        storages = [
+            arrays[task.number] if is_plain else _storage(arrays[task.number], task)
+            for task, (is_plain, _) in zip(self.moved, self.is_plain, strict=True)
+        ]
+        is_traced = any(map(native.is_traced, storages))
+        prepared = None if is_traced else self.prepared
+
+        # Placing can still fail on bad input, so it comes before anything is donated.
+        results = list(arrays)
+        for task in self.placed:
+            results[task.number] = about(
+                flat.names[task.number], _placed, arrays[task.number], task
+            )
+        if prepared is None:
+            sources = [_for_tracing(x, task) for x, task in zip(storages, self.moved, strict=True)]
+            moved = gradients.moved_under_trace(sources, self.ends, self.options)
+        elif donate:
+            moved = self._donating(flat, storages)
+        elif prepared.only_program:
+            moved = prepared.only_program(*storages)
+        else:
+            moved = prepared.run(storages)
+
+        rows = zip(self.moved, self.is_plain, storages, moved, strict=True)
+        for task, (_, is_plain), old, new in rows:
+            if is_plain and not is_traced:
+                results[task.number] = new
+            elif new is not old or task.place != task.leaf.place:
+                results[task.number] = handed(new, task.target, task.leaf.dtype, task.place)
+        for task in self.copied:
+            assert task.copies is not None
+            results[task.number] = _copy(results[task.copies], task)
+        return flat.rebuilt(results)
+
+    def _donating(self, flat: FlatTree, storages: list[Array]) -> list[Array]:
+        for name, storage in zip(self.names, storages, strict=True):
+            if storage.is_deleted():
+                raise RuntimeError(f"Leaf {name!r} was donated and freed before this call.")
+        donation = Donation(storages)
         try:
-            return self.structure.flatten_up_to(targets)
-        except (ValueError, TypeError):
-            pass
-        prefix: Any
-        found, prefix = jax.tree.flatten(targets, is_target)
-        try:
-            subtrees = prefix.flatten_up_to(self.structure.unflatten([0] * len(self.leaves)))
-        except ValueError as error:
-            raise ValueError(
-                f"The targets do not match the tree: {error} "
-                "Give one layout, a tree of the same structure, or Rules."
-            ) from None
-        return [t for t, sub in zip(found, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
+            return self.prepared.run(storages, donation)
+        except BaseException as error:
+            values = list(flat.arrays)
+            for number, result in donation.moved.items():
+                if storages[number].is_deleted():
+                    task = self.moved[number]
+                    values[task.number] = _rescued(values[task.number], result, task)
+            for task in self.copied:
+                assert task.copies is not None
+                values[task.number] = values[task.copies]
+            vars(error)["tree"] = flat.rebuilt(values)
+            error.add_note(
+                "No value is lost: this error's `tree` has each in its old layout or its new one."
+            )
+            raise
+        finally:
+            # The storage of keys or of an unreduced array is another array than the source.
+            for task, storage in zip(self.moved, storages, strict=True):
+                source = flat.arrays[task.number]
+                if isinstance(source, Array) and storage.is_deleted() and not source.is_deleted():
+                    source.delete()
 
 
-@functools.lru_cache(maxsize=64)
-def _paths(structure: Any) -> list[str]:
-    """Return each leaf's dotted path. Paths that would read the same are numbered apart."""
-    skeleton = structure.unflatten([0] * structure.num_leaves)
-    paths: dict[str, None] = {}
-    for number, (path, _) in enumerate(jax.tree.leaves_with_path(skeleton)):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        paths[f"{name}#{number}" if name in paths else name] = None
-    return list(paths)
+_tree_move = functools.lru_cache(maxsize=256)(_TreeMove)
 
 
-def is_target(x: Any) -> bool:
-    listed = isinstance(x, list | tuple) and bool(x) and all(isinstance(p, Placement) for p in x)
-    return x is None or listed or isinstance(x, DistTensor)
+def _is_storage(place: Place | None, leaf: Leaf) -> bool:
+    return bool(place and place.sharding and native.is_storage(place.sharding, leaf.dtype))
 
 
-def _layout(target: Any, leaf: Any) -> TensorDistAttr:
-    if isinstance(target, DistTensor | TensorSpec):
-        return target.dist_attr
-    if isinstance(target, TensorDistAttr):
-        return target
-    if target is None or not isinstance(leaf, DistTensor | TensorSpec):
-        raise TypeError(f"Its target is {target!r}. Give it a TensorDistAttr(mesh, placements).")
-    return as_dist_attr(target, leaf.process_mesh)
+def _check_has_devices(place: Place) -> None:
+    if place.sharding is not None and not has_devices(place.sharding):
+        raise ValueError("Its target lies on an AbstractMesh. Give it a mesh of real devices.")
 
 
-def _move(name: str, source: TensorSpec, layout: TensorDistAttr) -> tuple[TensorSpec, TensorSpec]:
-    return source, _named(name, with_layout, source, layout)
+def _storage(x: Any, task: _Task) -> Array:
+    if isinstance(x, DistTensor):
+        return stored(x)[0]
+    if not isinstance(x, Array):
+        raise TypeError(f"{x!r} has no value to move. To see its plan, use plan_tree.")
+    assert task.source is not None
+    return native.as_storage(x, task.source)
 
 
-def _named(name: str, function: Any, *arguments: Any) -> Any:
-    """Call `function`, and name the leaf in what it raises about bad input."""
-    try:
-        return function(*arguments)
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"Leaf {name!r}: {error}") from None
+def _for_tracing(storage: Array, task: _Task) -> Array:
+    """Return storage as a traced move takes it: in device memory, and with `Auto` axes."""
+    assert task.source is not None
+    if native.is_traced(storage):
+        return storage
+    host_memory = task.leaf.place and task.leaf.place.host_memory
+    return storage_of(wrap(native.as_storage(storage, task.source), task.source, (), host_memory))[
+        0
+    ]
+
+
+def _placed(value: Any, task: _Task) -> Any:
+    """Return data from the host, from one device or from a trace at its place."""
+    sharding, dtype = task.place.sharding, task.leaf.dtype
+    if sharding is not None and isinstance(value, Array) and not unreduced_axes(sharding):
+        if native.is_traced(value):
+            return native.constrained(value, sharding)
+        _check_has_devices(task.place)
+        if sharding.is_fully_addressable:
+            return outside_set_mesh(jax.device_put)(value, sharding, may_alias=False)
+    _check_has_devices(task.place)
+    data = jax.random.key_data(value) if is_key(dtype) else value
+    storage, spec = stored(DistTensor(data, task.target.dist_attr))
+    return handed(storage, spec, dtype, task.place)
+
+
+def _copy(result: Any, task: _Task) -> Any:
+    """Return a tied array in memory of its own, so that the two can be donated together."""
+    is_tensor = isinstance(result, DistTensor)
+    array = stored(result)[0] if is_tensor else result
+    if not native.is_traced(array) and array.sharding.addressable_devices:
+        array = outside_set_mesh(jax.device_put)(array, array.sharding, may_alias=False)
+    return handed(array, task.target, task.leaf.dtype, task.place) if is_tensor else array
+
+
+def _rescued(source: Any, result: Array, task: _Task) -> Any:
+    """Return the value of a source that a failed call has freed."""
+    if isinstance(source, DistTensor):
+        take_over(source, result, task.target, task.place)
+        return source
+    return handed(result, task.target, task.leaf.dtype, task.place)

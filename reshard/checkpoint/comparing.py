@@ -33,9 +33,7 @@ def check_same_save(hosts: Hosts, tensors: Mapping[str, Any], options: Mapping[s
     hosts.check_agree(facts)
 
 
-def check_same_load(
-    hosts: Hosts, path: Path, stored: Mapping[str, StoredTensor], request: Request
-) -> None:
+def check_same_load(hosts: Hosts, path: Path, request: Request) -> None:
     """Refuse hosts that differ in what they ask for, or in the data that they would read.
 
     Each host may have its own copy of a checkpoint. Copies at one path are compared by the start
@@ -44,12 +42,12 @@ def check_same_load(
     paths = list(dict.fromkeys(hosts.exchange(str(path))))
     where = " and ".join(paths[:3]) + " and others" * (len(paths) > 3)
     # The order counts: the result keeps it, and hosts pair the tensors of later moves by it.
-    tensors = [stored[name] for name in (*request.specs, *request.plain)]
+    names = [*request.placed, *request.plain]
+    tensors = [request.tensors[name] for name in names]
     facts: list[Fact] = []
-    for number, tensor in enumerate(tensors):
-        name = tensor.name
-        is_spec = name in request.specs
-        target = _describe(request.specs[name]) if is_spec else _describe_plain(request.plain[name])
+    for number, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
+        wanted = request.placed.get(name)
+        target = _describe(wanted.spec) if wanted else _describe_plain(request.plain[name])
         facts.append((f"the name of tensor {number} to load from {where}", repr(name)))
         facts.append((f"how {name!r} is stored in {where}", _describe(tensor.spec)))
         facts.append((f"the target of {name!r}", target))

@@ -113,7 +113,8 @@ def _hosts_named_in(tree: Any) -> set[int]:
     meshes = {mesh for leaf in leaves for mesh in _meshes(leaf)}
     processes = {process for mesh in meshes for process in mesh.process_ids}
     devices = [device for process, device in enumerate(jax.devices()) if process in processes]
-    for sharding in set(map(shared_sharding, leaves)):
+    shardings = {x if isinstance(x, jax.sharding.Sharding) else shared_sharding(x) for x in leaves}
+    for sharding in shardings:
         devices += sharding.device_set if sharding else []
     return {device.process_index for device in devices}
 

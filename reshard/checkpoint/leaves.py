@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from reshard.tensor import DistTensor
-from reshard.tree import FlatTree
+from reshard.arrays import is_key
+from reshard.flat_tree import FlatTree
 
 
 def is_number(leaf: Any) -> bool:
@@ -37,19 +37,12 @@ def _spans_hosts(sharding: Any) -> bool:
     return len({device.process_index for device in sharding.device_set}) > 1
 
 
-def is_key(leaf: Any) -> bool:
-    """Whether this is a typed random key, which is stored as its integer data."""
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def flattened(tree: Any) -> FlatTree:
+    """Return a tree flattened with numbers counted as arrays."""
+    return FlatTree(tree, int, float, jax.ShapeDtypeStruct)
 
 
-def flattened(tree: Any) -> tuple[FlatTree, list[Any]]:
-    """Return a tree flattened with numbers counted as arrays, and those leaves as they were."""
-    leaves, structure = jax.tree.flatten(tree, lambda leaf: isinstance(leaf, DistTensor))
-    flat = FlatTree(jax.tree.unflatten(structure, map(_as_array, leaves)))
-    return flat, [leaves[number] for number in flat.numbers]
-
-
-def _as_array(leaf: Any) -> Any:
+def as_stored(leaf: Any) -> Any:
     """Return a leaf as what is stored for it, or as a stand-in of that shape and dtype."""
     if is_number(leaf):
         wide = np.asarray(leaf)
@@ -59,7 +52,7 @@ def _as_array(leaf: Any) -> Any:
         with np.errstate(over="ignore"):
             narrow = wide.astype(f"{wide.dtype.kind}4")
         return narrow if narrow == wide else wide
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        data = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
-        return np.broadcast_to(np.zeros((), data.dtype), data.shape)
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+    if not is_key(leaf.dtype):
+        return leaf
+    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+    return jax.eval_shape(jax.random.key_data, leaf) if is_abstract else jax.random.key_data(leaf)

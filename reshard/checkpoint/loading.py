@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from reshard.arrays import is_key
 from reshard.checkpoint.comparing import check_same_load
 from reshard.checkpoint.hosts import loading_hosts
-from reshard.checkpoint.leaves import committed_sharding, is_jax_array, is_key, is_number
+from reshard.checkpoint.leaves import committed_sharding, is_jax_array, is_number
 from reshard.checkpoint.opening import open_checkpoint
 from reshard.checkpoint.overwrites import Watch, retried
-from reshard.checkpoint.request import Request, checked_request, device_dtype
+from reshard.checkpoint.request import Request, Wanted, checked_request, device_dtype
 from reshard.checkpoint.stored import StoredTensor
 from reshard.devices import local_devices, storage_sharding
 from reshard.layout.paths import local_path
@@ -25,7 +26,7 @@ from reshard.layout.rules import Rules
 from reshard.layout.spec import Box, TensorSpec
 from reshard.progress import progress_bar
 from reshard.storage.host import HostArray
-from reshard.tensor import DistTensor, wrap
+from reshard.tensor import handed
 
 _READERS = 4
 _READ_AHEAD_BYTES = 1 << 30
@@ -47,6 +48,7 @@ def load(
         path: A `.safetensors` file, a Hugging Face index, or a folder with either or with
             per-rank files.
         targets: `Rules`, one layout for all, or a dict of layouts for just the tensors it names.
+            A JAX sharding in place of a layout gives a `jax.Array`.
         like: Return this tree instead, with each leaf read from the tensor of its dotted path.
             A leaf comes back as the kind of thing it is and in its layout, unless `targets`,
             which is then as for `reshard`, gives another.
@@ -59,34 +61,34 @@ def load(
     hosts = loading_hosts(targets, like)
     hosts.check_agree([("the call", "load")])
 
-    def prepare() -> tuple[Watch, Mapping[str, StoredTensor], Request]:
+    def prepare() -> tuple[Watch, Request]:
         watch = Watch(local_path(path))
-        stored = open_checkpoint(path, source).tensors
-        return watch, stored, checked_request(stored, targets, like)
+        return watch, checked_request(open_checkpoint(path, source).tensors, targets, like)
 
     def attempt() -> Any:
-        watch, stored, request = hosts.each(prepare)
+        watch, request = hosts.each(prepare)
         if hosts.are_several:
             # A host that opened an earlier save than the others finds it replaced by now.
             hosts.each(watch.check)
-            check_same_load(hosts, watch.path, stored, request)
-        return hosts.each(_read, stored, request)
+            check_same_load(hosts, watch.path, request)
+        return hosts.each(_read, request)
 
     return retried(attempt, path)
 
 
-def _read(stored: Mapping[str, StoredTensor], request: Request) -> Any:
-    loaded = _read_tensors(stored, request.specs)
+def _read(request: Request) -> Any:
+    loaded = _read_tensors(request.tensors, request.placed)
     if request.like is None:
         return loaded
-    leaves = loaded | {name: _read_plain(stored[name], x) for name, x in request.plain.items()}
-    return request.like.rebuilt([leaves[name] for name in request.like.names])
+    loaded |= {name: _read_plain(request.tensors[name], x) for name, x in request.plain.items()}
+    return request.like.rebuilt([loaded[name] for name in request.like.names])
 
 
 def _read_tensors(
-    stored: Mapping[str, StoredTensor], specs: Mapping[str, TensorSpec]
-) -> dict[str, DistTensor]:
+    stored: Mapping[str, StoredTensor], wanted: Mapping[str, Wanted]
+) -> dict[str, Any]:
     """Read a few tensors ahead while the earlier ones go to their devices."""
+    specs = {name: one.spec for name, one in wanted.items()}
     sizes = {name: math.prod(spec.shape) * spec.dtype.itemsize for name, spec in specs.items()}
     # The largest go first, so that no reader is left working alone at the end.
     waiting = sorted(specs, key=sizes.__getitem__)
@@ -104,9 +106,10 @@ def _read_tensors(
                 processes = local_devices(spec.process_mesh)
                 reading[pool.submit(stored[name].blocks, spec, processes)] = name
             for done in wait(reading, return_when=FIRST_COMPLETED).done:
-                spec = specs[name := reading.pop(done)]
+                spec, place, dtype = wanted[name := reading.pop(done)]
                 # Copies that were only queued would all hold their host memory at once.
-                loaded[name] = wrap(_storage(spec, done.result()).block_until_ready(), spec)
+                storage = _storage(spec, done.result())
+                loaded[name] = handed(storage, spec, dtype, place).block_until_ready()
                 bar.update(sizes[name])
     return {name: loaded[name] for name in specs}
 
@@ -142,4 +145,4 @@ def _read_plain(tensor: StoredTensor, leaf: Any) -> Any:
         array = jax.make_array_from_callback(tensor.shape, sharding, read, dtype)
     else:
         array = jnp.asarray(read())
-    return jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf) else array
+    return jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf.dtype) else array

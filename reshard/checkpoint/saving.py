@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from reshard.arrays import unreduced_axes
 from reshard.checkpoint.comparing import check_same_save
 from reshard.checkpoint.hosts import all_hosts
-from reshard.checkpoint.leaves import flattened
+from reshard.checkpoint.leaves import as_stored, flattened
 from reshard.checkpoint.stored import WHOLE
 from reshard.checkpoint.writing import Output
 from reshard.devices import local_devices
@@ -19,7 +20,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.storage.host import HostArray
 from reshard.storage.native import is_traced
-from reshard.tensor import DistTensor, spec_of, storage_of
+from reshard.tensor import DistTensor, spec_of, storage_of, stored
 
 
 def save(
@@ -63,26 +64,28 @@ def save(
 
 def _tensors(tree: Any) -> dict[str, Any]:
     """Return what is to be saved, each as a DistTensor or an array that this host has whole."""
-    flat, leaves = flattened(tree)
+    flat = flattened(tree)
     kept = set(flat.numbers)
     for number, leaf in enumerate(flat.leaves):
-        # Functions are part of a model's structure, which `like=` gives back.
-        if number not in kept and not callable(leaf):
+        # Functions and settings are part of a model's structure, which `like=` gives back.
+        if number not in kept and number not in flat.outline.settings and not callable(leaf):
             raise TypeError(
                 f"A checkpoint holds arrays and numbers, but the tree has the leaf {leaf!r:.60}. "
                 "Take it out, and keep it in a file of its own."
             )
     tensors = {}
-    for name, leaf, array in zip(flat.names, leaves, flat.arrays, strict=True):
-        traced = any(map(is_traced, jax.tree.leaves(array)))
+    for name, leaf in zip(flat.names, flat.arrays, strict=True):
+        traced = any(map(is_traced, jax.tree.leaves(leaf)))
         if traced or isinstance(leaf, TensorSpec | jax.ShapeDtypeStruct):
             raise TypeError(f"{name!r} has no value to save. Save real arrays, outside jax.jit.")
-        if isinstance(array, jax.Array) and not (
-            array.is_fully_replicated and array.is_fully_addressable
+        array = as_stored(leaf)
+        if isinstance(array, jax.Array) and (
+            unreduced_axes(array.sharding)
+            or not (array.is_fully_replicated and array.is_fully_addressable)
         ):
             array = DistTensor.from_jax(array)
         if isinstance(array, DistTensor):
-            storage_of(array)
+            stored(array)  # It checks the tensor, and leaves it offloaded until its turn comes.
         tensors[name] = array
     return tensors
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
 from reshard.display import Pictured
 from reshard.layout.checks import integer
-from reshard.layout.mesh import ProcessMesh, axis_number
+from reshard.layout.jax_types import is_named_sharding, is_partition_spec, placements_by_axis
+from reshard.layout.mesh import ProcessMesh, as_mesh, axis_number, with_explicit_axes
 from reshard.layout.placements import (
     Partial,
     Placement,
@@ -21,10 +22,56 @@ from reshard.layout.placements import (
 )
 from reshard.layout.text import parse_placements
 
-Placements: TypeAlias = str | Placement | Iterable[Placement | str]
+Placements: TypeAlias = str | Placement | Iterable[Any]
+"""One for each mesh axis, or their text; a dict by axis name; or a `PartitionSpec`."""
 
 
-def as_placements(placements: Placements) -> tuple[Placement, ...]:
+@attrs.frozen
+class ByAxis:
+    """Placements on named axes, of a mesh that is not known yet. Its other axes replicate."""
+
+    names: tuple[str, ...]
+    placements: tuple[Placement, ...]
+
+
+def as_placements(placements: Placements | ByAxis) -> tuple[Placement, ...] | ByAxis:
+    """Return placements as values, in whichever way they were written."""
+    if isinstance(placements, ByAxis):
+        return placements
+    if is_partition_spec(placements):
+        return _from_partition_spec(placements)
+    if isinstance(placements, Mapping):
+        return ByAxis(tuple(placements), tuple(_on_axis(*item) for item in placements.items()))
+    return _listed(placements)
+
+
+def _from_partition_spec(spec: Any) -> ByAxis:
+    pairs = placements_by_axis(spec)
+    if len(dict(pairs)) < len(pairs) or any(p is spec.UNCONSTRAINED for p in spec.partitions):
+        raise ValueError(
+            f"{spec} is no layout. Name each axis at most once, and constrain every dim."
+        )
+    return ByAxis(tuple(name for name, _ in pairs), tuple(placement for _, placement in pairs))
+
+
+def _on_axis(axis: str, placement: Any) -> Placement:
+    found = parse_placements(placement) if isinstance(placement, str) else (placement,)
+    if not isinstance(axis, str) or len(found) != 1 or not isinstance(found[0], Placement):
+        raise ValueError(f'Axis {axis!r} takes one placement such as "S0", got {placement!r:.60}.')
+    return found[0]
+
+
+def _on_mesh(placements: Placements | ByAxis, layout: Any) -> tuple[Placement, ...]:
+    found, mesh = as_placements(placements), layout.process_mesh
+    if not isinstance(found, ByAxis):
+        return found * mesh.ndim if found == (Replicated(),) else found
+    listed: list[Placement] = [Replicated()] * mesh.ndim
+    for name, placement in zip(found.names, found.placements, strict=True):
+        listed[axis_number(mesh, name)] = placement
+    return _with_normal_order(listed)
+
+
+def _listed(placements: Placements) -> tuple[Placement, ...]:
     items = placements if isinstance(placements, Iterable) else [placements]
     found: list[Placement] = []
     for item in [placements] if isinstance(placements, str) else items:
@@ -64,19 +111,20 @@ class TensorDistAttr(Pictured):
 
     >>> print(TensorDistAttr(ProcessMesh([[0, 1], [2, 3]]), [Shard(0), Partial("max")]))
     S0,P(max)
+    >>> print(TensorDistAttr(ProcessMesh([[0, 1], [2, 3]], ["dp", "tp"]), {"tp": "S1"}))
+    R,S1
     """
 
-    process_mesh: ProcessMesh
-    placements: tuple[Placement, ...] = attrs.field(converter=as_placements)
+    process_mesh: ProcessMesh = attrs.field(converter=as_mesh)
+    placements: tuple[Placement, ...] = attrs.field(
+        converter=attrs.Converter(_on_mesh, takes_self=True)  # type: ignore[misc]
+    )
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(self.process_mesh, ProcessMesh):
-            raise TypeError(
-                f"Got {self.process_mesh!r} as the mesh. Wrap process ids in ProcessMesh(...)."
-            )
         if len(self.placements) != self.process_mesh.ndim:
             raise ValueError(
-                f"Got {len(self.placements)} placements ({self}) for the "
+                f"Got {len(self.placements)} placement{'s' * (len(self.placements) != 1)} "
+                f"({self}) for the "
                 f"{self.process_mesh.ndim} mesh axes {self.process_mesh.dim_names}. "
                 "Give one per axis; use Replicated() for an axis that splits nothing."
             )
@@ -162,22 +210,46 @@ class TensorDistAttr(Pictured):
         return f"TensorDistAttr({self.process_mesh!r}, {str(self)!r})"
 
 
-def as_dist_attr(target: TensorDistAttr | Placements, mesh: ProcessMesh) -> TensorDistAttr:
-    """Return `target`, with bare placements or their text taken to lie on `mesh`."""
+def as_layout(layout: Any) -> TensorDistAttr:
+    """Return a `TensorDistAttr`, given one or a `NamedSharding`."""
+    if isinstance(layout, TensorDistAttr):
+        return layout
+    if is_named_sharding(layout):
+        return TensorDistAttr(layout.mesh, layout.spec)
+    raise TypeError(
+        f"Got {layout!r} as a layout. Use TensorDistAttr(mesh, placements), or a NamedSharding."
+    )
+
+
+def as_dist_attr(target: Any, mesh: ProcessMesh) -> TensorDistAttr:
+    """Return `target` as a layout, with bare placements taken to lie on `mesh`."""
     if isinstance(target, TensorDistAttr):
         return target
     if isinstance(target, str):
-        return _remembered(mesh, target)
+        return _remembered(mesh, mesh.explicit_axes, target)
     if isinstance(target, list | tuple) and all(isinstance(p, Placement) for p in target):
-        return _remembered(mesh, tuple(target))
-    return TensorDistAttr(mesh, target)
+        return _remembered(mesh, mesh.explicit_axes, tuple(target))
+    return as_layout(target) if is_named_sharding(target) else TensorDistAttr(mesh, target)
 
 
-_remembered = functools.lru_cache(maxsize=1024)(TensorDistAttr)
+@functools.lru_cache(maxsize=1024)
+def _remembered(
+    mesh: ProcessMesh, explicit_axes: tuple[str, ...], placements: Any
+) -> TensorDistAttr:
+    return TensorDistAttr(with_explicit_axes(mesh, explicit_axes), placements)
+
+
+def on_explicit_axes(layout: TensorDistAttr, axes: tuple[str, ...]) -> TensorDistAttr:
+    """Return an equal layout whose mesh has these `explicit_axes`.
+
+    Equal meshes may differ in them, so a layout from a cache may have those of another caller.
+    """
+    mesh = layout.process_mesh
+    return layout if mesh.explicit_axes == axes else _remembered(mesh, axes, layout.placements)
 
 
 def replicated(mesh: ProcessMesh) -> TensorDistAttr:
-    return _remembered(mesh, (Replicated(),) * mesh.ndim)
+    return as_dist_attr("R", mesh)
 
 
 def resolved(attr: TensorDistAttr, ndim: int) -> TensorDistAttr:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from reshard.display import Printed
 from reshard.layout.checks import integer
+from reshard.layout.jax_types import is_jax_mesh
 
 MAX_PROCESSES = 32_768
 
@@ -42,6 +43,21 @@ class ProcessMesh(Printed):
         ids = _checked_ids(mesh)
         names = _checked_names(dim_names, ids.ndim)
         self.__attrs_init__(ids.shape, tuple(ids.ravel().tolist()), names)
+
+    @classmethod
+    def from_jax(cls, mesh: Any) -> ProcessMesh:
+        """Return a JAX mesh with its devices in their order. An abstract one counts from 0."""
+        from reshard.devices import process_ids_of
+
+        if not is_jax_mesh(mesh):
+            raise TypeError(f"from_jax takes a jax.sharding.Mesh, got {_brief(mesh)}.")
+        plain = cls(process_ids_of(mesh), list(map(str, mesh.axis_names)))
+        return with_explicit_axes(plain, tuple(map(str, mesh.explicit_axes)))
+
+    @functools.cached_property
+    def explicit_axes(self) -> tuple[str, ...]:
+        """The axes that are `Explicit` in JAX. They make no difference to whether two are equal."""
+        return ()
 
     def __hash__(self) -> int:
         return self._hash
@@ -74,17 +90,23 @@ class ProcessMesh(Printed):
         first = axis_number(self, dim_name)
         order = [first, *(axis for axis in range(self.ndim) if axis != first)]
         moved = ProcessMesh(self.mesh.transpose(order), [self.dim_names[a] for a in order])
+        moved = with_explicit_axes(moved, self.explicit_axes)
         return moved if index is None else moved[index]
 
     def __getitem__(self, index: Any) -> ProcessMesh:
-        """Return a sub-mesh. An integer drops its axis; a single process is a mesh of one."""
+        """Return a sub-mesh. An integer drops its axis; a single process is a mesh of one.
+
+        Names keep just those axes, at the start of all others: `mesh["tp"]` is `mesh[0]` above.
+        """
         parts = list(index) if isinstance(index, tuple) else [index]
+        if parts and all(isinstance(part, str) for part in parts):
+            return self._along(parts)
         rest = next((i for i, part in enumerate(parts) if part is ...), len(parts))
         parts[rest : rest + 1] = [slice(None)] * (self.ndim - len(parts) + (rest < len(parts)))
         if len(parts) != self.ndim or any(p is None or isinstance(p, str) for p in parts):
             raise IndexError(
                 f"Cannot index mesh axes {self.dim_names} with {index!r}. "
-                "Give at most one integer, slice or list for each axis."
+                "Give names of axes, or at most one integer, slice or list for each axis."
             )
         ids, names = self.mesh, list[str]()
         for name, part in zip(self.dim_names, parts, strict=True):
@@ -92,7 +114,19 @@ class ProcessMesh(Printed):
             ids = np.asarray(ids[(slice(None),) * len(names) + (part,)])
             if ids.ndim == rank:
                 names.append(name)
-        return ProcessMesh(np.atleast_1d(ids), names or self.dim_names[-1:])
+        part = ProcessMesh(np.atleast_1d(ids), names or self.dim_names[-1:])
+        return with_explicit_axes(part, self.explicit_axes)
+
+    def _along(self, names: Sequence[str]) -> ProcessMesh:
+        if len(set(names) & set(self.dim_names)) < len(names):
+            raise IndexError(
+                f"Cannot index mesh axes {self.dim_names} with {', '.join(map(repr, names))}. "
+                "Name some of those axes, each once."
+            )
+        kept = [self.dim_names.index(name) for name in names]
+        ids = np.moveaxis(self.mesh, kept, range(len(kept)))
+        first = ids[(..., *[0] * (self.ndim - len(kept)))]
+        return with_explicit_axes(ProcessMesh(first, names), self.explicit_axes)
 
     def __repr__(self) -> str:
         if self.size > 64 and self.process_ids == tuple(range(self.size)):
@@ -100,6 +134,24 @@ class ProcessMesh(Printed):
         else:
             ids = str(self.mesh.tolist())
         return f"ProcessMesh({ids}, dim_names={list(self.dim_names)})"
+
+
+def as_mesh(mesh: Any) -> ProcessMesh:
+    """Return a `ProcessMesh`, given one or a JAX mesh."""
+    if isinstance(mesh, ProcessMesh):
+        return mesh
+    if is_jax_mesh(mesh):
+        return ProcessMesh.from_jax(mesh)
+    raise TypeError(f"Got {_brief(mesh)} as the mesh. Wrap process ids in ProcessMesh(...).")
+
+
+def with_explicit_axes(mesh: ProcessMesh, axes: Sequence[str]) -> ProcessMesh:
+    """Return an equal mesh, of whose axes those in `axes` are `Explicit` in JAX."""
+    own = tuple(name for name in mesh.dim_names if name in axes)
+    if own != mesh.explicit_axes:
+        mesh = ProcessMesh(mesh.mesh, mesh.dim_names)
+        object.__setattr__(mesh, "explicit_axes", own)
+    return mesh
 
 
 def axis_number(mesh: ProcessMesh, dim: str | int) -> int:
@@ -155,6 +207,8 @@ def union_mesh(source: ProcessMesh, target: ProcessMesh) -> ProcessMesh:
 
 
 def _checked_ids(mesh: Any) -> NDArray[np.int64]:
+    if is_jax_mesh(mesh):
+        raise TypeError("A ProcessMesh is made of ids. For a JAX mesh, use ProcessMesh.from_jax.")
     if isinstance(mesh, list | tuple | range):
         check_mesh_size(len(mesh))
     try:

@@ -24,8 +24,10 @@ class ReduceType(enum.StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> ReduceType:
-        if isinstance(value, str) and value.strip().upper() in cls.__members__:
-            return cls[value.strip().upper()]
+        name = value.strip().upper() if isinstance(value, str) else ""
+        name = "PROD" if name == "PRODUCT" else name  # As PyTorch's DTensor has it.
+        if name in cls.__members__:
+            return cls[name]
         raise ValueError(f"Unknown reduce type {value!r}. Use one of {', '.join(cls)}.")
 
 

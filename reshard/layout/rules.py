@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import inspect
 import os
 import tomllib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
 
-from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr, replicated
-from reshard.layout.mesh import ProcessMesh
+from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr
+from reshard.layout.jax_types import is_named_sharding
+from reshard.layout.mesh import ProcessMesh, as_mesh
 from reshard.layout.paths import local_path
 from reshard.layout.patterns import PatternIndex, has_wildcard
-from reshard.layout.placements import Placement, Replicated
+from reshard.layout.placements import Replicated
 from reshard.layout.spec import TensorSpec
-from reshard.layout.text import MAX_TEXT, parse_placements
+from reshard.layout.text import MAX_TEXT
+
+VALUE_SUFFIX = ".value"
+"""What the path of a Flax variable ends in."""
 
 
 @attrs.frozen(init=False)
 class Rules:
     """Glob patterns on dotted leaf paths, each with a layout. The first match wins.
 
-    A 0-d tensor has no dim to cut, so a pattern with a wildcard replicates it instead.
+    A 0-d tensor has no dim to cut, so a pattern with a wildcard replicates it instead. A pattern
+    may leave out the `.value` that ends the path of a Flax variable.
 
     >>> rules = Rules(ProcessMesh([0, 1]), {"*.weight": "S1", "*": "R"})
     >>> print(rules.match("h.0.mlp.weight"))
@@ -35,11 +41,13 @@ class Rules:
 
     process_mesh: ProcessMesh
     patterns: tuple[tuple[str, TensorDistAttr], ...]
+    shardings: tuple[Any, ...] = attrs.field(repr=False)
+    """For each pattern, the `NamedSharding` that it was given, or None."""
 
-    def __init__(self, mesh: ProcessMesh, rules: Mapping[str, TensorDistAttr | Placements]) -> None:
+    def __init__(self, mesh: Any, rules: Mapping[str, TensorDistAttr | Placements]) -> None:
         if not isinstance(rules, Mapping):
             raise TypeError(f"Rules take a dict such as {{'*.weight': 'S0'}}, got {rules!r}.")
-        patterns = []
+        mesh, patterns = as_mesh(mesh), []
         for pattern, layout in rules.items():
             if not isinstance(pattern, str):
                 raise TypeError(f"A rule's pattern is text such as '*.weight', got {pattern!r}.")
@@ -47,18 +55,24 @@ class Rules:
                 patterns.append((pattern, as_dist_attr(layout, mesh)))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"Rule {pattern!r}: {error}") from None
-        self.__attrs_init__(mesh, tuple(patterns))
+        shardings = (x if is_named_sharding(x) else None for x in rules.values())
+        self.__attrs_init__(mesh, tuple(patterns), tuple(shardings))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.patterns)
 
     @classmethod
-    def from_toml(cls, file: str | os.PathLike[str], mesh: ProcessMesh) -> Rules:
+    def from_toml(cls, file: str | os.PathLike[str], mesh: Any) -> Rules:
         """Read rules from a TOML file, in which each quoted pattern is a key.
 
         A value is layout text such as `"R,S1"`; or `{ tp = "S1" }`, which names mesh axes and
         replicates along the others; or `"R"`, which replicates on any mesh.
         """
-        if not isinstance(mesh, ProcessMesh):
-            raise TypeError(f"Got {mesh!r} as the mesh. Wrap process ids in ProcessMesh(...).")
-        rules = {}
+        mesh, rules = as_mesh(mesh), {}
         for pattern, value in _read_toml(local_path(file)).items():
             try:
                 rules[pattern] = _toml_layout(value, mesh)
@@ -68,7 +82,7 @@ class Rules:
 
     def match(self, name: str) -> TensorDistAttr:
         """Return the layout for the tensor at a dotted path."""
-        return self.patterns[_first(self._index.matches(name), name)][1]
+        return self.patterns[_first(_matches(self._index, [name], ())[0], name)][1]
 
     @functools.cached_property
     def _index(self) -> PatternIndex:
@@ -82,12 +96,18 @@ class Choice(NamedTuple):
     layout: TensorDistAttr
 
 
-def choose_rules(rules: Rules, ndims: Iterable[tuple[str, int]]) -> tuple[list[Choice], list[str]]:
-    """Return the rule for each name and number of dims, and the patterns that match no name."""
-    index = PatternIndex(pattern for pattern, _ in rules.patterns)
+def choose_rules(
+    rules: Rules, ndims: Iterable[tuple[str, int]], variables: Container[str] = ()
+) -> tuple[list[Choice], str]:
+    """Return the rule for each name and number of dims, and a warning if some match no name.
+
+    Args:
+        variables: Those of the names that are known to be of Flax variables.
+    """
+    tensors, index = list(ndims), PatternIndex(pattern for pattern, _ in rules.patterns)
+    names = [name for name, _ in tensors]
     choices, used = [], set[int]()
-    for name, ndim in ndims:
-        matches = index.matches(name)
+    for (name, ndim), matches in zip(tensors, _matches(index, names, variables), strict=True):
         used.update(matches)
         pattern, layout = rules.patterns[_first(matches, name)]
         if ndim == 0 and has_wildcard(pattern):
@@ -95,42 +115,59 @@ def choose_rules(rules: Rules, ndims: Iterable[tuple[str, int]]) -> tuple[list[C
             layout = TensorDistAttr(layout.process_mesh, uncut)
         choices.append(Choice(pattern, layout))
     unused = [pattern for number, (pattern, _) in enumerate(rules.patterns) if number not in used]
-    return choices, unused if choices else []
+    if not unused or not names:
+        return choices, ""
+    sample = names[:: len(names) // 500 + 1]
+    nearest = difflib.get_close_matches(unused[0][:200], sample, 3, cutoff=0)
+    return choices, (
+        f"These rules match no tensor: {', '.join(map(repr, unused))}. "
+        f"The tensors have names such as {', '.join(map(repr, nearest))}."
+    )
 
 
-def warn_of_unused(patterns: Sequence[str]) -> None:
-    """Warn of these patterns, if there are any, at the line that called into the package."""
-    if not patterns:
+def _matches(
+    index: PatternIndex, names: Sequence[str], variables: Container[str]
+) -> list[list[int]]:
+    """Return the numbers of the patterns that match each name.
+
+    A name that ends in `.value` may be a Flax variable's, or just a key. If that is not known, as
+    in a file, it is shortened only for the patterns that match no whole name.
+    """
+    found = [index.matches(name) for name in names]
+    used = set().union(*found)
+    for name, numbers in zip(names, found, strict=True):
+        if name.endswith(VALUE_SUFFIX):
+            more = set(index.matches(name.removesuffix(VALUE_SUFFIX)))
+            numbers[:] = sorted({*numbers, *(more if name in variables else more - used)})
+    return found
+
+
+def warn_of_unused(warning: str) -> None:
+    """Give the warning, if there is one, at the line that called into the package."""
+    if not warning:
         return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("reshard."):
         frame, level = frame.f_back, level + 1
-    listed = ", ".join(map(repr, patterns))
-    warnings.warn(f"These rules match no tensor: {listed}.", stacklevel=level)
+    warnings.warn(warning, stacklevel=level)
 
 
 def layouts_by_rules(rules: Rules, tensors: Iterable[tuple[str, Any]]) -> list[TensorDistAttr]:
     """Lay out named things with a `shape` and a `dtype`, and warn of rules that match none."""
-    described = tuple((name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors)
-    layouts, unused = _apply(rules, described)
-    warn_of_unused(unused)
-    return list(layouts)
-
-
-@functools.lru_cache(maxsize=64)
-def _apply(
-    rules: Rules, tensors: tuple[tuple[str, tuple[int, ...], Any], ...]
-) -> tuple[list[TensorDistAttr], list[str]]:
-    choices, unused = choose_rules(rules, ((name, len(shape)) for name, shape, _ in tensors))
+    named = list(tensors)
+    choices, warning = choose_rules(rules, ((name, len(x.shape)) for name, x in named))
     layouts = []
-    for (name, shape, dtype), (pattern, layout) in zip(tensors, choices, strict=True):
+    for (name, x), (pattern, layout) in zip(named, choices, strict=True):
         try:
-            layouts.append(TensorSpec(shape, dtype, layout).dist_attr)
+            layouts.append(TensorSpec(x.shape, x.dtype, layout).dist_attr)
         except (TypeError, ValueError) as error:
-            raise type(error)(
-                f"Rule {pattern!r} does not fit {name!r} of shape {shape}: {error}"
-            ) from None
-    return layouts, unused
+            raise misfit(error, pattern, name, x.shape) from None
+    warn_of_unused(warning)
+    return layouts
+
+
+def misfit(error: Exception, pattern: str, name: str, shape: Sequence[int]) -> Exception:
+    return type(error)(f"Rule {pattern!r} does not fit {name!r} of shape {tuple(shape)}: {error}")
 
 
 def _first(matches: Sequence[int], name: str) -> int:
@@ -158,18 +195,10 @@ def _read_toml(file: Path) -> dict[str, Any]:
 
 
 def _toml_layout(value: Any, mesh: ProcessMesh) -> TensorDistAttr:
-    if isinstance(value, str) and parse_placements(value) == (Replicated(),):
-        return replicated(mesh)
-    if not isinstance(value, dict):
-        return TensorDistAttr(mesh, value)
-    placements: list[Placement] = [Replicated()] * mesh.ndim
-    for axis, text in value.items():
+    for axis in value if isinstance(value, dict) else ():
         if axis not in mesh.dim_names:
             raise ValueError(
                 f"The mesh has no axis {axis!r}; its axes are {mesh.dim_names}. Give the mesh that "
                 "name or, if it is part of the pattern, put the whole pattern in quotes."
             )
-        if not isinstance(text, str) or len(found := parse_placements(text)) != 1:
-            raise ValueError(f'Axis {axis!r} takes one placement such as "S0", got {text!r:.60}.')
-        placements[mesh.dim_names.index(axis)] = found[0]
-    return TensorDistAttr(mesh, placements)
+    return TensorDistAttr(mesh, value)

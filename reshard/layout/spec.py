@@ -14,7 +14,7 @@ import attrs
 from reshard.display import Printed
 from reshard.layout.checks import lengths
 from reshard.layout.cuts import Piece
-from reshard.layout.dist_attr import TensorDistAttr, resolved
+from reshard.layout.dist_attr import TensorDistAttr, as_layout, resolved
 from reshard.layout.dtypes import DType, as_dtype, check_reduce_type
 from reshard.layout.geometry import Geometry, geometry_of
 from reshard.layout.mesh import ProcessMesh, position_of
@@ -118,9 +118,7 @@ def chunk_spec(
 def _fields(
     shape: tuple[int, ...], dtype: DType, dist_attr: TensorDistAttr, chunking: Chunking | None
 ) -> tuple[tuple[int, ...], DType, TensorDistAttr, Geometry]:
-    if not isinstance(dist_attr, TensorDistAttr):
-        raise TypeError(f"Got {dist_attr!r} as a layout. Use TensorDistAttr(mesh, placements).")
-    layout = resolved(dist_attr, len(shape))
+    layout = resolved(as_layout(dist_attr), len(shape))
     geometry = geometry_of(shape, layout, chunking)
     if geometry.reduce_type:
         check_reduce_type(dtype, geometry.reduce_type)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import attrs
@@ -49,9 +49,11 @@ class TreePlan(Plan):
         }
 
 
-def tree_plan_of(names: Sequence[str], routes: Sequence[Route], options: Options) -> TreePlan:
+def tree_plan_of(
+    names: Sequence[str], routes: Sequence[Route], options: Options, apart: Container[int] = ()
+) -> TreePlan:
     """Return one plan for named routes. The names must differ."""
-    waves, plans = list(form_waves(routes, options)), list(map(plan_of, routes))
+    waves, plans = list(form_waves(routes, options, apart)), list(map(plan_of, routes))
     buckets, seconds = [], sum(plan.seconds for plan in plans)
     for numbers, wave in waves:
         for stage in wave.stages:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -58,9 +58,14 @@ class Wave:
         return tuple(stages)
 
 
-def form_waves(routes: Sequence[Route], options: Options) -> Iterator[tuple[list[int], Wave]]:
-    """Yield waves that keep to the options' limits, each with the numbers of its routes."""
-    for family in _families(routes):
+def form_waves(
+    routes: Sequence[Route], options: Options, apart: Container[int] = ()
+) -> Iterator[tuple[list[int], Wave]]:
+    """Yield waves that keep to the options' limits, each with the numbers of its routes.
+
+    The routes whose numbers are in `apart` each get a wave of their own.
+    """
+    for family in _families(routes, apart):
         filled = _filled(family, routes, options)
         for kinds, run in itertools.groupby(filled, lambda group: {routes[n] for n in group}):
             groups = list(run)
@@ -95,15 +100,18 @@ def _filled(family: list[int], routes: Sequence[Route], options: Options) -> Ite
     yield members
 
 
-def _families(routes: Sequence[Route]) -> list[list[int]]:
+def _families(routes: Sequence[Route], apart: Container[int]) -> list[list[int]]:
     """Group the routes that could share a collective, directly or through others.
 
     Equal routes stand side by side, so that the waves of a model's layers come out equal.
     """
     alike: dict[Route, list[int]] = collections.defaultdict(list)
-    for number, route in enumerate(routes):
-        alike[route].append(number)
     alone: list[list[int]] = []
+    for number, route in enumerate(routes):
+        if number in apart:
+            alone.append([number])
+        else:
+            alike[route].append(number)
     families: list[tuple[set[Hashable], list[int]]] = []
     for route, numbers in alike.items():
         meshes = route.source.process_mesh, route.target.process_mesh

@@ -9,15 +9,17 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
 from reshard import compat
+from reshard.arrays import in_memory
+from reshard.devices import storage_sharding
 from reshard.layout.spec import TensorSpec
-from reshard.storage.native import is_traced
+from reshard.storage.native import as_storage, is_traced
 
 
 class Plain(NamedTuple):
     """An argument that is not a distributed tensor.
 
     Attributes:
-        sharding: How it is cut among devices, if it is.
+        sharding: How it lies, if that is on several devices.
         is_hidden: Whether a JAX transformation hides how it lies.
     """
 
@@ -26,6 +28,10 @@ class Plain(NamedTuple):
     weak_type: bool = False
     sharding: Sharding | None = None
     is_hidden: bool = False
+
+    @property
+    def is_cut(self) -> bool:
+        return self.sharding is not None and not self.sharding.is_fully_replicated
 
 
 Argument: TypeAlias = TensorSpec | Plain
@@ -40,8 +46,15 @@ def plain_argument(x: Any) -> Plain:
         sharding = aval.sharding
     else:
         is_hidden = True
-    cut = sharding if sharding and not sharding.is_fully_replicated else None
-    return Plain(aval.shape, aval.dtype, aval.weak_type, cut, is_hidden)
+    is_spread = sharding and sharding.num_devices > 1
+    return Plain(aval.shape, aval.dtype, aval.weak_type, sharding if is_spread else None, is_hidden)
+
+
+def as_it_lies(x: Any, spec: TensorSpec) -> Any:
+    """Return a plain argument, which lies as `spec` says, as storage in device memory."""
+    if is_traced(x):
+        return placed(x, storage_sharding(spec))
+    return in_memory(as_storage(x, spec), None)
 
 
 def placed(x: Any, sharding: NamedSharding) -> Any:

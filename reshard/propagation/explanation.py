@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -15,6 +15,8 @@ from reshard.planner.route import busiest_inbox
 from reshard.planner.waves import form_waves
 from reshard.propagation.graph import Op
 from reshard.propagation.markers import pin_p
+from reshard.propagation.partition import Partition
+from reshard.propagation.passage import only_relabels
 from reshard.propagation.prices import communicates
 from reshard.propagation.rules.registry import has_rule
 from reshard.propagation.schedule import Compute, Move, Schedule
@@ -28,7 +30,7 @@ class InsertedMove:
     Attributes:
         line: The source line that needs it, as "file:line:column (function)".
         needed_by: The primitive there; "constrain", "result" for what is returned, or "argument"
-            for a plain array that lies on another arrangement of devices.
+            for what lies on another mesh than the program runs on.
         plan: The planner's plan, with the source and the target.
         repeats: How often it runs, which inside a `scan` is more than once.
         requested: Whether `constrain` or `out_attrs` asked for it.
@@ -131,12 +133,24 @@ def _collectives(edge: Edge) -> list[str]:
     return [name] * (rounds if name == "ppermute" else bool(rounds))
 
 
-def explained(arrivals: Sequence[Move], schedule: Schedule, options: Options) -> Explanation:
-    """Return the report of a whole program, and of the moves that bring its arguments."""
-    moves = [InsertedMove("", "argument", move.plan(options), 1, False) for move in arrivals]
+def explained(partition: Partition, options: Options) -> Explanation:
+    """Return the report of a whole program, and of the moves to its mesh and from it."""
+    moves: list[InsertedMove] = []
     local: list[InsertedMove] = []
-    collectives = [name for m in moves for e in m.plan.route.edges for name in _collectives(e)]
+    collectives: list[str] = []
     replicated: dict[tuple[str, str], None] = {}
+
+    def add_collectives(together: Sequence[Move]) -> None:
+        for _, wave in form_waves([move.plan(options).route for move in together], options):
+            for _, first in (stage.members[0] for stage in wave.stages):
+                collectives.extend(_collectives(first))
+
+    def add_passage(passage: Mapping[int, Move], name: str) -> None:
+        real = [move for move in passage.values() if not only_relabels(move.source, move.target)]
+        for plan in (move.plan(options) for move in real):
+            inserted = InsertedMove("", name, plan, 1, requested=name == "result")
+            (moves if communicates(plan) else local).append(inserted)
+        add_collectives(real)
 
     def walk(schedule: Schedule, around: Op | None, repeats: int) -> None:
         makers = {value: c.op for c in schedule.computes for value in c.op.outputs}
@@ -158,13 +172,13 @@ def explained(arrivals: Sequence[Move], schedule: Schedule, options: Options) ->
                     walk(body, op, repeats * step.turns)
             elif communicates(step[0].plan(options)):
                 moves.extend(map(described, step))
-                for _, wave in form_waves([move.plan(options).route for move in step], options):
-                    for _, first in (stage.members[0] for stage in wave.stages):
-                        collectives.extend(_collectives(first))
+                add_collectives(step)
             elif step[0].value.constant is None:
                 local.extend(map(described, step))
 
-    walk(schedule, None, 1)
+    add_passage(partition.arrivals, "argument")
+    walk(partition.schedule, None, 1)
+    add_passage(partition.departures, "result")
     return Explanation(tuple(moves), tuple(local), tuple(collectives), tuple(replicated))
 
 

@@ -9,13 +9,24 @@ from typing import Any
 import numpy as np
 
 from reshard.agreement import Fact
-from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.dist_attr import ByAxis, TensorDistAttr
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.explanation import Explanation
 from reshard.propagation.graph import Graph, Value
 
-_PRINT_ALIKE = (bool, int, float, str, np.generic, np.dtype, Placement, TensorDistAttr, type(None))
+_PRINT_ALIKE = (
+    bool,
+    int,
+    float,
+    str,
+    np.generic,
+    np.dtype,
+    Placement,
+    ByAxis,
+    TensorDistAttr,
+    type(None),
+)
 
 
 def tensor_facts(noun: str, names: Sequence[str], specs: Sequence[TensorSpec]) -> Iterator[Fact]:

@@ -14,12 +14,12 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from reshard.layout.dist_attr import Placements, TensorDistAttr, as_placements
+from reshard.layout.dist_attr import ByAxis, Placements, TensorDistAttr, as_placements
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 
-Target: TypeAlias = TensorDistAttr | tuple[Placement, ...]
+Target: TypeAlias = TensorDistAttr | ByAxis | tuple[Placement, ...]
 
 # A move is reported at the user's line, not at the line of this package that it called.
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -46,23 +46,34 @@ def inside_spmd(strict: bool, options: Options) -> Iterator[None]:
         yield
 
 
-def pin(x: Any, target: TensorDistAttr | Placements, *, is_result: bool = False) -> Array:
-    """Return `x`, marked as lying in `target`. Outside `spmd` the mark does nothing."""
+def pin(
+    x: Any,
+    target: TensorDistAttr | Placements | ByAxis,
+    *,
+    is_result: bool = False,
+    is_plain: bool = False,
+) -> Array:
+    """Return `x`, marked as lying in `target`. Outside `spmd` the mark does nothing.
+
+    Args:
+        is_result: Whether the function returns it.
+        is_plain: Whether it is a replicated result that is handed back as a plain array.
+    """
     layout = target if isinstance(target, TensorDistAttr) else as_placements(target)
-    return pin_p.bind(x, target=layout, is_result=is_result)
+    return pin_p.bind(x, target=layout, is_result=is_result, is_plain=is_plain)
 
 
 def placements_of(target: Target) -> tuple[Placement, ...]:
-    return target.placements if isinstance(target, TensorDistAttr) else target
+    return target if isinstance(target, tuple) else target.placements
 
 
 def _with_placements(target: Target, placements: Sequence[Placement]) -> Target:
-    if isinstance(target, TensorDistAttr):
-        return TensorDistAttr(target.process_mesh, placements)
-    return tuple(placements)
+    if isinstance(target, tuple):
+        return tuple(placements)
+    return attrs.evolve(target, placements=tuple(placements))
 
 
-def _transposed(cotangent: Any, _: Any, *, target: Target, is_result: bool) -> list[Any]:
+def _transposed(cotangent: Any, _: Any, *, target: Target, **__: bool) -> list[Any]:
     """Each term of a Partial receives the whole gradient, so that axis is replicated."""
     if isinstance(cotangent, ad.Zero):
         return [cotangent]
@@ -70,7 +81,7 @@ def _transposed(cotangent: Any, _: Any, *, target: Target, is_result: bool) -> l
     return [pin(cotangent, _with_placements(target, whole))]
 
 
-def _batched(xs: Any, dims: Any, *, target: Target, is_result: bool) -> tuple[Array, int]:
+def _batched(xs: Any, dims: Any, *, target: Target, **_: bool) -> tuple[Array, int]:
     shifted = [
         shard_on(p, p.dim + (p.dim >= 0), p.shard_order) if isinstance(p, Shard) else p
         for p in placements_of(target)

@@ -1,40 +1,76 @@
-"""JAX's shardings as layouts on the mesh of a program."""
+"""A program runs on one mesh. This chooses it, and finds on it the layouts of other meshes."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from reshard.arrays import has_devices
 from reshard.layout.bound import source_positions
-from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.dist_attr import TensorDistAttr, replicated
 from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh, ranks_along
-from reshard.layout.placements import Partial, Placement, Replicated, Shard
-from reshard.storage.native import mesh_of, placements_in, process_numbers
+from reshard.layout.placements import Placement, Replicated, Shard, shard_on
+from reshard.layout.spec import TensorSpec, with_layout
+from reshard.storage.native import layout_of
 
 
-def own_layout(sharding: Sharding, ndim: int) -> TensorDistAttr:
-    """Return a sharding as a layout on its own devices. Those of an abstract mesh count from 0."""
-    if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names:
-        return TensorDistAttr(mesh_of(sharding.mesh), placements_in(sharding))
-    # Every cut divides a length that is the number of devices.
-    boxes = sharding.devices_indices_map((sharding.num_devices,) * ndim)
-    starts = {process_numbers()[d]: [part.start or 0 for part in box] for d, box in boxes.items()}
-    ids = sorted(starts, key=lambda process: (starts[process], process))
-    counts = [len(set(column)) for column in zip(*starts.values(), strict=True)]
-    mesh = ProcessMesh(np.reshape(ids, (*counts, len(ids) // math.prod(counts))))
-    return TensorDistAttr(mesh, [*map(Shard, range(ndim)), Replicated()])
+def best_mesh(specs: Sequence[TensorSpec]) -> ProcessMesh | None:
+    """Return the mesh, of those that the tensors lie on, to which the fewest bytes must move."""
+    counts = collections.Counter(specs)
+
+    def moved_bytes(mesh: ProcessMesh) -> int:
+        strangers = (spec for spec in counts if same_data_on(mesh, spec) is None)
+        return sum(counts[s] * math.prod(s.shape) * s.dtype.itemsize for s in strangers)
+
+    return min(dict.fromkeys(spec.process_mesh for spec in specs), key=moved_bytes, default=None)
 
 
-def has_devices(sharding: Sharding) -> bool:
-    return not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
+@functools.lru_cache(maxsize=4096)
+def same_data_on(mesh: ProcessMesh, spec: TensorSpec) -> TensorSpec | None:
+    """Return the spec on `mesh` that gives each device the block that it has, if there is one.
+
+    >>> line = TensorSpec((8,), "float32", TensorDistAttr(ProcessMesh([0, 1, 2, 3]), "S0"))
+    >>> print(same_data_on(ProcessMesh([[0, 1], [2, 3]]), line).dist_attr)
+    S0,S0
+    """
+    if spec.process_mesh == mesh:
+        return spec
+    if spec.dist_attr.is_replicated() and {*mesh.process_ids} <= {*spec.process_mesh.process_ids}:
+        return with_layout(spec, replicated(mesh))
+    # A cut may not fit the axes that stand in for its own.
+    with contextlib.suppress(ValueError):
+        if layout := _translated(spec.dist_attr, spec.ndim, mesh):
+            found = with_layout(spec, layout)
+            cuts = zip(found.geometry.cuts, spec.geometry.cuts, strict=True)
+            return found if all(new.pieces == old.pieces for new, old in cuts) else None
+    return None
+
+
+def nearest_on(mesh: ProcessMesh, spec: TensorSpec) -> TensorSpec:
+    """Return the spec on `mesh` in which a tensor of another mesh comes or goes.
+
+    If the data has to move, a tensor that is cut stays cut, so that no device holds all of it.
+    """
+    if same := same_data_on(mesh, spec):
+        return same
+    placements: list[Placement] = [Replicated()] * mesh.ndim
+    if spec.process_mesh.shape == mesh.shape:
+        placements = [p if p.is_shard() else Replicated() for p in spec.placements]
+    elif dims := [dim for dim, cut in enumerate(spec.geometry.cuts) if cut.count > 1]:
+        placements = [Shard(dims[0])] * mesh.ndim
+    return with_layout(spec, TensorDistAttr(mesh, placements))
 
 
 def layout_on(mesh: ProcessMesh, sharding: Sharding, ndim: int) -> TensorDistAttr | None:
     """Return the layout on `mesh` that gives each device the same block, if there is one."""
-    layout = own_layout(sharding, ndim)
+    layout = layout_of(sharding, ndim)
     own = layout.process_mesh
     if not has_devices(sharding):
         sizes = dict(zip(own.dim_names, own.shape, strict=True))
@@ -43,18 +79,28 @@ def layout_on(mesh: ProcessMesh, sharding: Sharding, ndim: int) -> TensorDistAtt
             own = ProcessMesh(mesh.mesh.transpose(by_name), own.dim_names)
         elif own.size == mesh.size:
             own = ProcessMesh(mesh.mesh.reshape(own.shape), own.dim_names)
+    return _translated(TensorDistAttr(own, layout.placements), ndim, mesh)
+
+
+def _translated(layout: TensorDistAttr, ndim: int, mesh: ProcessMesh) -> TensorDistAttr | None:
+    """Return the layout on `mesh` that gives each device the pieces of the same numbers."""
+    own = layout.process_mesh
     if own == mesh:
         return TensorDistAttr(mesh, layout.placements)
     if set(own.process_ids) != set(mesh.process_ids):
         return None
-    groups = [[axis for axis, _ in chain] for chain in chains_in(layout, ndim)]
     placements: list[Placement] = [Replicated()] * mesh.ndim
-    for dim, axes in enumerate([*groups, sorted(layout.partial_dims)]):
-        found = _same_numbering(own, tuple(axes), mesh)
-        if found is None:
+    for dim, chain in enumerate(chains_in(layout, ndim)):
+        cuts = [shard for axis, shard in chain if own.shape[axis] > 1]
+        if (axes := _same_numbering(own, tuple(axis for axis, _ in chain), mesh)) is None:
             return None
-        for order, axis in enumerate(found):
-            placements[axis] = Shard(dim, shard_order=order) if dim < ndim else Partial()
+        for order, axis in enumerate(axes):
+            placements[axis] = shard_on(cuts[min(order, len(cuts) - 1)], dim, order)
+    partial = tuple(sorted(layout.partial_dims))
+    if (axes := _same_numbering(own, partial, mesh)) is None:
+        return None
+    for axis in axes:
+        placements[axis] = layout.placements[partial[0]]
     return TensorDistAttr(mesh, placements)
 
 

@@ -13,9 +13,9 @@ from reshard.propagation.arguments import Plain
 from reshard.propagation.graph import Graph, Op
 from reshard.propagation.hints import hint_p
 from reshard.propagation.markers import pin_p
+from reshard.propagation.meshes import layout_on, unconstrained_dims
 from reshard.propagation.reading import Reader
 from reshard.propagation.rules import arithmetic, registry
-from reshard.propagation.shardings import layout_on, unconstrained_dims
 from reshard.propagation.tracing import traced_at
 
 _PRINTS = ("debug_print", "debug_callback")

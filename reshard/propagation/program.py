@@ -17,28 +17,30 @@ from jax.sharding import NamedSharding, Sharding
 
 from reshard import compat
 from reshard.agreement import Fact, check_hosts_agree
-from reshard.arrays import memory_of
+from reshard.arrays import has_devices, memory_of, with_sharding
 from reshard.devices import jax_mesh, launcher, outside_set_mesh, storage_sharding
 from reshard.functions.blocks import with_padding
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import TensorSpec
+from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
-from reshard.propagation.arguments import Argument, Plain, placed, plain_argument
+from reshard.propagation.arguments import Argument, Plain, as_it_lies, placed, plain_argument
 from reshard.propagation.explanation import Explanation, check_all_requested, explained
 from reshard.propagation.facts import code_facts, move_facts, tensor_facts
 from reshard.propagation.graph import Graph
 from reshard.propagation.hints import hint_p
 from reshard.propagation.lowering import run_schedule
 from reshard.propagation.markers import inside_spmd, pin, pin_p
+from reshard.propagation.meshes import best_mesh
 from reshard.propagation.offloading import fetched
-from reshard.propagation.partition import Partition, partitioned, placed_results
+from reshard.propagation.partition import Partition, partitioned, pinned_spec, placed_results
+from reshard.propagation.passage import passed
 from reshard.propagation.reading import Reader
-from reshard.propagation.shardings import has_devices, own_layout
-from reshard.propagation.tracing import one_mesh, traced_with_mesh
+from reshard.propagation.strategies import whole
+from reshard.propagation.tracing import traced_with_mesh
 from reshard.propagation.unasked import remember_unasked
 from reshard.storage.gradients import check_differentiable, cotangent_spec
-from reshard.storage.native import is_traced
+from reshard.storage.native import is_traced, layout_of
 
 CLOSED_OVER = (
     "Per-device code uses a DistTensor that it closes over. Pass the tensor as an argument of the "
@@ -62,6 +64,9 @@ class Program:
         donated: The arguments whose memory the results may take over.
         names: Returns the names of arguments and results, once the function has been traced.
         unasked: The arguments whose Partial terms are not the caller's, but an earlier program's.
+        wants_arrays: Whether the results that are given layouts become JAX arrays. If no argument
+            is a tensor, the other results are then plain arrays too.
+        meshes: The mesh to run on and the one that bare placements lie on, if they are known.
 
     Attributes:
         results: The spec of each result, or None for one that is a plain array.
@@ -79,6 +84,8 @@ class Program:
         donated: tuple[int, ...] = (),
         names: Callable[[], Names] = Names,
         unasked: tuple[int, ...] = (),
+        wants_arrays: bool = False,
+        meshes: tuple[ProcessMesh, ProcessMesh] | None = None,
     ) -> None:
         self._options, self._strict, self._names, self._unasked = options, strict, names, unasked
         with inside_spmd(strict, options):
@@ -97,41 +104,49 @@ class Program:
         self.results: list[TensorSpec | None] = [None] * len(graph.outputs)
         self.unasked_results: tuple[int, ...] = ()
 
-        mesh, is_placed = _named_mesh(graph, self._arguments), bool(placed_results(graph))
         # Where only JAX's own arrays name the mesh, the results are JAX's own arrays too.
-        self._like = None if mesh else _first_sharding(graph, self._arguments)
-        if self._like:
-            mesh = own_layout(*self._like).process_mesh
-        if mesh is None and is_placed:
+        is_placed, named = bool(placed_results(graph)), _named_specs(graph, self._arguments)
+        if wants_arrays and is_placed:
+            all_plain = not any(isinstance(a, TensorSpec) for a in self._arguments)
+        else:
+            all_plain = not named and not is_placed
+        spread = _spread_arrays(graph, self._arguments) if all_plain or not named else []
+        self._meshes = meshes or _meshes(named or [spec for spec, _ in spread])
+        if self._meshes is None and is_placed:
             raise ValueError(
                 "out_attrs gives placements, but nothing names a mesh. Pass a DistTensor, or give "
                 "out_attrs as TensorDistAttr(mesh, placements)."
             )
-        if mesh is None:
+        if self._meshes is None:
             return
-        if is_placed:
-            self._like = None
+        mesh, first_mesh = self._meshes
+        self._like = next(
+            (s for spec, s in spread if all_plain and spec.process_mesh == mesh), None
+        )
         try:
             self._partition = partition = partitioned(
                 graph,
                 self._arguments,
                 mesh,
                 options,
+                first_mesh=first_mesh,
                 strict=strict,
                 is_transformed=is_transformed or self.holds_tracers,
-                all_plain=self._like is not None,
+                all_plain=all_plain,
                 unasked=unasked,
             )
         except ValueError as refusal:
-            if strict or self._like is None:
+            if strict or not all_plain or is_placed:
                 raise
             # `jax.jit` runs such a function as it is. Only what it communicates cannot be told.
             self._refusal = refusal
             return
         pairs = zip(partition.is_plain, partition.results, strict=True)
         self.results = [None if is_plain else spec for is_plain, spec in pairs]
+        for number, move in partition.departures.items():
+            self.results[number] = move.target
         self.unasked_results = tuple(n for n, axes in enumerate(partition.schedule.unasked) if axes)
-        for sentence in partition.ignored:
+        for sentence in () if meshes else partition.ignored:
             warnings.warn(sentence, stacklevel=1)
 
     @functools.cached_property
@@ -140,7 +155,7 @@ class Program:
             raise self._refusal
         if self._partition is None:
             return Explanation()
-        return explained(self._partition.arrivals, self._partition.schedule, self._options)
+        return explained(self._partition, self._options)
 
     @property
     def takes_terms(self) -> bool:
@@ -154,32 +169,55 @@ class Program:
         if jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(CLOSED_OVER)
         # The hosts compare their programs before any of them waits for the others' data.
-        run, arrays = self._compiled, [*arrays]
-        for number, sharding in self._plain_shardings:
-            arrays[number] = placed(arrays[number], sharding)
+        run, arrays = self._compiled, self._entered(arrays)
         results = (self._differentiable if any(map(is_traced, arrays)) else run)(*arrays)
         for number in self.unasked_results:
             remember_unasked(results[number])
+        if self._partition.departures:
+            results = passed(results, self._partition.departures, self._options)
         if self._like is None:
             return results
-        pairs = zip(results, self._partition.results, strict=True)
-        return [_on_mesh_of(self._like[0], x, spec) for x, spec in pairs]
+        rows = zip(results, self._partition.results, self._partition.is_plain, strict=True)
+        return [_on_mesh_of(self._like, x, spec) if is_plain else x for x, spec, is_plain in rows]
+
+    def _entered(self, given: Sequence[Any]) -> list[Any]:
+        """Return the arguments on the program's mesh."""
+        assert self._partition is not None
+        arrays, moves = [*given], dict(self._partition.arrivals)
+        for number, sharding in self._plain_shardings:
+            move, argument = moves.get(number), self._arguments[number]
+            if move and not move.value.is_opaque and has_devices(argument.sharding):  # type: ignore[union-attr, arg-type]
+                arrays[number] = as_it_lies(arrays[number], move.source)
+            else:
+                moves.pop(number, None)
+                arrays[number] = placed(arrays[number], sharding)
+        return passed(arrays, moves, self._options) if moves else arrays
 
     def lower(self) -> jax.stages.Lowered:
         """Return the program as JAX lowers it, with storage for each tensor."""
+        arguments = self._arguments if self._partition is None else self._entries
         shapes = [
             jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type, sharding=a.sharding)
             if isinstance(a, Plain)
             else jax.ShapeDtypeStruct(
                 a.geometry.storage_shape, a.dtype, sharding=storage_sharding(a)
             )
-            for a in self._arguments
+            for a in arguments
         ]
         if self._partition is None:
             return self._unpartitioned.lower(*shapes)
-        for number, sharding in self._plain_shardings:
-            shapes[number] = shapes[number].update(sharding=sharding)
         return outside_set_mesh(self._jitted.lower)(*shapes)
+
+    @functools.cached_property
+    def _entries(self) -> list[Argument]:
+        """The arguments as they are once they have entered."""
+        assert self._partition is not None
+        return [
+            a._replace(sharding=storage_sharding(spec))
+            if isinstance(a, Plain) and spec.geometry.is_plain
+            else spec
+            for a, spec in zip(self._arguments, self._partition.arguments, strict=True)
+        ]
 
     def _whole(self, *arrays: Any) -> list[Any]:
         """The function itself, with what it closes over as further arguments."""
@@ -293,26 +331,47 @@ class Program:
         cotangents = (count + place for place, n in enumerate(used) if n in self.unasked_results)
         return Program(
             gradients,
-            [*self._arguments, *ends],
+            [*self._entries, *ends],
             self._options,
             strict=self._strict,
             unasked=(*self._unasked, *cotangents),
+            meshes=self._meshes,
         )
 
 
-def _named_mesh(graph: Graph, arguments: Sequence[Argument]) -> ProcessMesh | None:
-    """Return the mesh of the tensors, and of the layouts that `constrain` and `out_attrs` give."""
-    targets = [op.params["target"] for op in graph.all_ops() if op.primitive is pin_p]
-    named = (x for x in (*arguments, *targets) if isinstance(x, TensorSpec | TensorDistAttr))
-    return one_mesh(x.process_mesh for x in named)
+def _named_specs(graph: Graph, arguments: Sequence[Argument]) -> list[TensorSpec]:
+    """Return the tensors, and the values that `constrain` and `out_attrs` put on a mesh."""
+    pins = (op for op in graph.all_ops() if op.primitive is pin_p)
+    return [a for a in arguments if isinstance(a, TensorSpec)] + [
+        pinned_spec(op, target.process_mesh)
+        for op in pins
+        if isinstance(target := op.params["target"], TensorDistAttr)
+    ]
 
 
-def _first_sharding(graph: Graph, arguments: Sequence[Argument]) -> tuple[Sharding, int] | None:
-    """Return the first sharding that cuts an argument or a value, with that one's rank."""
-    found = [(a.sharding, len(a.shape)) for a in arguments if isinstance(a, Plain) and a.sharding]
-    hints = (op for op in graph.all_ops() if op.primitive is hint_p)
-    found += [(op.params["hint"].sharding, op.inputs[0].ndim) for op in hints]
-    return next(((s, n) for s, n in found if has_devices(s) and s.num_devices > 1), None)
+def _spread_arrays(
+    graph: Graph, arguments: Sequence[Argument]
+) -> list[tuple[TensorSpec, Sharding]]:
+    """Return the arguments that JAX's shardings cut, or else the values that those lay out."""
+    pairs = zip(graph.inputs, arguments, strict=True)
+    cut = [(v, a.sharding) for v, a in pairs if isinstance(a, Plain) and a.sharding and a.is_cut]
+    hints = [
+        (op.inputs[0], op.params["hint"].sharding)
+        for op in graph.all_ops()
+        if op.primitive is hint_p
+    ]
+    for found in (cut, hints):
+        if real := [(v, s) for v, s in found if has_devices(s) and s.num_devices > 1]:
+            layouts = [layout_of(sharding, value.ndim) for value, sharding in real]
+            return [
+                (with_layout(whole(value, layout.process_mesh), layout), sharding)
+                for (value, sharding), layout in zip(real, layouts, strict=True)
+            ]
+    return []
+
+
+def _meshes(specs: Sequence[TensorSpec]) -> tuple[ProcessMesh, ProcessMesh] | None:
+    return (mesh, specs[0].process_mesh) if (mesh := best_mesh(specs)) else None
 
 
 def _on_mesh_of(sharding: Sharding, result: Array, spec: TensorSpec) -> Array:
@@ -320,7 +379,8 @@ def _on_mesh_of(sharding: Sharding, result: Array, spec: TensorSpec) -> Array:
     ours = storage_sharding(spec)
     if not isinstance(sharding, NamedSharding) or sharding.mesh == ours.mesh:
         return result
-    return jax.device_put(result, NamedSharding(sharding.mesh, ours.spec))
+    theirs = NamedSharding(sharding.mesh, ours.spec)
+    return jax.device_put(result, theirs) if is_traced(result) else with_sharding(result, theirs)
 
 
 def as_shard(block: Array, spec: TensorSpec) -> Array:

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from reshard.layout.changes import change_between
-from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
@@ -191,7 +190,7 @@ class _Pass:
     def _pinned(self, op: Op) -> TensorSpec:
         spec = whole(op.inputs[0], self.solver.mesh)
         try:
-            pinned = with_layout(spec, as_dist_attr(op.params["target"], self.solver.mesh))
+            pinned = with_layout(spec, op.params["target"])
             if op.inputs[0].is_opaque and pinned != spec:
                 raise ValueError(f"{op.inputs[0].dtype} is always replicated. Use R on every axis.")
         except ValueError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import jax
@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
 from reshard import compat
 from reshard.devices import jax_mesh
-from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.planner.planning import context
 from reshard.propagation.arguments import Argument, Plain
@@ -56,18 +56,6 @@ def traced_per_device(
     )
     jax.eval_shape(bound)
     return found[0]
-
-
-def one_mesh(meshes: Iterable[ProcessMesh]) -> ProcessMesh | None:
-    """Return the mesh that all of these are, or None if there are none."""
-    found = list(dict.fromkeys(meshes))
-    if len(found) > 1:
-        raise ValueError(
-            f"One program runs on one mesh, but this one names {describe_mesh(found[0])} and "
-            f"{describe_mesh(found[1])}. Move the tensors to one of them first, with "
-            "tensor.reshard(TensorDistAttr(mesh, placements))."
-        )
-    return found[0] if found else None
 
 
 class Traced(Protocol):

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from reshard.arrays import absent, regrouped, stacked_on
-from reshard.devices import jax_mesh, launcher, local_devices, partition_spec, storage_sharding
+from reshard.devices import jax_mesh, launcher, local_devices, partition_spec
 from reshard.layout.mesh import ProcessMesh, union_mesh
 from reshard.planner.waves import ARRIVAL, DEPARTURE, Wave
 from reshard.runtime.per_device import Blocks, Legs, legs_of
 
 
-class _Place(NamedTuple):
+class _Site(NamedTuple):
     """Where a piece of a wave's code runs, and how its arguments and results lie there."""
 
     mesh: ProcessMesh
@@ -46,28 +46,28 @@ class _Place(NamedTuple):
         )
 
 
-def _places(wave: Wave) -> dict[str, _Place]:
+def _sites(wave: Wave) -> dict[str, _Site]:
     old, new = wave.routes[0].source.process_mesh, wave.routes[0].target.process_mesh
     union = union_mesh(old, new)
     sources = tuple(partition_spec(route.source) for route in wave.routes)
     targets = tuple(partition_spec(route.target) for route in wave.routes)
     on_old, on_union, on_new = (PartitionSpec(mesh.dim_names) for mesh in (old, union, new))
     return {
-        "depart": _Place(old, (sources,), on_old),
-        "cross": _Place(union, on_union, on_union),
-        "arrive": _Place(new, on_new, targets),
-        "first": _Place(old, (), on_old),
-        "take": _Place(old, (sources, on_old), on_old),
-        "blank": _Place(new, (), on_new),
-        "put": _Place(new, on_new, on_new),
-        "finish": _Place(new, on_new, targets),
+        "depart": _Site(old, (sources,), on_old),
+        "cross": _Site(union, on_union, on_union),
+        "arrive": _Site(new, on_new, targets),
+        "first": _Site(old, (), on_old),
+        "take": _Site(old, (sources, on_old), on_old),
+        "blank": _Site(new, (), on_new),
+        "put": _Site(new, on_new, on_new),
+        "finish": _Site(new, on_new, targets),
     }
 
 
 def mapped_legs(wave: Wave) -> Legs:
     """Return the legs as parts of one program, for two meshes with the same device list."""
     bodies = legs_of(wave)._asdict()
-    return Legs(**{name: place.mapped(bodies[name]) for name, place in _places(wave).items()})
+    return Legs(**{name: site.mapped(bodies[name]) for name, site in _sites(wave).items()})
 
 
 class Crossing:
@@ -76,10 +76,10 @@ class Crossing:
     The blocks are handed from one leg to the next without a copy.
     """
 
-    def __init__(self, wave: Wave) -> None:
-        self.wave, self.route = wave, wave.routes[0]
+    def __init__(self, wave: Wave, shardings: Sequence[Sharding]) -> None:
+        self.wave, self.route, self.shardings = wave, wave.routes[0], shardings
         self.is_limited = self.route.options.max_scratch_bytes is not None
-        places, bodies = _places(wave), legs_of(wave)
+        sites, bodies = _sites(wave), legs_of(wave)
         # A leg with no steps needs no program, unless a scalar has to gain or lose a dim.
         is_plain = all(route.source.shape and not route.chunking for route in wave.routes)
         idle = {DEPARTURE, ARRIVAL} - {stage.leg for stage in wave.stages} if is_plain else set()
@@ -87,15 +87,15 @@ class Crossing:
             cross, arrive = bodies.cross, bodies.arrive
             bodies = bodies._replace(cross=lambda blocks: arrive(cross(blocks)))
         programs = Legs._make(
-            places[name].compiled(body, donate=[0] if name in ("put", "finish") else [])
+            sites[name].compiled(body, donate=[0] if name in ("put", "finish") else [])
             for name, body in bodies._asdict().items()
         )
 
         def across(blocks: Blocks) -> Blocks:
-            moved = programs.cross(stacked_on(places["cross"].mesh, blocks))
+            moved = programs.cross(stacked_on(sites["cross"].mesh, blocks))
             if self.is_limited:  # A host that only sends has nothing else to wait for.
                 jax.block_until_ready(moved)
-            return moved if ARRIVAL in idle else stacked_on(places["arrive"].mesh, moved)
+            return moved if ARRIVAL in idle else stacked_on(sites["arrive"].mesh, moved)
 
         self.legs = programs._replace(
             depart=list if DEPARTURE in idle else programs.depart,
@@ -119,8 +119,7 @@ class Crossing:
         return self._as_storages(self.legs.run(storages, self.route.chunks, repeat))
 
     def _as_storages(self, shards: Blocks) -> Blocks:
-        targets = (route.result for route in self.wave.routes)
         return [
-            regrouped(x, target.geometry.storage_shape, storage_sharding(target))
-            for x, target in zip(shards, targets, strict=True)
+            regrouped(x, route.result.geometry.storage_shape, sharding)
+            for x, route, sharding in zip(shards, self.wave.routes, self.shardings, strict=True)
         ]

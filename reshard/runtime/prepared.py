@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
+from jax.sharding import Sharding
 
 from reshard.agreement import Fact, check_hosts_agree, option_facts
-from reshard.devices import jax_mesh, partition_spec
+from reshard.arrays import host_memory_of, in_memory, with_sharding
+from reshard.devices import jax_mesh, partition_spec, storage_sharding
 from reshard.functions.base import ReshardFunction
 from reshard.functions.registry import Registry
 from reshard.functions.step import Move
@@ -30,26 +33,67 @@ from reshard.runtime.program import Program, program_of, trace_foreign_steps
 _LONG_MOVE_BYTES = 32 << 20
 
 
+class Handover(NamedTuple):
+    """How a move takes its sources and hands over its results, beyond their layouts.
+
+    Attributes:
+        shardings: The very sharding of each result. By default, it is that of its storage.
+        offloaded: The tensors that start or end in host memory. They visit their devices one at
+            a time.
+    """
+
+    shardings: tuple[Sharding, ...] = ()
+    offloaded: frozenset[int] = frozenset()
+
+
+_PLAINLY = Handover()
+
+
 class PreparedMove:
     """Whatever can be checked without running is checked when one is made."""
 
-    def __init__(self, names: Sequence[str], routes: Sequence[Route], options: Options) -> None:
-        self.names, self.routes, self.options = names, routes, options
+    def __init__(
+        self, routes: Sequence[Route], options: Options, handover: Handover = _PLAINLY
+    ) -> None:
+        self.routes, self.options, self.handover = routes, options, handover
         self.waves: list[tuple[list[int], Wave, Program]] = []
         """Those that have something to do, each with the numbers of its tensors."""
-        for numbers, wave in form_waves(routes, options):
+        self.staying: list[int] = []
+        """The tensors that are in their layouts, but may need another sharding or memory."""
+        for numbers, wave in form_waves(routes, options, handover.offloaded):
             if wave.routes[0].source != wave.routes[0].target:
-                self.waves.append((numbers, wave, program_of(wave)))
+                self.waves.append((numbers, wave, self._program(numbers, wave)))
                 trace_foreign_steps(wave)
+            elif handover.shardings:
+                self.staying += numbers
         self.bytes = sum(_written_bytes(wave) for _, wave, _ in self.waves)
         self.only_program: Program | None = None
         """What does all of the work for a single tensor, if it needs no progress bar."""
         if len(routes) == len(self.waves) == 1 and not isinstance(self.waves[0][2], Crossing):
             self.only_program = self.waves[0][2]
 
+    def _program(self, numbers: list[int], wave: Wave) -> Program:
+        if not self.handover.shardings:
+            return program_of(wave, tuple(storage_sharding(r.result) for r in wave.routes))
+        shardings = tuple(self.handover.shardings[number] for number in numbers)
+        if numbers[0] not in self.handover.offloaded:
+            return program_of(wave, shardings)
+        program = program_of(wave, (shardings[0].with_memory_kind("device"),))
+
+        def by_way_of_devices(source: Array) -> Sequence[Array]:
+            (result,) = program(in_memory(source, None))
+            return [in_memory(result, host_memory_of(shardings[0])).block_until_ready()]
+
+        return by_way_of_devices
+
     def run(self, storages: Sequence[Array], donation: Donation | None = None) -> list[Array]:
-        """Return the moved storages. One that is already in its layout is returned as it is."""
+        """Return the moved storages. One that is already in its layout shares its memory."""
         results, is_limited = list(storages), self.options.max_scratch_bytes is not None
+        for number in self.staying:
+            source, sharding = storages[number], self.handover.shardings[number]
+            results[number] = with_sharding(source, sharding)
+            if donation and source.sharding.memory_kind != sharding.memory_kind:
+                donation.replace([number], [results[number]])
         is_long = self.bytes > _LONG_MOVE_BYTES and not any(isinstance(x, Tracer) for x in storages)
         traced_last: tuple[Array, TensorSpec] | None = None
         with progress_bar(self.bytes, "reshard", wanted=is_long) as bar:
@@ -80,10 +124,16 @@ def _written_bytes(wave: Wave) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def prepare(names: tuple[str, ...], ends: Ends, options: Options, now: Context) -> PreparedMove:
+def prepare(
+    names: tuple[str, ...],
+    ends: Ends,
+    options: Options,
+    now: Context,
+    handover: Handover = _PLAINLY,
+) -> PreparedMove:
     """Return the move of named tensors. With several hosts, all of them must ask for it."""
     _check_agreement(names, ends, options, now.registry.functions)
-    return PreparedMove(names, routes_of(names, ends, options, now), options)
+    return PreparedMove(routes_of(names, ends, options, now), options, handover)
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,7 +150,7 @@ def prepare_one(
     if must_agree:
         _check_agreement([""], ((source, end),), move.options, registry.functions)
     return PreparedMove(
-        [""], [route_of(move, Context(registry, jax.distributed.is_initialized()))], move.options
+        [route_of(move, Context(registry, jax.distributed.is_initialized()))], move.options
     )
 
 
@@ -113,7 +163,7 @@ def prepare_step(function: ReshardFunction, move: Move, now: Context) -> Prepare
 @functools.lru_cache(maxsize=256)
 def _prepare_step(function: ReshardFunction, move: Move, _: Context) -> PreparedMove:
     _check_agreement([""], ((move.source, move.target),), move.options, [function])
-    return PreparedMove([""], [route_by(function, move)], move.options)
+    return PreparedMove([route_by(function, move)], move.options)
 
 
 def _check_agreement(

@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 
 import jax
 from jax import Array
+from jax.sharding import Sharding
 
-from reshard.arrays import empty_storage
+from reshard.arrays import empty_storage, with_sharding
 from reshard.devices import (
     jax_mesh,
     launcher,
     local_devices,
     outside_set_mesh,
     partition_spec,
-    storage_sharding,
 )
 from reshard.functions.registry import BUILT_IN
 from reshard.functions.step import links_in
@@ -27,24 +27,25 @@ from reshard.runtime.per_device import in_a_loop, legs_of, run_edges
 
 Program: TypeAlias = Callable[..., Sequence[Array]]
 
-_in_use: weakref.WeakValueDictionary[Wave, Program] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[object, Program] = weakref.WeakValueDictionary()
 """Prepared moves own their programs. This only lets equal waves find the same one."""
 
 
-def program_of(wave: Wave) -> Program:
-    if (program := _in_use.get(wave)) is None:
-        program = _in_use[wave] = _built(wave)
+def program_of(wave: Wave, shardings: tuple[Sharding, ...]) -> Program:
+    """Return the program whose results have `shardings`, which say the same as their layouts."""
+    if (program := _in_use.get((wave, shardings))) is None:
+        program = _in_use[wave, shardings] = _built(wave, shardings)
     return program
 
 
-def _built(wave: Wave) -> Program:
+def _built(wave: Wave, shardings: tuple[Sharding, ...]) -> Program:
     route = wave.routes[0]
     old, new = route.source.process_mesh, route.target.process_mesh
-    shardings = tuple(storage_sharding(route.target) for route in wave.routes)
     if 0 not in route.source.shape and old.process_ids != new.process_ids:
-        return Crossing(wave)
+        return Crossing(wave, shardings)
     if 0 in route.source.shape or not local_devices(old):
-        return lambda *_: [empty_storage(route.target) for route in wave.routes]
+        pairs = [*zip(wave.routes, shardings, strict=True)]
+        return lambda *_: [with_sharding(empty_storage(r.target), s) for r, s in pairs]
     legs = legs_of(wave) if old == new else mapped_legs(wave)
 
     def reshard(*sources: Array) -> Sequence[Array]:

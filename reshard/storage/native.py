@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
-from reshard.arrays import empty_storage
+from reshard.arrays import (
+    empty_storage,
+    host_memory_of,
+    in_memory,
+    is_key,
+    unreduced_axes,
+    with_sharding,
+)
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.devices import outside_set_mesh, storage_sharding
+from reshard.devices import (
+    outside_set_mesh,
+    partition_spec,
+    process_id,
+    storage_sharding,
+    typed_mesh,
+)
 from reshard.functions.blocks import resized
 from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.jax_types import placements_by_axis
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.placements import Partial, Placement, Replicated, Shard
+from reshard.layout.placements import Replicated, Shard
 from reshard.layout.spec import TensorSpec
 
 
@@ -26,61 +41,114 @@ def is_traced(x: object) -> bool:
 
 
 def restored(leaf: Any, spec: TensorSpec) -> Array:
-    """Return a pytree leaf as the storage of `spec`, back on its devices if JAX moved it."""
+    """Return a pytree leaf as the storage of `spec`, back on its devices if JAX moved it.
+
+    An offloaded array stays offloaded, unless it is traced.
+    """
     if leaf.shape != spec.geometry.storage_shape:
         raise ValueError(
             f"A DistTensor of shape {spec.shape} in layout {spec.dist_attr} needs storage of "
             f"shape {spec.geometry.storage_shape}, but holds {leaf.shape}. jax.tree.map sees "
             "storage, not values: use reshard.spmd for anything that is not elementwise."
         )
-    if is_traced(leaf) or getattr(leaf, "sharding", None) == storage_sharding(spec):
+    if is_traced(leaf):
+        is_offloaded = jax.typeof(leaf).memory_space is jax.memory.Space.Host
+        return jax.device_put(leaf, jax.memory.Space.Device) if is_offloaded else leaf
+    sharding, own = storage_sharding(spec), getattr(leaf, "sharding", None)
+    if own == sharding:
         return leaf
+    if own is not None and (host_memory := host_memory_of(own)):
+        sharding = sharding.with_memory_kind(host_memory)
     with jax.ensure_compile_time_eval():
-        return jax.device_put(leaf, storage_sharding(spec)) if leaf.size else empty_storage(spec)
+        return jax.device_put(leaf, sharding) if leaf.size else empty_storage(spec)
 
 
-def spread_layout_of(x: Array | jax.ShapeDtypeStruct) -> TensorDistAttr | None:
-    """Return the layout of `x` if it lies on several devices."""
-    spread = x.sharding is not None and x.sharding.num_devices > 1
-    return layout_of(x) if spread else None
+def layout_of(sharding: Sharding, ndim: int) -> TensorDistAttr:
+    """Return a sharding as a layout on its own devices. Those of an abstract mesh count from 0."""
+    if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names:
+        return TensorDistAttr(sharding.mesh, dict(placements_by_axis(sharding.spec)))
+    if sharding.is_fully_replicated:
+        return TensorDistAttr(ProcessMesh(sorted(map(process_id, sharding.device_set))), "R")
+    # Every cut divides a length that is the number of devices.
+    boxes = sharding.devices_indices_map((sharding.num_devices,) * ndim)
+    starts = {process_id(d): [part.start or 0 for part in box] for d, box in boxes.items()}
+    ids = sorted(starts, key=lambda process: (starts[process], process))
+    counts = [len(set(column)) for column in zip(*starts.values(), strict=True)]
+    mesh = ProcessMesh(np.reshape(ids, (*counts, len(ids) // math.prod(counts))))
+    return TensorDistAttr(mesh, [*map(Shard, range(ndim)), Replicated()])
 
 
-def layout_of(x: Array | jax.ShapeDtypeStruct) -> TensorDistAttr | None:
-    """Return the layout whose storage is `x` as it lies, if there is one."""
-    sharding, numbers = x.sharding, process_numbers()
-    if not isinstance(sharding, NamedSharding) or not sharding.mesh.axis_names:
-        if not sharding.is_fully_replicated:
-            return None
-        ids = sorted(numbers[device] for device in sharding.device_set)
-        return TensorDistAttr(ProcessMesh(ids), "R")
-    if sharding.spec.unreduced:
-        return None
-    return TensorDistAttr(mesh_of(sharding.mesh), placements_in(sharding))
+@functools.lru_cache(maxsize=4096)
+def sharding_of(
+    spec: TensorSpec, explicit_axes: tuple[str, ...], host_memory: str | None
+) -> NamedSharding:
+    """Return the sharding of a tensor's storage, as the user's JAX code would have it."""
+    mesh = typed_mesh(spec.process_mesh, explicit_axes)
+    return NamedSharding(mesh, partition_spec(spec), memory_kind=host_memory)
 
 
-def placements_in(sharding: NamedSharding) -> list[Placement]:
-    """Return the placement on each axis of a sharding's mesh."""
-    names, unreduced = sharding.mesh.axis_names, sharding.spec.unreduced
-    placements: list[Placement] = [Partial() if n in unreduced else Replicated() for n in names]
-    for dim, axes in enumerate(sharding.spec.partitions):
-        for order, axis in enumerate(axes if isinstance(axes, tuple) else [axes]):
-            if axis in names:
-                placements[names.index(axis)] = Shard(dim, shard_order=order)
-    return placements
+def is_storage(sharding: Sharding, dtype: Any) -> bool:
+    """Whether our programs can take and return such an array as it is."""
+    is_named = isinstance(sharding, NamedSharding) and bool(sharding.mesh.axis_names)
+    return is_named and not (sharding.spec.unreduced or sharding.spec.reduced or is_key(dtype))  # type: ignore[attr-defined]
 
 
-def mesh_of(mesh: Mesh | AbstractMesh) -> ProcessMesh:
-    """Return a JAX mesh as a `ProcessMesh`. The processes of an abstract one count from 0."""
-    if isinstance(mesh, AbstractMesh):
-        ids = np.arange(mesh.size).reshape(mesh.axis_sizes).tolist()
-    else:
-        ids = np.vectorize(process_numbers().__getitem__)(mesh.devices)
-    return ProcessMesh(ids, list(map(str, mesh.axis_names)))
+@outside_set_mesh
+def as_storage(x: Array, spec: TensorSpec) -> Array:
+    """Return an array that lies as `spec` says as storage. Only an unreduced one is copied."""
+    host_memory, sharding = host_memory_of(x.sharding), storage_sharding(spec)
+    with jax.core.eval_context():
+        if is_key(x.dtype):
+            x = jax.random.key_data(x)
+        elif unreduced_axes(x.sharding):
+            x = in_memory(x, None)
+            x = _term_reshaper(x.sharding, spec, to_storage=True)(x)
+    return with_sharding(x, sharding.with_memory_kind(host_memory) if host_memory else sharding)
 
 
-@functools.cache
-def process_numbers() -> dict[Any, int]:
-    return {device: number for number, device in enumerate(jax.devices())}
+@outside_set_mesh
+def as_array(storage: Array, spec: TensorSpec, sharding: Sharding, dtype: Any) -> Array:
+    """Return storage as an array with `sharding`, which says the same as `spec`."""
+    if is_key(dtype):
+        storage = jax.random.wrap_key_data(storage, dtype=dtype)
+    elif unreduced_axes(sharding):
+        terms = storage if is_traced(storage) else in_memory(storage, None)
+        storage = _term_reshaper(sharding, spec, to_storage=False)(terms)
+        return storage if is_traced(storage) else in_memory(storage, host_memory_of(sharding))
+    return (
+        constrained(storage, sharding) if is_traced(storage) else with_sharding(storage, sharding)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _term_reshaper(unreduced: Any, spec: TensorSpec, to_storage: bool) -> Any:
+    """Return the program that gives terms a leading dim for each Partial axis, or takes it away."""
+    splits = [unreduced.spec, partition_spec(spec)]
+    old, new = splits if to_storage else splits[::-1]
+    shape = spec.geometry.shard_shape if to_storage else spec.block_shape
+    mapped = jax.shard_map(
+        lambda x: x.reshape(shape),
+        mesh=unreduced.mesh,
+        in_specs=old,
+        out_specs=new,
+        check_vma=False,
+    )
+    return jax.jit(
+        lambda x: mapped(jax.device_put(x, NamedSharding(unreduced.mesh, old))),
+        out_shardings=NamedSharding(unreduced.mesh, new),
+    )
+
+
+def constrained(x: Array, sharding: Sharding) -> Array:
+    """Return a traced array with a sharding. If it lies otherwise, XLA moves it."""
+    if not isinstance(sharding, NamedSharding):
+        return jax.device_put(x, sharding)
+    if isinstance(sharding.mesh, jax.sharding.Mesh):
+        x = jax.device_put(x, sharding)
+    # Under jit, device_put takes no notice of the spec on Auto axes.
+    pin = jax.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
+    is_mixed = sharding.mesh.explicit_axes and sharding.mesh.auto_axes
+    return x if is_mixed or host_memory_of(sharding) else pin(x, sharding)
 
 
 @outside_set_mesh

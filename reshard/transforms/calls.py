@@ -1,4 +1,4 @@
-"""The arguments and results of a transformed function, as flat lists."""
+"""The arguments of a transformed function, as a flat list."""
 
 from __future__ import annotations
 
@@ -10,103 +10,130 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from reshard.layout.dist_attr import TensorDistAttr
-from reshard.layout.placements import Placement
-from reshard.layout.rules import Rules
+from reshard import compat, models
+from reshard.flat_tree import Outline, outline_of
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.leaves import ARRAYS, NUMBERS, Leaf, described
 from reshard.propagation.arguments import Argument, plain_argument
-from reshard.tensor import DistTensor, spec_of, storage_of, wrap
-from reshard.tree import FlatTree, is_target
+from reshard.storage.native import is_traced
+from reshard.tensor import DistTensor, is_tensor, storage_of
 
-_PLAIN = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
+_PLAIN = (*ARRAYS, jax.ShapeDtypeStruct)
 
 
-def is_tensor(x: object) -> bool:
-    return isinstance(x, DistTensor)
+@attrs.frozen
+class Static:
+    """An argument that is part of the trace as it is, whatever it holds."""
+
+    value: Any
+    kind: type = attrs.field(default=attrs.Factory(lambda self: type(self.value), takes_self=True))
 
 
 @attrs.frozen
 class Call:
-    """What a trace depends on. Leaves that are not arrays or numbers are part of it as they are."""
+    """What a trace depends on.
+
+    Attributes:
+        static: The leaves that are not arrays or numbers, each with its number among all leaves.
+        leaves: For each array, where it lies and what kind it is, if results are to follow that.
+        explicit_axes: Those of the tensors' meshes.
+    """
 
     structure: Any
     arguments: tuple[Argument, ...]
-    static: tuple[tuple[int, Any], ...]
+    static: tuple[tuple[int, Static], ...]
+    ties: models.Ties
+    leaves: tuple[Leaf, ...]
+    explicit_axes: tuple[tuple[ProcessMesh, tuple[str, ...]], ...]
 
-    def arrays_of(self, argnums: Sequence[int]) -> tuple[int, ...]:
+    @property
+    def outline(self) -> Outline:
+        return outline_of(self.structure)
+
+    @property
+    def numbers(self) -> list[int]:
+        """The number of each array among all leaves."""
+        static = dict(self.static)
+        return [n for n in range(self.structure.num_leaves) if n not in static]
+
+    @property
+    def paths(self) -> list[tuple[Any, ...]]:
+        """The path of each array. It starts with 0 for `args` or 1 for `kwargs`."""
+        paths = self.outline.paths
+        return [paths[number] for number in self.numbers]
+
+    def arrays_of(self, argnums: Sequence[int], option: str = "donate_argnums") -> tuple[int, ...]:
         """Return the numbers of the arrays within some of the positional arguments."""
-        args = self.rebuilt(range(len(self.arguments)))[0]
-        if missing := [n for n in argnums if n not in range(len(args))]:
-            raise ValueError(f"donate_argnums names {missing}, but got {len(args)} arguments.")
-        leaves = jax.tree.leaves([args[n] for n in argnums])
-        return tuple(leaf for leaf in leaves if isinstance(leaf, int))
+        count = len(self.structure.children()[0].children())
+        if missing := [n for n in argnums if n not in range(count)]:
+            raise ValueError(f"{option} names {missing}, but got {count} positional arguments.")
+        starts = ((path[0].idx, getattr(path[1], "idx", None)) for path in self.paths)
+        return tuple(n for n, (side, at) in enumerate(starts) if not side and at in argnums)
 
     def names(self) -> list[str]:
         """Return the path of each array, such as `0['w']` for a key of the first argument."""
-        static = {number for number, _ in self.static}
-        # A path starts with 0 for `args` or 1 for `kwargs`.
-        paths = [path[1:] for n, path in enumerate(_paths(self.structure)) if n not in static]
-        return [keystr(path[:1], simple=True) + keystr(path[1:]) for path in paths]
+        return [keystr(path[1:2], simple=True) + keystr(path[2:]) for path in self.paths]
 
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         leaves = list(arrays)
         for number, leaf in self.static:
-            leaves.insert(number, leaf)
-        return self.structure.unflatten(leaves)
+            leaves.insert(number, leaf.value)
+        return models.tied(self.structure.unflatten(leaves), self.ties)
 
 
-def _paths(structure: Any) -> list[Any]:
-    skeleton = structure.unflatten([0] * structure.num_leaves)
-    return [path for path, _ in jax.tree.leaves_with_path(skeleton)]
+def flattened(
+    args: tuple[Any, ...], kwargs: dict[str, Any], with_places: bool = False
+) -> tuple[Call, list[Any]]:
+    """Return a call, and its arrays: the storage of each DistTensor, and the plain ones.
 
-
-def result_names(structure: Any) -> list[str]:
-    return [keystr(path) or "0" for path in _paths(structure)]
-
-
-def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
-    """Return a call, and its arrays: the storage of each DistTensor, and the plain ones."""
+    Args:
+        with_places: Describe the leaves in full. With NNX variables, they always are.
+    """
     leaves, structure = jax.tree.flatten((args, kwargs), is_tensor)
+    outline = outline_of(structure)
+    given, static, explicit_axes = [], [], {}
     pairs: list[tuple[Any, Argument]] = []
-    static = []
     for number, leaf in enumerate(leaves):
         if isinstance(leaf, DistTensor):
             pairs.append(storage_of(leaf))
         elif isinstance(leaf, TensorSpec):
             pairs.append((leaf, leaf))
-        elif isinstance(leaf, _PLAIN):
+        elif isinstance(leaf, _PLAIN) or (
+            isinstance(leaf, NUMBERS) and number not in outline.settings
+        ):
             pairs.append((leaf, plain_argument(leaf)))
-        elif type(leaf).__hash__ is None:
-            raise TypeError(
-                f"An argument of type {type(leaf).__name__} is neither an array nor hashable. "
-                "Close over it, or register it as a pytree."
-            )
         else:
-            static.append((number, leaf))
-    return Call(structure, tuple(a for _, a in pairs), tuple(static)), [x for x, _ in pairs]
+            static.append((number, static_of(leaf)))
+            continue
+        given.append(leaf)
+        if isinstance(leaf, DistTensor) and (mesh := leaf.process_mesh).explicit_axes:
+            explicit_axes[mesh] = mesh.explicit_axes
+    call = Call(
+        structure,
+        tuple([argument for _, argument in pairs]),
+        tuple(static),
+        models.ties_in((args, kwargs)) if outline.variables else (),
+        tuple(map(_described, given)) if with_places or outline.variables else (),
+        tuple(explicit_axes.items()),
+    )
+    return call, [x for x, _ in pairs]
 
 
-def flat_results(results: Any, out_attrs: Any) -> tuple[list[Any], list[Any], Any]:
-    """Return the leaves of a function's results, the entry of `out_attrs` for each, and a tree."""
-    flat = FlatTree(jax.tree.map(_as_array, results, is_leaf=is_tensor))
-    targets: list[Any]
-    if isinstance(out_attrs, Rules):
-        targets = [*flat.layouts(out_attrs)]
-    elif isinstance(out_attrs, TensorDistAttr | TensorSpec | Placement | str) or is_target(
-        out_attrs
-    ):
-        targets = [out_attrs] * len(flat.leaves)
-    else:
-        targets = flat.matched(out_attrs)
-    return flat.leaves, [spec_of(t) if is_tensor(t) else t for t in targets], flat.structure
+def static_of(value: Any) -> Static:
+    if isinstance(value, Static):
+        return value
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"An argument of type {type(value).__name__} is neither an array nor hashable. "
+            "Close over it, or register it as a pytree."
+        ) from None
+    return Static(value)
 
 
-def _as_array(x: Any) -> Any:
-    if not is_tensor(x) and not isinstance(x, _PLAIN):
-        raise TypeError(f"The function returned {x!r}. Return only arrays, or pytrees of them.")
-    return x if is_tensor(x) else jax.numpy.asarray(x)
-
-
-def wrapped(structure: Any, arrays: Sequence[Any], specs: Sequence[TensorSpec | None]) -> Any:
-    pairs = zip(arrays, specs, strict=True)
-    return structure.unflatten([x if spec is None else wrap(x, spec) for x, spec in pairs])
+def _described(x: Any) -> Leaf:
+    """Under a bare `jax.grad`, a traced array still shows where it lies."""
+    value = compat.value_under(x) if is_traced(x) else None
+    return described(value if isinstance(value, jax.Array | np.ndarray) else x)

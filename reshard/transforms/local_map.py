@@ -16,9 +16,9 @@ from reshard.agreement import Fact, check_hosts_agree
 from reshard.collectives.group import Group
 from reshard.devices import everywhere, jax_mesh, launcher, storage_sharding
 from reshard.functions.blocks import with_padding
-from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
+from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, as_layout, resolved
 from reshard.layout.geometry import chains_in
-from reshard.layout.mesh import ProcessMesh
+from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.arguments import Plain, placed
 from reshard.propagation.facts import code_facts, tensor_facts
@@ -30,21 +30,20 @@ from reshard.propagation.reading import Reader
 from reshard.propagation.replicas import varying_axes
 from reshard.propagation.scatter_creation import with_reduce_scatters
 from reshard.propagation.strategies import whole
-from reshard.propagation.tracing import (
-    TraceCache,
-    one_mesh,
-    traced_per_device,
-)
+from reshard.propagation.tracing import TraceCache, traced_per_device
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
 from reshard.storage.native import is_traced
-from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, result_names, wrapped
+from reshard.storage.places import Place
+from reshard.tensor import is_tensor, spec_of
+from reshard.transforms.calls import Call, flattened
+from reshard.transforms.results import PLAIN, Results, flat_results, follows_arguments
 
 
 class _Mapped(NamedTuple):
     program: Callable[..., Sequence[Array]]
     mesh: ProcessMesh
     results: list[TensorSpec]
-    structure: Any
+    returned: Results
     holds_tracers: bool
 
 
@@ -65,18 +64,19 @@ def local_map(
     if not callable(f):
         raise TypeError(f"local_map takes a function, got {f!r}.")
     mapped = TraceCache(functools.partial(_mapped, f, out_attrs, check_replicas), 64)
+    with_places = follows_arguments(out_attrs)
 
     @functools.wraps(f, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
             raise ValueError("Under spmd, arrays have no blocks. Call local_map outside of it.")
-        call, arrays = flattened(args, kwargs)
-        program, mesh, results, structure, _ = mapped(call)
+        call, arrays = flattened(args, kwargs, with_places)
+        program, mesh, results, returned, _ = mapped(call)
         arrays = [
             x if isinstance(argument, TensorSpec) else placed(x, everywhere(mesh))
             for x, argument in zip(arrays, call.arguments, strict=True)
         ]
-        return wrapped(structure, program(*arrays), results)
+        return returned.rebuilt(program(*arrays), results, call)
 
     return run
 
@@ -84,20 +84,19 @@ def local_map(
 def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: Call) -> _Mapped:
     specs = [a if isinstance(a, TensorSpec) else None for a in call.arguments]
     tensors = [spec for spec in specs if spec]
-    named = [*tensors, *jax.tree.leaves(out_attrs, is_tensor)]
-    mesh = one_mesh(x.process_mesh for x in named if hasattr(x, "process_mesh"))
-    if mesh is None:
-        raise ValueError(
-            "local_map needs a mesh. Pass a DistTensor, or a TensorDistAttr as out_attrs."
-        )
+    mesh = _one_mesh([*tensors, *jax.tree.leaves(out_attrs, is_tensor)])
+    # A tensor as a target names the result's shape too.
+    out_attrs = jax.tree.map(
+        lambda x: spec_of(x) if is_tensor(x) else x, out_attrs, is_leaf=is_tensor
+    )
     seen = []
 
     def flat(*blocks: Array) -> list[Any]:
         args, kwargs = call.rebuilt(blocks)
-        leaves, *rest = flat_results(f(*args, **kwargs), out_attrs)
+        leaves, returned = flat_results(f(*args, **kwargs), out_attrs, call, are_blocks=True)
         if any(map(is_tensor, leaves)):
             raise ValueError(CLOSED_OVER)
-        seen.append(rest)
+        seen.append(returned)
         return leaves
 
     shapes = [
@@ -105,13 +104,14 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
     ]
     jaxpr = traced_per_device(flat, shapes, mesh)
     graph = with_reduce_scatters(Reader(keep_derivatives=True).graph(jaxpr), mesh)
-    ((targets, structure),) = seen
-    results = [_result(v, t, tensors, mesh) for v, t in zip(graph.outputs, targets, strict=True)]
+    (returned,) = seen
+    pairs = zip(graph.outputs, returned.targets, strict=True)
+    results = [_result(block, target, tensors, mesh) for block, target in pairs]
 
     def facts() -> Iterator[Fact]:
         arguments = [spec or whole(v, mesh) for spec, v in zip(specs, graph.inputs, strict=True)]
         yield from tensor_facts("argument", call.names(), arguments)
-        yield from tensor_facts("result", result_names(structure), results)
+        yield from tensor_facts("result", returned.names(), results)
         # Per-device code may well hold a number that is its host's own.
         yield from code_facts(Reader().graph(jaxpr), with_constants=False)
 
@@ -144,7 +144,24 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
         return [*map(as_value_of_terms, on_shards(*terms), results)]
 
     program = launcher(jax.jit(local_map, out_shardings=shardings), mesh)
-    return _Mapped(program, mesh, results, structure, any(map(is_traced, compat.opened(jaxpr)[1])))
+    return _Mapped(program, mesh, results, returned, any(map(is_traced, compat.opened(jaxpr)[1])))
+
+
+def _one_mesh(named: Sequence[Any]) -> ProcessMesh:
+    """Return the mesh of all the tensors and layouts among `named`."""
+    layouts = (as_layout(x) if isinstance(x, jax.NamedSharding) else x for x in named)
+    meshes = [*dict.fromkeys(x.process_mesh for x in layouts if hasattr(x, "process_mesh"))]
+    if not meshes:
+        raise ValueError(
+            "local_map needs a mesh. Pass a DistTensor, or a TensorDistAttr as out_attrs."
+        )
+    if len(meshes) > 1:
+        raise ValueError(
+            f"Per-device code runs on one mesh, but this names {describe_mesh(meshes[0])} and "
+            f"{describe_mesh(meshes[1])}. Move the tensors to one of them first, with "
+            "tensor.reshard(TensorDistAttr(mesh, placements))."
+        )
+    return meshes[0]
 
 
 def _result(
@@ -156,6 +173,7 @@ def _result(
     if isinstance(target, TensorSpec):
         spec = TensorSpec(target.shape, block.dtype, target.dist_attr)
     else:
+        target = target.layout if isinstance(target, Place) else "R" if target is PLAIN else target
         layout = resolved(as_dist_attr(target, mesh), block.ndim)
         shape = [_length(block.shape[d], layout, d, block.ndim, tensors) for d in range(block.ndim)]
         spec = TensorSpec(shape, block.dtype, layout)

@@ -3,28 +3,48 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, overload
 
 import jax
+from jax.sharding import Sharding
 
-from reshard.layout.dist_attr import Placements, TensorDistAttr
+from reshard.arrays import is_key
+from reshard.flat_tree import FlatTree
+from reshard.layout.checks import integer
+from reshard.layout.dist_attr import Placements, TensorDistAttr, replicated
 from reshard.layout.spec import TensorSpec
+from reshard.leaves import NUMBERS
 from reshard.options import Options, options_or_default
 from reshard.propagation.explanation import Explanation
 from reshard.propagation.markers import captured, is_inside_spmd, outer_settings, pin
 from reshard.propagation.program import Names, Program
 from reshard.propagation.tracing import TraceCache
 from reshard.storage.native import is_traced
-from reshard.tensor import DistTensor, storage_of
-from reshard.transforms.calls import Call, flat_results, flattened, is_tensor, result_names, wrapped
+from reshard.storage.places import Place
+from reshard.tensor import DistTensor, is_tensor, storage_of
+from reshard.transforms import updates
+from reshard.transforms.calls import Call, flattened, static_of
+from reshard.transforms.results import (
+    PLAIN,
+    Results,
+    flat_results,
+    following,
+    follows_arguments,
+    names_only_shardings,
+)
+from reshard.tree import reshard
 
 
 class _Traced(NamedTuple):
+    """A program returns the function's results, and then the variables that it has updated."""
+
     program: Program
-    structure: Any
+    results: Results
+    updates: Results | None
 
     @property
     def holds_tracers(self) -> bool:
@@ -41,24 +61,29 @@ class SpmdFunction:
         strict: bool,
         options: Options,
         donate_argnums: tuple[int, ...],
+        static_argnums: tuple[int, ...],
     ) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._out_attrs, self._strict = f, out_attrs, strict
         self._options, self._donate_argnums = options, donate_argnums
+        self._static_argnums, self._static_names = static_argnums, _names(f, static_argnums)
+        self._with_places = follows_arguments(out_attrs)
         self._traced = TraceCache(self._trace, 64)
         self._has_warned = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
-            self._warn_of_nesting()
-            args, kwargs = jax.tree.map(_as_value, (args, kwargs), is_leaf=is_tensor)
-            leaves, structure = self._results(args, kwargs)
-            return structure.unflatten(leaves)
-        call, arrays = flattened(args, kwargs)
-        program, structure = self._traced(call, any(map(is_traced, arrays)))
+            return self._nested(args, kwargs)
+        call, arrays = self._flattened(args, kwargs)
+        program, results, updated = self._traced(call, any(map(is_traced, arrays)))
         if program.unasked_results and not self._has_warned:
-            self._warn_of_terms(program, structure)
-        return wrapped(structure, program(arrays), program.results)
+            self._warn_of_terms(program, results)
+        made, specs, count = program(arrays), program.results, len(results.targets)
+        if updated:
+            updates.write_back(
+                call, (args, kwargs), updated.rebuilt(made[count:], specs[count:], call)
+            )
+        return results.rebuilt(made[:count], specs[:count], call)
 
     def __get__(self, instance: Any, _: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -68,14 +93,31 @@ class SpmdFunction:
 
         Nothing is compiled or run. With a `TensorSpec` for each tensor, it needs no devices.
         """
-        return self._traced(flattened(args, kwargs)[0], False).program.explanation
+        return self._traced(self._flattened(args, kwargs)[0], False).program.explanation
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Return the program of this call as JAX lowers it. A `TensorSpec` may stand for a tensor.
 
         It is for reading: its arguments and results are flat lists of storage.
         """
-        return self._traced(flattened(args, kwargs)[0], False).program.lower()
+        return self._traced(self._flattened(args, kwargs)[0], False).program.lower()
+
+    def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+        if self._static_argnums:
+            numbers = {n if n >= 0 else n + len(args) for n in self._static_argnums}
+            args = tuple(static_of(x) if n in numbers else x for n, x in enumerate(args))
+            kwargs = {k: static_of(x) if k in self._static_names else x for k, x in kwargs.items()}
+        return flattened(args, kwargs, self._with_places)
+
+    def _nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run as a part of the function that is being traced, whose arrays lie nowhere yet."""
+        self._warn_of_nesting()
+        call, _ = self._flattened(args, kwargs)
+        if any(isinstance(argument, TensorSpec) for argument in call.arguments):
+            args, kwargs = jax.tree.map(_as_value, (args, kwargs), is_leaf=is_tensor)
+        arrays, results = flat_results(self._f(*args, **kwargs), self._out_attrs, call)
+        targets = [None if target is PLAIN else target for target in results.targets]
+        return results.flat.rebuilt([*map(_placed, arrays, targets)])
 
     def _warn_of_nesting(self) -> None:
         strict, options = outer_settings()
@@ -86,31 +128,35 @@ class SpmdFunction:
                 stacklevel=3,
             )
 
-    def _warn_of_terms(self, program: Program, structure: Any) -> None:
+    def _warn_of_terms(self, program: Program, results: Results) -> None:
         """Code that is not under `spmd`, such as an optimizer, would take terms for values."""
         specs = {number: program.results[number] for number in program.unasked_results}
         found = next(((n, spec) for n, spec in specs.items() if spec and spec.ndim), None)
         if found and not program.takes_terms:
             self._has_warned = True
             warnings.warn(
-                f"Result {result_names(structure)[found[0]]} of this spmd function is Partial "
+                f"Result {results.names()[found[0]]} of this spmd function is Partial "
                 f"({found[1].dist_attr}), so jax.tree.map and optax would see its terms and not "
                 "its value. Give out_attrs: a layout without Partial to have it reduced, or this "
                 "one to keep the terms.",
                 stacklevel=3,
             )
 
-    def _results(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-        leaves, targets, structure = flat_results(self._f(*args, **kwargs), self._out_attrs)
-        return [*map(_placed, leaves, targets)], structure
-
     def _trace(self, call: Call, is_transformed: bool) -> _Traced:
-        structures = []
+        seen: list[tuple[Results, Results | None]] = []
 
         def flat(*arrays: Any) -> list[Any]:
-            leaves, structure = self._results(*call.rebuilt(arrays))
-            structures.append(structure)
-            return leaves
+            arguments = args, kwargs = call.rebuilt(arrays)
+            before = updates.held_by(arguments) if call.outline.variables else None
+            returned = self._f(*args, **kwargs)
+            made, results = flat_results(returned, self._out_attrs, call)
+            targets, updated = results.targets, None
+            if before and (values := updates.updated(call, before, arguments, returned)):
+                places = {number: following(call.leaves[number]) for number in values}
+                more, updated = flat_results(values, places, call)
+                made, targets = made + more, targets + updated.targets
+            seen.append((results, updated))
+            return [*map(_placed, made, targets)]
 
         program = Program(
             flat,
@@ -119,9 +165,16 @@ class SpmdFunction:
             strict=self._strict,
             is_transformed=is_transformed,
             donated=() if is_transformed else call.arrays_of(self._donate_argnums),
-            names=lambda: Names(call.names(), result_names(structures[-1])),
+            names=lambda: Names(call.names(), seen[-1][0].names()),
+            wants_arrays=names_only_shardings(self._out_attrs),
         )
-        return _Traced(program, structures[-1])
+        return _Traced(program, *seen[-1])
+
+
+def _names(f: Callable[..., Any], argnums: Sequence[int]) -> set[str]:
+    """Return the names by which some positional arguments may be passed too."""
+    names = list(inspect.signature(f).parameters) if argnums else []
+    return {names[n] for n in argnums if 0 <= n < len(names)}
 
 
 def _as_value(x: Any) -> Any:
@@ -132,44 +185,77 @@ def _placed(x: Any, target: Any) -> Any:
     x = _as_value(x)
     if target is None:
         return x
+    if target is PLAIN:
+        return pin(x, "R", is_result=True, is_plain=True)
+    if isinstance(target, Place):
+        # Keys are made whole on every device, and cut afterwards.
+        target = replicated(target.layout.process_mesh) if is_key(x.dtype) else target.layout
     return pin(x, target.dist_attr if isinstance(target, TensorSpec) else target, is_result=True)
 
 
-def spmd(
-    f: Callable[..., Any],
+def _argnums(argnums: int | Sequence[int], name: str) -> tuple[int, ...]:
+    return tuple(
+        integer(n, name) for n in (argnums if isinstance(argnums, Iterable) else [argnums])
+    )
+
+
+_LATER: Any = object()
+
+
+@overload
+def spmd(f: Callable[..., Any], out_attrs: Any = None, **keywords: Any) -> SpmdFunction: ...
+@overload
+def spmd(**keywords: Any) -> Callable[[Callable[..., Any]], SpmdFunction]: ...
+def spmd(  # type: ignore[misc]
+    f: Callable[..., Any] = _LATER,
     out_attrs: Any = None,
     *,
     strict: bool = False,
     options: Options | None = None,
     donate_argnums: int | Sequence[int] = (),
-) -> SpmdFunction:
+    static_argnums: int | Sequence[int] = (),
+) -> Any:
     """Return `f` as a function of DistTensors, which infers layouts and inserts the moves.
 
     Args:
         f: Ordinary JAX code. It sees each DistTensor as a plain array of the whole shape.
             A sharded `jax.Array` is used where it lies, and other plain arrays are replicated.
-        out_attrs: The layouts of the results: one for all, a matching tree, or `Rules`. Where
-            it is None, a result stays in the layout that it is made in, which may be Partial.
+            Without it, `spmd` returns a decorator.
+        out_attrs: The targets of the results: one for all, a matching tree, or `Rules`. A JAX
+            sharding gives a `jax.Array`, and `like(n)` follows an argument. Where it is None, a
+            result stays in the layout that it is made in, which may be Partial.
         strict: Refuse any communication that `constrain` or `out_attrs` did not ask for.
         options: How moves are priced, planned and combined.
         donate_argnums: The arguments whose memory the results may take over, as in `jax.jit`.
+        static_argnums: The arguments that `f` sees as they are. Each new value is traced anew.
     """
-    if not callable(f):
-        raise TypeError(f"spmd takes a function, got {f!r}.")
-    donated = (donate_argnums,) if isinstance(donate_argnums, int) else tuple(donate_argnums)
-    return SpmdFunction(f, out_attrs, strict, options_or_default(options), donated)
+    donated = _argnums(donate_argnums, "Each of donate_argnums")
+    static = _argnums(static_argnums, "Each of static_argnums")
+
+    def transformed(f: Callable[..., Any]) -> SpmdFunction:
+        if not callable(f):
+            raise TypeError(
+                f"spmd takes a function, got {f!r}. As a decorator, write @spmd(out_attrs=...)."
+            )
+        return SpmdFunction(f, out_attrs, strict, options_or_default(options), donated, static)
+
+    return transformed if f is _LATER else transformed(f)
 
 
-def constrain(x: Any, placements: TensorDistAttr | Placements) -> Any:
+def constrain(x: Any, placements: TensorDistAttr | Placements | Sharding) -> Any:
     """Pin the layout of `x`, an array or a tree of them, and of its gradient, inside `spmd`.
 
     Outside, a DistTensor is resharded and a plain array is left as it is, so that the same
-    function also runs on one device.
+    function also runs on one device. A JAX sharding names its devices, and so always applies.
     """
 
     def pinned(leaf: Any) -> Any:
         if isinstance(leaf, DistTensor) and not is_inside_spmd():
             return leaf.reshard(placements)
+        if isinstance(placements, Sharding):
+            return reshard(_as_value(leaf), placements)
         return pin(_as_value(leaf), placements)
 
-    return jax.tree.map(pinned, x, is_leaf=is_tensor)
+    flat = FlatTree(x)
+    flat = flat if flat.outline.settings else FlatTree(x, *NUMBERS)
+    return flat.rebuilt([*map(pinned, flat.arrays)])

@@ -1,0 +1,165 @@
+"""`FlatTree`: the array leaves of a pytree by name, and the target of each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Sharding
+
+from reshard import models
+from reshard.layout.dist_attr import TensorDistAttr, on_explicit_axes
+from reshard.layout.rules import Rules, choose_rules, misfit, warn_of_unused
+from reshard.leaves import ARRAYS, Leaf, about, described, is_target, place_for
+from reshard.storage.places import Place, spec_at
+from reshard.tensor import is_tensor
+
+
+class Outline(NamedTuple):
+    """What the structure of a tree says about each of its leaves.
+
+    Attributes:
+        names: The dotted paths. Those that would read the same are numbered apart.
+        variables: The numbers of the leaves inside NNX variables.
+        settings: Those of the leaves inside Equinox modules. Whatever is not an array there, a
+            dropout rate for example, is a setting of the model.
+    """
+
+    paths: list[tuple[Any, ...]]
+    names: list[str]
+    variables: frozenset[int]
+    settings: frozenset[int]
+
+
+@functools.lru_cache(maxsize=64)
+def outline_of(structure: Any) -> Outline:
+    skeleton = structure.unflatten(range(structure.num_leaves))
+    paths = [path for path, _ in jax.tree.leaves_with_path(skeleton)]
+    names: dict[str, None] = {}
+    for number, path in enumerate(paths):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        names[f"{name}#{number}" if name in names else name] = None
+    variables, settings = (
+        frozenset(jax.tree.leaves(models.nodes_of(skeleton, kind)))
+        for kind in (models.VARIABLE, models.EQUINOX_MODULE)
+    )
+    return Outline(paths, list(names), variables, settings)
+
+
+class FlatTree:
+    """The arrays of a pytree with their dotted paths, and the way back to the tree."""
+
+    structure: Any
+
+    def __init__(self, tree: Any, *other_arrays: type) -> None:
+        self.leaves, self.structure = jax.tree.flatten(tree, is_tensor)
+        self.outline = outline_of(self.structure)
+        self.ties = models.ties_in(tree) if self.outline.variables else ()
+        kinds = (*ARRAYS, *other_arrays)
+        self.numbers = [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, kinds)]
+        self.arrays = [self.leaves[number] for number in self.numbers]
+        self.names = tuple([self.outline.names[number] for number in self.numbers])
+
+    @functools.cached_property
+    def described(self) -> tuple[Leaf, ...]:
+        try:
+            return tuple(map(described, self.arrays))
+        except (TypeError, ValueError):
+            for name, array in zip(self.names, self.arrays, strict=True):
+                about(name, described, array)
+            raise
+
+    def forget_arrays(self) -> None:
+        """Let go of the arrays, for a tree that is kept only to be rebuilt."""
+        self.arrays = []
+        for number in self.numbers:
+            self.leaves[number] = None
+
+    def rebuilt(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(self.leaves)
+        for number, array in zip(self.numbers, arrays, strict=True):
+            leaves[number] = array
+        return models.tied(self.structure.unflatten(leaves), self.ties)
+
+    def places(self, targets: Any) -> tuple[Place | None, ...]:
+        """Return the place that `targets` gives each array, or None for one that is to stay."""
+        if isinstance(targets, Rules):
+            # Rules that differ only in their Explicit axes are equal, so those are in the key.
+            axes = tuple([layout.process_mesh.explicit_axes for _, layout in targets.patterns])
+            variables = frozenset(self.outline.names[n] for n in self.outline.variables)
+            places, warning = _by_rules(targets, axes, self.names, variables, self.described)
+            warn_of_unused(warning)
+            return places
+        wanted = self.matched(targets)
+        return tuple(
+            [
+                about(name, place_for, wanted[number], leaf)
+                for name, number, leaf in zip(self.names, self.numbers, self.described, strict=True)
+            ]
+        )
+
+    def matched(self, targets: Any, axis_names: Collection[str] = ()) -> list[Any]:
+        """Return a target for each leaf. One target may stand for a whole subtree.
+
+        A dict that is no part of the tree is a target if its keys are axes of the tree's meshes,
+        or among `axis_names`.
+        """
+        if isinstance(targets, TensorDistAttr | Sharding):
+            return [targets] * len(self.leaves)
+        try:
+            return self.structure.flatten_up_to(targets)
+        except (ValueError, TypeError):
+            pass
+        try:
+            return self._by_prefix(targets, is_target)
+        except ValueError as error:
+            mismatch = error
+        meshes = {leaf.place.layout.process_mesh for leaf in self.described if leaf.place}
+        axes = {*axis_names, *(name for mesh in meshes for name in mesh.dim_names)}
+
+        def is_by_axis(x: Any) -> bool:
+            return isinstance(x, Mapping) and bool(x) and axes.issuperset(x)
+
+        try:
+            return self._by_prefix(targets, lambda x: is_target(x) or is_by_axis(x))
+        except ValueError:
+            raise ValueError(
+                f"The targets do not match the tree: {mismatch} "
+                "Give one layout, a tree of the same structure, or Rules."
+            ) from None
+
+    def _by_prefix(self, targets: Any, is_leaf: Any) -> list[Any]:
+        prefix: Any
+        found, prefix = jax.tree.flatten(targets, is_leaf)
+        subtrees = prefix.flatten_up_to(self.structure.unflatten([0] * len(self.leaves)))
+        return [t for t, sub in zip(found, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
+
+
+@functools.lru_cache(maxsize=64)
+def _by_rules(
+    rules: Rules,
+    explicit_axes: tuple[tuple[str, ...], ...],
+    names: tuple[str, ...],
+    variables: frozenset[str],
+    leaves: tuple[Leaf, ...],
+) -> tuple[tuple[Place | None, ...], str]:
+    ndims = [(name, leaf.ndim) for name, leaf in zip(names, leaves, strict=True)]
+    choices, warning = choose_rules(rules, ndims, variables)
+    numbers = {pattern: number for number, (pattern, _) in enumerate(rules.patterns)}
+    places = []
+    for name, leaf, (pattern, layout) in zip(names, leaves, choices, strict=True):
+        number = numbers[pattern]
+        target: Any = on_explicit_axes(layout, explicit_axes[number])
+        if (sharding := rules.shardings[number]) is not None:
+            is_uncut = layout != rules.patterns[number][1] or layout.is_replicated()
+            target = sharding.update(spec=jax.P()) if is_uncut and not leaf.ndim else sharding
+        try:
+            place = place_for(target, leaf)
+            assert place is not None
+            spec_at(leaf.shape, leaf.dtype, place)
+        except (TypeError, ValueError) as error:
+            raise misfit(error, pattern, name, leaf.shape) from None
+        places.append(place)
+    return tuple(places), warning

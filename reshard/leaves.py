@@ -1,0 +1,134 @@
+"""The boundary: what an array leaf may be, and what may stand as its target."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import attrs
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from reshard.arrays import is_key
+from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
+from reshard.layout.placements import Placement
+from reshard.layout.spec import TensorSpec
+from reshard.storage.native import is_traced
+from reshard.storage.places import Place, place_for_keys, place_of_layout, place_of_sharding
+from reshard.tensor import DistTensor, place_of
+
+ARRAYS = (DistTensor, jax.Array, np.ndarray, np.generic, TensorSpec)
+"""The leaves that have a layout or can be given one."""
+NUMBERS = (bool, int, float, complex)
+
+
+@attrs.frozen(cache_hash=True)
+class Leaf:
+    """All about an array leaf but its data.
+
+    Attributes:
+        place: Where it lies. Data on the host, an array that JAX has not committed to its device,
+            and a traced array have none.
+        is_jax_array: Whether it is one, or stands for one.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    place: Place | None = None
+    is_jax_array: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+_leaf = functools.lru_cache(maxsize=8192)(Leaf)
+
+
+def described(x: Any) -> Leaf:
+    """Describe one of `ARRAYS` or `NUMBERS`, or a `jax.ShapeDtypeStruct`."""
+    if isinstance(x, DistTensor):
+        return _leaf(x.shape, x.dtype, place_of(x))
+    if isinstance(x, jax.Array):
+        is_bound = not is_traced(x) and x.committed
+        return _array_leaf(x.shape, x.dtype, x.sharding if is_bound else None)
+    if isinstance(x, TensorSpec):
+        return _leaf(x.shape, x.dtype, place_of_layout(x.dist_attr))
+    dtype = jax.dtypes.canonicalize_dtype(
+        x.dtype if hasattr(x, "dtype") else type(x), allow_extended_dtype=True
+    )
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return _array_leaf(x.shape, dtype, x.sharding)
+    return _leaf(np.shape(x), dtype)
+
+
+@functools.lru_cache(maxsize=8192)
+def _array_leaf(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None) -> Leaf:
+    # An array on one device of another backend is as good as data on the host.
+    is_elsewhere = isinstance(sharding, SingleDeviceSharding) and (
+        sharding.device_set.isdisjoint(jax.devices())
+    )
+    place = None if sharding is None or is_elsewhere else place_of_sharding(sharding, len(shape))
+    return Leaf(shape, dtype, place, is_jax_array=True)
+
+
+def is_target(x: Any) -> bool:
+    """Whether this is one target, although JAX would take it for a tree of several or none."""
+    listed = isinstance(x, list | tuple) and bool(x) and all(isinstance(p, Placement) for p in x)
+    return x is None or listed or isinstance(x, DistTensor)
+
+
+def place_for(target: Any, leaf: Leaf) -> Place | None:
+    """Return where `target` asks a leaf to lie, or None if it is to stay as it is."""
+    place = _place_for(target, leaf)
+    return place_for_keys(place, leaf.ndim) if place and is_key(leaf.dtype) else place
+
+
+def _place_for(target: Any, leaf: Leaf) -> Place | None:
+    host_memory = leaf.place and leaf.place.host_memory
+    if isinstance(target, TensorDistAttr):
+        return place_of_layout(target, host_memory)
+    if isinstance(target, Sharding):
+        return place_of_sharding(target, leaf.ndim)
+    if isinstance(target, DistTensor | TensorSpec | jax.Array | jax.ShapeDtypeStruct):
+        return described(target).place or _place_for(None, leaf)
+    if isinstance(target, jax.Device):
+        return place_of_sharding(SingleDeviceSharding(target), leaf.ndim)
+    if target is None and leaf.is_jax_array:
+        return None
+    is_tensor = leaf.place is not None and leaf.place.sharding is None
+    if isinstance(target, PartitionSpec) and not is_tensor and (mesh := mesh_for_specs(leaf)):
+        return place_of_sharding(NamedSharding(mesh, target, memory_kind=host_memory), leaf.ndim)
+    if (
+        target is None
+        or leaf.place is None
+        or isinstance(leaf.place.sharding, SingleDeviceSharding)
+    ):
+        raise TypeError(
+            f"Its target is {target!r}, which names no mesh. Give it a NamedSharding, or a "
+            "TensorDistAttr(mesh, placements)."
+        )
+    return place_of_layout(as_dist_attr(target, leaf.place.layout.process_mesh), host_memory)
+
+
+def mesh_for_specs(*leaves: Leaf) -> Any:
+    """Return the JAX mesh whose axes a bare `PartitionSpec` names, if there is one.
+
+    That is the mesh of `jax.set_mesh`, or else that of the first sharded array.
+    """
+    if not (abstract := jax.sharding.get_abstract_mesh()).empty:
+        with jax.core.eval_context():  # get_mesh refuses to answer inside a trace.
+            concrete = jax.sharding.get_mesh()
+        return abstract if concrete.empty else concrete
+    shardings = (leaf.place.sharding for leaf in leaves if leaf.place)
+    return next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
+
+
+def about(name: str, function: Any, *arguments: Any) -> Any:
+    """Call `function`, and name the leaf in what it raises about bad input."""
+    try:
+        return function(*arguments)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"Leaf {name!r}: {error}" if name else str(error)) from None

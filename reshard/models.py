@@ -1,0 +1,48 @@
+"""What the trees of Flax NNX and Equinox need beyond being pytrees. Neither is imported here."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, TypeAlias
+
+import jax
+
+from reshard.tensor import is_tensor
+
+Ties: TypeAlias = tuple[tuple[int, int], ...]
+"""Each repeated appearance of an NNX variable in a tree, with its first."""
+
+VARIABLE = ("flax.nnx", "Variable")
+NNX_OBJECT = ("flax.nnx", "Pytree")
+EQUINOX_MODULE = ("equinox", "Module")
+
+
+def _class(name: tuple[str, str]) -> Any:
+    """Return a library's class. If the library is not loaded, nothing is an instance of it."""
+    return getattr(sys.modules.get(name[0]), name[1], ())
+
+
+def nodes_of(tree: Any, name: tuple[str, str]) -> list[Any]:
+    """Return the outermost nodes of a tree that are instances of one of the classes above."""
+    if not (kind := _class(name)):
+        return []
+    nodes = jax.tree.leaves(tree, lambda x: isinstance(x, kind) or is_tensor(x))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def ties_in(tree: Any) -> Ties:
+    """Return the variables that a tree holds more than once, as a model with a tied head does."""
+    firsts: dict[int, int] = {}
+    pairs = [(n, firsts.setdefault(id(v), n)) for n, v in enumerate(nodes_of(tree, VARIABLE))]
+    return tuple((number, first) for number, first in pairs if number != first)
+
+
+def tied(tree: Any, ties: Ties) -> Any:
+    """Return a rebuilt tree in which those variables are one object again."""
+    if not ties:
+        return tree
+    variables, kind = nodes_of(tree, VARIABLE), _class(VARIABLE)
+    firsts = {id(variables[number]): variables[first] for number, first in ties}
+    return jax.tree.map(
+        lambda x: firsts.get(id(x), x), tree, is_leaf=lambda x: isinstance(x, kind) or is_tensor(x)
+    )

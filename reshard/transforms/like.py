@@ -1,0 +1,53 @@
+"""`like`: results that lie as an argument does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import attrs
+from jax.tree_util import keystr
+
+from reshard.layout.checks import integer
+
+Path: TypeAlias = tuple[str, ...]
+
+
+@attrs.frozen(repr=False)
+class Like:
+    argument: int
+
+    def __repr__(self) -> str:
+        return f"like({self.argument})"
+
+
+def like(argument: int) -> Like:
+    """Return an entry for `out_attrs`: these results lie as the positional argument of that number.
+
+    Each leaf follows the argument's leaf at the same path, in its layout and as the same kind of
+    array. So the results may be a part of the argument, such as a model's gradients.
+    """
+    return Like(integer(argument, "The number of an argument", 0))
+
+
+def path_of(keys: Sequence[Any]) -> Path:
+    """Return a path in a form that is the same for a model and for a dict of its state."""
+    words = tuple(keystr((key,), simple=True) for key in keys)
+    return words[:-1] if len(words) > 1 and words[-1] == "value" else words
+
+
+class Namesakes:
+    """Finds the leaf of one tree that a leaf of another is named after.
+
+    That is the leaf whose path it contains. Of several, the one that ends last and is longest wins.
+
+    >>> Namesakes([("w",), ("mlp", "w")]).find(("0", "mu", "mlp", "w"))
+    1
+    """
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._numbers = {path: number for number, path in enumerate(paths)}
+
+    def find(self, path: Path) -> int | None:
+        parts = (path[start:end] for end in range(len(path), 0, -1) for start in range(end))
+        return next((self._numbers[part] for part in (*parts, ()) if part in self._numbers), None)

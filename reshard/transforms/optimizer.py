@@ -1,0 +1,164 @@
+"""`shard_optimizer`: an optax transformation that sees values, with state beside its parameters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import jax
+from jax.sharding import NamedSharding
+
+from reshard.devices import partition_spec
+from reshard.flat_tree import FlatTree
+from reshard.layout.dist_attr import TensorDistAttr, resolved
+from reshard.layout.placements import Replicated, Shard, shard_on
+from reshard.layout.spec import TensorSpec
+from reshard.leaves import Leaf
+from reshard.propagation.markers import is_inside_spmd
+from reshard.storage.places import Place, place_of_sharding
+from reshard.transforms.like import Namesakes, Path, like, path_of
+from reshard.transforms.results import PLAIN, following
+from reshard.transforms.spmd import spmd
+
+
+def shard_optimizer(tx: Any) -> Any:
+    """Return an optax transformation like `tx`, for parameters that are DistTensors or sharded.
+
+    On its own, optax sees a tensor's storage: the terms of a Partial, and padding. This one sees
+    values. Its state and its updates lie as the parameters do, so `optax.apply_updates` is right.
+    """
+    import optax
+
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"shard_optimizer takes an optax transformation, such as optax.adam(1e-3); got {tx!r:.80}."
+        )
+    optimizer = _Optimizer(optax.with_extra_args_support(tx) if isinstance(tx, tuple) else tx)
+    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+
+
+class _Optimizer:
+    def __init__(self, tx: Any) -> None:
+        self._tx = tx
+        self._parameters: dict[Path, Leaf] = {}
+        """As `init` last saw them. An `update` without them needs that for a Partial gradient."""
+        self._beside_parameters = spmd(self._update, (like(2), like(1)))
+        self._to_targets = functools.lru_cache(maxsize=16)(self._program)
+
+    def init(self, params: Any) -> Any:
+        if is_inside_spmd():
+            return self._tx.init(params)
+        flat = FlatTree(params, jax.ShapeDtypeStruct)
+        self._parameters = dict(zip(_paths(flat), flat.described, strict=True))
+        if not any(leaf.place for leaf in flat.described):
+            return self._tx.init(params)
+        return spmd(self._tx.init, _state_targets(self._tx.init, flat))(params)
+
+    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if is_inside_spmd():
+            return self._update(updates, state, params, **extra)
+        if params is not None:
+            return self._beside_parameters(updates, state, params, **extra)
+        flat = FlatTree(updates)
+        targets = tuple(map(self._target_of_update, _paths(flat), flat.described))
+        tree = flat.structure, len(flat.leaves), tuple(flat.numbers)
+        return self._to_targets(tree, targets)(updates, state, None, **extra)
+
+    def _update(self, updates: Any, state: Any, params: Any, **extra: Any) -> Any:
+        return self._tx.update(updates, state, params, **extra)
+
+    def _program(self, tree: tuple[Any, int, tuple[int, ...]], targets: Sequence[Any]) -> Any:
+        structure, count, numbers = tree
+        by_number = dict(zip(numbers, targets, strict=True))
+        return spmd(self._update, (structure.unflatten(map(by_number.get, range(count))), like(1)))
+
+    def _target_of_update(self, path: Path, gradient: Leaf) -> Any:
+        if gradient.place is None or not gradient.place.layout.is_partial():
+            return following(gradient)
+        parameter = self._parameters.get(path)
+        if parameter and parameter.shape == gradient.shape:
+            return following(parameter)
+        return _place_by_dims(gradient, range(gradient.ndim), gradient.shape)
+
+
+def _paths(flat: FlatTree) -> list[Path]:
+    return [path_of(flat.outline.paths[number]) for number in flat.numbers]
+
+
+def _state_targets(init: Callable[[Any], Any], params: FlatTree) -> Any:
+    """Return a target for each leaf of the state, from the parameter whose path it has.
+
+    A factored moment lacks a dim of its parameter, and keeps the cuts of the others. To tell which
+    dim of a square matrix that is, `init` is asked about one whose sides differ a little.
+    """
+    shapes = [leaf.shape for leaf in params.described]
+    state = probe = _abstract_state(init, params, shapes)
+    try:
+        found = _abstract_state(init, params, distinct := [*map(_distinct, shapes)])
+        if [len(x.shape) for x in found.arrays] == [len(x.shape) for x in state.arrays]:
+            probe, shapes = found, distinct
+    except (TypeError, ValueError):
+        pass  # An optimizer may accept only some shapes. The first dim of equal length then serves.
+    namesakes, targets = Namesakes(_paths(params)), []
+    for path, leaf, probed in zip(_paths(state), state.arrays, probe.arrays, strict=True):
+        number = namesakes.find(path)
+        if number is None or following(parameter := params.described[number]) is PLAIN:
+            targets.append(PLAIN)
+            continue
+        if leaf.shape == parameter.shape:
+            dims: Sequence[int | None] = range(parameter.ndim)
+        else:
+            dims = [probed.shape.index(n) if n in probed.shape else None for n in shapes[number]]
+        is_own = leaf.ndim or not parameter.ndim
+        targets.append(_place_by_dims(parameter, dims, leaf.shape) if is_own else PLAIN)
+    return state.rebuilt(targets)
+
+
+def _abstract_state(
+    init: Callable[[Any], Any], params: FlatTree, shapes: Sequence[tuple[int, ...]]
+) -> FlatTree:
+    pairs = zip(shapes, params.described, strict=True)
+    arrays = [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in pairs]
+    return FlatTree(
+        jax.eval_shape(lambda xs: init(params.rebuilt(xs)), arrays), jax.ShapeDtypeStruct
+    )
+
+
+def _distinct(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the nearest shape whose lengths all differ, and sort in the same order.
+
+    >>> _distinct((8, 3, 8))
+    (8, 3, 9)
+    """
+    lengths, least = list(shape), 0
+    for dim in sorted(range(len(shape)), key=shape.__getitem__):
+        lengths[dim] = max(shape[dim], least)
+        least = lengths[dim] + 1
+    return tuple(lengths)
+
+
+def _place_by_dims(model: Leaf, dims: Sequence[int | None], shape: tuple[int, ...]) -> Place:
+    """Return the place without Partial in which each dim of `model` that is kept keeps its cuts.
+
+    Args:
+        dims: For each dim of `model`, its number in `shape`, or None.
+    """
+    assert model.place is not None
+    place, layout = model.place, resolved(model.place.layout, model.ndim)
+    if shape == model.shape and not layout.is_partial():
+        return place
+
+    def kept(shard: Shard) -> Shard | Replicated:
+        dim = dims[shard.dim]
+        if dim is None or dims.index(dim) != shard.dim or shape[dim] != model.shape[shard.dim]:
+            return Replicated()
+        return shard_on(shard, dim, shard.shard_order)
+
+    cuts = [kept(p) if isinstance(p, Shard) else Replicated() for p in layout.placements]
+    layout = TensorDistAttr(layout.process_mesh, cuts)
+    if not isinstance(place.sharding, NamedSharding):
+        return attrs.evolve(place, layout=layout, sharding=None)
+    spec = partition_spec(TensorSpec(shape, "float32", layout))
+    return place_of_sharding(place.sharding.update(spec=spec), len(shape))

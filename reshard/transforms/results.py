@@ -1,0 +1,169 @@
+"""The results of a transformed function: where `out_attrs` puts them, and the way back to a tree."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import keystr
+
+from reshard import models
+from reshard.flat_tree import FlatTree, outline_of
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.rules import Rules
+from reshard.layout.spec import TensorSpec
+from reshard.leaves import ARRAYS, NUMBERS, Leaf, about, is_target, mesh_for_specs, place_for
+from reshard.storage.places import Place, spec_at
+from reshard.tensor import handed, is_tensor, wrap
+from reshard.transforms.calls import Call
+from reshard.transforms.like import Like, Namesakes, path_of
+from reshard.tree import reshard
+
+PLAIN = "a replicated jax.Array on whatever mesh the program runs on"
+"""The target of a result that follows an argument which lies nowhere in particular."""
+
+
+class Results(NamedTuple):
+    """What a function returned, without the arrays.
+
+    Attributes:
+        flat: The tree, with a placeholder for each array.
+        targets: For each array, a `Place`, a `TensorSpec`, bare placements, `PLAIN` or None.
+    """
+
+    flat: FlatTree
+    targets: list[Any]
+    dtypes: list[Any]
+
+    def names(self) -> list[str]:
+        return [keystr(self.flat.outline.paths[number]) or "0" for number in self.flat.numbers]
+
+    def rebuilt(self, arrays: Sequence[Any], specs: Sequence[TensorSpec | None], call: Call) -> Any:
+        """Return the tree, given storage with its spec, or else a plain array, for each leaf."""
+        explicit_axes, leaves = dict(call.explicit_axes), []
+        for x, spec, target, dtype in zip(arrays, specs, self.targets, self.dtypes, strict=True):
+            if type(target) is not Place:
+                axes = explicit_axes.get(spec.process_mesh, ()) if spec and explicit_axes else ()
+                leaves.append(x if spec is None else wrap(x, spec, axes))
+            elif spec is None:
+                leaves.append(reshard(x, target.sharding))
+            else:
+                leaves.append(handed(x, spec, dtype, target))
+        return self.flat.rebuilt(leaves)
+
+
+def flat_results(
+    results: Any, out_attrs: Any, call: Call, are_blocks: bool = False
+) -> tuple[list[Any], Results]:
+    """Return the arrays that a function returned, and all else that is known of them."""
+    flat = _flattened(results, call)
+    if isinstance(out_attrs, Rules):
+        targets: list[Any] = [*flat.places(out_attrs)]
+    else:
+        meshes = [a.process_mesh for a in call.arguments if isinstance(a, TensorSpec)]
+        axis_names = {name for mesh in meshes for name in mesh.dim_names}
+        is_one = isinstance(out_attrs, str) or is_target(out_attrs)
+        wanted = [out_attrs] * len(flat.leaves) if is_one else flat.matched(out_attrs, axis_names)
+        targets = _followed([wanted[number] for number in flat.numbers], flat, call)
+        for number, (name, leaf) in enumerate(zip(flat.names, flat.described, strict=True)):
+            targets[number] = about(name, _resolved, targets[number], leaf, call)
+    for name, leaf, target in (
+        () if are_blocks else zip(flat.names, flat.described, targets, strict=True)
+    ):
+        if isinstance(target, Place) and target.sharding is not None:
+            about(name, spec_at, leaf.shape, leaf.dtype, target)
+    arrays, dtypes = flat.arrays, [leaf.dtype for leaf in flat.described]
+    flat.forget_arrays()
+    return arrays, Results(flat, targets, dtypes)
+
+
+def names_only_shardings(out_attrs: Any) -> bool:
+    """Whether `out_attrs` speaks only in JAX's terms, or of arguments."""
+    if isinstance(out_attrs, Rules):
+        return None not in out_attrs.shardings
+    kinds = Sharding | PartitionSpec | Like | jax.Array | jax.ShapeDtypeStruct
+    return all(isinstance(x, kinds) for x in jax.tree.leaves(out_attrs, is_tensor))
+
+
+def follows_arguments(out_attrs: Any) -> bool:
+    """Whether the results' places depend on those of the arguments."""
+    return any(isinstance(x, Like | PartitionSpec) for x in jax.tree.leaves(out_attrs, is_tensor))
+
+
+def following(model: Leaf) -> Any:
+    """Return the target of a result that is to lie as `model` does."""
+    return PLAIN if model.place is None or _is_on_one_device(model) else model.place
+
+
+def _is_on_one_device(leaf: Leaf) -> bool:
+    sharding = leaf.place and leaf.place.sharding
+    return (
+        sharding is not None
+        and sharding.num_devices == 1
+        and not isinstance(sharding, NamedSharding)
+    )
+
+
+def _flattened(results: Any, call: Call) -> FlatTree:
+    """Numbers become arrays. The settings of a model and functions are handed back as they are."""
+    leaves, structure = jax.tree.flatten(results, is_tensor)
+    outline, given = outline_of(structure), {id(leaf.value) for _, leaf in call.static}
+    for number, x in enumerate(leaves):
+        is_setting = number in outline.settings and not isinstance(x, ARRAYS)
+        if is_tensor(x) or is_setting:
+            continue
+        if isinstance(x, (*ARRAYS, *NUMBERS)):
+            leaves[number] = jnp.asarray(x)
+        elif not callable(x) and id(x) not in given:
+            raise TypeError(f"The function returned {x!r}. Return only arrays, or pytrees of them.")
+    ties = models.ties_in(results) if outline.variables else ()
+    return FlatTree(models.tied(structure.unflatten(leaves), ties))
+
+
+def _followed(targets: list[Any], flat: FlatTree, call: Call) -> list[Any]:
+    """Return the targets, with each `like` replaced by that of the leaf which it points to."""
+    groups: dict[Like, list[int]] = collections.defaultdict(list)
+    for number, target in enumerate(targets):
+        if isinstance(target, Like):
+            groups[target].append(number)
+    found, paths = list(targets), call.paths if groups else []
+    for target, numbers in groups.items():
+        arrays = call.arrays_of([target.argument], repr(target))
+        namesakes = Namesakes([path_of(paths[n][2:]) for n in arrays])
+        for position, number in enumerate(numbers):
+            leaf, path = flat.described[number], flat.outline.paths[flat.numbers[number]]
+            at = namesakes.find(path_of(path))
+            if at is None and len(numbers) == len(arrays):
+                at = position
+            model = None if at is None else call.leaves[arrays[at]]
+            if model and model.ndim == leaf.ndim:
+                found[number] = following(model)
+            elif not leaf.ndim:
+                found[number] = PLAIN
+            else:
+                raise ValueError(
+                    f"Result {keystr(path) or 0} of shape {leaf.shape} is to lie {target!r}, but "
+                    f"that argument has no array of {leaf.ndim} dims at the same path. Give this "
+                    "result a layout of its own, or None."
+                )
+    return found
+
+
+def _resolved(target: Any, leaf: Leaf, call: Call) -> Any:
+    """Return a target as a `Place` if it names a mesh."""
+    has_tensors = any(isinstance(argument, TensorSpec) for argument in call.arguments)
+    if (
+        isinstance(target, PartitionSpec)
+        and not has_tensors
+        and (mesh := mesh_for_specs(*call.leaves))
+    ):
+        target = NamedSharding(mesh, target)
+    if isinstance(
+        target, TensorDistAttr | Sharding | jax.Array | jax.ShapeDtypeStruct
+    ) or is_tensor(target):
+        target = place_for(target, Leaf(leaf.shape, leaf.dtype, is_jax_array=True)) or PLAIN
+    return target
