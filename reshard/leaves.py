@@ -42,6 +42,10 @@ class Leaf:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def host_memory(self) -> str | None:
+        return self.place.host_memory if self.place else None
+
 
 _leaf = functools.lru_cache(maxsize=8192)(Leaf)
 
@@ -86,7 +90,7 @@ def place_for(target: Any, leaf: Leaf) -> Place | None:
 
 
 def _place_for(target: Any, leaf: Leaf) -> Place | None:
-    host_memory = leaf.place and leaf.place.host_memory
+    host_memory = leaf.host_memory
     if isinstance(target, TensorDistAttr):
         return place_of_layout(target, host_memory)
     if isinstance(target, Sharding):

@@ -105,8 +105,16 @@ class DistTensor(Operators, Printed):
             )
         place = place_of_sharding(array.sharding, array.ndim)
         spec = _spec(array.shape, array.dtype, place.layout)
-        tensor = wrap(native.as_storage(array, spec), spec, place.explicit_axes, place.host_memory)
-        tensor._sharding = array.sharding if isinstance(array.sharding, NamedSharding) else None
+        named = array.sharding if isinstance(array.sharding, NamedSharding) else None
+        tensor = object.__new__(cls)
+        hold(
+            tensor,
+            native.as_storage(array, spec),
+            spec,
+            place.explicit_axes,
+            place.host_memory,
+            named,
+        )
         return tensor
 
     @property
@@ -277,11 +285,12 @@ class DistTensor(Operators, Printed):
         spec: TensorSpec,
         explicit_axes: tuple[str, ...] = (),
         host_memory: str | None = None,
+        sharding: Sharding | None = None,
     ) -> None:
         """Become the tensor around storage that is known to fit `spec`."""
         self._leaf, self._checked, self._shape = storage, spec, spec.shape
         self._dist_attr = on_explicit_axes(spec.dist_attr, explicit_axes)
-        self._host_memory, self._sharding = host_memory, None
+        self._host_memory, self._sharding = host_memory, sharding
 
     def _take_over(self, moved: Array, spec: TensorSpec, place: Place) -> None:
         """Become what this tensor was moved to, since a call that freed it has failed."""

@@ -20,7 +20,7 @@ from reshard.options import Options, options_or_default
 from reshard.planner.planning import Context, Ends, context, routes_of
 from reshard.planner.tree_plan import TreePlan, tree_plan_of
 from reshard.runtime.donation import Donation
-from reshard.runtime.prepared import Handover, prepare
+from reshard.runtime.prepared import Handover, PreparedMove, prepare
 from reshard.storage import gradients, native
 from reshard.storage.host import check_width
 from reshard.storage.places import Place, sharding_at, spec_at
@@ -112,7 +112,7 @@ class _Task(NamedTuple):
 
     @property
     def is_offloaded(self) -> bool:
-        return bool(self.place.host_memory or (self.leaf.place and self.leaf.place.host_memory))
+        return bool(self.place.host_memory or self.leaf.host_memory)
 
 
 def _tasks(
@@ -169,7 +169,7 @@ class _TreeMove:
         """For each moved array, whether the source and the result are JAX arrays of storage."""
 
     @functools.cached_property
-    def prepared(self) -> Any:
+    def prepared(self) -> PreparedMove:
         for name, task in zip(self.names, self.moved, strict=True):
             about(name, _check_has_devices, task.place)
         shardings = (sharding_at(t.target, t.leaf.dtype, t.place) for t in self.moved)
@@ -200,7 +200,7 @@ class _TreeMove:
         elif donate:
             moved = self._donating(flat, storages)
         elif prepared.only_program:
-            moved = prepared.only_program(*storages)
+            moved = [*prepared.only_program(*storages)]
         else:
             moved = prepared.run(storages)
 
@@ -270,7 +270,7 @@ def _for_tracing(storage: Array, task: _Task) -> Array:
     assert task.source is not None
     if native.is_traced(storage):
         return storage
-    host_memory = task.leaf.place and task.leaf.place.host_memory
+    host_memory = task.leaf.host_memory
     return storage_of(wrap(native.as_storage(storage, task.source), task.source, (), host_memory))[
         0
     ]

@@ -125,7 +125,7 @@ class ProcessMesh(Printed):
             )
         kept = [self.dim_names.index(name) for name in names]
         ids = np.moveaxis(self.mesh, kept, range(len(kept)))
-        first = ids[(..., *[0] * (self.ndim - len(kept)))]
+        first = ids.reshape(*ids.shape[: len(kept)], -1)[..., 0]
         return with_explicit_axes(ProcessMesh(first, names), self.explicit_axes)
 
     def __repr__(self) -> str:

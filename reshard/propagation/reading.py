@@ -68,12 +68,19 @@ class Reader:
 
     Args:
         keep_derivatives: Leave custom derivatives and remat whole, so that they still apply.
+        keep_control_flow: Leave loops and branches whole, as ops without bodies.
         is_program: Read a whole function under `spmd`. JAX's hints about layouts become ops, and
             the JAX arrays that it closes over become free values, listed in `captured`.
     """
 
-    def __init__(self, *, keep_derivatives: bool = False, is_program: bool = False) -> None:
-        self.is_program = is_program
+    def __init__(
+        self,
+        *,
+        keep_derivatives: bool = False,
+        keep_control_flow: bool = False,
+        is_program: bool = False,
+    ) -> None:
+        self.is_program, self.keep_control_flow = is_program, keep_control_flow
         self.calls = _CALLS if keep_derivatives else _CALLS | _CALLS_WITH_DERIVATIVES
         self.captured: dict[Value, Captured] = {}
 
@@ -169,6 +176,8 @@ class Reader:
         self, name: str, params: dict[str, Any], inputs: list[Value], at: _Caller
     ) -> tuple[list[Value], tuple[Graph, ...]]:
         """Return the operands and bodies of control flow. A loop's constants are not operands."""
+        if self.keep_control_flow:
+            return inputs, ()
         if name == "scan":
             count = compat.scan_counts(params)[0]
             return inputs[count:], (self._graph(params["jaxpr"], inputs[:count], at),)

@@ -33,7 +33,8 @@ def shard_optimizer(tx: Any) -> Any:
 
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(
-            f"shard_optimizer takes an optax transformation, such as optax.adam(1e-3); got {tx!r:.80}."
+            "shard_optimizer takes an optax transformation, such as optax.adam(1e-3); "
+            f"got {tx!r:.80}."
         )
     optimizer = _Optimizer(optax.with_extra_args_support(tx) if isinstance(tx, tuple) else tx)
     return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
@@ -101,7 +102,7 @@ def _state_targets(init: Callable[[Any], Any], params: FlatTree) -> Any:
             probe, shapes = found, distinct
     except (TypeError, ValueError):
         pass  # An optimizer may accept only some shapes. The first dim of equal length then serves.
-    namesakes, targets = Namesakes(_paths(params)), []
+    namesakes, targets = Namesakes(_paths(params)), list[Any]()
     for path, leaf, probed in zip(_paths(state), state.arrays, probe.arrays, strict=True):
         number = namesakes.find(path)
         if number is None or following(parameter := params.described[number]) is PLAIN:

@@ -1,4 +1,4 @@
-"""The results of a transformed function: where `out_attrs` puts them, and the way back to a tree."""
+"""A transformed function's results: where `out_attrs` puts them, and the way back to a tree."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def following(model: Leaf) -> Any:
 
 
 def _is_on_one_device(leaf: Leaf) -> bool:
-    sharding = leaf.place and leaf.place.sharding
+    sharding = leaf.place.sharding if leaf.place else None
     return (
         sharding is not None
         and sharding.num_devices == 1
@@ -110,6 +110,7 @@ def _is_on_one_device(leaf: Leaf) -> bool:
 
 def _flattened(results: Any, call: Call) -> FlatTree:
     """Numbers become arrays. The settings of a model and functions are handed back as they are."""
+    structure: Any
     leaves, structure = jax.tree.flatten(results, is_tensor)
     outline, given = outline_of(structure), {id(leaf.value) for _, leaf in call.static}
     for number, x in enumerate(leaves):

@@ -199,15 +199,12 @@ def _argnums(argnums: int | Sequence[int], name: str) -> tuple[int, ...]:
     )
 
 
-_LATER: Any = object()
-
-
 @overload
 def spmd(f: Callable[..., Any], out_attrs: Any = None, **keywords: Any) -> SpmdFunction: ...
 @overload
 def spmd(**keywords: Any) -> Callable[[Callable[..., Any]], SpmdFunction]: ...
 def spmd(  # type: ignore[misc]
-    f: Callable[..., Any] = _LATER,
+    f: Any = ...,
     out_attrs: Any = None,
     *,
     strict: bool = False,
@@ -239,7 +236,7 @@ def spmd(  # type: ignore[misc]
             )
         return SpmdFunction(f, out_attrs, strict, options_or_default(options), donated, static)
 
-    return transformed if f is _LATER else transformed(f)
+    return transformed if f is ... else transformed(f)
 
 
 def constrain(x: Any, placements: TensorDistAttr | Placements | Sharding) -> Any:

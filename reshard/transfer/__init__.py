@@ -1,0 +1,1 @@
+"""`Transfer`: a transform and a move, prepared once and run often."""
