@@ -15,6 +15,7 @@ from reshard.options import Options
 from reshard.planner.plan import Plan, plan
 from reshard.propagation.rules.registry import register_spmd_rule
 from reshard.tensor import DistTensor
+from reshard.transfer.transfer import Transfer
 from reshard.transforms.like import like
 from reshard.transforms.local_map import local_map
 from reshard.transforms.optimizer import shard_optimizer
@@ -38,6 +39,7 @@ __all__ = [
     "TensorDistAttr",
     "TensorSpec",
     "Topology",
+    "Transfer",
     "constrain",
     "explore",
     "functions",

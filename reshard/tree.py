@@ -19,6 +19,7 @@ from reshard.leaves import NUMBERS, Leaf, about
 from reshard.options import Options, options_or_default
 from reshard.planner.planning import Context, Ends, context, routes_of
 from reshard.planner.tree_plan import TreePlan, tree_plan_of
+from reshard.planner.waves import form_waves
 from reshard.runtime.donation import Donation
 from reshard.runtime.prepared import Handover, PreparedMove, prepare
 from reshard.storage import gradients, native
@@ -59,7 +60,8 @@ def plan_tree(tree: Any, targets: Any, *, options: Options | None = None) -> Tre
     names = [flat.names[task.number] for task in tasks]
     ends = tuple((task.source or task.target, task.target) for task in tasks)
     offloaded = {number for number, task in enumerate(tasks) if task.is_offloaded}
-    return tree_plan_of(names, routes_of(names, ends, chosen, context()), chosen, offloaded)
+    routes = routes_of(names, ends, chosen, context())
+    return tree_plan_of(names, routes, chosen, list(form_waves(routes, chosen, offloaded)))
 
 
 def _flattened(tree: Any, targets: Any, *other_arrays: type) -> FlatTree:

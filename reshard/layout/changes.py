@@ -86,20 +86,19 @@ def _layout(like: TensorDistAttr, placements: tuple[Placement, ...]) -> TensorDi
     return TensorDistAttr(like.process_mesh, placements)
 
 
-def with_last_axis_split(spec: TensorSpec, size: int) -> TensorSpec | None:
-    """Return the same storage on a mesh whose last axis is two, of which the second has `size`.
+def with_axis_split(spec: TensorSpec, axis: int, size: int) -> TensorSpec | None:
+    """Return the same storage on a mesh in which an axis is two, of which the second has `size`.
 
     `S0` on 16 processes becomes `S0,S0` on 2x8. There is none where that would cut differently.
     """
-    mesh, (*others, last) = spec.process_mesh, spec.placements
-    *names, name = mesh.dim_names
-    if last.is_partial() or mesh.shape[-1] % size or size in (1, mesh.shape[-1]):
+    mesh, placements, names = spec.process_mesh, [*spec.placements], [*spec.process_mesh.dim_names]
+    if placements[axis].is_partial() or mesh.shape[axis] % size or size in (1, mesh.shape[axis]):
         return None
+    placements.insert(axis, placements[axis])
+    names.insert(axis, f"{names[axis]}_host")
     try:
-        split = ProcessMesh(
-            mesh.mesh.reshape(*mesh.shape[:-1], -1, size), [*names, f"{name}_host", name]
-        )
-        found = with_layout(spec, TensorDistAttr(split, [*others, last, last]))
+        ids = mesh.mesh.reshape(*mesh.shape[:axis], -1, size, *mesh.shape[axis + 1 :])
+        found = with_layout(spec, TensorDistAttr(ProcessMesh(ids, names), placements))
     except ValueError:  # The name may be taken, and sections may not fit a second cut.
         return None
     is_same = all(

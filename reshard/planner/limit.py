@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,14 +35,15 @@ def least_cost(move: Move, rounds: float = 0) -> FullCost:
     )
 
 
-def limit_seconds(moves: Iterable[Move]) -> float:
+def limit_seconds(moves: Mapping[Move, int]) -> float:
     """Return the time that the busiest link needs for the bytes that must pass through it.
 
+    Each move is made some number of times.
     Both ends of a link count, and so do the links of single devices and of whole hosts.
     """
     by_device: dict[Links, Any] = collections.defaultdict(int)
     by_host: dict[Links, Any] = collections.defaultdict(int)
-    for move, count in collections.Counter(moves).items():
+    for move, count in moves.items():
         links, ends = links_in(move), (move.source, move.target)
         by_device[links] += count * link_bound(*ends, np.arange(links.mesh.size))
         by_host[links] += count * link_bound(*ends, links.hosts)

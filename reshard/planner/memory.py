@@ -11,7 +11,7 @@ from reshard.functions.edges import edge_of, is_opaque
 from reshard.functions.step import Move
 from reshard.layout.chunks import Chunking, chunk_counts
 from reshard.layout.mesh import union_mesh
-from reshard.layout.spec import with_layout
+from reshard.layout.spec import MAX_BYTES, with_layout
 from reshard.machine import wants_fewest_bytes
 from reshard.planner.peak import likely_scratch
 from reshard.planner.route import Route, cheapest_route, loop_scratch
@@ -47,6 +47,15 @@ def within_limit(best: Route, limit: int, functions: Sequence[ReshardFunction]) 
     ):
         return found
     raise ScratchLimitError(best, limit, _least_scratch(best, finest, limit, functions))
+
+
+def chunked_within(best: Route, limit: int) -> Route:
+    """Return `best` in chunks that keep within `limit`, even if it does so whole."""
+    if best.edges and (found := cheapest_route(_in_fewest_chunks(best, limit))):
+        return found
+    finest = (Chunking(best.source, best.target, dim, counts[-1]) for dim, counts in _counts(best))
+    routes = filter(None, (_in_chunks(best, chunking) for chunking in finest)) if best.edges else ()
+    raise ScratchLimitError(best, limit, min((r.scratch_bytes for r in routes), default=MAX_BYTES))
 
 
 def with_modest_scratch(best: Route) -> Route:

@@ -157,6 +157,6 @@ def plan_of(route: Route) -> TensorPlan:
         scratch_bytes=route.scratch_bytes,
         peak_bytes=route.data_bytes + likely_scratch(route),
         seconds=route.seconds,
-        limit_seconds=limit_seconds([Move(route.source, route.target, route.options)]),
+        limit_seconds=limit_seconds({Move(route.source, route.target, route.options): 1}),
         route=route,
     )

@@ -13,7 +13,7 @@ from reshard.functions.base import ReshardFunction
 from reshard.functions.edges import edge_of
 from reshard.functions.registry import Registry, current_registry
 from reshard.functions.step import Move, links_in
-from reshard.layout.changes import with_last_axis_split, without_trivial_axes
+from reshard.layout.changes import with_axis_split, without_trivial_axes
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.memory import ScratchLimitError, with_modest_scratch, within_limit
@@ -72,7 +72,9 @@ def _landings(move: Move) -> Iterator[TensorSpec]:
     yield move.target
     links, old, new = links_in(move), move.source.process_mesh, move.target.process_mesh
     is_worth_it = links.spans_hosts and old.process_ids != new.process_ids
-    if is_worth_it and (split := with_last_axis_split(move.target, links.devices_per_host)):
+    if is_worth_it and (
+        split := with_axis_split(move.target, new.ndim - 1, links.devices_per_host)
+    ):
         yield split
 
 

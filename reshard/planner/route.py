@@ -38,7 +38,9 @@ class Route:
 
     @property
     def chunking(self) -> Chunking | None:
-        return self.edges[0].source.geometry.chunking if self.edges else None
+        """How it is cut into chunks. A route whose source is itself a chunk runs once."""
+        is_whole = self.edges and not self.source.geometry.chunking
+        return self.edges[0].source.geometry.chunking if is_whole else None
 
     @property
     def chunks(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -11,11 +11,12 @@ import attrs
 from reshard.functions.edges import Edge
 from reshard.functions.step import Move
 from reshard.layout.bound import joint_lower_bound
+from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.limit import limit_seconds
 from reshard.planner.plan import Plan, TensorPlan, plan_of
 from reshard.planner.route import Route, busiest_inbox
-from reshard.planner.waves import form_waves
+from reshard.planner.waves import Wave
 
 
 @attrs.frozen
@@ -50,10 +51,13 @@ class TreePlan(Plan):
 
 
 def tree_plan_of(
-    names: Sequence[str], routes: Sequence[Route], options: Options, apart: Container[int] = ()
+    names: Sequence[str],
+    routes: Sequence[Route],
+    options: Options,
+    waves: Sequence[tuple[list[int], Wave]],
 ) -> TreePlan:
-    """Return one plan for named routes. The names must differ."""
-    waves, plans = list(form_waves(routes, options, apart)), list(map(plan_of, routes))
+    """Return one plan for named routes that run in these waves. The names must differ."""
+    plans = list(map(plan_of, routes))
     buckets, seconds = [], sum(plan.seconds for plan in plans)
     for numbers, wave in waves:
         for stage in wave.stages:
@@ -61,17 +65,19 @@ def tree_plan_of(
             if (cost := stage.members[0][1].cost).rounds:
                 buckets.append(_bucket(edges, wave.routes[0].chunks))
                 seconds -= (len(edges) - 1) * cost.waiting
-    ends = [(route.source, route.result) for route in routes]
-    scratch = max((wave.scratch_bytes for _, wave in waves), default=0)
+    ends: collections.Counter[tuple[TensorSpec, TensorSpec]] = collections.Counter()
+    for route, count in collections.Counter(routes).items():
+        ends[route.source, route.result] += count
+    scratch = max((wave.scratch_bytes for wave in {wave for _, wave in waves}), default=0)
     return TreePlan(
         steps=tuple(step for plan in plans for step in plan.steps),
         received_bytes=busiest_inbox(routes),
-        lower_bound_bytes=joint_lower_bound(collections.Counter(ends)),
+        lower_bound_bytes=joint_lower_bound(ends),
         cross_host_bytes=sum(plan.cross_host_bytes for plan in plans),
         scratch_bytes=scratch,
         peak_bytes=sum(route.data_bytes for route in routes) + scratch,
         seconds=seconds,
-        limit_seconds=limit_seconds(Move(*pair, options) for pair in ends),
+        limit_seconds=limit_seconds({Move(*pair, options): n for pair, n in ends.items()}),
         tensors=dict(zip(names, plans, strict=True)),
         buckets=tuple(buckets),
         waves=tuple(tuple(names[n] for n in numbers) for numbers, _ in waves),

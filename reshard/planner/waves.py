@@ -36,7 +36,7 @@ class Wave:
     def scratch_bytes(self) -> int:
         if len(self.routes) == 1:
             return self.routes[0].scratch_bytes
-        return sum(map(_shared_scratch, self.routes))
+        return sum(map(shared_scratch, self.routes))
 
     @functools.cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -83,7 +83,7 @@ def _filled(family: list[int], routes: Sequence[Route], options: Options) -> Ite
     sizes: collections.Counter[Hashable] = collections.Counter()
     scratch, limit = 0, options.max_scratch_bytes
     for number in family:
-        loads, need = _loads(routes[number]), _shared_scratch(routes[number])
+        loads, need = _loads(routes[number]), shared_scratch(routes[number])
         full = (limit is not None and scratch + need > limit) or any(
             counts[key] >= options.combine_count or sizes[key] + size > options.combine_bytes
             for key, size in loads.items()
@@ -163,7 +163,7 @@ def _shared_edges(queue: Sequence[Edge]) -> int:
     return sum(_key(edge) is not None for edge in queue)
 
 
-def _shared_scratch(route: Route) -> int:
+def shared_scratch(route: Route) -> int:
     """Return a route's scratch in a wave, where payloads and results are copied into buckets."""
     edges = [edge for edge in route.edges if edge.cost.rounds]
     copies = (e.source.block_bytes + e.target.block_bytes + e.cost.received for e in edges)

@@ -35,6 +35,28 @@ class Window:
             return from_bits(chunk.reshape(self.chunk_shape), block.dtype)
         return self._copy_cells(jnp.zeros(self.chunk_shape, block.dtype), block, k, taking=True)
 
+    def gathered(self, block: Array, k: Array) -> Array:
+        """As `take`, but in one op, into which XLA can fuse whatever makes the block."""
+        if self.is_regular and self.lengths.size == self.group.size:
+            bits = lax.dynamic_slice_in_dim(
+                to_bits(block), self._start(k), int(self.widths[0]), self.dim
+            )
+            return from_bits(bits, block.dtype)
+        # For each place of the chunk: where it is in the block at first, its step, and its last.
+        table = np.zeros((self.group.size, 3, self.chunk_shape[self.dim]), np.int64)
+        for width, cells in self._tables().items():
+            for row, own in zip(table, cells, strict=True):
+                for offset, in_chunk, length in own:
+                    firsts = offset + np.arange(width)
+                    row[:, in_chunk : in_chunk + width] = (
+                        firsts,
+                        [width] * width,
+                        firsts + length - width,
+                    )
+        first, step, last = self.group.look_up(table)
+        places = jnp.minimum(first + k * step, last)
+        return from_bits(jnp.take(to_bits(block), places, self.dim, mode="clip"), block.dtype)
+
     def put(self, block: Array, chunk: Array, k: Array) -> Array:
         # With both a change of shape and of type around it, XLA would not write in place.
         if self.is_regular and not travels_as_bits(block.dtype):

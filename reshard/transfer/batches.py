@@ -1,0 +1,151 @@
+"""Jobs packed into batches, each of which runs as a few programs, and the plan of them all."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from reshard.options import Options
+from reshard.planner.plan import plan_move
+from reshard.planner.route import Route
+from reshard.planner.tree_plan import TreePlan, tree_plan_of
+from reshard.planner.waves import Wave, form_waves, shared_scratch
+from reshard.transfer.jobs import Job, Kind
+
+_MOST_INPUTS = 64
+"""Past this many arrays, a program takes longer to compile than it saves in calls."""
+BATCHES_IN_FLIGHT = 3
+"""Without a memory limit, one batch is made ready while one travels and one is put in place."""
+
+
+@attrs.frozen(cache_hash=True)
+class Shape:
+    """The kinds of the jobs in a batch. Batches of one shape share their programs."""
+
+    kinds: tuple[Kind, ...]
+    options: Options
+
+    @functools.cached_property
+    def routes(self) -> list[Route]:
+        return [route for kind in self.kinds for route in kind.routes]
+
+    @functools.cached_property
+    def move_options(self) -> Options:
+        """The options for its moves, with what the rest leaves of the memory limit."""
+        if (limit := self.options.max_scratch_bytes) is None:
+            return self.options
+        held = sum(kind.held_bytes for kind in self.kinds)
+        return attrs.evolve(self.options, max_scratch_bytes=limit - held)
+
+    @functools.cached_property
+    def waves(self) -> list[tuple[list[int], Wave]]:
+        return list(form_waves(self.routes, self.move_options))
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        together = max if self.options.max_scratch_bytes is not None else sum
+        moving = together([0, *(wave.scratch_bytes for _, wave in self.waves)])
+        return moving + sum(kind.held_bytes for kind in self.kinds)
+
+
+class Batch(NamedTuple):
+    jobs: tuple[Job, ...]
+    shape: Shape
+
+
+def batches_of(jobs: Sequence[Job], options: Options) -> list[Batch]:
+    """Return the batches in the order in which they run."""
+    families: dict[object, dict[Kind, list[Job]]] = {}
+    family_of = functools.cache(_family)
+    for job in sorted(jobs, key=lambda job: job.is_late):
+        family = families.setdefault((job.is_late, family_of(job.kind)), {})
+        family.setdefault(job.kind, []).append(job)
+    shapes = functools.cache(lambda kinds: Shape(kinds, options))
+    return [
+        Batch(tuple(run), shapes(tuple(job.kind for job in run)))
+        for family in families.values()
+        for run in _runs(family, options)
+    ]
+
+
+def _family(kind: Kind) -> object:
+    """Jobs can share programs only if they run on the same devices."""
+    sides = (*kind.split.departures, kind.split.arrival)
+    return kind if kind.is_streamed else tuple(side.mesh.process_ids for side in sides)
+
+
+def _load(kind: Kind, options: Options) -> float:
+    """Return the share of a batch that one job takes."""
+    if kind.is_streamed or not options.combine_count or not options.combine_bytes:
+        return 1
+    shares = [
+        kind.target.block_bytes / options.combine_bytes,
+        max(len(kind.inputs), 1) / min(options.combine_count, _MOST_INPUTS),
+    ]
+    if options.max_scratch_bytes is not None:
+        need = kind.held_bytes + sum(map(shared_scratch, kind.routes))
+        shares.append(need / max(options.max_scratch_bytes, 1))
+    return min(max(shares), 1)
+
+
+def _runs(family: dict[Kind, list[Job]], options: Options) -> Iterator[list[Job]]:
+    """Share out each kind evenly over as few batches as it needs. Small kinds then join up."""
+    mixed: list[Job] = []
+    filled = 0.0
+    for kind, jobs in family.items():
+        load = _load(kind, options)
+        if (count := math.ceil(len(jobs) / int(1 / load))) > 1:
+            yield from (
+                jobs[len(jobs) * n // count : len(jobs) * (n + 1) // count] for n in range(count)
+            )
+            continue
+        if mixed and filled + load * len(jobs) > 1:
+            yield mixed
+            mixed, filled = [], 0
+        mixed, filled = mixed + jobs, filled + load * len(jobs)
+    if mixed:
+        yield mixed
+
+
+def plan_of_batches(
+    batches: Sequence[Batch], names: Sequence[str], data_bytes: int, options: Options
+) -> TreePlan:
+    """Return the plan. A result's first move has its name, and any further ones are numbered."""
+    routes: list[Route] = []
+    labels: list[str] = []
+    waves: list[tuple[list[int], Wave]] = []
+    counts: collections.Counter[str] = collections.Counter()
+
+    def add(job: Job, route: Route) -> None:
+        counts[name := names[job.result]] += 1
+        labels.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
+        routes.append(route)
+
+    others = functools.cache(_other_routes)
+    for jobs, shape in batches:
+        waves += [([len(routes) + n for n in numbers], wave) for numbers, wave in shape.waves]
+        for job in jobs:
+            for route in job.kind.routes:
+                add(job, route)
+        for job in jobs:
+            for wave in others(job.kind):
+                waves.append(([len(routes)], wave))
+                add(job, wave.routes[0])
+    sizes = sorted(batch.shape.scratch_bytes for batch in batches)
+    scratch = sum(sizes[-1 if options.max_scratch_bytes is not None else -BATCHES_IN_FLIGHT :])
+    plan = tree_plan_of(labels, routes, options, waves)
+    return attrs.evolve(plan, scratch_bytes=scratch, peak_bytes=data_bytes + scratch)
+
+
+def _other_routes(kind: Kind) -> list[Wave]:
+    """Return the communication inside a job's sides. A job that sends nothing stays in place."""
+    sides = (*kind.split.departures, kind.split.arrival)
+    moves = [ends for side in sides for ends in side.moves]
+    moves += [] if kind.routes else [(kind.target, kind.target)]
+    repeats = kind.routes[0].chunks if kind.is_streamed else 1
+    return [Wave((plan_move(*ends, sides[-1].options).route,)) for ends in moves] * repeats

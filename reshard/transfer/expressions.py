@@ -1,0 +1,252 @@
+"""Each result of a transform as an expression of its own, over the sources that it reads.
+
+A pick is one index of a dim, such as a layer of a stack. Picks are pushed down to the sources, so
+`(stack * 2)[3]` becomes `stack[3] * 2`. All layers then differ only in what they read.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.source_info_util import new_source_info
+
+from reshard.propagation.factors import Same
+from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.markers import pin_p
+from reshard.propagation.rules import registry
+
+Picks: TypeAlias = tuple[tuple[int, int], ...]
+"""Dims in rising order, each with the one index that is kept of it."""
+
+_SHAPE_PARAMETERS = {"reshape": "new_sizes", "broadcast_in_dim": "shape"}
+_PICKS_STOP_AT = ("iota", "gather", "dynamic_slice", "conv_general_dilated")
+"""Their results depend on where in a dim they are, or their parameters say how long it is."""
+
+
+@attrs.frozen(eq=False)
+class Node:
+    """A value. Equal expressions are one object.
+
+    Attributes:
+        form: What makes it, whatever its operands: equal for the same op in two layers.
+        op: One op of that form, if it is made by one, of which this is result number `output`.
+        source: If it is read from a source, the number of that, with `picks` taken of it.
+    """
+
+    number: int
+    value: Value
+    form: Hashable
+    operands: tuple[Node, ...] = ()
+    op: Op | None = None
+    output: int = 0
+    source: int | None = None
+    picks: Picks = ()
+
+
+class Expressions:
+    """Builds the nodes of a graph. `firsts` gives each input the first that is the same array."""
+
+    def __init__(self, graph: Graph, firsts: Sequence[int]) -> None:
+        self._sources = dict(zip(graph.inputs, firsts, strict=True))
+        self._makers = {value: op for op in graph.ops for value in op.outputs}
+        self._by_value: dict[tuple[Value, Picks], Node] = {}
+        self._by_content: dict[Hashable, Node] = {}
+        self._forms: dict[Hashable, int] = {}
+        self._rule = functools.cache(registry.rule_for)
+
+    def of(self, value: Value, picks: Picks = ()) -> Node:
+        if (node := self._by_value.get((value, picks))) is not None:
+            return node
+        op = self._makers.get(value)
+        if value in self._sources:
+            form = "source", tuple(dim for dim, _ in picks)
+            node = self._node(_picked(value, picks), form, source=self._sources[value], picks=picks)
+        elif op is None:
+            node = self._constant(value, picks)
+        elif op.primitive is pin_p:
+            node = self.of(op.inputs[0], picks)
+        elif op.name in ("slice", "split", "unstack"):
+            node = self._part(op, value, picks)
+        elif (passed := self._passed(op, picks)) is not None:
+            node = self._applied(op, value, picks, passed)
+        else:
+            node = self._sliced(self.of(value), _bounds(value.shape, picks), op)
+        self._by_value[value, picks] = node
+        return node
+
+    def _node(
+        self, value: Value, form: Hashable, operands: tuple[Node, ...] = (), **rest: Any
+    ) -> Node:
+        number = self._forms.setdefault((form, value.shape, value.dtype), len(self._forms))
+        key = number, operands, rest.get("source"), rest.get("picks")
+        if (node := self._by_content.get(key)) is None:
+            node = self._by_content[key] = Node(
+                len(self._by_content), value, number, operands, **rest
+            )
+        return node
+
+    def _constant(self, value: Value, picks: Picks) -> Node:
+        if value.is_opaque:
+            whole = self._node(value, id(value.constant))
+            return self._sliced(whole, _bounds(value.shape, picks), None) if picks else whole
+        data = np.asarray(value.constant)[tuple(slice(*b) for b in _bounds(value.shape, picks))]
+        return self._node(Value(data.shape, value.dtype, np.asarray(data)), data.tobytes())
+
+    def _passed(self, op: Op, picks: Picks) -> list[Picks] | None:
+        """Return the picks of each operand that give these of the result, if an op allows that."""
+        found: list[list[tuple[int, int]]] = [[] for _ in op.inputs]
+        if picks and (
+            op.name in _PICKS_STOP_AT or len(op.outputs) > 1 or registry.registered_for(op)
+        ):
+            return None
+        for dim, index in picks:
+            slot = len(op.inputs), dim
+            factor = next((f for f in self._rule(op).factors if slot in f.slots), None)
+            if not isinstance(factor, Same):
+                return None
+            for operand, its_dim in factor.slots:
+                if operand < len(op.inputs):
+                    found[operand].append((its_dim, index))
+        return [tuple(sorted(pairs)) for pairs in found]
+
+    def _applied(self, op: Op, value: Value, picks: Picks, passed: Sequence[Picks]) -> Node:
+        operands = []
+        for operand, its_picks in zip(op.inputs, passed, strict=True):
+            operands.append(self.of(operand, its_picks))
+        output, value = op.outputs.index(value), _picked(value, picks)
+        if picks:
+            shape = (
+                {_SHAPE_PARAMETERS[op.name]: value.shape} if op.name in _SHAPE_PARAMETERS else {}
+            )
+            op = attrs.evolve(op, params=op.params | shape, outputs=(value,))
+        if (
+            op.name == "gather"
+            and jnp.issubdtype(value.dtype, jnp.floating)
+            and value.dtype.itemsize in (2, 4)
+        ):
+            return self._gathered_as_bits(op, *operands)
+        return self._result(op, tuple(operands), output)
+
+    def _result(self, op: Op, operands: tuple[Node, ...], output: int = 0) -> Node:
+        form = op.primitive, tuple(op.params.items()), output
+        return self._node(op.outputs[output], form, operands, op=op, output=output)
+
+    def _gathered_as_bits(self, op: Op, table: Node, indices: Node) -> Node:
+        """Rows of a cut table are gathered by a sum with zeros, which would turn -0.0 into 0.0."""
+        (result,), fill = op.outputs, op.params["fill_value"]
+        bits = np.dtype(f"uint{8 * result.dtype.itemsize}")
+
+        def cast(node: Node, dtype: Any) -> Node:
+            changes = {"params": {"new_dtype": dtype}, "outputs": (Value(node.value.shape, dtype),)}
+            return self._result(
+                attrs.evolve(op, primitive=lax.bitcast_convert_type_p, **changes), (node,)
+            )  # type: ignore[arg-type]
+
+        fill = None if fill is None else np.array(fill, result.dtype).view(bits).item()
+        gather = attrs.evolve(
+            op, params=op.params | {"fill_value": fill}, outputs=(Value(result.shape, bits),)
+        )
+        return cast(self._result(gather, (cast(table, bits), indices)), result.dtype)
+
+    def _part(self, op: Op, value: Value, picks: Picks) -> Node:
+        """Return one result of a slice, a split or an unstack, with all that it can as picks."""
+        whole, bounds = op.inputs[0], _part_bounds(op, value)
+        if op.name == "unstack":
+            picks = tuple((dim + (dim >= op.params["axis"]), index) for dim, index in picks)
+        for dim, index in picks:
+            start = bounds[dim][0] + index * bounds[dim][2]
+            bounds[dim] = start, start + 1, 1
+        ones = [d for d, bound in enumerate(bounds) if len(range(*bound)) == 1 < whole.shape[d]]
+        node = self.of(whole, tuple((dim, bounds[dim][0]) for dim in ones))
+        node = self._sliced(node, [(0, 1, 1) if d in ones else b for d, b in enumerate(bounds)], op)
+        if op.name != "unstack":
+            return node
+        axis, shape = op.params["axis"], node.value.shape
+        result = Value(shape[:axis] + shape[axis + 1 :], value.dtype)
+        return self._result(
+            Op(lax.squeeze_p, {"dimensions": (axis,)}, (), (result,), op.source_info), (node,)
+        )
+
+    def _sliced(self, node: Node, bounds: Sequence[tuple[int, int, int]], near: Op | None) -> Node:
+        shape = tuple(len(range(*bound)) for bound in bounds)
+        if shape == node.value.shape:
+            return node
+        starts, stops, strides = zip(*bounds, strict=True)
+        params = {"start_indices": starts, "limit_indices": stops, "strides": strides}
+        source_info = near.source_info if near else new_source_info()
+        result = Value(shape, node.value.dtype)
+        return self._result(Op(lax.slice_p, params, (), (result,), source_info), (node,))
+
+
+def _picked(value: Value, picks: Picks) -> Value:
+    if not picks:
+        return value
+    return Value(tuple(len(range(*bound)) for bound in _bounds(value.shape, picks)), value.dtype)
+
+
+def _bounds(shape: Sequence[int], picks: Picks) -> list[tuple[int, int, int]]:
+    """Return the start, the stop and the step of each dim."""
+    bounds = [(0, length, 1) for length in shape]
+    for dim, index in picks:
+        bounds[dim] = index, index + 1, 1
+    return bounds
+
+
+def _part_bounds(op: Op, part: Value) -> list[tuple[int, int, int]]:
+    params, bounds = op.params, _bounds(op.inputs[0].shape, ())
+    if op.name == "slice":
+        strides = params["strides"] or [1] * part.ndim
+        return [*zip(params["start_indices"], params["limit_indices"], strides, strict=True)]
+    number = op.outputs.index(part)
+    sizes = params["sizes"] if op.name == "split" else [1] * len(op.outputs)
+    start = int(sum(sizes[:number]))
+    bounds[params["axis"]] = start, start + int(sizes[number]), 1
+    return bounds
+
+
+@attrs.frozen(cache_hash=True)
+class Template:
+    """An expression without the names of what it reads. Equal layers have equal templates."""
+
+    key: tuple[Hashable, ...]
+    nodes: tuple[Node, ...] = attrs.field(eq=False)
+    """Those of one such expression, each after its operands."""
+    inputs: tuple[Node, ...] = attrs.field(eq=False)
+
+    def graph(self) -> Graph:
+        values = {node: attrs.evolve(node.value) for node in self.nodes}
+        ops = []
+        for node in self.nodes:
+            if node.op and node not in self.inputs:
+                outputs = [attrs.evolve(value) for value in node.op.outputs]
+                outputs[node.output] = values[node]
+                operands = tuple(values[operand] for operand in node.operands)
+                ops.append(attrs.evolve(node.op, inputs=operands, outputs=tuple(outputs)))
+        inputs = tuple(values[node] for node in self.inputs)
+        return Graph(inputs, tuple(ops), (values[self.nodes[-1]],))
+
+
+def template_of(root: Node, given: Mapping[Node, object]) -> Template:
+    """Return the template of an expression. Its inputs are sources, and the nodes in `given`."""
+    numbers: dict[Node, int] = {}
+    key: list[Hashable] = []
+    inputs = []
+
+    def visit(node: Node) -> int:
+        if node not in numbers:
+            if node in given or node.source is not None:
+                inputs.append(node)
+                key.append((node.value.shape, node.value.dtype) if node in given else node.form)
+            else:
+                key.append((node.form, *map(visit, node.operands)))
+            numbers[node] = len(numbers)
+        return numbers[node]
+
+    visit(root)
+    return Template(tuple(key), tuple(numbers), tuple(inputs))

@@ -1,0 +1,234 @@
+"""A job makes one result of a transfer. Jobs of one kind share their plan and their programs."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from reshard.functions.step import Move
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.options import Options
+from reshard.planner.memory import ScratchLimitError, chunked_within
+from reshard.planner.planning import Context, route_of
+from reshard.planner.route import Route
+from reshard.propagation.graph import Graph
+from reshard.transfer.expressions import Expressions, Node, Picks, Template, template_of
+from reshard.transfer.sides import Side, Split, Splitter
+
+
+class Read(NamedTuple):
+    """What a job reads.
+
+    Attributes:
+        array: The number of a source. The transfer's own results are numbered after those.
+        part: The spec of its storage on the devices that hold what is picked of it.
+        starts: Where each pick lies in their blocks.
+    """
+
+    array: int
+    part: TensorSpec
+    starts: tuple[int, ...] = ()
+
+
+class Input(NamedTuple):
+    """A read, as far as it is the same for all jobs of a kind."""
+
+    part: TensorSpec
+    picked_dims: tuple[int, ...]
+
+    @property
+    def spec(self) -> TensorSpec:
+        shape = [1 if dim in self.picked_dims else n for dim, n in enumerate(self.part.shape)]
+        return TensorSpec(shape, self.part.dtype, self.part.dist_attr)
+
+
+@attrs.frozen(eq=False)
+class Kind:
+    """How a job runs.
+
+    Attributes:
+        routes: One for each crossing of the split.
+        held_bytes: What a device holds while those run, beyond the sources and the result.
+        is_streamed: Whether its one value is made, sent and put in place chunk by chunk.
+    """
+
+    inputs: tuple[Input, ...]
+    target: TensorSpec
+    split: Split
+    routes: tuple[Route, ...]
+    held_bytes: int
+    is_streamed: bool = False
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.held_bytes + max((route.scratch_bytes for route in self.routes), default=0)
+
+
+class Job(NamedTuple):
+    result: int
+    kind: Kind
+    reads: tuple[Read, ...]
+    is_late: bool
+    """Whether it reads other results, as a tied head does, and so runs after all the rest."""
+
+
+def jobs_of(
+    graph: Graph,
+    sources: Sequence[TensorSpec],
+    firsts: Sequence[int],
+    targets: Sequence[TensorSpec],
+    names: Sequence[str],
+    fetched_bytes: Sequence[int],
+    options: Options,
+    now: Context,
+) -> list[Job]:
+    """Return a job for each output of a graph.
+
+    Args:
+        firsts: For each source, the first one that is the same array.
+        fetched_bytes: For each source and then each result, what it takes on a device if it is
+            offloaded and has to visit it.
+    """
+    expressions, specs = Expressions(graph, firsts), [*sources, *targets]
+    roots = [expressions.of(value) for value in graph.outputs]
+    kinds: dict[object, Kind | None] = {}
+    made: dict[tuple[int, ...], dict[Node, int]] = {}
+    """For each list of devices, the expressions that earlier jobs make there."""
+    jobs, refusals = [], []
+    for number in sorted(range(len(roots)), key=lambda n: roots[n].number):
+        root, target = roots[number], targets[number]
+        given = made.setdefault(target.process_mesh.process_ids, {})
+        template = template_of(root, given)
+        is_late = bool(template.inputs) and all(node in given for node in template.inputs)
+        if is_late:
+            reads = tuple(Read(given[node], specs[given[node]]) for node in template.inputs)
+        else:
+            if any(node in given for node in template.inputs):
+                template = template_of(root, {})
+            reads = tuple(_read(node, sources) for node in template.inputs)
+            if template.inputs and not target.geometry.partial_axes:
+                given[root] = len(sources) + number
+        dims = [() if is_late else tuple(dim for dim, _ in node.picks) for node in template.inputs]
+        inputs = tuple(Input(read.part, own) for read, own in zip(reads, dims, strict=True))
+        fetched = sum(fetched_bytes[read.array] for read in reads)
+        key = template, inputs, target, fetched + fetched_bytes[len(sources) + number]
+        if key not in kinds:
+            try:
+                kinds[key] = _kind(*key, options, now)
+            except ScratchLimitError as error:
+                kinds[key] = None
+                refusals.append((error.least, names[number]))
+        if kind := kinds[key]:
+            jobs.append(Job(number, kind, reads, is_late))
+    if refusals:
+        least, name = max(refusals)
+        raise ScratchLimitError(repr(name), options.max_scratch_bytes or 0, least)
+    return jobs
+
+
+def _read(node: Node, sources: Sequence[TensorSpec]) -> Read:
+    assert node.source is not None
+    if not node.picks:
+        return Read(node.source, sources[node.source])
+    return Read(node.source, *_holders(sources[node.source], node.picks))
+
+
+@functools.lru_cache(maxsize=8192)
+def _holders(spec: TensorSpec, picks: Picks) -> tuple[TensorSpec, tuple[int, ...]]:
+    """Return the part of a tensor that has the picks, and where they lie in its blocks.
+
+    If a picked dim is cut, as the experts of a layer may be, only some devices hold that part.
+    """
+    geometry, starts, coordinates = spec.geometry, [], {}
+    for dim, index in picks:
+        for number, piece in enumerate(geometry.cuts[dim].pieces):
+            if any(index in run for run in piece):
+                starts.append(sum(len(range(r.start, min(r.stop, index))) for r in piece))
+                axes = geometry.dim_axes[dim]
+                where = np.unravel_index(number, [geometry.mesh.shape[axis] for axis in axes])
+                coordinates |= dict(zip(axes, map(int, where), strict=True))
+                break
+    return _part(spec, tuple(dim for dim, _ in picks), tuple(coordinates.items())), tuple(starts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _part(
+    spec: TensorSpec, dims: tuple[int, ...], coordinates: tuple[tuple[int, int], ...]
+) -> TensorSpec:
+    if not coordinates:
+        return spec
+    fixed, mesh = dict(coordinates), spec.process_mesh
+    holders: ProcessMesh = mesh[tuple(fixed.get(axis, slice(None)) for axis in range(mesh.ndim))]
+    placements = [p for axis, p in enumerate(spec.placements) if axis not in fixed]
+    shape = [spec.block_shape[dim] if dim in dims else n for dim, n in enumerate(spec.shape)]
+    return TensorSpec(shape, spec.dtype, TensorDistAttr(holders, placements or "R"))
+
+
+def _kind(
+    template: Template,
+    inputs: tuple[Input, ...],
+    target: TensorSpec,
+    fetched: int,
+    options: Options,
+    now: Context,
+) -> Kind:
+    """Return the way that sends the fewest bytes or, if that takes too much memory, a stream."""
+    splitter = Splitter(template.graph(), [one.spec for one in inputs], target, options)
+    split, limit, least = splitter.cheapest(), options.max_scratch_bytes, []
+    held = fetched + _held_bytes(split, inputs)
+    room = (
+        options if limit is None else attrs.evolve(options, max_scratch_bytes=max(limit - held, 0))
+    )
+    try:
+        routes = tuple(route_of(Move(*ends, room), now) for ends in split.crossings)
+        kind = Kind(inputs, target, split, routes, held)
+        if limit is None or kind.scratch_bytes <= limit:
+            return kind
+        least.append(kind.scratch_bytes)
+    except ScratchLimitError as error:
+        least.append(held + error.least)
+
+    if limit is not None and (single := splitter.sending_one()):
+        held = fetched + single.departures[0].scratch_bytes
+        unlimited = attrs.evolve(options, max_scratch_bytes=None)
+        try:
+            # The chunks that leave and arrive are held beside the route's own scratch.
+            route = chunked_within(
+                route_of(Move(*single.crossings[0], unlimited), now), (limit - held) // 2
+            )
+            return Kind(inputs, target, single, (route,), held + route.scratch_bytes, True)
+        except ScratchLimitError as error:
+            least.append(held + 2 * error.least)
+    raise ScratchLimitError("a tensor", limit or 0, min(least))
+
+
+def is_direct(side: Side, inputs: Sequence[Input]) -> bool:
+    """Whether a departure sends sources just as they are, and so needs no program."""
+    return side.is_idle and not any(inputs[number].picked_dims for number in side.reads)
+
+
+def _held_bytes(split: Split, inputs: Sequence[Input]) -> int:
+    """Return the most that a device holds of what is sent and received, and to compute that."""
+    needs: list[tuple[ProcessMesh, int]] = [
+        (side.mesh, side.scratch_bytes + sum(spec.block_bytes for spec in side.results))
+        for side in split.departures
+        if not is_direct(side, inputs)
+    ]
+    received = sum(target.block_bytes for _, target in split.crossings)
+    needs.append((split.arrival.mesh, split.arrival.scratch_bytes + received))
+    return busiest_device(needs)
+
+
+def busiest_device(needs: Iterable[tuple[ProcessMesh, int]]) -> int:
+    """Return the most that one device needs, given what all devices of some meshes do."""
+    totals: collections.Counter[int] = collections.Counter()
+    for mesh, size in needs:
+        totals.update(dict.fromkeys(mesh.process_ids, size))
+    return max(totals.values(), default=0)

@@ -1,0 +1,257 @@
+"""A batch's programs: one that makes what is sent, the moves, and one that makes the results."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Sharding
+
+from reshard.arrays import absent, with_sharding
+from reshard.collectives.wire import from_bits, to_bits
+from reshard.devices import (
+    jax_mesh,
+    launcher,
+    local_devices,
+    outside_set_mesh,
+    partition_spec,
+    storage_sharding,
+)
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.planner.route import Route
+from reshard.propagation.lowering import run_schedule
+from reshard.propagation.program import as_shard
+from reshard.runtime.prepared import PreparedMove
+from reshard.runtime.windows import Window
+from reshard.transfer.batches import Shape
+from reshard.transfer.jobs import Input, Kind, is_direct
+from reshard.transfer.sides import Side
+
+Reads = Sequence[Sequence[Array]]
+"""For each job, the storage of each of its reads."""
+
+
+class BatchPrograms:
+    """Runs any batch of one shape, whose results have `shardings`.
+
+    `starts(mesh)` gives the places of all its picks as one array on that mesh, job after job.
+    """
+
+    def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
+        self.kinds, self.shardings = shape.kinds, shardings
+        self.move = PreparedMove(shape.routes, shape.move_options)
+        counts = [sum(len(one.picked_dims) for one in kind.inputs) for kind in self.kinds]
+        self._first_starts = [0, *itertools.accumulate(counts)]
+        self._departures = functools.cache(self._departure_program)
+        self._arrivals = functools.cache(self._arrival_program)
+
+    def depart(self, reads: Reads, starts: Callable[[ProcessMesh], Any]) -> list[Array]:
+        """Start to make what is sent, in the order of the shape's routes."""
+        sent: list[list[Array]] = [[] for _ in self.kinds]
+        for turn, first in enumerate(self.kinds[0].split.departures):
+            sides = [kind.split.departures[turn] for kind in self.kinds]
+            given = [
+                [arrays[n] for n in side.reads] for arrays, side in zip(reads, sides, strict=True)
+            ]
+            jobs, program = self._departures(turn)
+            for job, made in zip(
+                jobs,
+                program([given[job] for job in jobs], starts(first.mesh)) if jobs else (),
+                strict=True,
+            ):
+                given[job] = made
+            for arrays, more in zip(sent, given, strict=True):
+                arrays += more
+        return [x for arrays in sent for x in arrays]
+
+    def arrive(
+        self,
+        reads: Reads,
+        received: Sequence[Array],
+        starts: Callable[[ProcessMesh], Any],
+        out: Sequence[Array | None],
+    ) -> list[Array]:
+        """Return the results. Each takes over the memory of its entry in `out`, if it has one."""
+        rest, given = iter(received), []
+        for kind, arrays in zip(self.kinds, reads, strict=True):
+            known = [*arrays, *itertools.islice(rest, len(kind.routes))]
+            given.append([known[n] for n in kind.split.arrival.reads])
+        jobs, program = self._arrivals(tuple(x is not None for x in out))
+        mesh = self.kinds[0].split.arrival.mesh
+        made = (
+            program([given[job] for job in jobs], starts(mesh), [out[job] for job in jobs])
+            if jobs
+            else ()
+        )
+        results = {job: x for job, (x,) in zip(jobs, made, strict=True)}
+        return [
+            results[job] if job in results else with_sharding(arrays[0], sharding)
+            for job, (arrays, sharding) in enumerate(zip(given, self.shardings, strict=True))
+        ]
+
+    def _departure_program(self, turn: int) -> tuple[list[int], Any]:
+        sides = [kind.split.departures[turn] for kind in self.kinds]
+        jobs = [n for n, side in enumerate(sides) if not is_direct(side, self.kinds[n].inputs)]
+        shardings = [[*map(storage_sharding, sides[job].results)] for job in jobs]
+        return jobs, self._program({job: sides[job] for job in jobs}, shardings)
+
+    def _arrival_program(self, is_filled: tuple[bool, ...]) -> tuple[list[int], Any]:
+        jobs = [n for n, kind in enumerate(self.kinds) if is_filled[n] or not _arrives_whole(kind)]
+        sides = {job: self.kinds[job].split.arrival for job in jobs}
+        return jobs, self._program(sides, [[self.shardings[job]] for job in jobs])
+
+    def _program(self, sides: dict[int, Side], shardings: list[list[Sharding]]) -> Any:
+        if not sides:
+            return None
+        functions = {side: _mapped(side, self.kinds[job].inputs) for job, side in sides.items()}
+
+        def transform(given: Reads, starts: Array, out: Any = None) -> list[list[Array]]:
+            return [
+                functions[side](
+                    arrays, starts[self._first_starts[job] : self._first_starts[job + 1]]
+                )
+                for (job, side), arrays in zip(sides.items(), given, strict=True)
+            ]
+
+        mesh, communicates = next(iter(sides.values())).mesh, any(s.moves for s in sides.values())
+        specs = [side.results for side in sides.values()]
+        return _compiled(transform, mesh, specs, shardings, "out", communicates)
+
+
+def _arrives_whole(kind: Kind) -> bool:
+    """Whether what is received is the result, in memory of its own."""
+    is_moved = len(kind.routes) == 1 and kind.routes[0].source != kind.routes[0].target
+    return is_moved and kind.split.arrival.is_idle
+
+
+class StreamPrograms:
+    """Runs a job chunk by chunk. XLA computes just the chunk's part of the departure."""
+
+    def __init__(self, kind: Kind, sharding: Sharding) -> None:
+        (route,), (departure,), arrival = kind.routes, kind.split.departures, kind.split.arrival
+        assert route.chunking
+        leaving, coming = (
+            route.chunking.chunk_of(route.source),
+            route.chunking.chunk_of(route.target),
+        )
+        self.kind, self.chunks = kind, route.chunks
+        self.move = PreparedMove(
+            [Route(leaving, coming, route.edges, route.options)], route.options
+        )
+        taking, putting = (
+            Window(route.chunking, is_source=True),
+            Window(route.chunking, is_source=False),
+        )
+        depart, result = (
+            _mapped(departure, kind.inputs),
+            TensorSpec(route.target.shape, kind.target.dtype, route.target.dist_attr),
+        )
+
+        def take_chunk(shard: Array, number: Array) -> Array:
+            return taking.gathered(shard.reshape(route.source.block_shape), number).reshape(
+                leaving.geometry.shard_shape
+            )
+
+        def take(arrays: Sequence[Array], starts: Array, number: Array) -> list[list[Array]]:
+            whole = depart([arrays[n] for n in departure.reads], starts)[0]
+            return [[_per_device(take_chunk, [route.source, None], leaving)(whole, number)]]
+
+        def put_chunk(shard: Array, chunk: Array, number: Array) -> Array:
+            chunk = chunk.reshape(coming.block_shape)
+            for cast in arrival.schedule.computes:
+                (chunk,) = cast.op.bind(chunk)
+            return putting.put(shard.reshape(result.block_shape), chunk, number).reshape(
+                shard.shape
+            )
+
+        def put(out: Array, chunk: Array, number: Array) -> list[list[Array]]:
+            return [[_per_device(put_chunk, [result, coming, None], result)(out, chunk, number)]]
+
+        def blank() -> list[list[Array]]:
+            return [[jnp.zeros(result.geometry.storage_shape, result.dtype)]]
+
+        self.meshes = departure.mesh, result.process_mesh
+        self.take = _compiled(
+            take,
+            departure.mesh,
+            [[leaving]],
+            [[storage_sharding(leaving)]],
+            (),
+            bool(departure.moves),
+        )
+        self.put = _compiled(put, result.process_mesh, [[result]], [[sharding]], "out", False)
+        self.blank = _compiled(blank, result.process_mesh, [[result]], [[sharding]], (), False)
+
+
+def _mapped(side: Side, inputs: Sequence[Input]) -> Callable[[Sequence[Array], Array], list[Array]]:
+    """Return a side as a function of the storages that it reads, and of its job's `starts`."""
+    firsts = [0, *itertools.accumulate(len(one.picked_dims) for one in inputs)]
+    given = [
+        inputs[n] if n < len(inputs) else Input(spec, ())
+        for n, spec in zip(side.reads, side.inputs, strict=True)
+    ]
+
+    def on_blocks(starts: Array, *shards: Array) -> list[Array]:
+        blocks = []
+        for number, (part, picked_dims), shard in zip(side.reads, given, shards, strict=True):
+            block = shard.reshape(part.block_shape)
+            for at, dim in enumerate(picked_dims):
+                start = starts[firsts[number] + at]
+                bits = lax.dynamic_slice_in_dim(
+                    to_bits(block), start, 1, dim, allow_negative_indices=False
+                )
+                block = from_bits(bits, block.dtype)
+            blocks.append(block)
+        made = run_schedule(side.schedule, blocks, {}, side.mesh, side.options)
+        # A copy keeps JAX from handing back the very array that it was given.
+        return [as_shard(jnp.copy(x), spec) for x, spec in zip(made, side.results, strict=True)]
+
+    mapped = _per_device(on_blocks, [None, *(one.part for one in given)], [*side.results])
+    return jax.jit(lambda arrays, starts: mapped(starts, *arrays))
+
+
+def _per_device(
+    function: Callable[..., Any], inputs: Sequence[TensorSpec | None], results: Any
+) -> Callable[..., Any]:
+    """Return `function` on storages. An input without a spec is whole on every device."""
+    return jax.shard_map(
+        function,
+        mesh=jax_mesh(jax.tree.leaves(results)[0].process_mesh),
+        in_specs=tuple(partition_spec(spec) if spec else jax.P() for spec in inputs),
+        out_specs=jax.tree.map(partition_spec, results),
+        check_vma=False,
+    )
+
+
+def _compiled(
+    function: Callable[..., Any],
+    mesh: ProcessMesh,
+    specs: Sequence[Sequence[TensorSpec]],
+    shardings: list[list[Any]],
+    donated: str | tuple[()],
+    communicates: bool,
+) -> Callable[..., Any]:
+    """Return a program. In a Python process with no device on its mesh, it makes no shards."""
+    if not local_devices(mesh):
+        return lambda *_: [
+            [
+                absent(spec.geometry.storage_shape, spec.dtype, s)
+                for spec, s in zip(*row, strict=True)
+            ]
+            for row in zip(specs, shardings, strict=True)
+        ]
+    program = jax.jit(
+        function,
+        out_shardings=shardings,
+        donate_argnames=donated,
+        keep_unused=True,
+        # Otherwise XLA may skip a rounding that the transform asks for.
+        compiler_options={"xla_allow_excess_precision": False},
+    )
+    return launcher(program, mesh) if communicates else outside_set_mesh(program)
