@@ -49,8 +49,7 @@ if __name__ == "__main__":
         parser.error(f"there is no benchmark named {', '.join(unknown)}")
     # XLA logs a warning for every tensor that it replicates.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    rewrite("Hardware", hardware())
     for name in names:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             measure = importlib.import_module(f"benchmarks.{name}").measure
-            rewrite(SECTIONS[name], pool.submit(measure).result())
+            rewrite(SECTIONS[name], f"{pool.submit(measure).result()}\n\nMeasured on {hardware()}")

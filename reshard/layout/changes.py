@@ -94,7 +94,11 @@ def with_axis_split(spec: TensorSpec, axis: int, size: int) -> TensorSpec | None
     mesh, placements, names = spec.process_mesh, [*spec.placements], [*spec.process_mesh.dim_names]
     if placements[axis].is_partial() or mesh.shape[axis] % size or size in (1, mesh.shape[axis]):
         return None
-    placements.insert(axis, placements[axis])
+    inner = placements[axis]
+    if isinstance(inner, Shard) and inner.sections:
+        parts = mesh.shape[axis] // size
+        inner = attrs.evolve(inner, sections=tuple(length // parts for length in inner.sections))
+    placements.insert(axis + 1, inner)
     names.insert(axis, f"{names[axis]}_host")
     try:
         ids = mesh.mesh.reshape(*mesh.shape[:axis], -1, size, *mesh.shape[axis + 1 :])

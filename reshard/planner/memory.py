@@ -11,7 +11,7 @@ from reshard.functions.edges import edge_of, is_opaque
 from reshard.functions.step import Move
 from reshard.layout.chunks import Chunking, chunk_counts
 from reshard.layout.mesh import union_mesh
-from reshard.layout.spec import MAX_BYTES, with_layout
+from reshard.layout.spec import with_layout
 from reshard.machine import wants_fewest_bytes
 from reshard.planner.peak import likely_scratch
 from reshard.planner.route import Route, cheapest_route, loop_scratch
@@ -49,13 +49,13 @@ def within_limit(best: Route, limit: int, functions: Sequence[ReshardFunction]) 
     raise ScratchLimitError(best, limit, _least_scratch(best, finest, limit, functions))
 
 
-def chunked_within(best: Route, limit: int) -> Route:
-    """Return `best` in chunks that keep within `limit`, even if it does so whole."""
-    if best.edges and (found := cheapest_route(_in_fewest_chunks(best, limit))):
-        return found
-    finest = (Chunking(best.source, best.target, dim, counts[-1]) for dim, counts in _counts(best))
-    routes = filter(None, (_in_chunks(best, chunking) for chunking in finest)) if best.edges else ()
-    raise ScratchLimitError(best, limit, min((r.scratch_bytes for r in routes), default=MAX_BYTES))
+def in_ever_more_chunks(best: Route, limit: int) -> Iterator[Iterator[Route]]:
+    """Yield, for each dim, `best` in more and more chunks, from the first that `limit` can hold."""
+    block = max(best.source.block_bytes, best.target.block_bytes)
+    for dim, counts in _counts(best) if best.edges else ():
+        fewest = min(math.ceil(block / max(limit, 1)), counts[-1])
+        chunkings = [Chunking(best.source, best.target, dim, n) for n in counts if n >= fewest]
+        yield filter(None, (_in_chunks(best, chunking) for chunking in chunkings))
 
 
 def with_modest_scratch(best: Route) -> Route:

@@ -35,11 +35,11 @@ class Window:
             return from_bits(chunk.reshape(self.chunk_shape), block.dtype)
         return self._copy_cells(jnp.zeros(self.chunk_shape, block.dtype), block, k, taking=True)
 
-    def gathered(self, block: Array, k: Array) -> Array:
-        """As `take`, but in one op, into which XLA can fuse whatever makes the block."""
+    def gathered(self, block: Array, k: Array, dim: int) -> Array:
+        """As `take`, but from any block whose `dim` is cut as this one's is, and in one op."""
         if self.is_regular and self.lengths.size == self.group.size:
             bits = lax.dynamic_slice_in_dim(
-                to_bits(block), self._start(k), int(self.widths[0]), self.dim
+                to_bits(block), self._start(k), int(self.widths[0]), dim
             )
             return from_bits(bits, block.dtype)
         # For each place of the chunk: where it is in the block at first, its step, and its last.
@@ -55,7 +55,7 @@ class Window:
                     )
         first, step, last = self.group.look_up(table)
         places = jnp.minimum(first + k * step, last)
-        return from_bits(jnp.take(to_bits(block), places, self.dim, mode="clip"), block.dtype)
+        return from_bits(jnp.take(to_bits(block), places, dim, mode="clip"), block.dtype)
 
     def put(self, block: Array, chunk: Array, k: Array) -> Array:
         # With both a change of shape and of type around it, XLA would not write in place.

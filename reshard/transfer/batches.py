@@ -15,7 +15,8 @@ from reshard.planner.plan import plan_move
 from reshard.planner.route import Route
 from reshard.planner.tree_plan import TreePlan, tree_plan_of
 from reshard.planner.waves import Wave, form_waves, shared_scratch
-from reshard.transfer.jobs import Job, Kind
+from reshard.transfer.jobs import Job
+from reshard.transfer.kinds import Kind
 
 _MOST_INPUTS = 64
 """Past this many arrays, a program takes longer to compile than it saves in calls."""
@@ -144,8 +145,9 @@ def plan_of_batches(
 
 def _other_routes(kind: Kind) -> list[Wave]:
     """Return the communication inside a job's sides. A job that sends nothing stays in place."""
-    sides = (*kind.split.departures, kind.split.arrival)
+    departures = [kind.chunkwise.side] if kind.chunkwise else kind.split.departures
+    sides = (*departures, kind.split.arrival)
     moves = [ends for side in sides for ends in side.moves]
     moves += [] if kind.routes else [(kind.target, kind.target)]
-    repeats = kind.routes[0].chunks if kind.is_streamed else 1
+    repeats = kind.routes[0].chunks if kind.chunkwise else 1
     return [Wave((plan_move(*ends, sides[-1].options).route,)) for ends in moves] * repeats

@@ -16,17 +16,13 @@ import numpy as np
 from jax import lax
 from jax.extend.source_info_util import new_source_info
 
-from reshard.propagation.factors import Same
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p
 from reshard.propagation.rules import registry
+from reshard.transfer.dims import operand_dims, resized
 
 Picks: TypeAlias = tuple[tuple[int, int], ...]
 """Dims in rising order, each with the one index that is kept of it."""
-
-_SHAPE_PARAMETERS = {"reshape": "new_sizes", "broadcast_in_dim": "shape"}
-_PICKS_STOP_AT = ("iota", "gather", "dynamic_slice", "conv_general_dilated")
-"""Their results depend on where in a dim they are, or their parameters say how long it is."""
 
 
 @attrs.frozen(eq=False)
@@ -101,18 +97,11 @@ class Expressions:
     def _passed(self, op: Op, picks: Picks) -> list[Picks] | None:
         """Return the picks of each operand that give these of the result, if an op allows that."""
         found: list[list[tuple[int, int]]] = [[] for _ in op.inputs]
-        if picks and (
-            op.name in _PICKS_STOP_AT or len(op.outputs) > 1 or registry.registered_for(op)
-        ):
-            return None
         for dim, index in picks:
-            slot = len(op.inputs), dim
-            factor = next((f for f in self._rule(op).factors if slot in f.slots), None)
-            if not isinstance(factor, Same):
+            if (dims := operand_dims(op, self._rule(op), dim)) is None:
                 return None
-            for operand, its_dim in factor.slots:
-                if operand < len(op.inputs):
-                    found[operand].append((its_dim, index))
+            for pairs, its_dim in zip(found, dims, strict=True):
+                pairs += [] if its_dim is None else [(its_dim, index)]
         return [tuple(sorted(pairs)) for pairs in found]
 
     def _applied(self, op: Op, value: Value, picks: Picks, passed: Sequence[Picks]) -> Node:
@@ -120,11 +109,7 @@ class Expressions:
         for operand, its_picks in zip(op.inputs, passed, strict=True):
             operands.append(self.of(operand, its_picks))
         output, value = op.outputs.index(value), _picked(value, picks)
-        if picks:
-            shape = (
-                {_SHAPE_PARAMETERS[op.name]: value.shape} if op.name in _SHAPE_PARAMETERS else {}
-            )
-            op = attrs.evolve(op, params=op.params | shape, outputs=(value,))
+        op = resized(op, value) if picks else op
         if (
             op.name == "gather"
             and jnp.issubdtype(value.dtype, jnp.floating)

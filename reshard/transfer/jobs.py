@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import attrs
 import numpy as np
 
-from reshard.functions.step import Move
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
-from reshard.planner.memory import ScratchLimitError, chunked_within
-from reshard.planner.planning import Context, route_of
-from reshard.planner.route import Route
+from reshard.planner.memory import ScratchLimitError
+from reshard.planner.planning import Context
 from reshard.propagation.graph import Graph
-from reshard.transfer.expressions import Expressions, Node, Picks, Template, template_of
-from reshard.transfer.sides import Side, Split, Splitter
+from reshard.transfer.expressions import Expressions, Node, Picks, template_of
+from reshard.transfer.kinds import Input, Kind, kind_of
 
 
 class Read(NamedTuple):
@@ -35,40 +31,6 @@ class Read(NamedTuple):
     array: int
     part: TensorSpec
     starts: tuple[int, ...] = ()
-
-
-class Input(NamedTuple):
-    """A read, as far as it is the same for all jobs of a kind."""
-
-    part: TensorSpec
-    picked_dims: tuple[int, ...]
-
-    @property
-    def spec(self) -> TensorSpec:
-        shape = [1 if dim in self.picked_dims else n for dim, n in enumerate(self.part.shape)]
-        return TensorSpec(shape, self.part.dtype, self.part.dist_attr)
-
-
-@attrs.frozen(eq=False)
-class Kind:
-    """How a job runs.
-
-    Attributes:
-        routes: One for each crossing of the split.
-        held_bytes: What a device holds while those run, beyond the sources and the result.
-        is_streamed: Whether its one value is made, sent and put in place chunk by chunk.
-    """
-
-    inputs: tuple[Input, ...]
-    target: TensorSpec
-    split: Split
-    routes: tuple[Route, ...]
-    held_bytes: int
-    is_streamed: bool = False
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self.held_bytes + max((route.scratch_bytes for route in self.routes), default=0)
 
 
 class Job(NamedTuple):
@@ -121,7 +83,7 @@ def jobs_of(
         key = template, inputs, target, fetched + fetched_bytes[len(sources) + number]
         if key not in kinds:
             try:
-                kinds[key] = _kind(*key, options, now)
+                kinds[key] = kind_of(template.graph(), *key[1:], options, now)
             except ScratchLimitError as error:
                 kinds[key] = None
                 refusals.append((error.least, names[number]))
@@ -169,66 +131,3 @@ def _part(
     placements = [p for axis, p in enumerate(spec.placements) if axis not in fixed]
     shape = [spec.block_shape[dim] if dim in dims else n for dim, n in enumerate(spec.shape)]
     return TensorSpec(shape, spec.dtype, TensorDistAttr(holders, placements or "R"))
-
-
-def _kind(
-    template: Template,
-    inputs: tuple[Input, ...],
-    target: TensorSpec,
-    fetched: int,
-    options: Options,
-    now: Context,
-) -> Kind:
-    """Return the way that sends the fewest bytes or, if that takes too much memory, a stream."""
-    splitter = Splitter(template.graph(), [one.spec for one in inputs], target, options)
-    split, limit, least = splitter.cheapest(), options.max_scratch_bytes, []
-    held = fetched + _held_bytes(split, inputs)
-    room = (
-        options if limit is None else attrs.evolve(options, max_scratch_bytes=max(limit - held, 0))
-    )
-    try:
-        routes = tuple(route_of(Move(*ends, room), now) for ends in split.crossings)
-        kind = Kind(inputs, target, split, routes, held)
-        if limit is None or kind.scratch_bytes <= limit:
-            return kind
-        least.append(kind.scratch_bytes)
-    except ScratchLimitError as error:
-        least.append(held + error.least)
-
-    if limit is not None and (single := splitter.sending_one()):
-        held = fetched + single.departures[0].scratch_bytes
-        unlimited = attrs.evolve(options, max_scratch_bytes=None)
-        try:
-            # The chunks that leave and arrive are held beside the route's own scratch.
-            route = chunked_within(
-                route_of(Move(*single.crossings[0], unlimited), now), (limit - held) // 2
-            )
-            return Kind(inputs, target, single, (route,), held + route.scratch_bytes, True)
-        except ScratchLimitError as error:
-            least.append(held + 2 * error.least)
-    raise ScratchLimitError("a tensor", limit or 0, min(least))
-
-
-def is_direct(side: Side, inputs: Sequence[Input]) -> bool:
-    """Whether a departure sends sources just as they are, and so needs no program."""
-    return side.is_idle and not any(inputs[number].picked_dims for number in side.reads)
-
-
-def _held_bytes(split: Split, inputs: Sequence[Input]) -> int:
-    """Return the most that a device holds of what is sent and received, and to compute that."""
-    needs: list[tuple[ProcessMesh, int]] = [
-        (side.mesh, side.scratch_bytes + sum(spec.block_bytes for spec in side.results))
-        for side in split.departures
-        if not is_direct(side, inputs)
-    ]
-    received = sum(target.block_bytes for _, target in split.crossings)
-    needs.append((split.arrival.mesh, split.arrival.scratch_bytes + received))
-    return busiest_device(needs)
-
-
-def busiest_device(needs: Iterable[tuple[ProcessMesh, int]]) -> int:
-    """Return the most that one device needs, given what all devices of some meshes do."""
-    totals: collections.Counter[int] = collections.Counter()
-    for mesh, size in needs:
-        totals.update(dict.fromkeys(mesh.process_ids, size))
-    return max(totals.values(), default=0)

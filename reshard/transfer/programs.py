@@ -30,7 +30,7 @@ from reshard.propagation.program import as_shard
 from reshard.runtime.prepared import PreparedMove
 from reshard.runtime.windows import Window
 from reshard.transfer.batches import Shape
-from reshard.transfer.jobs import Input, Kind, is_direct
+from reshard.transfer.kinds import Input, Kind, is_direct
 from reshard.transfer.sides import Side
 
 Reads = Sequence[Sequence[Array]]
@@ -121,7 +121,9 @@ class BatchPrograms:
 
         mesh, communicates = next(iter(sides.values())).mesh, any(s.moves for s in sides.values())
         specs = [side.results for side in sides.values()]
-        return _compiled(transform, mesh, specs, shardings, "out", communicates)
+        return _compiled(
+            transform, mesh, specs, shardings, donated="out", communicates=communicates
+        )
 
 
 def _arrives_whole(kind: Kind) -> bool:
@@ -131,89 +133,105 @@ def _arrives_whole(kind: Kind) -> bool:
 
 
 class StreamPrograms:
-    """Runs a job chunk by chunk. XLA computes just the chunk's part of the departure."""
+    """Runs a job chunk by chunk.
+
+    Attributes:
+        prepare: Returns what the chunks are taken from: the job's reads, or else what its
+            departure makes of them, if that cannot work on chunks.
+        take: Returns one chunk of what is sent.
+        put: Writes a chunk that was received into the result.
+    """
 
     def __init__(self, kind: Kind, sharding: Sharding) -> None:
-        (route,), (departure,), arrival = kind.routes, kind.split.departures, kind.split.arrival
+        (route,), (departure,) = kind.routes, kind.split.departures
         assert route.chunking
-        leaving, coming = (
-            route.chunking.chunk_of(route.source),
-            route.chunking.chunk_of(route.target),
-        )
-        self.kind, self.chunks = kind, route.chunks
-        self.move = PreparedMove(
-            [Route(leaving, coming, route.edges, route.options)], route.options
-        )
-        taking, putting = (
-            Window(route.chunking, is_source=True),
-            Window(route.chunking, is_source=False),
-        )
-        depart, result = (
-            _mapped(departure, kind.inputs),
-            TensorSpec(route.target.shape, kind.target.dtype, route.target.dist_attr),
-        )
+        self.kind, self.route, self.chunking = kind, route, route.chunking
+        self.leaving, self.coming = map(route.chunking.chunk_of, (route.source, route.target))
+        self.result = TensorSpec(route.target.shape, kind.target.dtype, route.target.dist_attr)
+        once = Route(self.leaving, self.coming, route.edges, route.options)
+        self.move = PreparedMove([once], route.options)
+        old, new = self.meshes = departure.mesh, self.result.process_mesh
 
-        def take_chunk(shard: Array, number: Array) -> Array:
-            return taking.gathered(shard.reshape(route.source.block_shape), number).reshape(
-                leaving.geometry.shard_shape
+        self.prepare: Callable[..., Any] = lambda arrays, _: [arrays]
+        if not kind.chunkwise:
+            whole = _mapped(departure, kind.inputs)
+            self.prepare = _compiled(
+                lambda arrays, starts: [whole([arrays[n] for n in departure.reads], starts)],
+                old,
+                [departure.results],
+                communicates=bool(departure.moves),
             )
+        communicates = bool(kind.chunkwise and kind.chunkwise.side.moves)
+        self.take = _compiled(self._take, old, [[self.leaving]], communicates=communicates)
+        self.put = _compiled(self._put, new, [[self.result]], [[sharding]], donated="out")
+        zeros = functools.partial(jnp.zeros, self.result.geometry.storage_shape, self.result.dtype)
+        self.blank = _compiled(lambda: [[zeros()]], new, [[self.result]], [[sharding]])
 
-        def take(arrays: Sequence[Array], starts: Array, number: Array) -> list[list[Array]]:
-            whole = depart([arrays[n] for n in departure.reads], starts)[0]
-            return [[_per_device(take_chunk, [route.source, None], leaving)(whole, number)]]
+    def _take(self, arrays: Sequence[Array], starts: Array, number: Array) -> list[list[Array]]:
+        window, chunkwise = Window(self.chunking, is_source=True), self.kind.chunkwise
+        inputs = self.kind.inputs if chunkwise else [Input(self.route.source)]
+        dims = chunkwise.dims if chunkwise else [self.chunking.dim]
 
-        def put_chunk(shard: Array, chunk: Array, number: Array) -> Array:
-            chunk = chunk.reshape(coming.block_shape)
-            for cast in arrival.schedule.computes:
+        def on_blocks(starts: Array, number: Array, *shards: Array) -> Array:
+            blocks = _picked(inputs, range(len(inputs)), shards, starts)
+            pairs = zip(blocks, dims, strict=True)
+            chunks = [x if dim is None else window.gathered(x, number, dim) for x, dim in pairs]
+            if chunkwise:
+                side = chunkwise.side
+                read = [chunks[n] for n in side.reads]
+                chunks = run_schedule(side.schedule, read, {}, side.mesh, side.options)
+            return chunks[0].reshape(self.leaving.geometry.shard_shape)
+
+        specs = [None, None, *(one.part for one in inputs)]
+        return [[_per_device(on_blocks, specs, self.leaving)(starts, number, *arrays)]]
+
+    def _put(self, out: Array, chunk: Array, number: Array) -> list[list[Array]]:
+        def on_blocks(shard: Array, chunk: Array, number: Array) -> Array:
+            chunk = chunk.reshape(self.coming.block_shape)
+            for cast in self.kind.split.arrival.schedule.computes:
                 (chunk,) = cast.op.bind(chunk)
-            return putting.put(shard.reshape(result.block_shape), chunk, number).reshape(
-                shard.shape
+            block = shard.reshape(self.result.block_shape)
+            return (
+                Window(self.chunking, is_source=False)
+                .put(block, chunk, number)
+                .reshape(shard.shape)
             )
 
-        def put(out: Array, chunk: Array, number: Array) -> list[list[Array]]:
-            return [[_per_device(put_chunk, [result, coming, None], result)(out, chunk, number)]]
-
-        def blank() -> list[list[Array]]:
-            return [[jnp.zeros(result.geometry.storage_shape, result.dtype)]]
-
-        self.meshes = departure.mesh, result.process_mesh
-        self.take = _compiled(
-            take,
-            departure.mesh,
-            [[leaving]],
-            [[storage_sharding(leaving)]],
-            (),
-            bool(departure.moves),
-        )
-        self.put = _compiled(put, result.process_mesh, [[result]], [[sharding]], "out", False)
-        self.blank = _compiled(blank, result.process_mesh, [[result]], [[sharding]], (), False)
+        return [
+            [
+                _per_device(on_blocks, [self.result, self.coming, None], self.result)(
+                    out, chunk, number
+                )
+            ]
+        ]
 
 
 def _mapped(side: Side, inputs: Sequence[Input]) -> Callable[[Sequence[Array], Array], list[Array]]:
     """Return a side as a function of the storages that it reads, and of its job's `starts`."""
-    firsts = [0, *itertools.accumulate(len(one.picked_dims) for one in inputs)]
-    given = [
-        inputs[n] if n < len(inputs) else Input(spec, ())
-        for n, spec in zip(side.reads, side.inputs, strict=True)
-    ]
+    pairs = zip(side.reads, side.inputs, strict=True)
+    known = [*inputs, *(Input(spec) for number, spec in pairs if number >= len(inputs))]
 
     def on_blocks(starts: Array, *shards: Array) -> list[Array]:
-        blocks = []
-        for number, (part, picked_dims), shard in zip(side.reads, given, shards, strict=True):
-            block = shard.reshape(part.block_shape)
-            for at, dim in enumerate(picked_dims):
-                start = starts[firsts[number] + at]
-                bits = lax.dynamic_slice_in_dim(
-                    to_bits(block), start, 1, dim, allow_negative_indices=False
-                )
-                block = from_bits(bits, block.dtype)
-            blocks.append(block)
+        blocks = _picked(known, side.reads, shards, starts)
         made = run_schedule(side.schedule, blocks, {}, side.mesh, side.options)
         # A copy keeps JAX from handing back the very array that it was given.
         return [as_shard(jnp.copy(x), spec) for x, spec in zip(made, side.results, strict=True)]
 
-    mapped = _per_device(on_blocks, [None, *(one.part for one in given)], [*side.results])
+    mapped = _per_device(on_blocks, [None, *(known[n].part for n in side.reads)], [*side.results])
     return jax.jit(lambda arrays, starts: mapped(starts, *arrays))
+
+
+def _picked(
+    inputs: Sequence[Input], numbers: Sequence[int], shards: Sequence[Array], starts: Array
+) -> list[Array]:
+    """Return what is picked of the shards of some inputs, as blocks."""
+    firsts, blocks = [0, *itertools.accumulate(len(one.picked_dims) for one in inputs)], []
+    for number, shard in zip(numbers, shards, strict=True):
+        bits = to_bits(shard.reshape(inputs[number].part.block_shape))
+        for at, dim in enumerate(inputs[number].picked_dims, firsts[number]):
+            bits = lax.dynamic_slice_in_dim(bits, starts[at], 1, dim, allow_negative_indices=False)
+        blocks.append(from_bits(bits, shard.dtype))
+    return blocks
 
 
 def _per_device(
@@ -233,11 +251,13 @@ def _compiled(
     function: Callable[..., Any],
     mesh: ProcessMesh,
     specs: Sequence[Sequence[TensorSpec]],
-    shardings: list[list[Any]],
-    donated: str | tuple[()],
-    communicates: bool,
+    shardings: list[list[Any]] | None = None,
+    *,
+    donated: str | tuple[()] = (),
+    communicates: bool = False,
 ) -> Callable[..., Any]:
     """Return a program. In a Python process with no device on its mesh, it makes no shards."""
+    shardings = shardings or [[*map(storage_sharding, row)] for row in specs]
     if not local_devices(mesh):
         return lambda *_: [
             [

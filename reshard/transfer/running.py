@@ -127,7 +127,8 @@ class Runner:
         (job,), (old, new) = self.batches[number].jobs, programs.meshes
         if self._lent(results, job.result) is None:
             ((results[job.result],),) = programs.blank()
-        for chunk in range(programs.chunks):
+        (reads,) = programs.prepare(reads, self._starts[number](old))
+        for chunk in range(programs.route.chunks):
             (sent,) = programs.take(reads, self._starts[number](old), self._numbers(chunk, old))
             received = programs.move.run(sent)
             ((results[job.result],),) = programs.put(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,15 +26,12 @@ from reshard.propagation.lookahead import blank_of
 from reshard.propagation.preparing import prepared
 from reshard.propagation.prices import Prices, communicates, only_narrows
 from reshard.propagation.rule import Strategy
-from reshard.propagation.rules import arithmetic, shapes
+from reshard.propagation.rules import shapes
 from reshard.propagation.rules.registry import rule_for
-from reshard.propagation.schedule import Compute, Schedule, scheduled
+from reshard.propagation.schedule import Compute, Copy, Move, Schedule, scheduled
 from reshard.propagation.solver import Solver
 from reshard.propagation.strategies import strategies
 from reshard.propagation.unit_axes import without_unit_axes
-
-_FUSING = {*shapes.RULES, *arithmetic.ELEMENTWISE}
-"""The ops that XLA runs element by element inside their reader, with no buffer of their own."""
 
 
 @attrs.frozen(eq=False)
@@ -68,17 +66,32 @@ class Side:
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
-        """The most that a device may hold besides the inputs and the results."""
-        held, size = set(), 0
-        for compute in self.schedule.computes:
-            if compute.op.name not in _FUSING:
-                held.update((*compute.reads, *compute.writes))
-                size += max(spec.block_bytes for _, spec in (*compute.reads, *compute.writes))
-        for move in self.schedule.moves:
-            if communicates(plan := move.plan(self.options)):
-                held.update((*move.reads, *move.writes))
-                size += plan.scratch_bytes
-        return size + sum(spec.block_bytes for _, spec in held)
+        """The most that a device holds besides the inputs and the results, if XLA fuses nothing."""
+        steps = [
+            (one.reads, one.writes, self._workspace(one))
+            for step in self.schedule.steps(self.options)
+            for one in ([step] if isinstance(step, Compute) else step)
+        ]
+        last_reads = {copy: n for n, (reads, _, _) in enumerate(steps) for copy in reads}
+        live: set[Copy] = set()
+        most = 0
+        for number, (_, writes, workspace) in enumerate(steps):
+            live.update(copy for copy in writes if copy not in self.schedule.outputs)
+            most = max(most, workspace + sum(spec.block_bytes for _, spec in live))
+            live = {copy for copy in live if last_reads.get(copy, 0) > number}
+        return most
+
+    def _workspace(self, step: Compute | Move) -> int:
+        """An op that does not only cast or rearrange may copy its largest block, or widen it."""
+        if isinstance(step, Move):
+            return step.plan(self.options).scratch_bytes
+        specs = [spec for _, spec in (*step.reads, *step.writes)]
+        is_padded = any(spec.geometry.is_padded for spec in specs)
+        if step.op.name == "convert_element_type" or (
+            step.op.name in shapes.RULES and not is_padded
+        ):
+            return 0
+        return max(math.prod(spec.block_shape) * max(spec.dtype.itemsize, 4) for spec in specs)
 
 
 @attrs.frozen(eq=False)

@@ -31,7 +31,8 @@ from reshard.storage.host import check_width, narrowed_dtype
 from reshard.storage.places import Place, place_of_layout, sharding_at, spec_at
 from reshard.tensor import DistTensor, handed, stored, take_over
 from reshard.transfer.batches import Batch, batches_of, plan_of_batches
-from reshard.transfer.jobs import busiest_device, jobs_of
+from reshard.transfer.jobs import jobs_of
+from reshard.transfer.kinds import busiest_device
 from reshard.transfer.running import Runner
 from reshard.transfer.tracing import traced_transform
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import attrs
 import numpy as np
 
 from reshard.collectives.traffic import InGroups, Pattern, Sends, Traffic
@@ -18,7 +19,7 @@ from reshard.planner.tree_plan import Bucket, TreePlan
 from reshard.units import counted, format_bytes, format_seconds, format_table
 from reshard.views.layouts import drawn_spec
 
-_MOST_ROWS = 20
+_MOST_ROWS = 12
 
 
 def plan_text(plan: Plan) -> str:
@@ -129,14 +130,19 @@ def _members(bucket: Bucket) -> str:
 
 
 def _buckets_table(plan: TreePlan) -> str:
-    costliest = sorted(plan.buckets, key=lambda bucket: -bucket.received_bytes)
-    rows = [
-        (b.collective, ",".join(b.mesh_axes), b.dtype, format_bytes(b.received_bytes), _members(b))
-        for b in costliest[:_MOST_ROWS]
-    ]
+    """Equal buckets, such as those of a model's layers, share a row."""
+    alike: dict[tuple[object, ...], list[Bucket]] = {}
+    for b in plan.buckets:
+        alike.setdefault((b.collective, b.mesh_axes, b.dtype, b.received_bytes), []).append(b)
+    groups = sorted(alike.values(), key=lambda group: -group[0].received_bytes * len(group))
+    rows = []
+    for group in groups[:_MOST_ROWS]:
+        b = attrs.evolve(group[0], tensors=tuple(name for one in group for name in one.tensors))
+        size = f"{len(group)} x " * (len(group) > 1) + format_bytes(b.received_bytes)
+        rows.append((b.collective, ",".join(b.mesh_axes), b.dtype, size, _members(b)))
     header = ("collective", "axes", "dtype", "received", "tensors")
     body = format_table([header, *rows]) if rows else "  nothing moves"
-    if rest := costliest[_MOST_ROWS:]:
+    if rest := [bucket for group in groups[_MOST_ROWS:] for bucket in group]:
         size = format_bytes(sum(bucket.received_bytes for bucket in rest))
         body += f"\n  ... and {len(rest)} smaller buckets, {size}"
     return body

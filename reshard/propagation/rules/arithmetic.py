@@ -153,8 +153,6 @@ def _cumulative(op: Op) -> Rule:
     return Rule(aligned(op, [op.params["axis"]]), linear=((0,),) if op.name == "cumsum" else ())
 
 
-ELEMENTWISE = (*NONLINEAR.split(), *_COMMUTING, "mul", "div", "select_n", "bitcast_convert_type")
-
 RULES: dict[str, Callable[[Op], Rule]] = {
     **dict.fromkeys([*NONLINEAR.split(), *_COMMUTING], _elementwise),
     **dict.fromkeys(_REDUCTIONS, _reduction),

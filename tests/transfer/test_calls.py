@@ -1,0 +1,183 @@
+"""Calling a transfer: memory that is filled, kept apart and freed, and what is refused."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import reshard as rs
+from reshard.runtime.prepared import PreparedMove
+from tests.cluster import run_workers
+from tests.shardings import EXPLICIT, assert_lies_as, named
+from tests.support import assert_every_block_matches, attr, counting, mesh_of
+
+TRAINER, SERVER, WHOLE = mesh_of(4), mesh_of(3, first=5), counting(12, 24)
+ONE_BY_ONE = rs.Options(combine_count=0)
+
+
+def params(step=0):
+    return rs.reshard({name: WHOLE + n + step for n, name in enumerate("abc")}, attr(TRAINER, "S0"))
+
+
+def addresses(tree):
+    return [
+        s.data.unsafe_buffer_pointer() for x in jax.tree.leaves(tree) for s in x.addressable_shards
+    ]
+
+
+def assert_step(tree, step, names="abc"):
+    for name in names:
+        np.testing.assert_array_equal(
+            np.array(tree[name].copy() if isinstance(tree[name], jax.Array) else tree[name]),
+            WHOLE + "abc".index(name) + step,
+        )
+
+
+@pytest.mark.parametrize("limit", [None, 2400])
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda: attr(SERVER, "S1(split=2)"),
+        lambda: attr(TRAINER, "S0"),
+        lambda: named(None, "tp", ids=[6, 5], kind=EXPLICIT),
+    ],
+)
+def test_out_is_filled_where_it_is_and_shares_nothing_with_the_sources(target, limit):
+    push = rs.Transfer(params(), target(), options=rs.Options(max_scratch_bytes=limit))
+    served = push(first := params())
+    before, later = addresses(served), [params(1), params(2)]
+    assert not set(before) & set(addresses(first))
+    served = push(later[0], out=served)
+    with jax.transfer_guard("disallow"):
+        again = push(later[1], out=served)
+    assert addresses(again) == before
+    assert_step(again, 2)
+    if isinstance(served["a"], rs.DistTensor):
+        assert again["a"] is served["a"]
+
+
+def test_the_storage_of_a_fused_layout_may_be_kept_as_a_plain_array():
+    push = rs.Transfer(params(), attr(SERVER, "S1(split=2)"))
+    plain = {name: jax.tree.leaves(tensor)[0] for name, tensor in push(params()).items()}
+    before = addresses(plain)
+    plain = push(params(1), out=plain)
+    assert addresses(plain) == before
+    np.testing.assert_array_equal(
+        plain["a"], (WHOLE + 1).reshape(12, 2, 3, 4).swapaxes(1, 2).reshape(12, 24)
+    )
+
+
+def test_arrays_keys_and_offloaded_data_go_in_and_out():
+    offloaded, columns = (
+        named("tp", memory_kind="pinned_host"),
+        named(None, "tp", ids=[6, 7], kind=EXPLICIT),
+    )
+    sources = {
+        "w": jax.device_put(WHOLE, offloaded),
+        "host": WHOLE,
+        "key": jax.random.key(3),
+        "name": "tiny",
+    }
+    targets = {"w": columns, "host": offloaded, "key": named(ids=[6, 7]), "name": None}
+    shapes = sources | {"w": jax.ShapeDtypeStruct(WHOLE.shape, WHOLE.dtype, sharding=offloaded)}
+    push = rs.Transfer(shapes, targets)
+    served = push(sources, out=push(sources))
+    assert_lies_as(served["w"], WHOLE, columns)
+    assert_lies_as(served["host"], WHOLE, offloaded)
+    assert served["name"] == "tiny" and served["key"].sharding == targets["key"]
+    np.testing.assert_array_equal(jax.random.key_data(served["key"]), [0, 3])
+
+
+def test_donation_frees_each_source_after_its_last_read():
+    sources = params()
+    push = rs.Transfer(
+        sources,
+        attr(SERVER, "R"),
+        transform=lambda t: [t["a"][0], t["b"], t["a"][7]],
+        options=ONE_BY_ONE,
+    )
+    for got, wanted in zip(
+        push(sources, donate=True), [WHOLE[0], WHOLE + 1, WHOLE[7]], strict=True
+    ):
+        assert_every_block_matches(got, wanted)
+    assert all(x.is_deleted() for x in jax.tree.leaves(sources))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s, o: (s | {"d": s["a"]}, o), "sources has the unknown 'd'"),
+        (lambda s, o: (s, {"a": o["a"], "c": o["c"]}), "out lacks 'b'"),
+        (lambda s, o: (s | {"c": s["c"].reshard("S1")}, o), "Leaf 'c'.*as S1.*prepared for.*as S0"),
+        (lambda s, o: (s | {"c": s["c"].astype("int32")}, o), r"Leaf 'c'.*int32\[12, 24\]"),
+        (lambda s, o: (s, o | {"c": o["c"][:6]}), r"Leaf 'c'.*In out it is float32\[6, 24\]"),
+        (lambda s, o: (s, o | {"c": o["a"]}), "Leaf 'c' of out shares its memory with 'a'"),
+        (lambda s, o: (s, o | {"c": s["b"]}), "shares its memory with the source 'b'"),
+    ],
+)
+def test_a_tree_that_does_not_match_is_refused_before_out_is_touched(change, message):
+    push = rs.Transfer(params(), attr(TRAINER, "S0"))
+    served = push(params())
+    sources, out = change(params(1), served)
+    with pytest.raises(ValueError, match=message):
+        push(sources, out=out, donate=True)
+    assert_step(served, 0)
+    assert not any(x.is_deleted() for x in jax.tree.leaves(sources))
+
+
+@pytest.mark.parametrize("target", [lambda: attr(SERVER, "S1"), lambda: named("tp", ids=[5, 6])])
+def test_after_a_failure_each_result_is_old_or_new_and_the_call_can_be_repeated(
+    target, monkeypatch
+):
+    push, real, calls = rs.Transfer(params(), target(), options=ONE_BY_ONE), PreparedMove.run, []
+    served, new = push(params()), params(1)
+
+    def run(*arguments):
+        calls.append(None)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(PreparedMove, "run", run)
+    with pytest.raises(KeyboardInterrupt) as failure:
+        push(new, out=served)
+    assert_step(failure.value.tree, 1, "a")
+    assert_step(failure.value.tree, 0, "bc")
+    assert_step(push(new, out=failure.value.tree), 1)
+
+
+def test_code_that_cannot_be_a_transform_is_refused():
+    sources, target = params(), attr(SERVER, "R")
+    with pytest.raises(ValueError, match="side effect"):
+        rs.Transfer(sources, target, transform=lambda t: jax.debug.print("{}", t["a"]) or t)
+    with pytest.raises(TypeError, match="'w' as a DistTensor, which it closes over"):
+        rs.Transfer(sources, target, transform=lambda t: {"w": sources["a"]})
+    with pytest.raises(TypeError, match=r"outside jax\.jit"):
+        jax.jit(rs.Transfer(sources, target))(sources)
+
+
+def push_between_hosts():
+    def serving(tree):
+        return [jnp.concatenate([a, b]).T.astype("bfloat16") for a, b in zip(*tree, strict=True)]
+
+    trainer, server, stack = mesh_of(2), mesh_of(2, first=2), counting(2, 64, 32) % 251
+    for layout, limit in (("S0", None), ("S1", 6000)):
+        sources = rs.reshard([stack, -stack], attr(trainer, layout))
+        push = rs.Transfer(
+            sources,
+            attr(server, "S1"),
+            transform=serving,
+            options=rs.Options(max_scratch_bytes=limit),
+        )
+        served = push(sources, out=push(sources), donate=True)
+        for tensor, wanted in zip(served, serving([stack, -stack]), strict=True):
+            np.testing.assert_array_equal(tensor.numpy(), np.asarray(wanted))
+    sources, factor = rs.reshard(stack, attr(trainer, "S0")), 2.0 + jax.process_index()
+    with pytest.raises(ValueError, match="The hosts disagree about operation 0"):
+        rs.Transfer(sources, attr(server, "S1"), transform=lambda x: x * factor)(sources)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [2, 4])
+def test_weights_are_pushed_between_hosts(processes):
+    run_workers(push_between_hosts, processes, 4 // processes)
