@@ -38,14 +38,14 @@ def _parts(draw, length, count):
 
 @st.composite
 def _fused(draw, dim, length, parts):
-    unit = draw(st.sampled_from([n for n in (2, 1, 3) if length % n == 0]))
+    """Draw a cut in sections, units or sizes. A unit need not divide what it cuts."""
+    unit = draw(st.sampled_from([2, 1, 3, 5, 8]))
     kind = draw(st.sampled_from(["split", "sections", "sizes"]))
-    if kind == "sizes":
-        return rs.Shard(dim, sizes=draw(_parts(length, parts)))
     if kind == "sections":
-        sections = tuple(unit * n for n in draw(_parts(length // unit, 3)))
-        return rs.Shard(dim, sections=sections, unit=unit)
-    factor = draw(st.sampled_from([n for n in (3, 2, 1) if length // unit % n == 0]))
+        return rs.Shard(dim, sections=draw(_parts(length, 3)), unit=unit)
+    factor = draw(st.sampled_from([n for n in (3, 2, 1) if length % n == 0]))
+    if kind == "sizes":
+        return rs.Shard(dim, split_factor=factor, sizes=draw(_parts(length // factor, parts)))
     return rs.Shard(dim, split_factor=factor, unit=unit)
 
 
@@ -57,6 +57,8 @@ def layouts_on(draw, mesh, shape, dtype=np.float32, fused=False):
     partial = rs.Partial(draw(st.sampled_from(names)))
     choices = [*range(len(shape)), *range(len(shape)), rs.Replicated(), partial]
     drawn = [draw(st.sampled_from(choices)) for _ in mesh.shape]
+    # Several axes that cut one dim share a unit, so that only the dim's last block is short.
+    unit = draw(st.sampled_from([1, 2, 5])) if fused else 1
     placements = []
     for choice, parts in zip(drawn, mesh.shape, strict=True):
         if isinstance(choice, rs.Placement):
@@ -64,5 +66,5 @@ def layouts_on(draw, mesh, shape, dtype=np.float32, fused=False):
         elif fused and drawn.count(choice) == 1:
             placements.append(draw(_fused(choice, shape[choice], parts)))
         else:
-            placements.append(rs.Shard(choice, shard_order=draw(st.integers(0, 1))))
+            placements.append(rs.Shard(choice, shard_order=draw(st.integers(0, 1)), unit=unit))
     return rs.TensorDistAttr(mesh, placements)

@@ -42,11 +42,11 @@ def counting(*shape, dtype=np.float32):
 
 
 def piece_of(index, shard, parts, at):
-    if shard.sizes:
-        return np.split(index, np.cumsum(shard.sizes))[at]
     sections = np.split(
         index, np.cumsum(shard.sections)[:-1] if shard.sections else shard.split_factor
     )
+    if shard.sizes:
+        return np.concatenate([np.split(s, np.cumsum(shard.sizes))[at] for s in sections])
     steps = [math.ceil(len(section) / shard.unit / parts) * shard.unit for section in sections]
     return np.concatenate([s[at * n :][:n] for s, n in zip(sections, steps, strict=True)])
 

@@ -81,6 +81,10 @@ def subdivided(cut: Cut, shard: Shard, parts: int) -> Cut:
 
     >>> subdivided(uncut(5), Shard(0), 4).sizes.tolist()
     [2, 2, 1, 0]
+    >>> subdivided(uncut(18), Shard(0, unit=8), 2).sizes.tolist()
+    [16, 2]
+    >>> subdivided(uncut(6), Shard(0, split_factor=2, sizes=(2, 1)), 2).pieces
+    ((range(0, 2), range(3, 5)), (range(2, 3), range(5, 6)))
     """
     if (sections := max(shard.split_factor, len(shard.sections or ()))) > MAX_SECTIONS:
         raise ValueError(f"{shard!s:.60} is past the limit of {MAX_SECTIONS} sections.")
@@ -89,6 +93,7 @@ def subdivided(cut: Cut, shard: Shard, parts: int) -> Cut:
             f"{shard!s:.60} cuts {sections} sections for {parts * cut.count} processes, which is "
             f"past the limit of {MAX_RUNS:,} runs of indices in a dim. Use fewer sections."
         )
+    _check_whole_units(cut, shard)
     # A place is where an index stands if the old pieces are laid end to end.
     bases, new_places, new_owners = cut.sizes.cumsum() - cut.sizes, [], []
     for length in set(cut.sizes.tolist()):
@@ -105,6 +110,18 @@ def subdivided(cut: Cut, shard: Shard, parts: int) -> Cut:
     starts = run_start + places - run_place
     order = np.argsort(starts, kind="stable")
     return cut_at(starts[order], owners[order], cut.length, cut.count * parts)
+
+
+def _check_whole_units(cut: Cut, shard: Shard) -> None:
+    """Refuse a short block in any piece of `cut` but the one that holds the end of the dim."""
+    if shard.unit == 1 or not cut.length:
+        return
+    for length in set(np.delete(cut.sizes, cut.runs[-1, 1]).tolist()):
+        if short := [n for n in section_lengths(shard, length) if n % shard.unit]:
+            raise ValueError(
+                f"{shard} keeps units of {shard.unit} whole, but an earlier mesh axis leaves it a "
+                f"length of {short[0]} in the middle of the dim. Give that axis the same unit."
+            )
 
 
 def _merged(first: Ints, second: Ints) -> Ints:
@@ -135,25 +152,23 @@ def section_lengths(shard: Shard, length: int) -> tuple[int, ...]:
 
 def _spans(shard: Shard, length: int, parts: int) -> tuple[Ints, Ints]:
     """Return where each span starts within a piece of this length, and which part takes it."""
+    sections = np.array(section_lengths(shard, length), np.int64)
+    firsts = sections.cumsum() - sections
     if shard.sizes:
-        if len(shard.sizes) != parts or sum(shard.sizes) != length:
+        if len(shard.sizes) != parts or sum(shard.sizes) != int(sections[0]):
+            what = "a length" if len(sections) == 1 else f"{len(sections)} sections"
             raise ValueError(
-                f"{shard} cuts a length of {length} for {parts} processes. "
-                f"Give {parts} sizes that add up to {length}."
+                f"{shard} cuts {what} of {sections[0]} for {parts} processes. "
+                f"Give {parts} sizes that add up to {sections[0]}."
             )
         sizes = np.array(shard.sizes, np.int64)
-        return (sizes.cumsum() - sizes)[sizes > 0], np.flatnonzero(sizes)
-    sections = np.array(section_lengths(shard, length), np.int64)
-    if uneven := [section for section in sections.tolist() if section % shard.unit]:
-        raise ValueError(
-            f"{shard} keeps units of {shard.unit} whole, but it cuts a length of {uneven[0]}. "
-            "Use a unit that divides it."
-        )
+        inside, takers = (sizes.cumsum() - sizes)[sizes > 0], np.flatnonzero(sizes)
+        return (firsts[:, None] + inside).ravel(), np.tile(takers, len(sections))
     unit = min(shard.unit, max(length, 1))
     steps = -(-sections // (unit * parts)) * unit
     section = np.repeat(np.arange(len(sections)), -(-sections // steps.clip(1)))
     part = ranks_within(section)
-    return (sections.cumsum() - sections)[section] + part * steps[section], part
+    return firsts[section] + part * steps[section], part
 
 
 def joined(runs: Iterable[range]) -> Piece:

@@ -87,8 +87,10 @@ class Shard(Placement):
         shard_order: Where several axes cut one dim, the lower order cuts first.
         split_factor: See the dim as this many equal sections, and cut each.
         sections: The lengths of unequal sections, each of which is cut.
-        unit: Cut only at multiples of this length, such as the size of a head.
-        sizes: The length of each process's piece, named outright.
+        unit: Cut only at multiples of this length, such as the size of a head. The last block
+            of the dim, or of each section, may be shorter.
+        sizes: The length of each process's piece, named outright. With `split_factor`, they are
+            the pieces of each section.
     """
 
     dim: int = _integer_field("Shard's dim", None)
@@ -103,10 +105,10 @@ class Shard(Placement):
             raise ValueError(f"{self!r} lists no lengths. Give at least one, or leave it out.")
         if self.sections and self.split_factor > 1:
             raise ValueError(f"{self!r} names its sections twice. Give sections or split_factor.")
-        if self.sizes and (self.sections or self.split_factor > 1 or self.unit > 1):
+        if self.sizes and (self.sections or self.unit > 1):
             raise ValueError(
                 f"{self!r} names its pieces outright with sizes. "
-                "Leave out split_factor, sections and unit, or leave out sizes."
+                "Leave out sections and unit, or leave out sizes."
             )
 
     def _settings(self) -> dict[str, Any]:

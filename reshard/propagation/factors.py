@@ -121,11 +121,7 @@ class Windows(Factor):
         window, (axis, shard) = self.windows[number], chain[0]
         yield plainly(chain)
         count, rest = divmod(self.length, len(window))
-        if (
-            not rest
-            and count <= _MOST_SECTIONS
-            and not any(s.sizes or s.sections for _, s in chain)
-        ):
+        if not rest and count <= _MOST_SECTIONS and not any(s.sections for _, s in chain):
             yield tuple((a, attrs.evolve(s, split_factor=s.split_factor * count)) for a, s in chain)
         elif len(chain) == 1 and 1 < len(self.windows) <= _MOST_SECTIONS:
             yield ((axis, Shard(0, sections=self._lengths, unit=shard.unit)),)
@@ -149,7 +145,9 @@ class Windows(Factor):
         ]
         if len(whole) == 1:
             sizes = tuple(sum(map(len, piece)) for piece in pieces)
-            spellings.append(((whole[0][0], Shard(0, sizes=sizes)),))
+            for count in (1, counts[0]):
+                shard = Shard(0, split_factor=count, sizes=tuple(n // count for n in sizes))
+                spellings.append(((whole[0][0], shard),))
         for chain in spellings:
             if (found := _cut(len(window), chain, mesh)) and found.pieces == pieces:
                 return chain
@@ -203,7 +201,7 @@ def _flattened(shape: Sizes, chains: Chains, mesh: Sizes) -> tuple[Chain, tuple[
         if not cut or (chain and is_ragged):
             return None
         for axis, shard in chain:
-            if outer * shard.split_factor > _MOST_SECTIONS or (shard.sizes and outer > 1):
+            if outer * shard.split_factor > _MOST_SECTIONS:
                 return None
             flat.append((axis, _scaled(shard, outer, inner)))
         outer, is_ragged = outer * cut.block, is_ragged or cut.is_padded
@@ -213,7 +211,8 @@ def _flattened(shape: Sizes, chains: Chains, mesh: Sizes) -> tuple[Chain, tuple[
 
 def _scaled(shard: Shard, outer: int, inner: int) -> Shard:
     if shard.sizes:
-        return Shard(0, sizes=tuple(n * inner for n in shard.sizes))
+        sizes = tuple(n * inner for n in shard.sizes)
+        return Shard(0, split_factor=shard.split_factor * outer, sizes=sizes)
     if shard.sections:
         return Shard(
             0, sections=tuple(n * inner for n in shard.sections) * outer, unit=shard.unit * inner
@@ -233,8 +232,8 @@ def _unflattened(
     for dim in range(first, len(shape)):
         cuts = [_cut(shape[d], done[d], mesh) for d in range(dim)]
         outer, inner = math.prod(cut.block for cut in cuts if cut), math.prod(shape[dim + 1 :])
+        count = max(shard.split_factor // outer, 1)
         for unit in dict.fromkeys([1, max(shard.unit // inner, 1)]):
-            count = max(shard.split_factor // outer, 1)
             guesses.append((dim, Shard(0, split_factor=count, unit=unit)))
             if shard.sections:
                 sections = shard.sections[: max(len(shard.sections) // outer, 1)]
@@ -242,7 +241,8 @@ def _unflattened(
                     (dim, Shard(0, sections=tuple(n // inner for n in sections), unit=unit))
                 )
         if shard.sizes:
-            guesses.append((dim, Shard(0, sizes=tuple(n // inner for n in shard.sizes))))
+            sizes = tuple(n // inner for n in shard.sizes)
+            guesses.append((dim, Shard(0, split_factor=count, sizes=sizes)))
     for dim, guess in sorted(guesses, key=lambda item: item[1] != _PLAIN):
         chains = (*done[:dim], (*done[dim], (axis, guess)), *done[dim + 1 :])
         yield from _unflattened(shape, flat[1:], chains, dim, mesh)

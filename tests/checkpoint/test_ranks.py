@@ -40,6 +40,8 @@ LAYOUTS = [
     *layouts(GRID, 2, ["P"]),
     attr(GRID, "S1(order=1),S1(split=3)"),
     attr(GRID, "S0(sizes=(0,5)),S1(sections=(8,2,2),unit=2)"),
+    attr(GRID, "S0(unit=2),S1(split=2,sizes=(1,0,5))"),
+    attr(GRID, "R,S1(split=2,unit=4)"),
 ]
 
 
@@ -209,6 +211,12 @@ def test_a_damaged_layout_is_refused(tmp_path, old, new, message):
 def test_source_opens_the_files_of_another_tool(tmp_path, name):
     write_foreign_ranks(tmp_path, model(), rules(12), name)
     assert_holds(rs.load(tmp_path, rules(3), source=rules(12)), model())
+
+
+def test_another_tool_may_cut_short_blocks_and_sections_of_given_sizes(tmp_path):
+    source = rs.Rules(tp(3), {"qkv": "S1(split=3,sizes=(3,1,2))", "*": "S0(unit=2)"})
+    write_foreign_ranks(tmp_path, model(), source)
+    assert_holds(rs.load(tmp_path, rules(2), source=source), model())
 
 
 def test_files_of_another_tool_follow_process_ids(tmp_path):

@@ -64,6 +64,10 @@ def test_a_layout_tells_each_process_its_part_and_term(layout):
         ("S0(order=1),S0", "cuts dim 0 into 4 parts"),
         ("R,S-1(sizes=(1,2,3,4))", "cuts dim -1 into 4 parts of 1,2,3,4"),
         (
+            "R,S0(split=3,sizes=(3,3,2,2))",
+            "cuts the 3 sections of dim 0, each into 4 parts of 3,3,2,2",
+        ),
+        (
             "R,S1(split=3,unit=8)",
             "cuts the 3 sections of dim 1, each into 4 parts, at multiples of 8",
         ),

@@ -20,6 +20,8 @@ SPECIAL = [
     ((24, 2), attr(GRID, "S0,S0(split=3)")),
     ((20, 3), attr(GRID, "P(avg),S0(sections=(12,4,4),unit=2)")),
     ((14, 2), attr(GRID, "S1,S0(sizes=(2,0,7,5))")),
+    ((18, 3), attr(GRID, "S1(unit=2),S0(split=2,unit=4)")),
+    ((2, 21), attr(GRID, "S0,S1(split=3,sizes=(2,0,4,1))")),
     ((3, 4, 5), attr(CUBE, "S0,S1,S2")),
     ((2, 3, 1, 5), attr(CUBE, "S3,P,S1")),
     ((4, 2, 3), attr(CUBE, "S0(split=2),R,P(min)")),
@@ -81,6 +83,8 @@ def test_a_small_tensor_shows_its_value_and_each_devices_own_numbers(shape, layo
         ("R,S0(sections=(16,4,4))", [16, 20]),
         ("S0,S0(split=2)", [6, 18]),
         ("S0(split=2),S0(split=3)", [4, 10, 12, 14, 20]),
+        ("R,S0(split=3,sizes=(5,3))", [8, 16]),
+        ("R,S0(split=2,unit=5)", [12]),
         ("R,S0", []),
     ],
 )

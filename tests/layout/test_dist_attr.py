@@ -54,6 +54,7 @@ def test_layouts_are_equal_once_their_order_is_normal():
         (lambda: rs.Shard(0, split_factor=0), "split_factor"),
         (lambda: rs.Shard(0, split_factor=2, sections=(1, 2)), "twice"),
         (lambda: rs.Shard(0, sizes=(1, 2), unit=2), "outright"),
+        (lambda: rs.Shard(0, sizes=(1, 2), sections=(3, 3)), "outright"),
     ],
 )
 def test_a_bad_layout_is_refused(build, message):

@@ -26,6 +26,35 @@ def test_a_fused_cut_gives_a_part_of_each_section():
     assert spec.ranges(1) == ((range(2, 4), range(6, 8), range(10, 12)),)
 
 
+def test_the_last_block_of_a_dim_or_of_a_section_may_be_short():
+    assert sizes(18, mesh_of(2), "S0(unit=8)") == [16, 2]
+    assert sizes(3, mesh_of(2), "S0(unit=8)") == [3, 0]
+    assert sizes(26, mesh_of(2, 2), "S0(unit=8),S0(unit=8)") == [8, 8, 8, 2]
+    spec = rs.TensorSpec((20,), "int8", attr(mesh_of(2), "S0(split=2,unit=4)"))
+    assert spec.ranges(1) == ((range(8, 10), range(18, 20)),)
+
+
+@pytest.mark.parametrize("length", [1, 127, 129, 576, 1000])
+@pytest.mark.parametrize("parts", [2, 3, 8])
+def test_a_weight_cut_in_blocks_lies_with_the_scales_of_those_blocks(length, parts):
+    weight = rs.TensorSpec((length,), "int8", attr(mesh_of(parts), "S0(unit=128)"))
+    scales = rs.TensorSpec((-(-length // 128),), "float32", attr(mesh_of(parts), "S0"))
+    for process in range(parts):
+        (rows,), (own,) = weight.ranges(process), scales.ranges(process)
+        assert {i // 128 for run in rows for i in run} == {i for run in own for i in run}
+
+
+def test_an_earlier_axis_may_not_cut_through_a_unit():
+    with pytest.raises(ValueError, match=r"length of 12 in the middle.*the same unit"):
+        sizes(24, mesh_of(2, 2), "S0,S0(unit=8)")
+
+
+def test_sizes_are_the_pieces_of_each_section():
+    spec = rs.TensorSpec((30,), "int8", attr(mesh_of(4), "S0(split=3,sizes=(3,0,5,2))"))
+    assert spec.ranges(1) == ((),)
+    assert spec.ranges(2) == ((range(3, 8), range(13, 18), range(23, 28)),)
+
+
 @given(st.data(), strategies.meshes(), strategies.shapes, st.booleans())
 def test_ranges_agree_with_the_numpy_model(data, mesh, shape, fused):
     layout = data.draw(strategies.layouts_on(mesh, shape, fused=fused))
@@ -49,7 +78,8 @@ def test_ranges_agree_with_the_numpy_model(data, mesh, shape, fused):
         ((4,), np.str_, "R", "numbers or bools"),
         ((4,), "flaot32", "R", "not a dtype"),
         ((10,), "float32", "S0(split=3)", "10"),
-        ((10,), "float32", "S0(unit=4)", "10"),
+        ((12,), "float32", "S0(split=3,sizes=(6,6))", "3 sections of 4.*add up to 4"),
+        ((10,), "float32", "S0(split=3,sizes=(2,1))", "3 equal sections"),
         ((10,), "float32", "S0(sections=(4,4))", "10"),
         ((10,), "float32", "S0(sizes=(5,3,2))", "sizes"),
         ((2**30, 2**30), "float32", "R", "limit"),

@@ -86,13 +86,28 @@ def test_programs_between_meshes_keep_to_the_limit(monkeypatch):
 def test_the_least_limit_that_is_named_will_do(data, mesh, other, fused):
     shape = (36, 30)
     source = data.draw(strategies.layouts_on(mesh, shape, fused=fused))
-    target = data.draw(strategies.layouts_on(data.draw(st.sampled_from([mesh, other])), shape))
+    other = data.draw(st.sampled_from([mesh, other]))
+    target = data.draw(strategies.layouts_on(other, shape, fused=fused))
     least = least_scratch(shape, "float32", source, target)
     tensor, whole = random_tensor(shape, source)
     if least:
         with pytest.raises(ValueError, match=f"least that would do is {least} bytes"):
             tensor.reshard(target, options=rs.Options(max_scratch_bytes=least - 1), donate=True)
     moved = tensor.reshard(target, options=rs.Options(max_scratch_bytes=least))
+    assert_every_block_matches(moved, whole)
+
+
+@pytest.mark.parametrize("other", [MESH, mesh_of(1, 4, first=3), mesh_of(2, 4)[::-1]], ids=repr)
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [*itertools.permutations(["S1,S0(unit=16)", "S1(unit=8),S0(split=3,sizes=(9,0,30,11))"])],
+)
+def test_short_blocks_and_sizes_of_sections_move_in_chunks(source, target, other):
+    shape, source, target = (150, 44), attr(MESH, source), attr(other, target)
+    least = least_scratch(shape, "float32", source, target)
+    assert least < rs.plan(shape, "float32", source, target).scratch_bytes / 2
+    tensor, whole = random_tensor(shape, source)
+    moved = tensor.reshard(target, options=rs.Options(max_scratch_bytes=2 * least))
     assert_every_block_matches(moved, whole)
 
 

@@ -21,6 +21,10 @@ CUTS = [
     "(order=1)",
     "(sections=(2,4))",
     "(sizes=(1,5))",
+    "(unit=4)",
+    "(split=2,unit=2)",
+    "(split=2,sizes=(1,2))",
+    "(split=3,sizes=(3,1))",
 ]
 
 

@@ -127,6 +127,7 @@ def test_other_types_of_partial_match_one_device(kind):
 
 
 FUSED = ["S1(split=3)", "S1(split=3,unit=2)", "S1(sections=(12,6,12))", "S1(sizes=(4,0,20,6))"]
+FUSED += ["S1(unit=4)", "S1(split=3,unit=4)", "S1(split=3,sizes=(4,0,2,4))"]
 
 
 @pytest.mark.parametrize("text", FUSED)
@@ -213,6 +214,14 @@ def test_empty_tensors_match_one_device():
         (lambda x: x.reshape(-1, 6).reshape(3, 8, 6), (3, 8, 6), "S1"),
         (lambda x: x.reshape(2, 3, 5, 2), (2, 30), "S1(split=3,unit=2)"),
         (lambda x: jnp.split(x, 3, 1), (2, 24), "S1(split=3)"),
+        (lambda x: jnp.split(x, 3, 1), (2, 30), "S1(split=3,unit=4)"),
+        (lambda x: jnp.split(x, 3, 1), (2, 30), "S1(split=3,sizes=(3,3,2,2))"),
+        (lambda x: x[:, 10:], (2, 30), "S1(split=3,sizes=(3,3,2,2))"),
+        (lambda x: jnp.concatenate([x, -x], 1), (2, 10), "S1(sizes=(3,3,2,2))"),
+        (lambda x: jnp.concatenate([x, -x], 1), (2, 10), "S1(unit=4)"),
+        (lambda x: x.reshape(2, 3, 5, 2), (2, 30), "S1(split=3,sizes=(4,2,2,2))"),
+        (lambda x: x.reshape(-1), (3, 10), "S1(sizes=(3,3,2,2))"),
+        (lambda x: x.reshape(-1), (3, 10), "S1(unit=4)"),
         (lambda x: x[1:7], (10,), "S0"),
         (lambda x: jnp.pad(x, 2), (10,), "S0"),
         (lambda x: x + jnp.arange(10), (10,), "S0"),
