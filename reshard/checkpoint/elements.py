@@ -29,6 +29,14 @@ DTYPES: dict[str, DType] = {
     "F4": FLOAT4,
 }
 
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+FLOATS = {
+    dtype.name: dtype
+    for code, dtype in DTYPES.items()
+    if dtypes.kind(dtype) == "float" and code not in ("F4", "F8_E8M0")
+}
+"""The types to cast to, by name. Left out are the two that serve only as parts of block formats."""
+
 UNREADABLE_BITS = {"F6_E2M3": 6, "F6_E3M2": 6}
 """The width of each valid type that no DistTensor can have. Such tensors are only listed."""
 
@@ -44,6 +52,23 @@ def file_bytes(shape: tuple[int, ...], dtype: DType) -> int:
     3
     """
     return math.prod(shape) * dtypes.bits(dtype) // 8
+
+
+def cast(value: HostArray, dtype: DType) -> HostArray:
+    """Return an array in another dtype. Floats round to the nearest, and ties to even, as in JAX.
+
+    >>> cast(np.array([257, 259], np.float32), DTYPES["BF16"]).tolist()
+    [256.0, 260.0]
+    """
+    if value.dtype == dtype:
+        return value
+    # JAX rounds float64 to 16 bits by way of float32. For a narrow float that way is exact, and
+    # NumPy has no direct cast between some of them.
+    is_to_half = dtypes.kind(dtype) == "float" and dtype.itemsize == 2
+    with np.errstate(all="ignore"):
+        if is_to_half or dtypes.is_narrow_float(value.dtype):
+            value = value.astype(np.float32, copy=False)
+        return value.astype(dtype, copy=False)
 
 
 def packed(value: HostArray) -> HostArray:

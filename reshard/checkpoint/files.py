@@ -9,7 +9,6 @@ import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -96,12 +95,6 @@ class Entry(NamedTuple):
             raise
         return np.frombuffer(pages, np.uint8, offset=first - page)
 
-    def fill(self, value: HostArray) -> None:
-        """Write the array's bytes into the place that `create_file` made for them."""
-        with self.path.open("r+b") as file:
-            file.seek(self.offset)
-            file.write(elements.packed(np.ascontiguousarray(value, self.dtype)).data)
-
 
 class Header(NamedTuple):
     path: Path
@@ -151,61 +144,12 @@ def read_header(path: Path) -> Header:
     return Header(path, entries, metadata)
 
 
-def create_file(
-    path: Path, arrays: Mapping[str, tuple[tuple[int, ...], DType]], metadata: dict[str, str]
-) -> Header:
-    """Have `safetensors` write a file of zeros in these shapes and dtypes, for `Entry.fill`.
-
-    The library takes a file's tensors all at once. Filling them in afterwards means that only
-    one is in memory at a time, however large the file.
-    """
-    library = safetensors_library()
-    sizes = {name: elements.file_bytes(*array) for name, array in arrays.items()}
-    # Pages that are never written to take no memory.
-    zeros = np.zeros(max(sizes.values(), default=0), np.uint8)
-    specs = {
-        name: library.TensorSpec(
-            **_for_library(*array), data_ptr=zeros.ctypes.data, data_len=sizes[name]
-        )
-        for name, array in arrays.items()
-    }
-    # The library makes its file private; a checkpoint gets the mode of any other new file.
-    path.touch()
-    mode = path.stat().st_mode
-    path.unlink()
-    try:
-        library.serialize_file(specs, path, metadata)
-    except library.SafetensorError as error:
-        raise OSError(f"Cannot write {path.name}: {error}.") from None
-    if path.stat().st_mode != mode:
-        path.chmod(mode)
-    return read_header(path)
-
-
-def safetensors_library() -> ModuleType:
-    try:
-        import safetensors
-    except ImportError:
-        raise ImportError(
-            "Writing a checkpoint needs the safetensors package. "
-            'Run `pip install ".[checkpoint]"` in your checkout of reshard.'
-        ) from None
-    return safetensors
-
-
 def pickle_error(path: Path) -> ValueError:
     return ValueError(
         f"{path} is a pickle checkpoint, which can run code when opened, so it is refused. If you "
         "trust it, convert it with its own framework; for PyTorch: safetensors.torch.save_file("
         f"torch.load({path.name!r}, weights_only=True), 'model.safetensors')."
     )
-
-
-def _for_library(shape: tuple[int, ...], dtype: DType) -> dict[str, Any]:
-    """Describe an array to `safetensors`, which takes float4 as pairs along the last dim."""
-    if dtype == FLOAT4:
-        return {"dtype": "float4_e2m1fn_x2", "shape": (*shape[:-1], shape[-1] // 2)}
-    return {"dtype": dtype.name, "shape": shape}
 
 
 def _not_safetensors(path: Path, opening: bytes) -> ValueError:

@@ -4,6 +4,9 @@ New files are written to a hidden folder and moved in under names that nothing e
 count for nothing until the head that lists them is renamed into place, or, where an old head
 takes precedence over it, until that one is removed. A journal lets the next save clear away
 whatever a killed one left.
+
+Some mounted buckets cannot rename a file. There, new files are written under their final names,
+the index last, and nothing is ever replaced.
 """
 
 from __future__ import annotations
@@ -22,9 +25,12 @@ from reshard.checkpoint import folders
 from reshard.checkpoint.files import SUFFIX
 from reshard.checkpoint.folders import Journal, mark_of
 from reshard.checkpoint.indexes import RANK_INDEX, SINGLE
+from reshard.checkpoint.new_files import NewFile, sync
 from reshard.layout.paths import local_path
 
 _LOCK = "lock"
+_SIDE_SUFFIX = ".side"
+"""Keeps a staged side file, such as `config.json`, apart from the save's own files."""
 
 
 class Destination:
@@ -36,6 +42,14 @@ class Destination:
         self.single = self.path if self.is_file else self.path / SINGLE
         self.folder = self.single.parent
         self.staging = folders.staging_folder(self.single)
+        self.can_rename = True
+        """Whether the file system can rename a file. `saving` finds out."""
+
+    def first_place(self, name: str, is_side_file: bool = False) -> Path:
+        """Return where to write the file that is to have this name."""
+        if not self.can_rename:
+            return self.folder / name
+        return self.staging / (name + _SIDE_SUFFIX if is_side_file else name)
 
     def check(self, overwrite: bool) -> None:
         """Refuse a place that cannot take a checkpoint, without writing anything."""
@@ -60,21 +74,27 @@ class Destination:
             )
 
     @contextlib.contextmanager
-    def saving(self, overwrite: bool) -> Iterator[None]:
-        """Hold the staging folder. On the way out, whatever was not committed is removed."""
+    def saving(self, overwrite: bool, names: Sequence[str]) -> Iterator[None]:
+        """Hold the staging folder for a save of these files. On the way out, it is removed."""
         self.check(overwrite)
         created = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
         self.staging.mkdir(parents=True, exist_ok=True)
-        with self._locked():
+        with contextlib.ExitStack() as lock:
+            lock.enter_context(self._locked())
             try:
                 self.check(overwrite)  # Another save may have committed before we had the lock.
                 self._remove_leftovers()
                 for stale in self.staging.iterdir():
                     if stale.name != _LOCK:
                         stale.unlink()
+                self.can_rename = _can_rename(self.staging)
+                if not self.can_rename:
+                    self._check_nothing_is_replaced(names)
                 yield
             finally:
                 self._remove_leftovers()
+                if not self.can_rename:
+                    lock.close()  # Such a file system cannot delete a file that is open either.
                 shutil.rmtree(self.staging, ignore_errors=True)
                 with contextlib.suppress(OSError):
                     for folder in created:
@@ -91,6 +111,10 @@ class Destination:
             index: Gives the text of the index, from the name under which each file is kept.
         """
         plain = {name: name for name in files}
+        if not self.can_rename:
+            if index:
+                _write(self.folder / head, index(plain))
+            return
         kept, tag = plain, secrets.token_hex(4)
         if any(os.path.lexists(self.folder / name) for name in files):
             kept = {name: f"{name.removesuffix(SUFFIX)}.{tag}{SUFFIX}" for name in files}
@@ -109,7 +133,9 @@ class Destination:
         for other in reversed(folders.heads(self.folder)):
             if other.name != head and other in old:
                 other.unlink()
-        sync(self.folder)
+        for side_file in list(self.staging.glob(f"*{_SIDE_SUFFIX}")):
+            os.replace(side_file, self.folder / side_file.stem)
+        _sync(self.folder)
         self._remove_leftovers()
 
         if index and kept != plain:
@@ -120,10 +146,18 @@ class Destination:
                 _write(self.staging / head, index(plain))
                 self._install(head)
 
+    def _check_nothing_is_replaced(self, names: Sequence[str]) -> None:
+        paths = (self.folder / name for name in names)
+        if taken := [*self._earlier_files(), *filter(os.path.lexists, paths)]:
+            raise FileExistsError(
+                f"{taken[0]} exists, and its file system cannot rename files, so a failed save "
+                "would lose it. Choose another path, or delete the old files first."
+            )
+
     def _install(self, head: str) -> None:
-        sync(self.folder)
+        _sync(self.folder)
         os.replace(self.staging / head, self.folder / head)
-        sync(self.folder)
+        _sync(self.folder)
 
     def _earlier_files(self) -> list[Path]:
         # A file named `SINGLE` would hide whatever checkpoint its folder has.
@@ -168,20 +202,28 @@ class Destination:
             yield
 
 
-def sync(path: Path) -> None:
-    """Wait until a file, or the names in a folder, would survive a power cut."""
-    if path.is_dir() and sys.platform == "win32":
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+def _can_rename(staging: Path) -> bool:
+    (staging / "trial").touch()
     try:
-        os.fsync(descriptor)
+        os.rename(staging / "trial", staging / "renamed")
     except OSError as error:
-        if error.errno != errno.EINVAL:  # Some shared file systems cannot sync a folder.
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP):
             raise
+        return False
+    return True
+
+
+def _sync(folder: Path) -> None:
+    """Wait until the names in a folder would survive a power cut."""
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        sync(descriptor)
     finally:
         os.close(descriptor)
 
 
 def _write(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8")
-    sync(path)
+    with NewFile(path) as file:
+        file.append(text.encode())

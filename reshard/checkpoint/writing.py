@@ -1,39 +1,40 @@
-"""Which files a checkpoint will have, and writing them one tensor at a time."""
+"""Which files a checkpoint will have, and writing each of them once, a tensor at a time."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import math
 import os
 import secrets
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from reshard.checkpoint import indexes, ranks
-from reshard.checkpoint.elements import DTYPES, FLOAT4, file_bytes
-from reshard.checkpoint.files import (
-    MAX_DIMS,
-    METADATA,
-    SUFFIX,
-    Header,
-    create_file,
-    safetensors_library,
-)
+from reshard.checkpoint.elements import DTYPES, FLOAT4, file_bytes, packed
+from reshard.checkpoint.files import MAX_DIMS, METADATA, SUFFIX
 from reshard.checkpoint.hosts import Hosts
-from reshard.checkpoint.staging import Destination, sync
+from reshard.checkpoint.new_files import NewFile, header_bytes
+from reshard.checkpoint.side_files import SideFile
+from reshard.checkpoint.staging import Destination
 from reshard.checkpoint.stored import WHOLE, whole_bytes
 from reshard.layout.checks import integer
 from reshard.layout.mesh import positions
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.progress import progress_bar
+from reshard.progress import Bar, progress_bar
 from reshard.storage.host import HostArray
 from reshard.units import format_bytes
 
 MAX_FILE_BYTES = 2 << 30
+MAX_OPEN_FILES = 64
+"""A host with more ranks than this writes their files in several rounds."""
 
 BlockSource: TypeAlias = Callable[[str, TensorSpec], Mapping[int, HostArray]]
 """Gives this host's blocks of a tensor in a layout, by process id. They may be padded."""
+BlockReader: TypeAlias = Callable[[str, Sequence[int]], Mapping[int, HostArray]]
+"""Gives a tensor's blocks for at least these processes, as its spec in `Output.specs` says."""
 
 
 class OutputFile(NamedTuple):
@@ -46,6 +47,13 @@ class OutputFile(NamedTuple):
         """The size of its data, without the header."""
         specs = self.specs.values()
         return sum(file_bytes(s.local_shape(self.process), s.dtype) for s in specs)
+
+
+class _Round(NamedTuple):
+    """Files that this host has open together, and the tensors that all hosts go through."""
+
+    files: Sequence[OutputFile]
+    names: list[str]
 
 
 class Output:
@@ -92,55 +100,120 @@ class Output:
         processes: Container[int] | None = None,
     ) -> None:
         """Write and commit. This host writes the files of `processes`, by default all."""
-        hosts.each(safetensors_library)
+
+        def read(name: str, _: Sequence[int]) -> Mapping[int, HostArray]:
+            return blocks_of(name, self.specs[name])
+
+        self.write_from(read, label, overwrite, hosts, processes)
+
+    def write_from(
+        self,
+        read: BlockReader,
+        label: str,
+        overwrite: bool,
+        hosts: Hosts,
+        processes: Container[int] | None = None,
+        side_files: Sequence[SideFile] = (),
+    ) -> None:
+        """As `write`, for a source that gains from knowing which blocks are wanted."""
+        destination = self.destination
         save_id = hosts.exchange(secrets.token_hex(16))[0]
-        first_path = hosts.exchange(str(self.destination.path))[0]
-        own = [file for file in self.files if processes is None or file.process in processes]
-        files_of = collections.defaultdict(list)
-        for file in own:
-            for name in file.specs:
-                files_of[name].append(file)
-        headers: dict[str, Header] = {}
-
-        def header_of(file: OutputFile) -> Header:
-            if file.name not in headers:
-                headers[file.name] = self._create(file, save_id)
-            return headers[file.name]
-
-        def write_tensor(name: str) -> None:
-            blocks = blocks_of(name, self.specs[name])
-            for file in files_of[name]:
-                entry = header_of(file).entries[name]
-                entry.fill(blocks[file.process][tuple(map(slice, entry.shape))])
-
-        def finish() -> None:
-            for file in own:
-                sync(header_of(file).path)
-
+        first_path = hosts.exchange(str(destination.path))[0]
+        rounds = self._rounds(hosts, processes)
+        names = [self.head, *(f.name for f in self.files), *(f.name for f in side_files)]
         with contextlib.ExitStack() as stack:
-            hosts.first(stack.enter_context, self.destination.saving(overwrite))
+            hosts.first(stack.enter_context, destination.saving(overwrite, names))
             if hosts.are_several:
                 # Only a host that sees this very folder can find a file with this name in it.
-                hosts.first((self.destination.staging / save_id).touch)
+                hosts.first((destination.staging / save_id).touch)
                 hosts.each(self._check_shared, save_id, first_path)
-            total = sum(map(whole_bytes, self.specs.values()))
+                destination.can_rename = hosts.exchange(str(destination.can_rename))[0] == "True"
+            total = sum(whole_bytes(self.specs[name]) for r in rounds for name in r.names)
             bar = stack.enter_context(progress_bar(total, label, wanted=hosts.own == 0))
-            for name, spec in self.specs.items():
-                hosts.each(self._writing, write_tensor, name)
-                bar.update(whole_bytes(spec))
-            hosts.each(self._writing, finish)
+            with self._removed_on_failure() as create:
+                for round_ in rounds:
+                    self._write_round(round_, read, create, save_id, hosts, bar)
+                for side_file in side_files:
+                    with create(destination.first_place(side_file.name, is_side_file=True)) as file:
+                        file.append(side_file.content())
             hosts.first(self._commit)
             hosts.first(stack.close)
 
-    def _create(self, file: OutputFile, save_id: str) -> Header:
+    def _rounds(self, hosts: Hosts, processes: Container[int] | None) -> list[_Round]:
+        own = [file for file in self.files if processes is None or file.process in processes]
+        if not self.per_rank:
+            # All hosts help to gather each tensor, and one of them writes every file.
+            return [_Round([file] if own else [], _widest_first(file.specs)) for file in self.files]
+        most = max(map(int, hosts.exchange(str(len(own)))))
+        return [
+            _Round(own[first : first + MAX_OPEN_FILES], _widest_first(self.specs))
+            for first in range(0, most, MAX_OPEN_FILES)
+        ]
+
+    def _write_round(
+        self,
+        round_: _Round,
+        read: BlockReader,
+        create: Callable[[Path], NewFile],
+        save_id: str,
+        hosts: Hosts,
+        bar: Bar,
+    ) -> None:
+        opened: dict[str, NewFile] = {}
+
+        def start() -> None:
+            for file in round_.files:
+                opened[file.name] = create(self.destination.first_place(file.name))
+                opened[file.name].append(self._header(file, save_id))
+
+        def add(name: str) -> None:
+            spec, holders = self.specs[name], [f for f in round_.files if name in f.specs]
+            blocks = read(name, [file.process for file in holders])
+            for file in holders:
+                block = blocks[file.process][tuple(map(slice, spec.local_shape(file.process)))]
+                opened[file.name].append(packed(np.ascontiguousarray(block, spec.dtype)).data)
+
+        def finish() -> None:
+            for file in opened.values():
+                file.finish()
+
+        hosts.each(start)
+        for name in round_.names:
+            hosts.each(add, name)
+            bar.update(whole_bytes(self.specs[name]))
+        hosts.each(finish)
+
+    def _header(self, file: OutputFile, save_id: str) -> bytes:
         metadata = dict(self.metadata)
         if self.head != file.name:
             metadata[ranks.SAVE_ID] = save_id
         if self.per_rank:
             everyone = [other.process for other in self.files]
             metadata |= ranks.rank_metadata(file.process, everyone, file.specs)
-        arrays = {name: (s.local_shape(file.process), s.dtype) for name, s in file.specs.items()}
-        return create_file(self.destination.staging / file.name, arrays, metadata)
+        specs = {name: file.specs[name] for name in _widest_first(file.specs)}
+        arrays = {name: (s.local_shape(file.process), s.dtype) for name, s in specs.items()}
+        return header_bytes(arrays, metadata)
+
+    @contextlib.contextmanager
+    def _removed_on_failure(self) -> Iterator[Callable[[Path], NewFile]]:
+        """Yield a function that makes new files. An error closes and deletes all of them."""
+        created: list[Path] = []
+
+        def create(path: Path) -> NewFile:
+            file = files.enter_context(NewFile(path))
+            created.append(path)
+            return file
+
+        try:
+            with contextlib.ExitStack() as files:
+                yield create
+        except BaseException as error:
+            for path in created:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+            if isinstance(error, OSError):
+                error.add_note(f"The save is abandoned, and {self.destination.path} is as it was.")
+            raise
 
     def _check_shared(self, save_id: str, first_path: str) -> None:
         if not (self.destination.staging / save_id).exists():
@@ -148,13 +221,6 @@ class Output:
                 f"This host's {self.destination.path} is not the {first_path} that host 0 writes "
                 "to. Give every host the same path, in a folder that all hosts share."
             )
-
-    def _writing(self, work: Callable[..., None], *arguments: object) -> None:
-        try:
-            work(*arguments)
-        except OSError as error:
-            error.add_note(f"The save is abandoned, and {self.destination.path} is as it was.")
-            raise
 
     def _commit(self) -> None:
         if self.head == self.files[0].name:
@@ -167,6 +233,11 @@ class Output:
             return indexes.rank_index(kept.values())
         weight_map = {name: kept[file.name] for file in self.files for name in file.specs}
         return indexes.shard_index(weight_map, sum(file.nbytes for file in self.files))
+
+
+def _widest_first(specs: Mapping[str, TensorSpec]) -> list[str]:
+    """Return the order of tensors in a file, in which each starts at a multiple of its width."""
+    return sorted(specs, key=lambda name: -specs[name].dtype.itemsize)
 
 
 def _check_storable(name: str, spec: TensorSpec) -> None:

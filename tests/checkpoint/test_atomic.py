@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import files
+from reshard.checkpoint.new_files import NewFile
 from tests.checkpoint.samples import (
     INDEX,
     RANK_INDEX,
@@ -57,7 +57,7 @@ def with_old_checkpoint(folder, kind):
 
 def before_each_change(patch, call):
     """Have `call` run ahead of everything that changes a file or a name."""
-    changes = [(os, "replace"), (os, "link"), (os, "unlink"), (files.Entry, "fill")]
+    changes = [(os, "replace"), (os, "link"), (os, "unlink"), (NewFile, "append")]
     for owner, name in changes:
         real = getattr(owner, name)
         patch.setattr(owner, name, lambda *a, real=real, **k: (call(), real(*a, **k))[1])
@@ -230,12 +230,12 @@ def test_a_folder_without_hard_links_keeps_the_tagged_names(tmp_path, monkeypatc
 
 
 def test_two_saves_cannot_run_in_one_folder(tmp_path, monkeypatch):
-    fill = files.Entry.fill
+    append = NewFile.append
 
-    def save_meanwhile(entry, value):
+    def save_meanwhile(file, data):
         with pytest.raises(BlockingIOError, match="Another save"):
             saved(tmp_path, seed=2, overwrite=True)
-        fill(entry, value)
+        append(file, data)
 
-    monkeypatch.setattr(files.Entry, "fill", save_meanwhile)
+    monkeypatch.setattr(NewFile, "append", save_meanwhile)
     assert seed_of(saved(tmp_path, seed=1)) == 1

@@ -10,7 +10,8 @@ import jax
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import files, loading, opening, overwrites
+from reshard.checkpoint import loading, opening, overwrites
+from reshard.checkpoint.new_files import NewFile
 from reshard.cli import main
 from tests.checkpoint.samples import INDEX, assert_holds, model, names_in, rules, saved
 from tests.checkpoint.test_atomic import KINDS, before_each_change, seed_of, with_old_checkpoint
@@ -173,17 +174,17 @@ def test_other_files_of_the_folder_may_change(tmp_path, monkeypatch):
 
 
 def test_inspect_and_convert_start_again_too(tmp_path, monkeypatch, capsys):
-    folder, fill, filled = saved(tmp_path / "in", per_rank=True), files.Entry.fill, []
+    folder, append, appended = saved(tmp_path / "in", per_rank=True), NewFile.append, []
     with monkeypatch.context() as patch:
         interrupt_reads(patch, lambda n: n == 7 and overwrite(folder, "shards"))
         assert main(["inspect", str(folder)]) == 0
     assert "in 3 files" in capsys.readouterr().out
 
-    def fill_and_overwrite(entry, value):
-        filled.append(fill(entry, value))
-        if len(filled) == 1:
+    def append_and_overwrite(file, data):
+        appended.append(append(file, data))
+        if len(appended) == 2:  # The header, and then the first tensor.
             overwrite(folder, "ranks", seed=2)
 
-    monkeypatch.setattr(files.Entry, "fill", fill_and_overwrite)
+    monkeypatch.setattr(NewFile, "append", append_and_overwrite)
     assert main(["convert", str(folder), str(tmp_path / "out")]) == 0
     assert (seed_of(tmp_path / "out"), names_in(tmp_path / "out")) == (2, ["model.safetensors"])

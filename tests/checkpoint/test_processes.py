@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import files
+from reshard.checkpoint import files, writing
+from reshard.checkpoint.new_files import NewFile
+from tests.checkpoint.buckets import mount
 from tests.checkpoint.samples import (
     assert_files_hold,
     assert_holds,
@@ -59,16 +61,25 @@ def save_and_load_together(folder):
     for failing, name in enumerate(["whole", "ranks"]):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space left"):
             if host == failing:
-                patch.setattr(files.Entry, "fill", full_disk)
+                patch.setattr(NewFile, "append", full_disk)
             rs.save(other, folder / name, per_rank=name == "ranks", overwrite=True)
     rs.save(other, folder / "start", per_rank=True, overwrite=True)
+
+    # Host 0 has two ranks and so two rounds, and host 1 has one.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writing, "MAX_OPEN_FILES", 1)
+        uploads = mount(patch, folder / "bucket", can_rename=False)
+        rs.save(rs.reshard(tree, rules(3)), folder / "bucket", per_rank=True)
+    written = [path.stem for path in uploads if path.suffix == ".safetensors"]
+    assert written == [["rank-00000", "rank-00001"], ["rank-00002"]][host]
 
 
 @pytest.mark.slow
 def test_several_processes_share_a_folder(tmp_path):
     saved(tmp_path / "start")
     run_workers(save_and_load_together, 2, devices_each=2, arguments=[str(tmp_path)])
-    assert names_in(tmp_path) == ["mixed", "mixed.safetensors", "ranks", "start", "whole"]
+    assert_holds(rs.load(tmp_path / "bucket", rules(2)), model())
+    assert names_in(tmp_path) == ["bucket", "mixed", "mixed.safetensors", "ranks", "start", "whole"]
     assert_files_hold((tmp_path / "whole").glob("*.safetensors"), model())
     assert_holds(rs.load(tmp_path / "ranks", rules(3)), model())
     assert_holds(rs.load(tmp_path / "start", rules(3)), model(1))

@@ -1,6 +1,5 @@
 import json
 import os
-import subprocess
 import sys
 
 import jax
@@ -10,6 +9,8 @@ import pytest
 from safetensors import safe_open
 
 import reshard as rs
+from reshard.checkpoint import new_files
+from reshard.checkpoint.files import read_header
 from tests.checkpoint.samples import INDEX, assert_files_hold, model, names_in, saved, tp
 from tests.support import attr, counting, mesh_of, random_tensor
 
@@ -93,15 +94,23 @@ def test_a_path_must_suit_the_checkpoint(tmp_path):
     assert names_in(tmp_path) == ["notes"]
 
 
-@pytest.mark.slow
-def test_only_saving_needs_the_extra(tmp_path):
-    script = (
-        "import sys; sys.modules['safetensors'] = None; import reshard as rs\n"
-        "tree = rs.load(sys.argv[1], rs.TensorDistAttr(rs.ProcessMesh([0]), 'R'))\n"
-        "print(*tree); rs.save(tree, sys.argv[2])"
-    )
-    command = [sys.executable, "-c", script, saved(tmp_path / "old"), tmp_path / "new"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stdout == "norm qkv rows\n"
-    assert 'pip install ".[checkpoint]"' in result.stderr
-    assert names_in(tmp_path) == ["old"]
+def test_saving_and_loading_need_no_safetensors_package(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "safetensors", None)
+        rs.save(rs.load(saved(tmp_path / "old"), attr(tp(2), "R")), tmp_path / "new")
+    assert_files_hold([tmp_path / "new" / "model.safetensors"], model())
+
+
+def test_every_tensor_starts_at_a_multiple_of_its_width(tmp_path):
+    types = ["int8", "float32", "bool", "float16", "complex64", "uint8", "float64"]
+    values = {f"\N{GREEK SMALL LETTER ALPHA}{n}": np.ones(3, t) for n, t in enumerate(types)}
+    rs.save(values, file := tmp_path / "x.safetensors")
+    assert_files_hold([file], values)
+    assert all(e.offset % e.dtype.itemsize == 0 for e in read_header(file).entries.values())
+
+
+def test_a_header_that_no_reader_would_take_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(new_files, "MAX_HEADER_BYTES", 100)
+    with pytest.raises(ValueError, match="header for 3 tensors is past"):
+        saved(tmp_path / "new")
+    assert not names_in(tmp_path)

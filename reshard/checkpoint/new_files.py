@@ -1,0 +1,77 @@
+"""Writing a file once, from its first byte to its last, as mounted buckets need.
+
+The safetensors library takes all tensors of a file at once. A header follows from shapes and
+dtypes alone, so it is made here, and the tensors follow it one at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from reshard.checkpoint.elements import CODES, file_bytes
+from reshard.checkpoint.files import MAX_HEADER_BYTES, METADATA
+from reshard.layout.dtypes import DType
+
+_DATA_ALIGNMENT = 8
+
+
+class NewFile:
+    """A file that did not exist, and can only be added to. `with` finishes it, if all went well."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("xb")
+
+    def append(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+
+    def finish(self) -> None:
+        """Close the file, once it would survive a power cut."""
+        if not self._file.closed:
+            self._file.flush()
+            sync(self._file.fileno())
+            self._file.close()
+
+    def __enter__(self) -> NewFile:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        try:
+            if error_type is None:
+                self.finish()
+        finally:
+            # After an error such as a full disk, closing would raise it again and hide the first.
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+
+def sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some shared file systems cannot sync.
+            raise
+
+
+def header_bytes(
+    arrays: Mapping[str, tuple[tuple[int, ...], DType]], metadata: Mapping[str, str]
+) -> bytes:
+    """Return the start of a safetensors file, after which these arrays follow in their order."""
+    fields: dict[str, Any] = {METADATA: dict(metadata)}
+    end = 0
+    for name, (shape, dtype) in arrays.items():
+        start, end = end, end + file_bytes(shape, dtype)
+        fields[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _DATA_ALIGNMENT)
+    if len(text) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"The header for {len(arrays):,} tensors is past safetensors' limit of 100 MB. "
+            "Put fewer tensors in a file."
+        )
+    return len(text).to_bytes(8, "little") + text
