@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from reshard.checkpoint import folders, ranks
+from reshard.checkpoint import folders, pipeline, ranks
 from reshard.checkpoint.files import (
     PICKLE_SUFFIXES,
     SUFFIX,
@@ -30,8 +30,13 @@ _NUMBER = re.compile(r"[0-9]+")
 _SHARD = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
 
 
-def open_checkpoint(path: str | os.PathLike[str], source: Rules | None = None) -> Checkpoint:
-    """Open a file, an index or a folder. `source` describes per-rank files of another tool.
+def open_checkpoint(
+    path: str | os.PathLike[str], source: Rules | None = None, renumber: Sequence[str] = ()
+) -> Checkpoint:
+    """Open a file, an index or a folder.
+
+    `source` describes per-rank files of another tool, and `renumber` names the lists of layers
+    that each of their pipeline stages counts from 0.
 
     If a save replaces the checkpoint meanwhile, or before a tensor is read, that raises
     `ChangedError`.
@@ -40,7 +45,7 @@ def open_checkpoint(path: str | os.PathLike[str], source: Rules | None = None) -
         raise TypeError(f"source must be Rules that say how the files are cut, got {source!r}.")
     watch = Watch(local_path(path))
     try:
-        checkpoint = _open(watch.path, source)
+        checkpoint = _open(watch.path, source, renumber)
     except Exception:
         watch.check()  # Files that are being replaced can look missing or damaged.
         raise
@@ -48,13 +53,13 @@ def open_checkpoint(path: str | os.PathLike[str], source: Rules | None = None) -
     return checkpoint
 
 
-def _open(path: Path, source: Rules | None = None) -> Checkpoint:
+def _open(path: Path, source: Rules | None = None, renumber: Sequence[str] = ()) -> Checkpoint:
     if not path.exists():
         if path.is_symlink():
             raise FileNotFoundError(f"{path} is a link to a missing file. Download it again.")
         raise FileNotFoundError(f"{path} does not exist. Give a checkpoint's file or folder.")
     if path.is_dir():
-        return _open_folder(path) if source is None else _open_described(path, source)
+        return _open_folder(path) if source is None else _open_described(path, source, renumber)
     if source is not None:
         raise ValueError(f"A source layout describes a folder of rank files, but {path} is a file.")
     if path.suffix == ".json":
@@ -123,14 +128,17 @@ def _open_index(path: Path) -> Checkpoint:
     return _ordinary(list(headers.values()), entries)
 
 
-def _open_described(folder: Path, source: Rules) -> Checkpoint:
+def _open_described(folder: Path, source: Rules, renumber: Sequence[str]) -> Checkpoint:
     if folder / RANK_INDEX in folders.heads(folder)[:1] or folders.loose_rank_files(folder):
         return _open_folder(folder)
-    files = _numbered_files(folder, source.process_mesh)
-    headers = list(map(read_header, files))
+    mesh = source.process_mesh
+    files = pipeline.files_by_rank(folder, _numbered_files(folder, mesh), mesh)
+    by_rank = {rank: read_header(file) for rank, file in files.items()}
+    headers = list(by_rank.values())
     if any(ranks.VERSION in header.metadata for header in headers):
         return _recorded(headers)
-    by_rank = dict(zip(sorted(source.process_mesh.process_ids), headers, strict=True))
+    if renumber:
+        by_rank = pipeline.renumbered(by_rank, mesh, renumber)
     return Checkpoint(
         ranks.described_tensors(by_rank, source), _metadata(headers), len(files), True
     )

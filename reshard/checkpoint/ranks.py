@@ -5,6 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
+import attrs
+
+from reshard.checkpoint import pipeline
 from reshard.checkpoint.files import Entry, Header
 from reshard.checkpoint.indexes import FORMAT_VERSION, check_version
 from reshard.checkpoint.stored import StoredTensor
@@ -95,9 +98,12 @@ def described_tensors(by_rank: Mapping[int, Header], source: Rules) -> dict[str,
     """Return the tensors of per-rank files whose layouts `source` gives."""
     ndims = {name: e.ndim for header in by_rank.values() for name, e in header.entries.items()}
     choices, unused = choose_rules(source, sorted(ndims.items()))
+    chosen = dict(zip(sorted(ndims), choices, strict=True))
+    layouts = {name: pipeline.on_its_stages(name, c.layout, by_rank) for name, c in chosen.items()}
+    pipeline.check_layers_differ(layouts, by_rank)
     found = {}
-    for name, (pattern, layout) in zip(sorted(ndims), choices, strict=True):
-        entries = _entries(name, layout.process_mesh, by_rank)
+    for name, layout in layouts.items():
+        pattern, entries = chosen[name].pattern, _entries(name, layout.process_mesh, by_rank)
         try:
             spec = TensorSpec(
                 shape_of_blocks(entries, layout), next(iter(entries.values())).dtype, layout
@@ -108,8 +114,12 @@ def described_tensors(by_rank: Mapping[int, Header], source: Rules) -> dict[str,
             f"Check the source rule {pattern!r}; S0(sizes=(...)) names pieces that are not "
             "ceil-sized."
         )
+        tensor = StoredTensor(name, spec, entries, is_trusted=False)
+        if pipeline.is_shared(layout):
+            way_out = pipeline.way_out_of_reuse(name)
+            tensor = attrs.evolve(tensor, way_out=way_out)
         _check_blocks(name, spec, entries, way_out)
-        found[name] = StoredTensor(name, spec, entries, is_trusted=False)
+        found[name] = tensor
     warn_of_unused(unused)
     return found
 
@@ -145,7 +155,8 @@ def _entries(name: str, mesh: ProcessMesh, by_rank: Mapping[int, Header]) -> dic
             where = by_rank[process].path if process in by_rank else f"rank {process}"
             raise ValueError(
                 f"{name!r} is missing from {where}. Every rank of a tensor's mesh must hold its "
-                "block; check that the files come from one save."
+                "block; check that the files come from one save, and that the source mesh calls "
+                f"an axis of pipeline stages {pipeline.AXIS!r}."
             )
     entries = {process: by_rank[process].entries[name] for process in mesh.process_ids}
     first = entries[mesh.process_ids[0]]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from reshard.checkpoint.elements import UNREADABLE_BITS, code_bits, file_bytes
+from reshard.checkpoint.elements import UNREADABLE_BITS, cast, code_bits, file_bytes
 from reshard.checkpoint.files import Entry
 from reshard.collectives.reductions import ALL, ANY, AVG, MAX, MIN, PROD, SUM, identity
 from reshard.layout import dtypes
@@ -58,6 +58,8 @@ class StoredTensor:
     entries: Mapping[int, Entry]
     is_trusted: bool = True
     """Whether the writer recorded the layout. If it was only told to us, replicas are compared."""
+    way_out: str = "Give it a rule that cuts it, or check that the files come from one save."
+    """What to tell the user if replicas differ."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,7 +92,10 @@ class StoredTensor:
             )
 
     def blocks(self, target: TensorSpec, processes: Iterable[int]) -> dict[int, HostArray]:
-        """Return those processes' padded blocks in another layout. Replicas share an array."""
+        """Return those processes' padded blocks in the layout and dtype of `target`.
+
+        Replicas share an array.
+        """
         keys = {}
         for process in processes:
             term = target.geometry.term_numbers[position_of(target.process_mesh, process)]
@@ -133,7 +138,8 @@ class StoredTensor:
         for window in self._windows([box for box, _ in requests]):
             value = self._value(window)
             for number, there, here in window.hits:
-                requests[number][1][there] = value[here]
+                block = requests[number][1]
+                block[there] = cast(value[here], block.dtype)
 
     def _value(self, window: _Window) -> HostArray:
         if not self.is_trusted:
@@ -180,8 +186,7 @@ class StoredTensor:
                 if not np.array_equal(ours, theirs):
                     raise ValueError(
                         f"The source layout {self.spec.dist_attr} makes {self.name!r} the same in "
-                        f"{first.path} and {other.path}, but it differs. Give it a rule that "
-                        "cuts it, or check that the files come from one save."
+                        f"{first.path} and {other.path}, but it differs. {self.way_out}"
                     )
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from reshard.checkpoint.hosts import Hosts
+from reshard.checkpoint import pipeline
+from reshard.checkpoint.converting import convert, with_floats_as
+from reshard.checkpoint.elements import FLOATS
 from reshard.checkpoint.opening import open_checkpoint
 from reshard.checkpoint.overwrites import retried
-from reshard.checkpoint.stored import Checkpoint
-from reshard.checkpoint.writing import Output
+from reshard.checkpoint.side_files import SideFile, side_files_to_copy
+from reshard.checkpoint.stored import Checkpoint, whole_bytes
+from reshard.checkpoint.writing import Output, OutputFile
 from reshard.cli.moves import parse_size
-from reshard.layout.mesh import describe_mesh
+from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules, layouts_by_rules
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.layout.text import parse_mesh
@@ -26,7 +30,8 @@ def add_commands(commands: Any) -> None:
         "convert",
         help="split a checkpoint into per-rank files, cut them anew, or merge them",
         description="Write one file for each process of --mesh. Without a mesh, or with a mesh of "
-        "one process, write an ordinary checkpoint of whole tensors.",
+        "one process, write an ordinary checkpoint of whole tensors. Small files beside the "
+        "weights, such as config.json, are copied.",
     )
     inspecting.set_defaults(command=_inspect)
     converting.set_defaults(command=_convert)
@@ -37,8 +42,17 @@ def add_commands(commands: Any) -> None:
         add("--mesh", help="the mesh for those rules, such as tp=4 or dp=2,tp=4")
         add("--source-mesh", metavar="MESH", help="the mesh of another tool's per-rank files")
         add("--source-rules", metavar="FILE", help="how those are cut; default: as in --rules")
+        add(
+            "--renumber",
+            action="append",
+            default=[],
+            metavar="NAME",
+            help="count NAME.0, NAME.1 and so on through the pipeline stages (the source mesh's "
+            "axis pp), if each starts at 0; NAME is often layers",
+        )
     add = converting.add_argument
     add("destination", help="a folder, or a .safetensors file to merge into")
+    add("--dtype", choices=FLOATS, metavar="DTYPE", help="cast all floats, such as to bfloat16")
     add("--max-file-size", type=parse_size, metavar="SIZE", help="when merging; default: 2GiB")
     add("--overwrite", action="store_true", help="replace a checkpoint at the destination")
     add("--dry-run", action="store_true", help="check everything and list the files; write nothing")
@@ -52,12 +66,14 @@ def _opened(arguments: argparse.Namespace) -> tuple[Checkpoint, dict[str, Tensor
         if not (file and arguments.source_mesh):
             raise ValueError("Give --source-mesh, such as tp=4, together with --source-rules FILE.")
         source = Rules.from_toml(file, parse_mesh(arguments.source_mesh))
+    if arguments.renumber and not source:
+        raise ValueError("Give --renumber together with a --source-mesh such as tp=2,pp=4.")
     rules_are_for_source = source and not arguments.source_rules
     if arguments.mesh or (arguments.rules and not rules_are_for_source):
         if not (arguments.rules and arguments.mesh):
             raise ValueError("Give --mesh, such as tp=4, together with --rules FILE.")
         rules = Rules.from_toml(arguments.rules, parse_mesh(arguments.mesh))
-    checkpoint = open_checkpoint(arguments.checkpoint, source)
+    checkpoint = open_checkpoint(arguments.checkpoint, source, arguments.renumber)
     if rules is None:
         return checkpoint, None
     tensors = checkpoint.tensors.items()
@@ -81,7 +97,11 @@ def _inspect(arguments: argparse.Namespace) -> None:
         if targets:
             rows[-1] += [targets[name].dist_attr, format_bytes(targets[name].block_bytes)]
     print(format_table(rows, indent=""))
-    print(f"\n{_summary(checkpoint, stored, checkpoint.file_count, checkpoint.is_per_rank)}")
+    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    meshes = [spec.process_mesh for spec in stored.values() if checkpoint.is_per_rank]
+    if any(pipeline.AXIS in mesh.dim_names for mesh in meshes) and arguments.source_mesh:
+        meshes = [parse_mesh(arguments.source_mesh)]  # Each tensor's own has only its stages.
+    print(f"\n{_summary(len(stored), size, checkpoint.file_count, meshes)}")
     if targets:
         mesh = describe_mesh(next(iter(targets.values())).process_mesh)
         held = format_bytes(sum(spec.block_bytes for spec in targets.values()))
@@ -97,34 +117,36 @@ def _convert_once(arguments: argparse.Namespace) -> None:
     for tensor in checkpoint.tensors.values():
         tensor.check_readable()
     specs = targets or {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
+    dtype = FLOATS.get(arguments.dtype)
+    specs = {name: with_floats_as(spec, dtype) for name, spec in specs.items()}
     per_rank = any(spec.process_mesh.size > 1 for spec in (targets or {}).values())
     output = Output(
         arguments.destination, specs, checkpoint.metadata, per_rank, arguments.max_file_size
     )
     output.destination.check(arguments.overwrite)
     tensors = {name: tensor.verified() for name, tensor in checkpoint.tensors.items()}
+    side_files = []
+    if not output.destination.is_file:
+        source, folder = local_path(arguments.checkpoint), output.destination.folder
+        side_files = side_files_to_copy(source, folder, dtype, arguments.overwrite)
     if not arguments.dry_run:
-        output.write(
-            lambda name, spec: tensors[name].blocks(spec, spec.process_mesh.process_ids),
-            "convert",
-            arguments.overwrite,
-            Hosts(),
-        )
-    summary = _summary(checkpoint, output.specs, len(output.files), per_rank)
+        convert(tensors, output, side_files, arguments.overwrite)
+    meshes = [spec.process_mesh for spec in specs.values() if per_rank]
+    summary = _summary(len(specs), sum(map(whole_bytes, specs.values())), len(output.files), meshes)
     print(f"{'would write' if arguments.dry_run else 'wrote'} {arguments.destination}: {summary}")
     if arguments.dry_run:
-        print(format_table([[file.name, format_bytes(file.nbytes)] for file in output.files]))
+        files: list[OutputFile | SideFile] = [*output.files, *side_files]
+        print(format_table([[file.name, format_bytes(file.nbytes)] for file in files]))
+    elif side_files:
+        print(f"copied {', '.join(file.name for file in side_files)}")
 
 
-def _summary(
-    source: Checkpoint, specs: Mapping[str, TensorSpec], files: int, per_rank: bool
-) -> str:
-    size = format_bytes(sum(tensor.nbytes for tensor in source.tensors.values()))
-    text = f"{_counted(len(specs), 'tensor')}, {size}, in "
-    if not per_rank or not specs:
-        return text + _counted(files, "file")
-    meshes = dict.fromkeys(describe_mesh(spec.process_mesh) for spec in specs.values())
-    return f"{text}{_counted(files, 'per-rank file')} on {' and '.join(meshes)}"
+def _summary(tensors: int, size: int, files: int, meshes: Iterable[ProcessMesh]) -> str:
+    """Describe a checkpoint in one line. Only per-rank files have meshes."""
+    text = f"{_counted(tensors, 'tensor')}, {format_bytes(size)}, in "
+    if names := dict.fromkeys(map(describe_mesh, meshes)):
+        return f"{text}{_counted(files, 'per-rank file')} on {' and '.join(names)}"
+    return text + _counted(files, "file")
 
 
 def _counted(count: int, noun: str) -> str:

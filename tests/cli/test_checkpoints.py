@@ -55,15 +55,6 @@ def in_a_folder_with_rules(tmp_path, monkeypatch):
     (tmp_path / "r.toml").write_text(RULES_TEXT)
 
 
-@pytest.fixture
-def run(capsys):
-    def run(command, *more):
-        assert main([*command.split(), *map(str, more)]) == 0, capsys.readouterr().err
-        return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("name", "shapes", "dtype"), [("gpt2", GPT2, np.float32), ("llama", LLAMA, ml_dtypes.bfloat16)]
 )
@@ -154,7 +145,7 @@ def test_a_dry_run_lists_the_files_and_writes_none(tmp_path, run):
     assert names_in(tmp_path) == ["r.toml", "whole"]
 
 
-@pytest.mark.parametrize("dry", [[], ["--dry-run"]])
+@pytest.mark.parametrize("dry", ["", "--dry-run"])
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -172,17 +163,13 @@ def test_a_dry_run_lists_the_files_and_writes_none(tmp_path, run):
         ("absent out", "does not exist"),
     ],
 )
-def test_bad_input_is_one_line_and_writes_nothing(tmp_path, capsys, command, message, dry):
+def test_bad_input_is_one_line_and_writes_nothing(tmp_path, refused, command, message, dry):
     saved("whole")
     write_foreign_ranks(tmp_path / "theirs", model(), rules(2))
     other = write_foreign_ranks(tmp_path / "other", model(1), rules(2))
     (other / "rank1.safetensors").replace(tmp_path / "theirs" / "rank1.safetensors")
     (tmp_path / "bad.toml").write_text('"*" = "S1"')
-    before = sorted(tmp_path.rglob("*"))
-    assert main(["convert", *command.split(), *dry]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert message in line
-    assert sorted(tmp_path.rglob("*")) == before
+    assert message in refused(f"convert {command} {dry}")
 
 
 def test_progress_shows_on_a_terminal(capsys, monkeypatch):
