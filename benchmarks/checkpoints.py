@@ -1,7 +1,7 @@
-"""Loading and converting real checkpoints.
+"""Loading, saving and converting real checkpoints.
 
 It downloads GPT-2 and SmolLM2-135M, needs 13 GB in the temporary folder, and reads peak memory
-from /proc, so it runs on Linux. Every measurement has a fresh process.
+and bytes written from /proc, so it runs on Linux. Every measurement has a fresh process.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import io
 import itertools
 import json
 import multiprocessing
+import os
 import re
 import shutil
 import statistics
@@ -35,6 +36,7 @@ RULES = Path(__file__).parent.parent / "examples" / "rules"
 MODELS = {"openai-community/gpt2": "gpt2.toml", "HuggingFaceTB/SmolLM2-135M-Instruct": "llama.toml"}
 LAYOUTS = {"8, rows": ((1, 8), 0), "8, columns": ((1, 8), -1), "2x4, columns": ((2, 4), -1)}
 OURS, WHOLE, ORBAX = "rs.load", "read whole, device_put", "Orbax"
+SAVE, PER_RANK, LIBRARY = "rs.save", "rs.save, per rank", "device_get, safetensors"
 MIB = 1 << 20
 
 
@@ -46,6 +48,7 @@ def measure() -> str:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         loading = _loading_table(gpt2, folder / "orbax")
+        saving = _saving_table(gpt2, folder / "saved")
         converting = _converting_table(gpt2, folder)
         trips = [[m, *_isolated(_round_trip, files[m], r, folder / r)] for m, r in MODELS.items()]
     return "\n\n".join(
@@ -55,6 +58,10 @@ def measure() -> str:
             "processes, and Orbax reads its own format. Memory is the highest resident size above "
             "the idle interpreter, and every result is compared bit for bit with the original.",
             loading,
+            "GPT-2 is saved from 8 devices, cut by rows, to a local disk. Each time includes the "
+            "wait for the disk, and is the median of 8 interleaved runs in fresh processes. Bytes "
+            "are those passed to the system's write calls; Orbax compresses its own.",
+            saving,
             converting,
             "Loaded on 2x4, saved, loaded on 3 devices, saved per rank at TP 4, converted to TP 2 "
             "and merged:",
@@ -120,6 +127,48 @@ def _load(file: Path, orbax: Path, layout: str, way: str) -> tuple[float, float]
             for shard in shards[name]:
                 _require_same(np.asarray(shard.data), value[shard.index], name)
     return seconds, peak / sum(shard.data.nbytes for group in shards.values() for shard in group)
+
+
+def _saving_table(file: Path, folder: Path) -> str:
+    ways = (SAVE, PER_RANK, LIBRARY, ORBAX)
+    samples: dict[str, list[tuple[float, float, float]]] = {way: [] for way in ways}
+    for turn in range(2 * len(ways)):
+        for way in np.roll(ways[:: 1 if turn < len(ways) else -1], turn).tolist():
+            samples[way].append(_isolated(_save, file, folder, way))
+            shutil.rmtree(folder)
+    medians = {way: np.median(found, axis=0) for way, found in samples.items()}
+    rows = [
+        [way, f"{seconds:.2f} s", *(f"{x:.2f}x" for x in (seconds / medians[SAVE][0], *ratios))]
+        for way, (seconds, *ratios) in medians.items()
+    ]
+    return table(["Saver", "Time", f"Time / {SAVE}", "Written / data", "Extra peak / data"], rows)
+
+
+def _save(file: Path, folder: Path, way: str) -> tuple[float, float, float]:
+    """Return the seconds of one save, and the bytes written and the peak memory over the data."""
+    import orbax.checkpoint as ocp
+
+    arrays = jax.block_until_ready(_loader(file, folder, next(iter(LAYOUTS)), OURS)())
+    tensors = {name: rs.DistTensor.from_jax(array) for name, array in arrays.items()}
+    checkpointer = ocp.StandardCheckpointer()
+    os.sync()
+    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of the load.
+    idle, before, start = _memory("VmRSS"), _bytes_written(), time.perf_counter()
+    if way == ORBAX:
+        checkpointer.save(folder, arrays)
+        checkpointer.wait_until_finished()
+    elif way == LIBRARY:
+        folder.mkdir()
+        save_file(jax.device_get(arrays), folder / "model.safetensors")
+    else:
+        rs.save(tensors, folder, per_rank=way == PER_RANK)
+    os.sync()
+    seconds, written = time.perf_counter() - start, _bytes_written() - before
+    peak, size = _memory("VmHWM") - idle, sum(array.nbytes for array in arrays.values())
+    back = checkpointer.restore(folder, arrays) if way == ORBAX else rs.load(folder, like=arrays)
+    for name, array in arrays.items():
+        _require_same(np.asarray(back[name]), np.asarray(array), name)
+    return seconds, written / size, peak / size
 
 
 def _converting_table(file: Path, folder: Path) -> str:
@@ -198,3 +247,7 @@ def _isolated(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _bytes_written() -> int:
+    return int(re.findall(r"wchar:\s*(\d+)", Path("/proc/self/io").read_text())[0])
