@@ -192,7 +192,7 @@ def _length(
     chain = chains_in(layout, ndim)[dim]
     axes = tuple(axis for axis, _ in chain)
     if chain and (named := chain[0][1].sizes or chain[0][1].sections):
-        return sum(named)
+        return sum(named) * chain[0][1].split_factor
     lengths = {
         cut.length
         for spec in tensors

@@ -40,7 +40,7 @@ def test_the_length_of_a_cut_dim_is_even_or_named_or_refused():
 )
 def test_blocks_may_be_short_or_of_given_sizes(text):
     x, whole = sample((30, 2), attr(LINE, text))
-    mapped = rs.local_map(lambda x: (2 * x, x.sum(0)), (spec((30, 2), text), "P"))
+    mapped = rs.local_map(lambda x: (2 * x, x.sum(0)), (text, "P"))
     for result, expected in zip(mapped(x), [2 * whole, whole.sum(0)], strict=True):
         assert_every_block_matches(result, expected)
 
