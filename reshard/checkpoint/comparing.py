@@ -5,20 +5,25 @@ from __future__ import annotations
 import functools
 import hashlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from reshard import compat
 from reshard.agreement import Fact
+from reshard.checkpoint.derived import DerivedTensor
 from reshard.checkpoint.hosts import Hosts
-from reshard.checkpoint.leaves import shared_sharding
+from reshard.checkpoint.leaves import as_stored, shared_sharding
 from reshard.checkpoint.request import Request
 from reshard.checkpoint.stored import StoredTensor
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
+from reshard.propagation.facts import code_facts
+from reshard.propagation.graph import Graph
+from reshard.propagation.reading import Reader
 from reshard.tensor import DistTensor, spec_of
 
 SAMPLE_ELEMENTS = 1024
@@ -43,16 +48,23 @@ def check_same_load(hosts: Hosts, path: Path, request: Request) -> None:
     where = " and ".join(paths[:3]) + " and others" * (len(paths) > 3)
     # The order counts: the result keeps it, and hosts pair the tensors of later moves by it.
     names = [*request.placed, *request.plain]
-    tensors = [request.tensors[name] for name in names]
-    facts: list[Fact] = []
-    for number, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
+    facts: list[Fact] = [
+        ("dtype", str(request.dtype)),
+        ("transform", "None" if request.graph is None else "a function"),
+    ]
+    for number, name in enumerate(names):
         wanted = request.placed.get(name)
         target = _describe(wanted.spec) if wanted else _describe_plain(request.plain[name])
         facts.append((f"the name of tensor {number} to load from {where}", repr(name)))
-        facts.append((f"how {name!r} is stored in {where}", _describe(tensor.spec)))
+        if request.graph is None:
+            stored = _describe(request.sources[name].spec)
+            facts.append((f"how {name!r} is stored in {where}", stored))
         facts.append((f"the target of {name!r}", target))
     hosts.check_agree(facts)
+    if request.graph is not None:
+        hosts.check_agree(hosts.each(_transform_facts, request, where))
 
+    tensors = [*request.sources.values()]
     stamps = sorted({entry.stamp for tensor in tensors for entry in tensor.entries.values()})
     if hosts.all_have(stamps):
         return  # They are the very same files.
@@ -60,6 +72,38 @@ def check_same_load(hosts: Hosts, path: Path, request: Request) -> None:
     hosts.check_agree(
         hosts.each(lambda: [(f"the data of {t.name!r} in {where}", checksum(t)) for t in tensors])
     )
+
+
+def _transform_facts(request: Request, where: str) -> list[Fact]:
+    assert request.graph is not None
+    facts: list[Fact] = []
+    for number, (name, tensor) in enumerate(request.sources.items()):
+        facts.append((f"the name of tensor {number} that the transform uses", repr(name)))
+        facts.append((f"how {name!r} is stored in {where}", _describe(tensor.spec)))
+    facts += _code_facts(request.graph, "the transform")
+    # Two hosts could return the same values, but under each other's names.
+    places = {value: number for number, value in enumerate(request.graph.outputs)}
+    for name, result in request.tensors.items():
+        assert isinstance(result, DerivedTensor)
+        facts.append((f"which result of the transform {name!r} is", str(places.get(result.value))))
+    return facts
+
+
+def _code_facts(graph: Graph, title: str) -> Iterator[Fact]:
+    """Yield the ops of a graph, the JAX arrays that it closes over, and the code inside its ops."""
+    for subject, text in code_facts(graph, with_constants=True):
+        yield subject.replace("the function", title), text
+    values = (*(value for op in graph.ops for value in op.inputs), *graph.outputs)
+    arrays = [v.constant for v in dict.fromkeys(values) if isinstance(v.constant, jax.Array)]
+    for number, array in enumerate(arrays):
+        digest = hashlib.sha256(jax.device_get(as_stored(array)).tobytes()).hexdigest()
+        yield f"array {number} that {title} closes over", f"checksum {digest[:16]}"
+    for op in graph.ops:
+        for _, parameter in sorted(op.params.items()):
+            for body in parameter if isinstance(parameter, tuple) else [parameter]:
+                if hasattr(compat.opened(body)[0], "eqns"):
+                    inner = Reader(keep_control_flow=True).graph(body)
+                    yield from _code_facts(inner, f"a {op.name} in {title}")
 
 
 def _checksum(tensor: StoredTensor) -> str:

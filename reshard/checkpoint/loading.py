@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -15,11 +15,10 @@ import numpy as np
 from reshard.arrays import is_key
 from reshard.checkpoint.comparing import check_same_load
 from reshard.checkpoint.hosts import loading_hosts
-from reshard.checkpoint.leaves import committed_sharding, is_jax_array, is_number
+from reshard.checkpoint.leaves import committed_sharding, device_dtype, is_jax_array, is_number
 from reshard.checkpoint.opening import open_checkpoint
 from reshard.checkpoint.overwrites import Watch, retried
-from reshard.checkpoint.request import Request, Wanted, checked_request, device_dtype
-from reshard.checkpoint.stored import StoredTensor
+from reshard.checkpoint.request import Request, Tensor, Wanted, checked_request
 from reshard.devices import local_devices, storage_sharding
 from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules
@@ -38,6 +37,8 @@ def load(
     *,
     like: Any = None,
     source: Rules | None = None,
+    dtype: Any = None,
+    transform: Callable[[dict[str, jax.Array]], Any] | None = None,
 ) -> Any:
     """Return a checkpoint as a dict of DistTensors. Each host reads only its devices' blocks.
 
@@ -53,6 +54,10 @@ def load(
             A leaf comes back as the kind of thing it is and in its layout, unless `targets`,
             which is then as for `reshard`, gives another.
         source: How per-rank files are cut, if another tool wrote them.
+        dtype: Cast every array of floats to this type, after `transform` if there is one.
+        transform: JAX code that takes the tensors as a dict by name, and returns the tree to load.
+            `targets`, which is then as for `reshard`, or `like` describes that tree. It runs block
+            by block, and only what the blocks depend on is read.
     """
     if targets is None and like is None:
         raise TypeError(
@@ -63,7 +68,8 @@ def load(
 
     def prepare() -> tuple[Watch, Request]:
         watch = Watch(local_path(path))
-        return watch, checked_request(open_checkpoint(path, source).tensors, targets, like)
+        stored = open_checkpoint(path, source).tensors
+        return watch, checked_request(stored, targets, like, dtype, transform)
 
     def attempt() -> Any:
         watch, request = hosts.each(prepare)
@@ -84,9 +90,7 @@ def _read(request: Request) -> Any:
     return request.like.rebuilt([loaded[name] for name in request.like.names])
 
 
-def _read_tensors(
-    stored: Mapping[str, StoredTensor], wanted: Mapping[str, Wanted]
-) -> dict[str, Any]:
+def _read_tensors(stored: Mapping[str, Tensor], wanted: Mapping[str, Wanted]) -> dict[str, Any]:
     """Read a few tensors ahead while the earlier ones go to their devices."""
     specs = {name: one.spec for name, one in wanted.items()}
     sizes = {name: math.prod(spec.shape) * spec.dtype.itemsize for name, spec in specs.items()}
@@ -129,7 +133,7 @@ def _storage(spec: TensorSpec, blocks: Mapping[int, HostArray]) -> jax.Array:
     )
 
 
-def _read_plain(tensor: StoredTensor, leaf: Any) -> Any:
+def _read_plain(tensor: Tensor, leaf: Any) -> Any:
     """Return a tensor as the same kind of thing as `leaf`, which is not a DistTensor."""
     if is_number(leaf):
         return tensor.read().item()

@@ -5,26 +5,30 @@ from __future__ import annotations
 import collections
 import contextlib
 import difflib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import Sharding, SingleDeviceSharding
 
 from reshard.arrays import is_key
-from reshard.checkpoint.leaves import as_stored, flattened, is_jax_array, is_number
+from reshard.checkpoint.derived import DerivedTensor, Transformed, transformed, with_floats_as
+from reshard.checkpoint.leaves import as_stored, device_dtype, flattened, is_jax_array, is_number
 from reshard.checkpoint.stored import StoredTensor
 from reshard.devices import local_devices
 from reshard.flat_tree import FlatTree
+from reshard.layout import dtypes
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.dtypes import DType
 from reshard.layout.rules import VALUE_SUFFIX, Rules
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import Leaf, is_target, place_for
-from reshard.storage.host import check_width
+from reshard.propagation.graph import Graph
 from reshard.storage.places import Place, spec_at
 from reshard.tensor import DistTensor
+
+Tensor: TypeAlias = StoredTensor | DerivedTensor
 
 
 class Wanted(NamedTuple):
@@ -38,43 +42,101 @@ class Wanted(NamedTuple):
 class Request(NamedTuple):
     """All by the names that the caller uses."""
 
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, Tensor]
     placed: dict[str, Wanted]
     plain: dict[str, Any]
     """The other leaves of `like`, each of which comes back as the kind of thing it is."""
     like: FlatTree | None
+    """The tree to return, unless that is a dict of the stored tensors."""
+    sources: dict[str, StoredTensor]
+    """What is read. Without a transform, there is one for each of `tensors`."""
+    dtype: DType | None
+    graph: Graph | None = None
+    """The transform, with an input for each of `sources`."""
 
 
-def checked_request(stored: Mapping[str, StoredTensor], targets: Any, like: Any) -> Request:
+def checked_request(
+    stored: Mapping[str, StoredTensor],
+    targets: Any,
+    like: Any,
+    dtype: Any = None,
+    transform: Callable[[Any], Any] | None = None,
+) -> Request:
+    dtype = None if dtype is None else _float_dtype(dtype)
+    if transform is not None:
+        return _request_of_transform(transformed(stored, transform), targets, like, dtype)
     if like is None:
         places = _places(stored, targets)
-        tensors = {name: stored[name] for name in places}
-        return Request(tensors, {n: _wanted(stored[n], p) for n, p in places.items()}, {}, None)
+        sources = {name: stored[name] for name in places}
+        tensors = {name: with_floats_as(tensor, dtype) for name, tensor in sources.items()}
+        placed = {name: _wanted(tensors[name], place) for name, place in places.items()}
+        return Request(tensors, placed, {}, None, sources, dtype)
     flat = flattened(like)
-    request, places = Request({}, {}, {}, flat), _places_of_like(flat, targets)
+    places = _places_of_like(flat, targets)
+    sources = {name: _find(stored, name) for name in flat.names}
+    request = Request({}, {}, {}, flat, sources, dtype)
     for name, leaf in zip(flat.names, flat.arrays, strict=True):
-        tensor, array = _find(stored, name), as_stored(leaf)
-        goes_to_devices = name in places or is_jax_array(leaf)
-        fits = is_number(leaf) or _dtypes_match(tensor.dtype, array.dtype, goes_to_devices)
-        if tensor.shape != array.shape or not fits:
-            raise ValueError(
-                f"{tensor.name!r} is {tensor.dtype} of shape {tensor.shape} in the checkpoint, but "
-                f"{array.dtype} of shape {array.shape} in `like`. Make that leaf match."
-            )
-        request.tensors[name] = tensor
-        if name in places:
-            keys = leaf if is_key(leaf.dtype) else None
-            request.placed[name] = _wanted(tensor, places[name], keys)
-        else:
-            request.plain[name] = leaf
-            if goes_to_devices:
-                _check_exact_on_devices(tensor)
+        _add_leaf(request, name, leaf, sources[name], places.get(name))
     return request
 
 
-def device_dtype(dtype: DType) -> DType:
-    """Return what `dtype` becomes on a device: without `jax_enable_x64`, 64 bits become 32."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+def _request_of_transform(
+    traced: Transformed, targets: Any, like: Any, dtype: DType | None
+) -> Request:
+    flat = traced.result if like is None else flattened(like)
+    places = _places_of_like(flat, targets)
+    sources = {tensor.name: tensor for tensor in traced.sources}
+    request = Request({}, {}, {}, flat, sources, dtype, traced.graph)
+    for name, leaf in zip(flat.names, flat.arrays, strict=True):
+        number = traced.numbers.get(name) if is_number(leaf) else None
+        tensor = number or _find_result(traced.tensors, name)
+        _add_leaf(request, name, leaf, tensor, places.get(name))
+    for source in traced.sources:
+        if not source.is_readable:
+            raise ValueError(
+                f"The transform uses {source.name!r}, which is {source.code}, a valid type that "
+                "reshard cannot read. Leave it out, or have it written in a wider type."
+            )
+        if dtype is None or not _is_float(source.dtype):
+            _check_exact_on_devices(source)
+    return request
+
+
+def _add_leaf(request: Request, name: str, leaf: Any, found: Tensor, place: Place | None) -> None:
+    """Add a leaf of the tree to return, after checking that the tensor `found` for it fits."""
+    tensor = found if is_number(leaf) else with_floats_as(found, request.dtype)
+    array, goes_to_devices = as_stored(leaf), place is not None or is_jax_array(leaf)
+    is_cast = request.dtype is not None and _is_float(found.dtype) and _is_float(array.dtype)
+    fits = is_number(leaf) or is_cast or _dtypes_match(found.dtype, array.dtype, goes_to_devices)
+    if found.shape != array.shape or not fits:
+        where = "the checkpoint" if request.graph is None else "the transform's result"
+        raise ValueError(
+            f"{found.name!r} is {found.dtype} of shape {found.shape} in {where}, but "
+            f"{array.dtype} of shape {array.shape} in `like`. Make that leaf match."
+        )
+    request.tensors[name] = tensor
+    if place is not None:
+        request.placed[name] = _wanted(tensor, place, leaf if is_key(leaf.dtype) else None)
+    else:
+        request.plain[name] = leaf
+        if goes_to_devices:
+            _check_exact_on_devices(tensor)
+
+
+def _float_dtype(given: Any) -> DType:
+    dtype = dtypes.as_dtype(given)
+    if not _is_float(dtype):
+        raise ValueError(
+            f"Got dtype={dtype}, but it casts floats to floats only, such as 'bfloat16'. For any "
+            "other cast, give a transform."
+        )
+    if device_dtype(dtype) != dtype:
+        raise ValueError(f"Got dtype={dtype}, which JAX has only with jax_enable_x64. Turn it on.")
+    return dtype
+
+
+def _is_float(dtype: DType) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, np.floating))
 
 
 def _places(stored: Mapping[str, StoredTensor], targets: Any) -> dict[str, Place]:
@@ -125,8 +187,7 @@ def _places_of_like(flat: FlatTree, targets: Any) -> dict[str, Place]:
     return places | {name: p for name, p in zip(arrays.names, found, strict=True) if p}
 
 
-def _wanted(tensor: StoredTensor, place: Place, keys: Any = None) -> Wanted:
-    tensor.check_readable()
+def _wanted(tensor: Tensor, place: Place, keys: Any = None) -> Wanted:
     dtype = device_dtype(tensor.dtype) if keys is None else keys.dtype
     with _about(tensor.name):
         spec = spec_at(tensor.shape if keys is None else keys.shape, dtype, place)
@@ -141,17 +202,19 @@ def _dtypes_match(stored: DType, wanted: DType, goes_to_devices: bool) -> bool:
     return stored == wanted
 
 
-def _check_exact_on_devices(tensor: StoredTensor) -> None:
+def _check_exact_on_devices(tensor: Tensor) -> None:
     """Refuse a 64-bit tensor of which JAX would change a value.
 
     Every host reads all of such integers, not just its own blocks, so all give the same answer.
     """
     dtype = device_dtype(tensor.dtype)
-    if dtype == tensor.dtype:
+    if dtype == tensor.dtype or isinstance(tensor, DerivedTensor):
         return
-    if dtype.kind not in "iu":
-        with _about(tensor.name):
-            check_width(tensor.dtype)
+    if _is_float(dtype):
+        raise ValueError(
+            f"Cannot load {tensor.name!r}: JAX would narrow {tensor.dtype} to {dtype}. Turn on "
+            f"jax_enable_x64 to keep 64 bits, or give dtype='{dtype}'."
+        )
     limits = np.iinfo(dtype)
     for part in tensor.parts():
         for extreme in (int(part.min()), int(part.max())):
@@ -163,9 +226,7 @@ def _check_exact_on_devices(tensor: StoredTensor) -> None:
 
 
 def _find(stored: Mapping[str, StoredTensor], name: str) -> StoredTensor:
-    """Return the tensor of that name. A Flax variable's `.value` may be on either side only."""
-    spellings = name, name.removesuffix(VALUE_SUFFIX), name + VALUE_SUFFIX
-    name = next((spelling for spelling in spellings if spelling in stored), name)
+    name = _spelled_as_in(stored, name)
     if name not in stored:
         nearest = difflib.get_close_matches(name, stored, 3, cutoff=0)
         raise ValueError(
@@ -174,6 +235,23 @@ def _find(stored: Mapping[str, StoredTensor], name: str) -> StoredTensor:
         )
     stored[name].check_readable()
     return stored[name]
+
+
+def _find_result(results: Mapping[str, DerivedTensor], name: str) -> DerivedTensor:
+    name = _spelled_as_in(results, name)
+    if name not in results:
+        nearest = difflib.get_close_matches(name, results, 3, cutoff=0)
+        raise ValueError(
+            f"`like` has a leaf {name!r}, but the transform returns no array at that path; the "
+            f"nearest paths are {nearest}."
+        )
+    return results[name]
+
+
+def _spelled_as_in(names: Container[str], name: str) -> str:
+    """Return a name as `names` has it. A Flax variable's `.value` may be on either side only."""
+    spellings = name, name.removesuffix(VALUE_SUFFIX), name + VALUE_SUFFIX
+    return next((spelling for spelling in spellings if spelling in names), name)
 
 
 @contextlib.contextmanager
