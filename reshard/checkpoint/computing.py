@@ -34,6 +34,8 @@ from reshard.storage.host import HostArray
 _UPDATES = 2
 """The number of a scatter's operand that holds what is written."""
 
+_converted = jax.jit(lax.convert_element_type, static_argnums=1)
+
 
 def computing_recipe(
     op: Op, number: int, region: Region, read: Callable[[Part], HostArray]
@@ -71,8 +73,8 @@ def cast(array: HostArray, dtype: DType) -> HostArray:
     """Return floats in another dtype, rounded by JAX."""
     if array.dtype == dtype:
         return array
-    on_host = jax.device_put(array, _host_device())
-    return jax.device_get(lax.convert_element_type(on_host, dtype))
+    with jax.default_device(_host_device()), jax.transfer_guard("allow"):
+        return np.asarray(_converted(array, dtype))
 
 
 def _regions(op: Op, tensor: int, region: Region) -> list[Region]:

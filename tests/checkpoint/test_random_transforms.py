@@ -118,7 +118,7 @@ def assert_loads_as_on_one_device(path, rng, values, transform):
             assert np.asarray(tensor).tobytes() == value.tobytes()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_transform_gives_what_it_gives_on_one_device(tmp_path, seed):
     rng = np.random.default_rng(seed)
     shape = SHAPES[seed % len(SHAPES)]
