@@ -50,6 +50,12 @@ def unreduced_axes(sharding: Sharding) -> frozenset[str]:
     return sharding.spec.unreduced if isinstance(sharding, NamedSharding) else frozenset()
 
 
+def is_single_device(sharding: Sharding | None) -> bool:
+    """Whether a sharding names one device, and no mesh."""
+    is_bare = sharding is not None and not isinstance(sharding, NamedSharding)
+    return is_bare and sharding.num_devices == 1  # type: ignore[union-attr]
+
+
 def has_devices(sharding: Sharding) -> bool:
     return not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
 

@@ -8,9 +8,9 @@ from typing import Any
 import attrs
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from reshard.arrays import is_key
+from reshard.arrays import is_key, is_single_device
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec
@@ -69,11 +69,12 @@ def described(x: Any) -> Leaf:
 
 @functools.lru_cache(maxsize=8192)
 def _array_leaf(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None) -> Leaf:
+    place = None
     # An array on one device of another backend is as good as data on the host.
-    is_elsewhere = isinstance(sharding, SingleDeviceSharding) and (
-        sharding.device_set.isdisjoint(jax.devices())
-    )
-    place = None if sharding is None or is_elsewhere else place_of_sharding(sharding, len(shape))
+    if sharding and not (
+        is_single_device(sharding) and sharding.device_set.isdisjoint(jax.devices())
+    ):
+        place = place_of_sharding(sharding, len(shape))
     return Leaf(shape, dtype, place, is_jax_array=True)
 
 
@@ -98,17 +99,13 @@ def _place_for(target: Any, leaf: Leaf) -> Place | None:
     if isinstance(target, DistTensor | TensorSpec | jax.Array | jax.ShapeDtypeStruct):
         return described(target).place or _place_for(None, leaf)
     if isinstance(target, jax.Device):
-        return place_of_sharding(SingleDeviceSharding(target), leaf.ndim)
+        return place_of_sharding(make_single_device_sharding(target), leaf.ndim)
     if target is None and leaf.is_jax_array:
         return None
     is_tensor = leaf.place is not None and leaf.place.sharding is None
     if isinstance(target, PartitionSpec) and not is_tensor and (mesh := mesh_for_specs(leaf)):
         return place_of_sharding(NamedSharding(mesh, target, memory_kind=host_memory), leaf.ndim)
-    if (
-        target is None
-        or leaf.place is None
-        or isinstance(leaf.place.sharding, SingleDeviceSharding)
-    ):
+    if target is None or leaf.place is None or is_single_device(leaf.place.sharding):
         raise TypeError(
             f"Its target is {target!r}, which names no mesh. Give it a NamedSharding, or a "
             "TensorDistAttr(mesh, placements)."

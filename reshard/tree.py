@@ -188,7 +188,7 @@ class _TreeMove:
             for task, (is_plain, _) in zip(self.moved, self.is_plain, strict=True)
         ]
         is_traced = any(map(native.is_traced, storages))
-        prepared = None if is_traced else self.prepared
+        prepared = self.prepared
 
         # Placing can still fail on bad input, so it comes before anything is donated.
         results = list(arrays)
@@ -196,12 +196,12 @@ class _TreeMove:
             results[task.number] = about(
                 flat.names[task.number], _placed, arrays[task.number], task
             )
-        if prepared is None:
+        if is_traced:
             sources = [_for_tracing(x, task) for x, task in zip(storages, self.moved, strict=True)]
             moved = gradients.moved_under_trace(sources, self.ends, self.options)
         elif donate:
             moved = self._donating(flat, storages)
-        elif prepared.only_program:
+        elif prepared.only_program and not prepared.is_long:
             moved = [*prepared.only_program(*storages)]
         else:
             moved = prepared.run(storages)
@@ -285,7 +285,8 @@ def _placed(value: Any, task: _Task) -> Any:
         if native.is_traced(value):
             return native.constrained(value, sharding)
         _check_has_devices(task.place)
-        if sharding.is_fully_addressable:
+        # JAX hands back the memory of keys even where it is told not to.
+        if sharding.is_fully_addressable and not is_key(dtype):
             return outside_set_mesh(jax.device_put)(value, sharding, may_alias=False)
     _check_has_devices(task.place)
     data = jax.random.key_data(value) if is_key(dtype) else value
@@ -295,11 +296,13 @@ def _placed(value: Any, task: _Task) -> Any:
 
 def _copy(result: Any, task: _Task) -> Any:
     """Return a tied array in memory of its own, so that the two can be donated together."""
+    if any(map(native.is_traced, jax.tree.leaves(result))):
+        return result
     is_tensor = isinstance(result, DistTensor)
-    array = stored(result)[0] if is_tensor else result
-    if not native.is_traced(array) and array.sharding.addressable_devices:
-        array = outside_set_mesh(jax.device_put)(array, array.sharding, may_alias=False)
-    return handed(array, task.target, task.leaf.dtype, task.place) if is_tensor else array
+    storage = stored(result)[0] if is_tensor else native.as_storage(result, task.target)
+    if storage.sharding.addressable_devices:
+        storage = outside_set_mesh(jax.device_put)(storage, storage.sharding, may_alias=False)
+    return handed(storage, task.target, task.leaf.dtype, task.place)
 
 
 def _rescued(source: Any, result: Array, task: _Task) -> Any:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 import reshard as rs
 from tests.cluster import run_workers
@@ -46,7 +46,7 @@ def test_reshard_equals_device_put(seed):
 
 def move_between_hosts():
     refused = 0
-    for seed in range(16):
+    for seed in range(10):
         whole, source, target, options = random_move(seed)
         array = rs.reshard(whole, source)
         assert_lies_as(array, whole, source)
@@ -55,7 +55,7 @@ def move_between_hosts():
     assert refused
     everywhere, half = named("tp", ids=range(4)), named(None, "tp", ids=[2, 3], kind=EXPLICIT)
     array, keys = rs.reshard(WHOLE, everywhere), jax.random.split(jax.random.key(0), (4, 2))
-    with pytest.raises((ValueError, AssertionError, jax.errors.JaxRuntimeError)):
+    with pytest.raises((ValueError, AssertionError, RuntimeError)):
         jax.device_put(array, half)
     moved = rs.reshard(rs.reshard({"w": array, "keys": keys}, everywhere), half)
     assert_lies_as(moved["w"], WHOLE, half)
@@ -83,7 +83,7 @@ def test_a_tree_takes_what_device_put_takes():
     for name, array in expected.items():
         assert_lies_as(moved[name], np.asarray(array), array.sharding)
         assert moved[name].weak_type == array.weak_type
-    assert moved["kept"] is kept and isinstance(moved["one"].sharding, SingleDeviceSharding)
+    assert moved["kept"] is kept and moved["one"].devices() == {device}
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])

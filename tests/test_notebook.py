@@ -58,7 +58,7 @@ def test_typed_text_sets_the_menus_and_survives_the_next_choice():
         ("R,P(any)", "float32 cannot be Partial"),
         ("R,S1(split=5)", "needs 5 equal sections"),
         ("R,S2", "out of range"),
-        ("R", "Give one per axis"),
+        ("S0", "Give one per axis"),
         ('<b>&"', "&lt;b&gt;&amp;&quot;"),
     ],
 )

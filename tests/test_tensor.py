@@ -143,7 +143,7 @@ def test_donation_frees_the_source(target):
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        ("R", "1 placements"),
+        ("S0", "1 placement "),
         ("S2,R", "out of range"),
         ("P(any),R", "cannot be Partial"),
         (attr(mesh_of(9), "R"), r"simulate_devices\(9\)"),

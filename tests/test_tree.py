@@ -166,16 +166,9 @@ def test_a_sharded_jax_array_is_planned_and_moved_like_a_tensor():
 
 
 @pytest.mark.parametrize("call", [rs.reshard, rs.plan_tree])
-def test_a_random_key_is_refused_by_name(call):
-    with pytest.raises(TypeError, match=r"Leaf 'rng'.*key_data"):
-        call({"rng": jax.random.key(0)}, EVERYWHERE)
-
-
-def test_a_tree_of_specs_is_planned_without_devices():
-    mesh = mesh_of(64, 8)
-    spec = rs.TensorSpec((1024, 1024), "bfloat16", attr(mesh, "S0,S1"))
-    plan, one = (rs.plan_tree([spec] * n, attr(mesh, "R,S1")) for n in (80, 1))
-    assert plan.received_bytes == plan.lower_bound_bytes == 80 * one.received_bytes
+def test_a_layout_that_keys_cannot_have_is_refused_by_name(call):
+    with pytest.raises(ValueError, match=r"Leaf 'rng'.*Random keys cannot lie as P"):
+        call({"rng": jax.random.key(0)}, attr(mesh_of(2), "P"))
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

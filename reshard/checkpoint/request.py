@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
-from reshard.arrays import is_key
+from reshard.arrays import is_key, is_single_device
 from reshard.checkpoint.derived import DerivedTensor, Transformed, transformed, with_floats_as
 from reshard.checkpoint.leaves import as_stored, device_dtype, flattened, is_jax_array, is_number
 from reshard.checkpoint.stored import StoredTensor
@@ -174,7 +174,7 @@ def _places_of_like(flat: FlatTree, targets: Any) -> dict[str, Place]:
     places = {
         name: leaf.place
         for name, leaf in zip(arrays.names, arrays.described, strict=True)
-        if leaf.place and not isinstance(leaf.place.sharding, SingleDeviceSharding)
+        if leaf.place and not is_single_device(leaf.place.sharding)
     }
     if targets is None:
         return places

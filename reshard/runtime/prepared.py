@@ -67,8 +67,10 @@ class PreparedMove:
             elif handover.shardings:
                 self.staying += numbers
         self.bytes = sum(_written_bytes(wave) for _, wave, _ in self.waves)
+        self.is_long = self.bytes > _LONG_MOVE_BYTES
+        """Whether it is worth a progress bar."""
         self.only_program: Program | None = None
-        """What does all of the work for a single tensor, if it needs no progress bar."""
+        """What does all of the work for a single tensor, if one program does."""
         if len(routes) == len(self.waves) == 1 and not isinstance(self.waves[0][2], Crossing):
             self.only_program = self.waves[0][2]
 
@@ -94,7 +96,7 @@ class PreparedMove:
             results[number] = with_sharding(source, sharding)
             if donation and source.sharding.memory_kind != sharding.memory_kind:
                 donation.replace([number], [results[number]])
-        is_long = self.bytes > _LONG_MOVE_BYTES and not any(isinstance(x, Tracer) for x in storages)
+        is_long = self.is_long and not any(isinstance(x, Tracer) for x in storages)
         traced_last: tuple[Array, TensorSpec] | None = None
         with progress_bar(self.bytes, "reshard", wanted=is_long) as bar:
             for numbers, wave, program in self.waves:

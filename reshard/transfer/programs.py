@@ -49,7 +49,11 @@ class BatchPrograms:
         counts = [sum(len(one.picked_dims) for one in kind.inputs) for kind in self.kinds]
         self._first_starts = [0, *itertools.accumulate(counts)]
         self._departures = functools.cache(self._departure_program)
-        self._arrivals = functools.cache(self._arrival_program)
+        sides = [kind.split.arrival for kind in self.kinds]
+        self._mesh, specs = sides[0].mesh, [side.results for side in sides]
+        self._arrival = self._program(dict(enumerate(sides)), [[one] for one in shardings])
+        self._blank = _blank(self._mesh, specs, [[one] for one in shardings])
+        self._may_skip_arrival = False
 
     def depart(self, reads: Reads, starts: Callable[[ProcessMesh], Any]) -> list[Array]:
         """Start to make what is sent, in the order of the shape's routes."""
@@ -82,29 +86,22 @@ class BatchPrograms:
         for kind, arrays in zip(self.kinds, reads, strict=True):
             known = [*arrays, *itertools.islice(rest, len(kind.routes))]
             given.append([known[n] for n in kind.split.arrival.reads])
-        jobs, program = self._arrivals(tuple(x is not None for x in out))
-        mesh = self.kinds[0].split.arrival.mesh
-        made = (
-            program([given[job] for job in jobs], starts(mesh), [out[job] for job in jobs])
-            if jobs
-            else ()
-        )
-        results = {job: x for job, (x,) in zip(jobs, made, strict=True)}
-        return [
-            results[job] if job in results else with_sharding(arrays[0], sharding)
-            for job, (arrays, sharding) in enumerate(zip(given, self.shardings, strict=True))
-        ]
+        is_new = all(x is None for x in out)
+        if is_new and self._may_skip_arrival:
+            return [with_sharding(x, one) for x, one in zip(received, self.shardings, strict=True)]
+        if any(x is None for x in out):
+            out = [
+                zeros if x is None else x for x, (zeros,) in zip(out, self._blank(), strict=True)
+            ]
+        # The first call always comes here, so that a later one with `out` compiles nothing.
+        self._may_skip_arrival = all(map(_arrives_whole, self.kinds))
+        return [result for (result,) in self._arrival(given, starts(self._mesh), [*out])]
 
     def _departure_program(self, turn: int) -> tuple[list[int], Any]:
         sides = [kind.split.departures[turn] for kind in self.kinds]
         jobs = [n for n, side in enumerate(sides) if not is_direct(side, self.kinds[n].inputs)]
         shardings = [[*map(storage_sharding, sides[job].results)] for job in jobs]
         return jobs, self._program({job: sides[job] for job in jobs}, shardings)
-
-    def _arrival_program(self, is_filled: tuple[bool, ...]) -> tuple[list[int], Any]:
-        jobs = [n for n, kind in enumerate(self.kinds) if is_filled[n] or not _arrives_whole(kind)]
-        sides = {job: self.kinds[job].split.arrival for job in jobs}
-        return jobs, self._program(sides, [[self.shardings[job]] for job in jobs])
 
     def _program(self, sides: dict[int, Side], shardings: list[list[Sharding]]) -> Any:
         if not sides:
@@ -164,8 +161,7 @@ class StreamPrograms:
         communicates = bool(kind.chunkwise and kind.chunkwise.side.moves)
         self.take = _compiled(self._take, old, [[self.leaving]], communicates=communicates)
         self.put = _compiled(self._put, new, [[self.result]], [[sharding]], donated="out")
-        zeros = functools.partial(jnp.zeros, self.result.geometry.storage_shape, self.result.dtype)
-        self.blank = _compiled(lambda: [[zeros()]], new, [[self.result]], [[sharding]])
+        self.blank = _blank(new, [[self.result]], [[sharding]])
 
     def _take(self, arrays: Sequence[Array], starts: Array, number: Array) -> list[list[Array]]:
         window, chunkwise = Window(self.chunking, is_source=True), self.kind.chunkwise
@@ -245,6 +241,17 @@ def _per_device(
         out_specs=jax.tree.map(partition_spec, results),
         check_vma=False,
     )
+
+
+def _blank(
+    mesh: ProcessMesh, specs: Sequence[Sequence[TensorSpec]], shardings: list[list[Any]]
+) -> Callable[[], Any]:
+    """Return the program that makes new memory for results."""
+
+    def zeros() -> list[list[Array]]:
+        return [[jnp.zeros(s.geometry.storage_shape, s.dtype) for s in row] for row in specs]
+
+    return _compiled(zeros, mesh, specs, shardings)
 
 
 def _compiled(

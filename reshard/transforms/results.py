@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import keystr
 
 from reshard import models
+from reshard.arrays import is_single_device
 from reshard.flat_tree import FlatTree, outline_of
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.rules import Rules
@@ -96,16 +97,7 @@ def follows_arguments(out_attrs: Any) -> bool:
 
 def following(model: Leaf) -> Any:
     """Return the target of a result that is to lie as `model` does."""
-    return PLAIN if model.place is None or _is_on_one_device(model) else model.place
-
-
-def _is_on_one_device(leaf: Leaf) -> bool:
-    sharding = leaf.place.sharding if leaf.place else None
-    return (
-        sharding is not None
-        and sharding.num_devices == 1
-        and not isinstance(sharding, NamedSharding)
-    )
+    return PLAIN if model.place is None or is_single_device(model.place.sharding) else model.place
 
 
 def _flattened(results: Any, call: Call) -> FlatTree:

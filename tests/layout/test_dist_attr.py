@@ -45,7 +45,7 @@ def test_layouts_are_equal_once_their_order_is_normal():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: attr(MESH, "R"), "1 placements.*2 mesh axes"),
+        (lambda: attr(MESH, "S0"), "1 placement .*2 mesh axes"),
         (lambda: attr(MESH, "P(max),P"), "mixes the reduce types max and sum"),
         (lambda: attr(MESH, [0, None]), "0 is not a placement"),
         (lambda: attr([0, 1], "R"), "ProcessMesh"),

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
-from reshard.propagation.shardings import layout_on
 
 import reshard as rs
+from reshard.propagation.meshes import layout_on
 from tests.propagation.cases import LINE, routes
 from tests.propagation.compiled import collectives_of
 from tests.support import assert_every_block_matches, attr, counting, holdings, mesh_of

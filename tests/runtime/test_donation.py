@@ -87,7 +87,7 @@ def test_the_error_has_the_values_of_arrays_that_were_freed(monkeypatch):
         rs.reshard({"arrays": arrays, "step": 3}, attr(MESH, "R"), options=ALONE, donate=True)
     assert [array.is_deleted() for array in arrays] == [True, False, False]
     assert raised.value.tree["step"] == 3
-    assert_all_match(raised.value.tree["arrays"], wholes)
+    assert_all_match(rs.reshard(raised.value.tree["arrays"], attr(MESH, "R")), wholes)
 
 
 def test_a_source_is_kept_until_its_result_is_known_to_be_good(monkeypatch):

@@ -227,17 +227,17 @@ def test_a_gradient_through_prod_is_refused_unless_none_is_wanted():
 
 
 @pytest.mark.parametrize("other", [mesh_of(4, first=4), rs.ProcessMesh([3, 2, 1, 0], ["x"])])
-def test_operands_on_different_meshes_are_refused(other):
+def test_operands_on_different_meshes_meet_except_in_per_device_code(other):
     x, y = (rs.DistTensor(counting(4), attr(mesh, "S0")) for mesh in (LINE, other))
     for call in (
         lambda: rs.spmd(jnp.add)(x, y),
         lambda: rs.spmd(lambda a: a + y)(x),
-        lambda: rs.spmd(jnp.abs, y.dist_attr)(x),
-        lambda: rs.local_map(jnp.add, "S0")(x, y),
+        lambda: rs.spmd(lambda a: 2 * a, y.dist_attr)(x),
         lambda: x + y,
     ):
-        with pytest.raises(ValueError, match=r"one mesh.*reshard"):
-            call()
+        assert_every_block_matches(call(), 2 * counting(4))
+    with pytest.raises(ValueError, match=r"one mesh.*reshard"):
+        rs.local_map(jnp.add, "S0")(x, y)
 
 
 @pytest.mark.parametrize(
