@@ -113,6 +113,13 @@ def test_an_nnx_model_is_saved_and_loaded_by_either_spelling_of_its_names(tmp_pa
     assert str(rs.reshard(model, whole_paths).first.kernel.get_value().dist_attr) == "S0,R"
 
 
+def test_an_nnx_model_is_pushed_with_its_ties():
+    push = rs.Transfer(model := rs.reshard(Net(), RULES), attr(mesh_of(2, first=6), "R"))
+    served = push(model, out=push(rs.reshard(Net(1), RULES)))
+    assert_same_values(served, Net())
+    assert served.first.kernel is served.second.kernel
+
+
 def test_a_key_named_value_is_not_taken_for_a_variable():
     tree = {"mlp": X, "attention": {"mlp": {"value": X}}}
     placed = rs.reshard(tree, rs.Rules(MESH, {"*mlp": "S0,R", "*": "R"}))

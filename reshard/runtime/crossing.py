@@ -91,9 +91,9 @@ class Crossing:
             for name, body in bodies._asdict().items()
         )
 
-        def across(blocks: Blocks) -> Blocks:
+        def across(blocks: Blocks, wait: bool = self.is_limited) -> Blocks:
             moved = programs.cross(stacked_on(sites["cross"].mesh, blocks))
-            if self.is_limited:  # A host that only sends has nothing else to wait for.
+            if wait:  # A host that only sends has nothing else to wait for.
                 jax.block_until_ready(moved)
             return moved if ARRIVAL in idle else stacked_on(sites["arrive"].mesh, moved)
 
@@ -102,10 +102,13 @@ class Crossing:
             cross=across,
             arrive=list if ARRIVAL in idle else programs.arrive,
         )
+        self.waiting_legs = self.legs._replace(cross=functools.partial(across, wait=True))
 
     def __call__(
-        self, *storages: Array, on_chunk: Callable[[], object] = lambda: None
+        self, *storages: Array, on_chunk: Callable[[], object] = lambda: None, wait: bool = False
     ) -> Sequence[Array]:
+        """Return the results. With `wait`, what this host sends has left by then."""
+
         def repeat(count: int, move_chunk: Callable[[Any], Any], state: Any) -> Any:
             # Chunks that were only queued would all hold their scratch at once. Without a limit,
             # the next chunk leaves while the last one arrives.
@@ -116,7 +119,8 @@ class Crossing:
                 on_chunk()
             return state
 
-        return self._as_storages(self.legs.run(storages, self.route.chunks, repeat))
+        legs = self.waiting_legs if wait else self.legs
+        return self._as_storages(legs.run(storages, self.route.chunks, repeat))
 
     def _as_storages(self, shards: Blocks) -> Blocks:
         return [

@@ -15,7 +15,7 @@ from jax.sharding import Sharding
 
 from reshard.agreement import Fact, check_hosts_agree, option_facts
 from reshard.arrays import host_memory_of, in_memory, with_sharding
-from reshard.devices import jax_mesh, partition_spec, storage_sharding
+from reshard.devices import jax_mesh, local_devices, partition_spec, storage_sharding
 from reshard.functions.base import ReshardFunction
 from reshard.functions.registry import Registry
 from reshard.functions.step import Move
@@ -40,10 +40,13 @@ class Handover(NamedTuple):
         shardings: The very sharding of each result. By default, it is that of its storage.
         offloaded: The tensors that start or end in host memory. They visit their devices one at
             a time.
+        waits_for_sends: Whether a host that only sends waits until it has. It gets no result to
+            wait for, and could otherwise run far ahead of the links.
     """
 
     shardings: tuple[Sharding, ...] = ()
     offloaded: frozenset[int] = frozenset()
+    waits_for_sends: bool = False
 
 
 _PLAINLY = Handover()
@@ -102,9 +105,14 @@ class PreparedMove:
             for numbers, wave, program in self.waves:
                 sources, route = [storages[number] for number in numbers], wave.routes[0]
                 advance = functools.partial(bar.update, _written_bytes(wave) / route.chunks)
-                if isinstance(program, Crossing) and route.chunking:
-                    moved = program(*sources, on_chunk=advance)
-                elif is_limited and traced_last and not isinstance(program, Crossing):
+                if isinstance(program, Crossing):
+                    wait = self.handover.waits_for_sends and not local_devices(
+                        route.target.process_mesh
+                    )
+                    moved = program(*sources, on_chunk=advance, wait=wait)
+                    if not route.chunking:
+                        advance()
+                elif is_limited and traced_last:
                     moved = _after(*traced_last, program, sources)
                 else:
                     moved = program(*sources)

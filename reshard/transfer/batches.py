@@ -150,4 +150,4 @@ def _other_routes(kind: Kind) -> list[Wave]:
     moves = [ends for side in sides for ends in side.moves]
     moves += [] if kind.routes else [(kind.target, kind.target)]
     repeats = kind.routes[0].chunks if kind.chunkwise else 1
-    return [Wave((plan_move(*ends, sides[-1].options).route,)) for ends in moves] * repeats
+    return [Wave((plan_move(old, new, sides[-1].options).route,)) for old, new in moves] * repeats

@@ -128,10 +128,9 @@ class Expressions:
         bits = np.dtype(f"uint{8 * result.dtype.itemsize}")
 
         def cast(node: Node, dtype: Any) -> Node:
-            changes = {"params": {"new_dtype": dtype}, "outputs": (Value(node.value.shape, dtype),)}
-            return self._result(
-                attrs.evolve(op, primitive=lax.bitcast_convert_type_p, **changes), (node,)
-            )  # type: ignore[arg-type]
+            made = (Value(node.value.shape, dtype),)
+            bitcast = Op(lax.bitcast_convert_type_p, {"new_dtype": dtype}, (), made, op.source_info)
+            return self._result(bitcast, (node,))
 
         fill = None if fill is None else np.array(fill, result.dtype).view(bits).item()
         gather = attrs.evolve(

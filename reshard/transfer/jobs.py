@@ -41,36 +41,41 @@ class Job(NamedTuple):
     """Whether it reads other results, as a tied head does, and so runs after all the rest."""
 
 
+class End(NamedTuple):
+    """A source or a result."""
+
+    name: str
+    spec: TensorSpec
+    is_offloaded: bool
+
+    @property
+    def fetched_bytes(self) -> int:
+        """What it takes on a device while a job uses it, beyond its own memory."""
+        return self.spec.block_bytes if self.is_offloaded else 0
+
+
 def jobs_of(
     graph: Graph,
-    sources: Sequence[TensorSpec],
+    sources: Sequence[End],
     firsts: Sequence[int],
-    targets: Sequence[TensorSpec],
-    names: Sequence[str],
-    fetched_bytes: Sequence[int],
+    results: Sequence[End],
     options: Options,
     now: Context,
 ) -> list[Job]:
-    """Return a job for each output of a graph.
-
-    Args:
-        firsts: For each source, the first one that is the same array.
-        fetched_bytes: For each source and then each result, what it takes on a device if it is
-            offloaded and has to visit it.
-    """
-    expressions, specs = Expressions(graph, firsts), [*sources, *targets]
+    """Return a job for each output of a graph. `firsts` says which sources are one array."""
+    expressions, ends = Expressions(graph, firsts), [*sources, *results]
     roots = [expressions.of(value) for value in graph.outputs]
     kinds: dict[object, Kind | None] = {}
     made: dict[tuple[int, ...], dict[Node, int]] = {}
     """For each list of devices, the expressions that earlier jobs make there."""
     jobs, refusals = [], []
     for number in sorted(range(len(roots)), key=lambda n: roots[n].number):
-        root, target = roots[number], targets[number]
+        root, target = roots[number], results[number].spec
         given = made.setdefault(target.process_mesh.process_ids, {})
         template = template_of(root, given)
         is_late = bool(template.inputs) and all(node in given for node in template.inputs)
         if is_late:
-            reads = tuple(Read(given[node], specs[given[node]]) for node in template.inputs)
+            reads = tuple(Read(given[node], ends[given[node]].spec) for node in template.inputs)
         else:
             if any(node in given for node in template.inputs):
                 template = template_of(root, {})
@@ -79,14 +84,14 @@ def jobs_of(
                 given[root] = len(sources) + number
         dims = [() if is_late else tuple(dim for dim, _ in node.picks) for node in template.inputs]
         inputs = tuple(Input(read.part, own) for read, own in zip(reads, dims, strict=True))
-        fetched = sum(fetched_bytes[read.array] for read in reads)
-        key = template, inputs, target, fetched + fetched_bytes[len(sources) + number]
+        fetched = sum(ends[array].fetched_bytes for array in {read.array for read in reads})
+        key = template, inputs, target, fetched + results[number].fetched_bytes
         if key not in kinds:
             try:
                 kinds[key] = kind_of(template.graph(), *key[1:], options, now)
             except ScratchLimitError as error:
                 kinds[key] = None
-                refusals.append((error.least, names[number]))
+                refusals.append((error.least, results[number].name))
         if kind := kinds[key]:
             jobs.append(Job(number, kind, reads, is_late))
     if refusals:
@@ -95,11 +100,11 @@ def jobs_of(
     return jobs
 
 
-def _read(node: Node, sources: Sequence[TensorSpec]) -> Read:
+def _read(node: Node, sources: Sequence[End]) -> Read:
     assert node.source is not None
     if not node.picks:
-        return Read(node.source, sources[node.source])
-    return Read(node.source, *_holders(sources[node.source], node.picks))
+        return Read(node.source, sources[node.source].spec)
+    return Read(node.source, *_holders(sources[node.source].spec, node.picks))
 
 
 @functools.lru_cache(maxsize=8192)
@@ -108,7 +113,7 @@ def _holders(spec: TensorSpec, picks: Picks) -> tuple[TensorSpec, tuple[int, ...
 
     If a picked dim is cut, as the experts of a layer may be, only some devices hold that part.
     """
-    geometry, starts, coordinates = spec.geometry, [], {}
+    geometry, starts, coordinates = spec.geometry, [], dict[int, int]()
     for dim, index in picks:
         for number, piece in enumerate(geometry.cuts[dim].pieces):
             if any(index in run for run in piece):

@@ -27,7 +27,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.planner.route import Route
 from reshard.propagation.lowering import run_schedule
 from reshard.propagation.program import as_shard
-from reshard.runtime.prepared import PreparedMove
+from reshard.runtime.prepared import Handover, PreparedMove
 from reshard.runtime.windows import Window
 from reshard.transfer.batches import Shape
 from reshard.transfer.kinds import Input, Kind, is_direct
@@ -45,7 +45,7 @@ class BatchPrograms:
 
     def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
         self.kinds, self.shardings = shape.kinds, shardings
-        self.move = PreparedMove(shape.routes, shape.move_options)
+        self.move = PreparedMove(shape.routes, shape.move_options, Handover(waits_for_sends=True))
         counts = [sum(len(one.picked_dims) for one in kind.inputs) for kind in self.kinds]
         self._first_starts = [0, *itertools.accumulate(counts)]
         self._departures = functools.cache(self._departure_program)
@@ -103,7 +103,7 @@ class BatchPrograms:
         shardings = [[*map(storage_sharding, sides[job].results)] for job in jobs]
         return jobs, self._program({job: sides[job] for job in jobs}, shardings)
 
-    def _program(self, sides: dict[int, Side], shardings: list[list[Sharding]]) -> Any:
+    def _program(self, sides: dict[int, Side], shardings: list[list[Any]]) -> Any:
         if not sides:
             return None
         functions = {side: _mapped(side, self.kinds[job].inputs) for job, side in sides.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,11 +18,18 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.progress import progress_bar
-from reshard.transfer.batches import Batch
+from reshard.transfer.batches import Batch, Shape
 from reshard.transfer.jobs import Read
 from reshard.transfer.programs import BatchPrograms, StreamPrograms
 
 _LONG_BYTES = 32 << 20
+
+
+class _Departed(NamedTuple):
+    """The storages that each job of a batch reads, and what is about to be sent."""
+
+    reads: list[list[Array]]
+    sent: list[Array]
 
 
 class Runner:
@@ -75,59 +82,53 @@ class Runner:
             source: Gives the storage of a source.
             on_done: Is told the number of each batch, once its results are made.
         """
-        in_flight: collections.deque[tuple[int, Any]] = collections.deque()
-        ahead: tuple[Any, Any] | None = None
+        in_flight: collections.deque[int] = collections.deque()
 
         def finish(keep: int) -> None:
             while len(in_flight) > keep:
-                number, arrays = in_flight.popleft()
-                jax.block_until_ready(arrays)
+                number = in_flight.popleft()
+                jax.block_until_ready([results[job.result] for job in self.batches[number].jobs])
                 bar.update(self.sizes[number])
                 if on_done:
                     on_done(number)
 
-        def departed(number: int) -> tuple[Any, Any]:
-            reads, programs = (
-                self._reads(self.batches[number], source, results),
-                self.programs[number],
-            )
-            is_batch = isinstance(programs, BatchPrograms)
-            return reads, programs.depart(reads, self._starts[number]) if is_batch else None
-
+        departed: dict[int, _Departed] = {}
         with progress_bar(sum(self.sizes), "transfer", wanted=sum(self.sizes) > _LONG_BYTES) as bar:
-            for number, (batch, programs) in enumerate(
-                zip(self.batches, self.programs, strict=True)
-            ):
-                (reads, sent), ahead = ahead or departed(number), None
-                if isinstance(programs, StreamPrograms):
-                    self._stream(number, programs, reads[0], results)
-                    received = []
-                else:
-                    following = self.batches[number + 1 : number + 2]
-                    if following and not self.is_limited and not following[0].jobs[0].is_late:
-                        ahead = departed(number + 1)
-                    received = programs.move.run(sent)
-                    out = [self._lent(results, job.result) for job in batch.jobs]
-                    made = programs.arrive(reads, received, self._starts[number], out)
-                    for job, result in zip(batch.jobs, made, strict=True):
-                        results[job.result] = self._at_home(result, job.result)
-                    del out, made, result
-                # A host that only sends has no results to wait for.
-                waits = [results[job.result] for job in batch.jobs]
-                in_flight.append(
-                    (number, waits if waits[0].sharding.addressable_devices else (sent, received))
-                )
-                del reads, sent, received, waits
+            for number, programs in enumerate(self.programs):
+                for soon in self._due(number):
+                    if soon not in departed:
+                        departed[soon] = self._depart(soon, source, results)
+                go_on = self._stream if isinstance(programs, StreamPrograms) else self._arrive
+                go_on(number, departed.pop(number), results)
+                in_flight.append(number)
                 finish(keep=0 if self.is_limited else 1)
             finish(keep=0)
 
-    def _stream(
-        self, number: int, programs: StreamPrograms, reads: Sequence[Array], results: list[Any]
-    ) -> None:
-        (job,), (old, new) = self.batches[number].jobs, programs.meshes
+    def _due(self, number: int) -> list[int]:
+        """Return a batch, and the next one if that may get ready while this one travels."""
+        following = self.batches[number + 1 : number + 2]
+        is_ahead = following and not self.is_limited and not following[0].jobs[0].is_late
+        return [number, number + 1] if is_ahead else [number]
+
+    def _depart(self, number: int, source: Callable[[int], Array], results: list[Any]) -> _Departed:
+        reads, programs = self._reads(self.batches[number], source, results), self.programs[number]
+        is_stream = isinstance(programs, StreamPrograms)
+        return _Departed(reads, [] if is_stream else programs.depart(reads, self._starts[number]))
+
+    def _arrive(self, number: int, departed: _Departed, results: list[Any]) -> None:
+        jobs, programs = self.batches[number].jobs, self.programs[number]
+        received = programs.move.run(departed.sent)
+        out = [self._lent(results, job.result) for job in jobs]
+        made = programs.arrive(departed.reads, received, self._starts[number], out)
+        for job, result in zip(jobs, made, strict=True):
+            results[job.result] = self._at_home(result, job.result)
+
+    def _stream(self, number: int, departed: _Departed, results: list[Any]) -> None:
+        (job,), programs = self.batches[number].jobs, self.programs[number]
+        old, new = programs.meshes
         if self._lent(results, job.result) is None:
             ((results[job.result],),) = programs.blank()
-        (reads,) = programs.prepare(reads, self._starts[number](old))
+        (reads,) = programs.prepare(departed.reads[0], self._starts[number](old))
         for chunk in range(programs.route.chunks):
             (sent,) = programs.take(reads, self._starts[number](old), self._numbers(chunk, old))
             received = programs.move.run(sent)
@@ -166,7 +167,7 @@ class Runner:
         return in_memory(result, host_memory_of(self.shardings[number]))
 
 
-def _programs(shape: Any, shardings: tuple[Sharding, ...]) -> Any:
+def _programs(shape: Shape, shardings: tuple[Sharding, ...]) -> Any:
     if shape.kinds[0].is_streamed:
         return StreamPrograms(shape.kinds[0], shardings[0])
     return BatchPrograms(shape, shardings)

@@ -181,3 +181,12 @@ def push_between_hosts():
 @pytest.mark.parametrize("processes", [2, 4])
 def test_weights_are_pushed_between_hosts(processes):
     run_workers(push_between_hosts, processes, 4 // processes)
+
+
+def test_a_number_that_the_transform_has_seen_may_not_change():
+    sources, target = params() | {"scale": 2}, attr(SERVER, "R")
+    assert rs.Transfer(sources, target)(sources | {"scale": 3})["scale"] == 3
+    push = rs.Transfer(sources, target, transform=lambda t: t["a"] * t["scale"])
+    assert_every_block_matches(push(sources), WHOLE * 2)
+    with pytest.raises(ValueError, match=r"Leaf 'scale' is 3.*traced with 2"):
+        push(sources | {"scale": 3})

@@ -1,0 +1,110 @@
+"""The results of a transfer: where they go, the memory that `out` lends them, and their tree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax import Array
+from jax.sharding import Sharding
+
+from reshard.arrays import has_devices, memory_of, with_sharding
+from reshard.devices import partition_spec
+from reshard.flat_tree import FlatTree
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.spec import TensorSpec
+from reshard.leaves import Leaf, about, described
+from reshard.storage import native
+from reshard.storage.host import check_width
+from reshard.storage.places import Place, sharding_at, spec_at
+from reshard.tensor import DistTensor, handed, take_over
+from reshard.transfer.sources import array_of, check_has_value, in_words, is_freed, matching
+
+
+class Result(NamedTuple):
+    name: str
+    leaf: Leaf
+    place: Place
+    spec: TensorSpec
+
+    def sharding(self) -> Sharding:
+        """Return the sharding in which its storage is made."""
+        if self.place.sharding is not None and not has_devices(self.place.sharding):
+            raise ValueError("Its target lies on an AbstractMesh, which only serves to plan.")
+        check_width(self.spec.dtype)
+        return sharding_at(self.spec, self.leaf.dtype, self.place)
+
+    def storage_in(self, x: Any) -> Array:
+        """Return the storage of its leaf in `out`. That of a DistTensor may be given bare."""
+        check_has_value(x)
+        leaf, is_bare = described(x), not isinstance(x, DistTensor) and not self.place.sharding
+        spec = spec_at(leaf.shape, leaf.dtype, leaf.place) if leaf.place else None
+        is_alike = (leaf.dtype, leaf.host_memory) == (self.leaf.dtype, self.place.host_memory)
+        if not is_alike or spec != (_as_plain(self.spec) if is_bare else self.spec):
+            result = Leaf(self.leaf.shape, self.leaf.dtype, self.place)
+            raise ValueError(
+                f"In out it is {in_words(leaf)}, but the result is {in_words(result)}. "
+                "Pass what an earlier call returned."
+            )
+        array = array_of(x)
+        is_storage = native.is_storage(array.sharding, array.dtype)
+        return array if is_storage else native.as_storage(array, self.spec)
+
+    def handed(self, storage: Array | None, old: Any) -> Any:
+        """Return it as the kind of thing that it is in `out`, or else that its target asks for."""
+        if storage is None or storage.is_deleted():
+            return old
+        if isinstance(old, DistTensor):
+            take_over(old, storage, self.spec, self.place)
+            return old
+        if old is not None and self.place.sharding is None:
+            return with_sharding(storage, old.sharding)
+        return handed(storage, self.spec, self.leaf.dtype, self.place)
+
+
+def results_of(flat: FlatTree, targets: Any) -> list[Result]:
+    results = []
+    for name, leaf, given in zip(flat.names, flat.described, flat.places(targets), strict=True):
+        if (place := given or leaf.place) is None:
+            raise TypeError(f"The result {name!r} has no target. Give it a layout or a sharding.")
+        results.append(
+            Result(name, leaf, place, about(name, spec_at, leaf.shape, leaf.dtype, place))
+        )
+    return results
+
+
+def leaves_of_out(out: Any, prepared: FlatTree, after_failure: bool) -> list[Any]:
+    """Return the leaf of `out` that each result is to fill, or None for one that gets new memory.
+
+    That is the second of two tied variables, and whatever a failed call has freed.
+    """
+    flat, seen, leaves = matching(out, prepared, "out"), set(), []
+    for number, x in zip(flat.numbers, flat.arrays, strict=True):
+        is_tied = prepared.ties and number in flat.outline.variables and id(x) in seen
+        leaves.append(None if is_tied or (after_failure and is_freed(x)) else x)
+        seen.add(id(x))
+    return leaves
+
+
+def lent_storages(results: Sequence[Result], out: Sequence[Any], sources: FlatTree) -> list[Any]:
+    """Return the storage of each leaf of `out`, once it is sure that all can be filled."""
+    pairs = zip(sources.names, sources.arrays, strict=True)
+    users = {memory_of(array_of(x)): f"the source {name!r}" for name, x in pairs}
+    storages = [
+        x if x is None else about(r.name, r.storage_in, x)
+        for r, x in zip(results, out, strict=True)
+    ]
+    for result, storage in zip(results, storages, strict=True):
+        if storage is not None and storage.size:
+            if other := users.get(memory := memory_of(storage)):
+                raise ValueError(
+                    f"Leaf {result.name!r} of out shares its memory with {other}. Give it a copy."
+                )
+            users[memory] = repr(result.name)
+    return storages
+
+
+def _as_plain(spec: TensorSpec) -> TensorSpec:
+    """Return the spec that a tensor's storage has as a plain array."""
+    layout = TensorDistAttr(spec.process_mesh, partition_spec(spec))
+    return TensorSpec(spec.geometry.storage_shape, spec.dtype, layout)

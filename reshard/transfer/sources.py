@@ -1,0 +1,157 @@
+"""The sources of a transfer: what they were prepared as, and the checks on those of a call."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from reshard.arrays import is_key, memory_of
+from reshard.flat_tree import FlatTree
+from reshard.layout.dist_attr import TensorDistAttr, replicated
+from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.layout.placements import Shard
+from reshard.layout.spec import TensorSpec
+from reshard.leaves import Leaf, about, described
+from reshard.storage import native
+from reshard.storage.host import narrowed_dtype
+from reshard.storage.places import place_of_layout, spec_at
+from reshard.tensor import DistTensor, stored
+
+_SMALL_BYTES = 1 << 20
+
+
+class Sources:
+    """The tree that each call must match.
+
+    Args:
+        mesh: Where data that lies nowhere yet is placed, when its turn comes.
+        is_traced: Whether a transform has seen the leaves that are not arrays.
+    """
+
+    def __init__(self, flat: FlatTree, mesh: ProcessMesh, is_traced: bool) -> None:
+        self.flat, self._mesh, self._is_traced = flat, mesh, is_traced
+        pairs = zip(flat.names, flat.described, strict=True)
+        self.specs = [about(name, self._spec, leaf) for name, leaf in pairs]
+
+    def checked(self, tree: Any) -> FlatTree:
+        """Return the sources of a call, if they are as prepared."""
+        flat = matching(tree, self.flat, "sources")
+        for number, (name, leaf) in enumerate(zip(flat.names, flat.described, strict=True)):
+            about(name, self._check, flat.arrays[number], leaf, self.flat.described[number])
+        if self._is_traced:
+            self._check_settings(flat)
+        return flat
+
+    def storage(self, x: Any, number: int) -> Array:
+        spec = self.specs[number]
+        if isinstance(x, Array) and described(x).place is not None:
+            return x if native.is_storage(x.sharding, x.dtype) else native.as_storage(x, spec)
+        if not isinstance(x, DistTensor):
+            x = DistTensor(jax.random.key_data(x) if is_key(x.dtype) else x, spec.dist_attr)
+        return stored(x)[0]
+
+    def _spec(self, leaf: Leaf) -> TensorSpec:
+        if leaf.place is not None:
+            return spec_at(leaf.shape, leaf.dtype, leaf.place)
+        layout = replicated(self._mesh)
+        if not is_key(leaf.dtype) and math.prod(leaf.shape) * leaf.dtype.itemsize > _SMALL_BYTES:
+            longest = Shard(int(np.argmax(leaf.shape)))
+            layout = TensorDistAttr(self._mesh, [longest] * self._mesh.ndim)
+        return spec_at(leaf.shape, leaf.dtype, place_of_layout(layout))
+
+    def _check(self, x: Any, leaf: Leaf, own: Leaf) -> None:
+        check_has_value(x)
+        if isinstance(x, np.ndarray | np.generic):
+            narrowed_dtype(np.asarray(x))
+        is_alike = (leaf.dtype, leaf.host_memory) == (own.dtype, own.host_memory)
+        if leaf is not own and not (is_alike and self._spec(leaf) == self._spec(own)):
+            raise ValueError(
+                f"It is {in_words(leaf)}, but the transfer was prepared for {in_words(own)}. Pass "
+                "it as it was, or prepare another Transfer."
+            )
+
+    def _check_settings(self, flat: FlatTree) -> None:
+        """What is not an array has become a part of the transform's code."""
+        if len(flat.leaves) == len(self.flat.leaves) == len(flat.arrays):
+            return
+        given, own = (dict(zip(f.outline.names, f.leaves, strict=True)) for f in (flat, self.flat))
+        for name in sorted({*given, *own} - {*flat.names}):
+            if given.get(name) != own.get(name):
+                raise ValueError(
+                    f"Leaf {name!r} is {given.get(name)!r:.60}, but the transform was traced with "
+                    f"{own.get(name)!r:.60}. Make it an array if it changes from call to call."
+                )
+
+
+def firsts_among(arrays: Sequence[Any]) -> tuple[int, ...]:
+    """Return, for each array, the number of the first that is the same one. Specs never are."""
+    seen: dict[int, int] = {}
+    return tuple(
+        seen.setdefault(id(x), number) if isinstance(x, DistTensor | Array) else number
+        for number, x in enumerate(arrays)
+    )
+
+
+def freeing(sources: Sequence[Any], last_reads: Mapping[int, int]) -> Callable[[int], None]:
+    """Return a function that frees the sources whose memory no batch after a given one reads."""
+    arrays = {n: array_of(x) for n, x in enumerate(sources) if isinstance(x, DistTensor | Array)}
+    lasts: dict[int, int] = collections.defaultdict(int)
+    for number, array in arrays.items():
+        lasts[memory_of(array)] = max(lasts[memory_of(array)], last_reads.get(number, 0))
+    by_batch = collections.defaultdict(list)
+    for array in arrays.values():
+        by_batch[lasts[memory_of(array)]].append(array)
+
+    def free_after(batch: int) -> None:
+        for array in by_batch[batch]:
+            if not array.is_deleted():
+                array.delete()
+
+    return free_after
+
+
+def matching(tree: Any, prepared: FlatTree, noun: str) -> FlatTree:
+    """Return a tree flattened, if its arrays have the names that the transfer was prepared for."""
+    flat = FlatTree(tree)
+    if flat.names == prepared.names:
+        return flat
+    given, own = set(flat.names), set(prepared.names)
+    faults = [
+        f"{words} {', '.join(map(repr, sorted(names)[:3]))}"
+        for words, names in (("lacks", own - given), ("has the unknown", given - own))
+        if names
+    ]
+    raise ValueError(
+        f"The tree given as {noun} {' and '.join(faults) or 'is in another order'}. "
+        "Pass a tree like the one that the transfer was prepared for, or prepare another."
+    )
+
+
+def array_of(x: Any) -> Any:
+    return stored(x)[0] if isinstance(x, DistTensor) else x
+
+
+def is_freed(x: Any) -> bool:
+    return any(isinstance(array, Array) and array.is_deleted() for array in jax.tree.leaves(x))
+
+
+def check_has_value(x: Any) -> None:
+    (array,) = jax.tree.leaves(x)
+    if native.is_traced(array) or isinstance(array, TensorSpec | jax.ShapeDtypeStruct):
+        raise TypeError("It has no value. Call a Transfer with real arrays, outside jax.jit.")
+    if isinstance(array, Array) and array.is_deleted():
+        raise ValueError("It was donated and freed. Use the result of that call.")
+
+
+def in_words(leaf: Leaf) -> str:
+    kind = f"{leaf.dtype}{list(leaf.shape)}"
+    if leaf.place is None:
+        return f"{kind} on no mesh"
+    layout, memory = leaf.place.layout, f" in {leaf.host_memory}" if leaf.host_memory else ""
+    return f"{kind} as {layout} on {describe_mesh(layout.process_mesh)}{memory}"
