@@ -28,7 +28,7 @@ from reshard.propagation.prices import Prices, communicates, only_narrows
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules import shapes
 from reshard.propagation.rules.registry import rule_for
-from reshard.propagation.schedule import Compute, Copy, Move, Schedule, scheduled
+from reshard.propagation.schedule import Compute, Move, Schedule, scheduled
 from reshard.propagation.solver import Solver
 from reshard.propagation.strategies import strategies
 from reshard.propagation.unit_axes import without_unit_axes
@@ -73,12 +73,14 @@ class Side:
             for one in ([step] if isinstance(step, Compute) else step)
         ]
         last_reads = {copy: n for n, (reads, _, _) in enumerate(steps) for copy in reads}
-        live: set[Copy] = set()
-        most = 0
+        freed: collections.Counter[int] = collections.Counter()
+        live = most = 0
         for number, (_, writes, workspace) in enumerate(steps):
-            live.update(copy for copy in writes if copy not in self.schedule.outputs)
-            most = max(most, workspace + sum(spec.block_bytes for _, spec in live))
-            live = {copy for copy in live if last_reads.get(copy, 0) > number}
+            for copy in (copy for copy in writes if copy not in self.schedule.outputs):
+                live += copy[1].block_bytes
+                freed[last_reads.get(copy, number)] += copy[1].block_bytes
+            most = max(most, live + workspace)
+            live -= freed[number]
         return most
 
     def _workspace(self, step: Compute | Move) -> int:
