@@ -14,6 +14,8 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    if "from flax import nnx" in page.read_text():
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     for block in BLOCK.findall(page.read_text()):

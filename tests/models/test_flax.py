@@ -1,39 +1,19 @@
-"""Models of Flax NNX, Linen and Equinox go in and come out whole. The manual trains two more."""
+"""Models of Flax NNX and Linen go in and come out whole."""
 
-import subprocess
-import sys
-
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from flax.training.train_state import TrainState
 
 import reshard as rs
+from tests.models.common import MESH, RULES, X, assert_same_values, batch
 from tests.support import attr, mesh_of
 
-MESH = mesh_of(2, 2, names=["dp", "tp"])
-RULES = rs.Rules(MESH, {"*.kernel": {"tp": "S1"}, "*": "R"})
-X = np.random.default_rng(0).normal(size=(6, 5)).astype("f4")
-
-
-def batch():
-    return rs.DistTensor(X, attr(MESH, "S0,R"))
-
-
-def assert_same_values(got, want):
-    leaves = jax.tree.leaves(got, lambda x: isinstance(x, rs.DistTensor))
-    for a, b in zip(leaves, jax.tree.leaves(want), strict=True):
-        if not hasattr(b, "dtype"):
-            assert a == b and type(a) is type(b)
-        elif jnp.issubdtype(b.dtype, jax.dtypes.prng_key):
-            np.testing.assert_array_equal(jax.random.key_data(a), jax.random.key_data(b))
-        else:
-            np.testing.assert_allclose(np.asarray(a), b, rtol=1e-4, atol=1e-5)
+# Flax uses JAX's private modules, so it may not import for a while after a release of JAX.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+nn = pytest.importorskip("flax.linen")
+TrainState = pytest.importorskip("flax.training.train_state").TrainState
 
 
 class Net(nnx.Module):
@@ -144,33 +124,3 @@ def test_a_linen_train_state_trains_and_is_stored(tmp_path):
     state = rs.spmd(train, rs.like(0))(rs.reshard(plain, RULES), batch())
     rs.save(state, tmp_path)
     assert_same_values(rs.load(tmp_path, like=state), jax.jit(train)(plain, X))
-
-
-class Block(eqx.Module):
-    mlp: eqx.nn.MLP
-    dropout: eqx.nn.Dropout
-    repeats: int
-    name: str
-
-    def __call__(self, x, key):
-        for _ in range(self.repeats):
-            x = self.dropout(self.mlp(x), key=key)
-        return x
-
-
-def test_an_equinox_model_keeps_its_settings(tmp_path):
-    key = jax.random.key(0)
-    plain = Block(eqx.nn.MLP(5, 5, 7, 1, key=key), eqx.nn.Dropout(0.1), 2, "block")
-    model = rs.reshard(plain, rs.Rules(MESH, {"*": {"tp": "S0"}}))
-    run = rs.spmd(lambda model, x: (rs.constrain(model, "R"), jax.vmap(model, (0, None))(x, key)))
-    assert_same_values(run(model, batch()), (plain, jax.vmap(plain, (0, None))(X, key)))
-    rs.save(model, tmp_path)
-    assert_same_values(rs.load(tmp_path, like=model), plain)
-    assert_same_values(rs.spmd(eqx.combine)(*eqx.partition(model, eqx.is_array)), plain)
-
-
-def test_none_of_them_is_imported():
-    code = (
-        "import sys, reshard, reshard.paddle; print({'flax', 'equinox', 'optax'} & {*sys.modules})"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
