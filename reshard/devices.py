@@ -125,6 +125,12 @@ def one_device_per_host() -> ProcessMesh:
     return ProcessMesh(np.unique(hosts, return_index=True)[1], ["hosts"])
 
 
+def mesh_that_is_set() -> Mesh:
+    """Return the mesh of `jax.set_mesh`, which is empty if there is none."""
+    with jax.core.eval_context():  # get_mesh refuses to answer inside a trace.
+        return jax.sharding.get_mesh()
+
+
 def outside_set_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make `function` ignore `jax.set_mesh`, under which JAX refuses all other meshes."""
 

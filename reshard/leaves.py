@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from reshard.arrays import is_key, is_single_device
+from reshard.devices import mesh_that_is_set
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec
@@ -31,12 +32,14 @@ class Leaf:
         place: Where it lies. Data on the host, an array that JAX has not committed to its device,
             and a traced array have none.
         is_jax_array: Whether it is one, or stands for one.
+        is_weak: Whether its type is weak, as that of a Python number is.
     """
 
     shape: tuple[int, ...]
     dtype: Any
     place: Place | None = None
     is_jax_array: bool = False
+    is_weak: bool = False
 
     @property
     def ndim(self) -> int:
@@ -56,7 +59,7 @@ def described(x: Any) -> Leaf:
         return _leaf(x.shape, x.dtype, place_of(x))
     if isinstance(x, jax.Array):
         is_bound = not is_traced(x) and x.committed
-        return _array_leaf(x.shape, x.dtype, x.sharding if is_bound else None)
+        return _array_leaf(x.shape, x.dtype, x.sharding if is_bound else None, getattr(x, "weak_type", False))
     if isinstance(x, TensorSpec):
         return _leaf(x.shape, x.dtype, place_of_layout(x.dist_attr))
     dtype = jax.dtypes.canonicalize_dtype(
@@ -68,14 +71,14 @@ def described(x: Any) -> Leaf:
 
 
 @functools.lru_cache(maxsize=8192)
-def _array_leaf(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None) -> Leaf:
+def _array_leaf(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None, is_weak: bool = False) -> Leaf:
     place = None
     # An array on one device of another backend is as good as data on the host.
     if sharding and not (
         is_single_device(sharding) and sharding.device_set.isdisjoint(jax.devices())
     ):
         place = place_of_sharding(sharding, len(shape))
-    return Leaf(shape, dtype, place, is_jax_array=True)
+    return Leaf(shape, dtype, place, True, is_weak)
 
 
 def is_target(x: Any) -> bool:
@@ -119,9 +122,7 @@ def mesh_for_specs(*leaves: Leaf) -> Any:
     That is the mesh of `jax.set_mesh`, or else that of the first sharded array.
     """
     if not (abstract := jax.sharding.get_abstract_mesh()).empty:
-        with jax.core.eval_context():  # get_mesh refuses to answer inside a trace.
-            concrete = jax.sharding.get_mesh()
-        return abstract if concrete.empty else concrete
+        return abstract if (concrete := mesh_that_is_set()).empty else concrete
     shardings = (leaf.place.sharding for leaf in leaves if leaf.place)
     return next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
 

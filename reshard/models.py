@@ -46,3 +46,11 @@ def tied(tree: Any, ties: Ties) -> Any:
     return jax.tree.map(
         lambda x: firsts.get(id(x), x), tree, is_leaf=lambda x: isinstance(x, kind) or is_tensor(x)
     )
+
+
+def assign(tree: Any, values: Any) -> None:
+    """Set the variables of a tree to what those of another hold, if that has as many."""
+    old, new = nodes_of(tree, VARIABLE), nodes_of(values, VARIABLE)
+    if len(old) == len(new):
+        for variable, value in zip(old, new, strict=True):
+            variable.set_raw_value(value.get_raw_value())

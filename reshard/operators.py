@@ -136,6 +136,12 @@ class Operators:
         static = tuple(_frozen(part) for part in parts)
         return self._apply(_indexed, *(a for a in arrays if a.dtype != bool), static=(static,))
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError(
+            "A DistTensor cannot be changed in place. To update a model, run that code under "
+            "reshard.spmd, with the model as an argument."
+        )
+
     def __len__(self: Any) -> int:
         if not self.shape:
             raise TypeError("A DistTensor of 0 dims has no length. Use float(tensor) or numpy().")

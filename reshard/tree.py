@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Sharding
 
-from reshard.arrays import has_devices, is_key, unreduced_axes
+from reshard.arrays import has_devices, in_memory, is_key, unreduced_axes
 from reshard.devices import outside_set_mesh
 from reshard.flat_tree import FlatTree
 from reshard.layout.spec import TensorSpec
@@ -74,10 +74,10 @@ def _flattened(tree: Any, targets: Any, *other_arrays: type) -> FlatTree:
         for number, leaf in enumerate(flat.leaves)
         if type(leaf) in NUMBERS and number not in flat.outline.settings
     ]
-    if numbers and any(isinstance(target, Sharding) for target in jax.tree.leaves(targets)):
+    if numbers and any(isinstance(target, Sharding | jax.Device) for target in jax.tree.leaves(targets)):
         wanted, leaves = flat.matched(targets), list(flat.leaves)
         for number in numbers:
-            if isinstance(wanted[number], Sharding):
+            if isinstance(wanted[number], Sharding | jax.Device):
                 leaves[number] = about(flat.outline.names[number], jnp.asarray, leaves[number])
         ties, flat = flat.ties, FlatTree(flat.structure.unflatten(leaves), *other_arrays)
         flat.ties = ties
@@ -128,7 +128,7 @@ def _tasks(
         if place is None:
             continue
         target, source = about(name, spec_at, leaf.shape, leaf.dtype, place), None
-        if leaf.place and _is_moved(leaf.place, place):
+        if leaf.place and _is_moved(leaf, leaf.place, place):
             source = about(name, spec_at, leaf.shape, leaf.dtype, leaf.place)
         if source not in (None, target) and number in firsts:
             tasks.append(_Task(number, leaf, place, None, target, firsts[number]))
@@ -137,8 +137,10 @@ def _tasks(
     return tasks
 
 
-def _is_moved(old: Place, new: Place) -> bool:
+def _is_moved(leaf: Leaf, old: Place, new: Place) -> bool:
     """An array on one device is placed, unless other hosts need it and expect what JAX does."""
+    if leaf.is_weak and new.sharding is not None and not jax.distributed.is_initialized():
+        return False  # Only JAX itself can keep a type weak.
     if old.sharding is None or old.sharding.num_devices > 1:
         return True
     return new.sharding is not None and jax.distributed.is_initialized()
@@ -160,6 +162,7 @@ class _TreeMove:
         self.moved = [task for task in tasks if task.source]
         self.copied = [task for task in tasks if task.copies is not None]
         self.placed = [task for task in tasks if not task.source and task.copies is None]
+        self.unchanged = [number for number, place in enumerate(places) if place is None]
         self.ends: Ends = tuple((task.source, task.target) for task in self.moved if task.source)
         self.names = tuple(names[task.number] for task in self.moved)
         self.now = now
@@ -221,7 +224,7 @@ class _TreeMove:
         for name, storage in zip(self.names, storages, strict=True):
             if storage.is_deleted():
                 raise RuntimeError(f"Leaf {name!r} was donated and freed before this call.")
-        donation = Donation(storages)
+        donation = Donation(storages, [flat.arrays[number] for number in self.unchanged])
         try:
             return self.prepared.run(storages, donation)
         except BaseException as error:
@@ -285,9 +288,9 @@ def _placed(value: Any, task: _Task) -> Any:
         if native.is_traced(value):
             return native.constrained(value, sharding)
         _check_has_devices(task.place)
-        # JAX hands back the memory of keys even where it is told not to.
         if sharding.is_fully_addressable and not is_key(dtype):
-            return outside_set_mesh(jax.device_put)(value, sharding, may_alias=False)
+            placed = native.copied_to(in_memory(value, None), sharding.with_memory_kind("device"))
+            return in_memory(placed, task.place.host_memory)
     _check_has_devices(task.place)
     data = jax.random.key_data(value) if is_key(dtype) else value
     storage, spec = stored(DistTensor(data, task.target.dist_attr))

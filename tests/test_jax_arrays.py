@@ -274,3 +274,17 @@ def test_a_bad_target_names_its_leaf_and_frees_nothing(target, message):
     with pytest.raises(ValueError, match=message):
         rs.reshard(tree, {"a": named(), "w": target()}, donate=True)
     assert not any(x.is_deleted() for x in tree.values())
+
+
+def test_donation_frees_no_array_that_stays_and_none_that_was_placed():
+    array, single = jax.device_put(WHOLE, named("tp")), jnp.ones(4)
+    moved = rs.reshard({"a": array, "b": array}, {"a": named(), "b": None}, donate=True)
+    for placed in (rs.reshard(single, named()), rs.DistTensor(single, attr(LINE, "R"))):
+        rs.reshard(placed, named("tp"), donate=True)
+    assert_lies_as(moved["b"], WHOLE, named("tp"))
+    assert single.sum() == 4
+
+
+def test_a_weak_type_stays_weak():
+    assert rs.reshard(rs.reshard(0.5, named()), named(ids=[6, 7])).weak_type
+    assert rs.reshard(0.5, jax.devices()[3]).devices() == {jax.devices()[3]}

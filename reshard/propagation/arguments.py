@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from reshard import compat
 from reshard.arrays import in_memory
-from reshard.devices import storage_sharding
+from reshard.devices import mesh_that_is_set, storage_sharding
 from reshard.layout.spec import TensorSpec
 from reshard.storage.native import as_storage, is_traced
 
@@ -43,7 +43,9 @@ def plain_argument(x: Any) -> Plain:
     if not is_traced(x) or (x := compat.value_under(x)) is not None:
         sharding = getattr(x, "sharding", None)
     elif aval.sharding.mesh.explicit_axes:
-        sharding = aval.sharding
+        sharding, mesh = aval.sharding, mesh_that_is_set()
+        if not mesh.empty and mesh.abstract_mesh == aval.sharding.mesh:
+            sharding = NamedSharding(mesh, aval.sharding.spec)
     else:
         is_hidden = True
     is_spread = sharding and sharding.num_devices > 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -61,7 +61,7 @@ class Program:
     Args:
         is_transformed: Whether it is called under a JAX transformation. Then a float scalar is
             returned as a plain array unless a layout is given for it, since `jax.grad` needs one.
-        donated: The arguments whose memory the results may take over.
+        donated: The arguments whose memory the results may take over. It is read after tracing.
         names: Returns the names of arguments and results, once the function has been traced.
         unasked: The arguments whose Partial terms are not the caller's, but an earlier program's.
         wants_arrays: Whether the results that are given layouts become JAX arrays. If no argument
@@ -81,7 +81,7 @@ class Program:
         *,
         strict: bool = False,
         is_transformed: bool = False,
-        donated: tuple[int, ...] = (),
+        donated: Collection[int] = (),
         names: Callable[[], Names] = Names,
         unasked: tuple[int, ...] = (),
         wants_arrays: bool = False,
@@ -97,7 +97,7 @@ class Program:
         self._closure = [array.storage for array in captured]
         self._arguments = [*arguments, *(c.spec or plain_argument(c.storage) for c in captured)]
         self.holds_tracers = any(map(is_traced, self._closure))
-        self._donated = () if self.holds_tracers else donated
+        self._donated = () if self.holds_tracers else tuple(sorted(donated))
         self._backward = functools.lru_cache(maxsize=16)(self._transposed)
         self._partition: Partition | None = None
         self._refusal: ValueError | None = None

@@ -14,12 +14,13 @@ from reshard.arrays import memory_of
 class Donation:
     """The sources of one call. If it fails, every source that is freed has a result in `moved`."""
 
-    def __init__(self, sources: Sequence[Array]) -> None:
+    def __init__(self, sources: Sequence[Array], kept: Sequence[Array] = ()) -> None:
+        """The memory of the arrays in `kept` is never freed."""
         self.sources = sources
         self.moved: dict[int, Array] = {}
         # Tied weights are the same memory in several places, which is freed after its last move.
         self._memories = list(map(memory_of, sources))
-        self._uses = collections.Counter(self._memories)
+        self._uses = collections.Counter([*self._memories, *map(memory_of, kept)])
 
     def replace(self, numbers: Sequence[int], results: Sequence[Array]) -> None:
         """Free these sources, once it is certain that their results have been made."""

@@ -161,8 +161,16 @@ def storage_from_array(value: Array, spec: TensorSpec) -> Array:
         value = (_in_storage_order if is_traced(value) else _bits_in_storage_order)(value, spec)
     # A weak type would let later arithmetic change the dtype.
     value = lax.convert_element_type(value, spec.dtype)
-    storage = jax.device_put(value, sharding, may_alias=False)
+    storage = copied_to(value, sharding)
     return lax.with_sharding_constraint(storage, sharding) if is_traced(storage) else storage
+
+
+@outside_set_mesh
+def copied_to(x: Array, sharding: Sharding) -> Array:
+    """Return `jax.device_put(x, sharding)`, in memory of its own."""
+    # One of several replicas would share the memory of `x`, even where JAX is told not to.
+    may_share = not is_traced(x) and sharding.is_fully_replicated
+    return jax.device_put(jnp.copy(x) if may_share else x, sharding, may_alias=False)
 
 
 def _in_storage_order(value: Array, spec: TensorSpec) -> Array:

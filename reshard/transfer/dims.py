@@ -9,11 +9,11 @@ import attrs
 from reshard.propagation.factors import Same
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.rule import Rule
-from reshard.propagation.rules import registry
+from reshard.propagation.rules import arithmetic, registry, shapes
 
 _SHAPE_PARAMETERS = {"reshape": "new_sizes", "broadcast_in_dim": "shape"}
-_NEVER = ("iota", "gather", "dynamic_slice", "conv_general_dilated")
-"""Their results depend on where in a dim they are, or further parameters say how long it is."""
+_KEEPING = {*shapes.RULES, *arithmetic.RULES} - {"iota", "conv_general_dilated"}
+"""The ops that do the same to every part of such a dim. A lookup or an update depends on where."""
 
 
 def operand_dims(op: Op, rule: Rule, dim: int) -> list[int | None] | None:
@@ -21,7 +21,7 @@ def operand_dims(op: Op, rule: Rule, dim: int) -> list[int | None] | None:
 
     An operand that is broadcast along that dim has None.
     """
-    if op.name in _NEVER or len(op.outputs) > 1 or registry.registered_for(op):
+    if op.name not in _KEEPING or len(op.outputs) > 1 or registry.registered_for(op):
         return None
     factor = next((f for f in rule.factors if (len(op.inputs), dim) in f.slots), None)
     return (

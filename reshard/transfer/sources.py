@@ -78,7 +78,8 @@ class Sources:
 
     def _check_settings(self, flat: FlatTree) -> None:
         """What is not an array has become a part of the transform's code."""
-        if len(flat.leaves) == len(self.flat.leaves) == len(flat.arrays):
+        is_same = flat.structure == self.flat.structure
+        if is_same and len(flat.leaves) == len(flat.arrays):
             return
         given, own = (dict(zip(f.outline.names, f.leaves, strict=True)) for f in (flat, self.flat))
         for name in sorted({*given, *own} - {*flat.names}):
@@ -87,6 +88,11 @@ class Sources:
                     f"Leaf {name!r} is {given.get(name)!r:.60}, but the transform was traced with "
                     f"{own.get(name)!r:.60}. Make it an array if it changes from call to call."
                 )
+        if not is_same:
+            raise ValueError(
+                "The sources have other containers or static fields than those that the transform "
+                "was traced with. Pass a tree like the first, or prepare another Transfer."
+            )
 
 
 def firsts_among(arrays: Sequence[Any]) -> tuple[int, ...]:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from reshard.arrays import is_key
-from reshard.devices import outside_set_mesh
 from reshard.flat_tree import FlatTree
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Graph
@@ -43,7 +42,7 @@ def traced_transform(transform: Callable[[Any], Any], sources: FlatTree) -> tupl
         return [jax.random.key_data(x) if is_key(x.dtype) else x for x in made]
 
     shapes = {leaf: _as_numbers(leaf.shape, leaf.dtype) for leaf in set(sources.described)}
-    jaxpr = outside_set_mesh(jax.make_jaxpr(flat))(*map(shapes.get, sources.described))
+    jaxpr = jax.make_jaxpr(flat)(*map(shapes.get, sources.described))
     graph = Reader(keep_control_flow=True).graph(jaxpr)
     for op in graph.ops:
         if op.has_effects:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from reshard import models
 from reshard.agreement import Fact, check_hosts_agree, option_facts
 from reshard.flat_tree import FlatTree
 from reshard.layout.mesh import ProcessMesh
@@ -94,7 +95,10 @@ class Transfer:
 
         def tree() -> Any:
             rows = zip(self._results, storages, olds, strict=True)
-            return made.rebuilt([result.handed(new, old) for result, new, old in rows])
+            rebuilt = made.rebuilt([result.handed(new, old) for result, new, old in rows])
+            if out is not None and made.outline.variables:
+                models.assign(out, rebuilt)
+            return rebuilt
 
         try:
             runner.run(lambda n: self._sources.storage(flat.arrays[n], n), storages, on_done)

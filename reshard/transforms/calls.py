@@ -14,7 +14,7 @@ from reshard import compat, models
 from reshard.flat_tree import Outline, outline_of
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import ARRAYS, NUMBERS, Leaf, described
+from reshard.leaves import ARRAYS, NUMBERS, Leaf, described, mesh_for_specs
 from reshard.propagation.arguments import Argument, plain_argument
 from reshard.storage.native import is_traced
 from reshard.tensor import DistTensor, is_tensor, storage_of
@@ -37,6 +37,7 @@ class Call:
     Attributes:
         static: The leaves that are not arrays or numbers, each with its number among all leaves.
         leaves: For each array, where it lies and what kind it is, if results are to follow that.
+        mesh: With those, the JAX mesh whose axes a bare `PartitionSpec` names.
         explicit_axes: Those of the tensors' meshes.
     """
 
@@ -45,6 +46,7 @@ class Call:
     static: tuple[tuple[int, Static], ...]
     ties: models.Ties
     leaves: tuple[Leaf, ...]
+    mesh: Any
     explicit_axes: tuple[tuple[ProcessMesh, tuple[str, ...]], ...]
 
     @property
@@ -109,12 +111,14 @@ def flattened(
         given.append(leaf)
         if isinstance(leaf, DistTensor) and (mesh := leaf.process_mesh).explicit_axes:
             explicit_axes[mesh] = mesh.explicit_axes
+    places = tuple(map(_described, given)) if with_places or outline.variables else ()
     call = Call(
         structure,
         tuple([argument for _, argument in pairs]),
         tuple(static),
         models.ties_in((args, kwargs)) if outline.variables else (),
-        tuple(map(_described, given)) if with_places or outline.variables else (),
+        places,
+        mesh_for_specs(*places) if with_places else None,
         tuple(explicit_axes.items()),
     )
     return call, [x for x, _ in pairs]

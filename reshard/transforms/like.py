@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import attrs
-from jax.tree_util import keystr
+from jax.tree_util import GetAttrKey, keystr
 
 from reshard.layout.checks import integer
 
@@ -32,8 +32,8 @@ def like(argument: int) -> Like:
 
 def path_of(keys: Sequence[Any]) -> Path:
     """Return a path in a form that is the same for a model and for a dict of its state."""
-    words = tuple(keystr((key,), simple=True) for key in keys)
-    return words[:-1] if len(words) > 1 and words[-1] == "value" else words
+    is_variable = keys and keys[-1] == GetAttrKey("value")
+    return tuple(keystr((key,), simple=True) for key in (keys[:-1] if is_variable else keys))
 
 
 class Namesakes:

@@ -17,7 +17,9 @@ from reshard.layout.placements import Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import Leaf
 from reshard.propagation.markers import is_inside_spmd
+from reshard.storage.native import is_traced
 from reshard.storage.places import Place, place_of_sharding
+from reshard.tensor import is_tensor
 from reshard.transforms.like import Namesakes, Path, like, path_of
 from reshard.transforms.results import PLAIN, following
 from reshard.transforms.spmd import spmd
@@ -44,7 +46,7 @@ class _Optimizer:
     def __init__(self, tx: Any) -> None:
         self._tx = tx
         self._parameters: dict[Path, Leaf] = {}
-        """As `init` last saw them. An `update` without them needs that for a Partial gradient."""
+        """As `init` last saw them. An `update` without them lays its results out so."""
         self._beside_parameters = spmd(self._update, (like(2), like(1)))
         self._to_targets = functools.lru_cache(maxsize=16)(self._program)
 
@@ -58,7 +60,9 @@ class _Optimizer:
         return spmd(self._tx.init, _state_targets(self._tx.init, flat))(params)
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        if is_inside_spmd():
+        leaves = jax.tree.leaves((updates, state, params), is_tensor)
+        # Traced JAX arrays are values already, and only JAX knows how they lie.
+        if is_inside_spmd() or (any(map(is_traced, leaves)) and not any(map(is_tensor, leaves))):
             return self._update(updates, state, params, **extra)
         if params is not None:
             return self._beside_parameters(updates, state, params, **extra)
@@ -76,11 +80,14 @@ class _Optimizer:
         return spmd(self._update, (structure.unflatten(map(by_number.get, range(count))), like(1)))
 
     def _target_of_update(self, path: Path, gradient: Leaf) -> Any:
-        if gradient.place is None or not gradient.place.layout.is_partial():
+        if gradient.place is None:
             return following(gradient)
-        parameter = self._parameters.get(path)
-        if parameter and parameter.shape == gradient.shape:
-            return following(parameter)
+        parameter, mesh = self._parameters.get(path), gradient.place.layout.process_mesh
+        place = parameter.place if parameter and parameter.shape == gradient.shape else None
+        if place and place.layout.process_mesh == mesh:
+            return place
+        if not gradient.place.layout.is_partial():
+            return following(gradient)
         return _place_by_dims(gradient, range(gradient.ndim), gradient.shape)
 
 

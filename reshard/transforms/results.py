@@ -12,12 +12,14 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import keystr
 
 from reshard import models
-from reshard.arrays import is_single_device
+from reshard.arrays import has_devices, is_single_device, with_sharding
 from reshard.flat_tree import FlatTree, outline_of
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import ARRAYS, NUMBERS, Leaf, about, is_target, mesh_for_specs, place_for
+from reshard.propagation.arguments import Plain
+from reshard.storage.native import is_traced
 from reshard.storage.places import Place, spec_at
 from reshard.tensor import handed, is_tensor, wrap
 from reshard.transforms.calls import Call
@@ -47,7 +49,9 @@ class Results(NamedTuple):
         """Return the tree, given storage with its spec, or else a plain array, for each leaf."""
         explicit_axes, leaves = dict(call.explicit_axes), []
         for x, spec, target, dtype in zip(arrays, specs, self.targets, self.dtypes, strict=True):
-            if type(target) is not Place:
+            if target is PLAIN and spec is None:
+                leaves.append(_typed_as_arguments(x, call))
+            elif type(target) is not Place:
                 axes = explicit_axes.get(spec.process_mesh, ()) if spec and explicit_axes else ()
                 leaves.append(x if spec is None else wrap(x, spec, axes))
             elif spec is None:
@@ -55,6 +59,16 @@ class Results(NamedTuple):
             else:
                 leaves.append(handed(x, spec, dtype, target))
         return self.flat.rebuilt(leaves)
+
+
+def _typed_as_arguments(x: Any, call: Call) -> Any:
+    """Return a replicated array on the mesh of the JAX arrays among the arguments, if it fits."""
+    shardings = (a.sharding for a in call.arguments if isinstance(a, Plain))
+    mesh = next((s.mesh for s in shardings if isinstance(s, NamedSharding) and has_devices(s)), None)
+    if mesh is None or not mesh.explicit_axes or is_traced(x):
+        return x
+    theirs = NamedSharding(mesh, PartitionSpec())
+    return with_sharding(x, theirs) if x.sharding.device_set == theirs.device_set else x
 
 
 def flat_results(
@@ -69,7 +83,7 @@ def flat_results(
         axis_names = {name for mesh in meshes for name in mesh.dim_names}
         is_one = isinstance(out_attrs, str) or is_target(out_attrs)
         wanted = [out_attrs] * len(flat.leaves) if is_one else flat.matched(out_attrs, axis_names)
-        targets = _followed([wanted[number] for number in flat.numbers], flat, call)
+        targets = _followed([wanted[number] for number in flat.numbers], out_attrs, flat, call)
         for number, (name, leaf) in enumerate(zip(flat.names, flat.described, strict=True)):
             targets[number] = about(name, _resolved, targets[number], leaf, call)
     for name, leaf, target in (
@@ -117,19 +131,23 @@ def _flattened(results: Any, call: Call) -> FlatTree:
     return FlatTree(models.tied(structure.unflatten(leaves), ties))
 
 
-def _followed(targets: list[Any], flat: FlatTree, call: Call) -> list[Any]:
+def _followed(targets: list[Any], out_attrs: Any, flat: FlatTree, call: Call) -> list[Any]:
     """Return the targets, with each `like` replaced by that of the leaf which it points to."""
-    groups: dict[Like, list[int]] = collections.defaultdict(list)
+    groups: dict[tuple[Like, Any], list[int]] = collections.defaultdict(list)
+    starts = {keystr(p) for p, x in jax.tree.leaves_with_path(out_attrs) if isinstance(x, Like)}
     for number, target in enumerate(targets):
         if isinstance(target, Like):
-            groups[target].append(number)
+            path = flat.outline.paths[flat.numbers[number]]
+            depth = next((n for n in range(len(path) + 1) if keystr(path[:n]) in starts), 0)
+            groups[target, path[:depth]].append(number)
     found, paths = list(targets), call.paths if groups else []
-    for target, numbers in groups.items():
+    for (target, start), numbers in groups.items():
         arrays = call.arrays_of([target.argument], repr(target))
         namesakes = Namesakes([path_of(paths[n][2:]) for n in arrays])
         for position, number in enumerate(numbers):
             leaf, path = flat.described[number], flat.outline.paths[flat.numbers[number]]
-            at = namesakes.find(path_of(path))
+            at = namesakes.find(path_of(path[len(start) :]))
+            at = namesakes.find(path_of(path)) if at is None else at
             if at is None and len(numbers) == len(arrays):
                 at = position
             model = None if at is None else call.leaves[arrays[at]]
@@ -149,12 +167,8 @@ def _followed(targets: list[Any], flat: FlatTree, call: Call) -> list[Any]:
 def _resolved(target: Any, leaf: Leaf, call: Call) -> Any:
     """Return a target as a `Place` if it names a mesh."""
     has_tensors = any(isinstance(argument, TensorSpec) for argument in call.arguments)
-    if (
-        isinstance(target, PartitionSpec)
-        and not has_tensors
-        and (mesh := mesh_for_specs(*call.leaves))
-    ):
-        target = NamedSharding(mesh, target)
+    if isinstance(target, PartitionSpec) and not has_tensors and call.mesh:
+        target = NamedSharding(call.mesh, target)
     if isinstance(
         target, TensorDistAttr | Sharding | jax.Array | jax.ShapeDtypeStruct
     ) or is_tensor(target):

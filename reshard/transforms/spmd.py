@@ -144,6 +144,7 @@ class SpmdFunction:
 
     def _trace(self, call: Call, is_transformed: bool) -> _Traced:
         seen: list[tuple[Results, Results | None]] = []
+        donated = set(() if is_transformed else call.arrays_of(self._donate_argnums))
 
         def flat(*arrays: Any) -> list[Any]:
             arguments = args, kwargs = call.rebuilt(arrays)
@@ -155,6 +156,10 @@ class SpmdFunction:
                 places = {number: following(call.leaves[number]) for number in values}
                 more, updated = flat_results(values, places, call)
                 made, targets = made + more, targets + updated.targets
+            if before:
+                # If variables are updated in place, the caller goes on with all of them.
+                handed_on = () if updated else made
+                donated.difference_update(updates.still_in_use(call, before, arguments, handed_on))
             seen.append((results, updated))
             return [*map(_placed, made, targets)]
 
@@ -164,7 +169,7 @@ class SpmdFunction:
             self._options,
             strict=self._strict,
             is_transformed=is_transformed,
-            donated=() if is_transformed else call.arrays_of(self._donate_argnums),
+            donated=donated,
             names=lambda: Names(call.names(), seen[-1][0].names()),
             wants_arrays=names_only_shardings(self._out_attrs),
         )

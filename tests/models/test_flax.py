@@ -8,6 +8,7 @@ import pytest
 
 import reshard as rs
 from tests.models.common import MESH, RULES, X, assert_same_values, batch
+from tests.shardings import named
 from tests.support import attr, mesh_of
 
 # Flax uses JAX's private modules, so it may not import for a while after a release of JAX.
@@ -67,6 +68,29 @@ def test_a_step_that_returns_its_model_leaves_the_given_one_alone():
     assert new[0].first.kernel is new[0].second.kernel
 
 
+def test_a_step_that_returns_only_some_of_what_it_changes_updates_all_of_it():
+    def some(model, optimizer, x):
+        return step(model, optimizer, x), model, nnx.state(optimizer)
+
+    plain, given = (Net(), optimizer_of(Net())), rs.reshard((Net(), optimizer_of(Net())), RULES)
+    rs.spmd(some, (None, rs.like(0), rs.like(1)))(*given, batch())
+    step(*plain, X)
+    assert_same_values(given, plain)
+
+
+def test_donation_spares_the_variables_that_a_step_leaves_alone():
+    def double(model):
+        model.first.bias[...] = 2 * model.first.bias[...] + 1
+
+    plain, model, doubled = Net(), rs.reshard(Net(), RULES), rs.spmd(double, donate_argnums=0)
+    for _ in range(2):
+        doubled(model)
+        double(plain)
+    assert_same_values(model, plain)
+    with pytest.raises(TypeError, match=r"run that code under reshard\.spmd"):
+        double(model)
+
+
 def test_changes_that_cannot_be_kept_are_not_dropped_silently():
     def count(model):
         model.calls += 1
@@ -75,7 +99,7 @@ def test_changes_that_cannot_be_kept_are_not_dropped_silently():
     model.calls = jnp.zeros(())
     with pytest.raises(ValueError, match=r"argument 0\.calls in place"):
         rs.spmd(count)(model)
-    with pytest.warns(UserWarning, match=r"adds argument 0\.seen"):
+    with pytest.warns(UserWarning, match=r"sets argument 0\.seen"):
         rs.spmd(lambda model, x: setattr(model, "seen", nnx.Intermediate(x)))(model, batch())
 
 
@@ -85,7 +109,8 @@ def test_an_nnx_model_is_saved_and_loaded_by_either_spelling_of_its_names(tmp_pa
     by_name = rs.load(tmp_path / "long", RULES)
     assert str(by_name["first.kernel.value"].dist_attr) == "R,S1"
     rs.save({name.removesuffix(".value"): x for name, x in by_name.items()}, tmp_path / "short")
-    for folder in ("long", "short"):
+    rs.save(nnx.state(model), tmp_path / "state")
+    for folder in ("long", "short", "state"):
         loaded = rs.load(tmp_path / folder, RULES, like=nnx.eval_shape(lambda: Net(1)))
         assert_same_values(loaded, Net())
         assert loaded.first.kernel is loaded.second.kernel
@@ -98,6 +123,12 @@ def test_an_nnx_model_is_pushed_with_its_ties():
     served = push(model, out=push(rs.reshard(Net(1), RULES)))
     assert_same_values(served, Net())
     assert served.first.kernel is served.second.kernel
+    push = rs.Transfer(model, named(ids=[6, 7]), transform=lambda model: model)
+    push(model, out=(served := push(rs.reshard(Net(1), RULES))))
+    assert_same_values(served, Net())
+    model.eval()
+    with pytest.raises(ValueError, match="static fields"):
+        push(model)
 
 
 def test_a_key_named_value_is_not_taken_for_a_variable():

@@ -92,7 +92,7 @@ def test_so_is_fetching_one_from_another_arrangement_of_devices(ids):
     x, w = tensor(X, "S0"), jax.device_put(X, named("x", ids=ids))
     (move,) = rs.spmd(jnp.add).explain(x, w).moves
     assert (move.needed_by, move.requested) == ("argument", False)
-    assert move.received_bytes >= X.nbytes * 3 / 4
+    assert move.received_bytes >= move.plan.lower_bound_bytes >= X.nbytes / 4
     assert_close(rs.spmd(jnp.add)(x, w), X + X)
     with pytest.raises(ValueError, match=r"(?s)not asked for.*argument"):
         rs.spmd(jnp.add, strict=True)(x, w)

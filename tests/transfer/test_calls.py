@@ -190,3 +190,11 @@ def test_a_number_that_the_transform_has_seen_may_not_change():
     assert_every_block_matches(push(sources), WHOLE * 2)
     with pytest.raises(ValueError, match=r"Leaf 'scale' is 3.*traced with 2"):
         push(sources | {"scale": 3})
+
+
+def test_a_transform_may_speak_of_the_mesh_that_is_set():
+    rows = named("tp", kind=EXPLICIT)
+    with jax.set_mesh(rows.mesh):
+        source = jax.device_put(WHOLE, rows)
+        flat = rs.Transfer(source, named(ids=[5]), transform=lambda x: jnp.reshape(x, -1, out_sharding=jax.P("tp")) * 2)
+        assert_lies_as(flat(source), WHOLE.ravel() * 2, named(ids=[5]))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from tests.support import assert_every_block_matches, attr, mesh_of, with_nan_padding
+from tests.support import assert_every_block_matches, attr, counting, mesh_of, with_nan_padding
 
 MESHES = [
     mesh_of(4),
@@ -151,3 +151,23 @@ def test_any_other_code_gives_the_values_of_one_device(name, layout):
     results = rs.Transfer(sources, attr(mesh_of(3, first=5), "S0"), transform=OTHERS[name])(sources)
     for key, wanted in jax.jit(OTHERS[name])(values).items():
         np.testing.assert_allclose(results[key].numpy(), wanted, rtol=1e-5, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x: x.at[3].set(0),
+        lambda x: x.at[np.array([1, 200])].add(5),
+        lambda x: jax.lax.dynamic_update_slice(x, x[:2] * 2, (7, 0)),
+        lambda x: x + jnp.arange(256)[:, None],
+    ],
+)
+def test_an_op_that_depends_on_the_index_is_applied_just_there(update):
+    value, target = counting(256, 16), attr(mesh_of(2, first=6), "S0")
+    tensor, wanted = rs.DistTensor(value, attr(mesh_of(4), "S0")), np.asarray(update(jnp.asarray(value)))
+    rows = rs.Transfer(tensor, target, transform=lambda x: [update(x)[n] for n in (1, 3, 7)])(tensor)
+    np.testing.assert_array_equal([row.numpy() for row in rows], wanted[[1, 3, 7]])
+    with pytest.raises(ValueError, match="The least") as refusal:
+        rs.Transfer(tensor, target, transform=update, options=rs.Options(max_scratch_bytes=0))
+    tightest = rs.Options(max_scratch_bytes=refusal.value.least)
+    assert_every_block_matches(rs.Transfer(tensor, target, transform=update, options=tightest)(tensor), wanted)

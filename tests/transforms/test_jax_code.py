@@ -114,3 +114,23 @@ def test_spmd_decorates_and_takes_static_arguments():
     assert traced == [(2, 1)] * 2 and tiled.__name__ == "tiled"
     with pytest.raises(TypeError, match="list is neither an array nor hashable"):
         tiled(put("S0"), [2, 1])
+
+
+def test_like_is_not_misled_by_the_place_or_the_names_of_its_results():
+    for tree in ([put("S0"), [put("S1"), put("R")]], {"key": put("S0"), "value": put("S1")}):
+        _, result = rs.spmd(lambda p: (0.0, p), (None, rs.like(0)))(tree)
+        assert jax.tree.structure(result) == jax.tree.structure(tree)
+
+
+def test_a_bare_spec_follows_the_mesh_that_is_set():
+    double = rs.spmd(lambda x: 2 * x, jax.P("tp"))
+    for sharding in (named("tp"), named("tp", ids=range(4, 8))):
+        with jax.set_mesh(sharding.mesh):
+            assert_lies_as(double(WHOLE), 2 * WHOLE, sharding)
+
+
+def test_explicit_arrays_are_partitioned_under_jit_too():
+    rows = named("tp", kind=EXPLICIT)
+    with jax.set_mesh(rows.mesh):
+        product = jax.jit(lambda x: rs.spmd(lambda x: x.T @ x)(x) + 1)(jax.device_put(WHOLE, rows))
+    np.testing.assert_array_equal(product, WHOLE.T @ WHOLE + 1)

@@ -66,9 +66,10 @@ def test_factored_moments_keep_the_cuts_of_their_dims():
     )
 
 
-def test_without_parameters_a_partial_gradient_is_reduced_to_where_they_lie():
+@pytest.mark.parametrize("layout", ["P,P", "R,R"])
+def test_without_parameters_the_updates_lie_where_they_did(layout):
     tx, params = rs.shard_optimizer(optax.sgd(1.0)), rs.reshard(values(0), RULES)
-    updates, _ = tx.update(rs.reshard(values(1), attr(GRID, "P,P")), tx.init(params))
+    updates, _ = tx.update(rs.reshard(values(1), attr(GRID, layout)), tx.init(params))
     want = jax.tree.map(np.subtract, values(0), values(1))
     assert_close(optax.apply_updates(params, updates), want)
 
@@ -81,5 +82,7 @@ def test_the_state_of_jax_arrays_is_jax_arrays():
     )
     updates, state = tx.update(params, tx.init(params), params)
     assert updates[0].sharding == state[0].mu[0].sharding == sharding and state[0].count == 1
+    with jax.set_mesh(sharding.mesh):
+        assert jax.jit(tx.update)(params, tx.init(params), params)[1][0].count == 1
     with pytest.raises(TypeError, match="takes an optax transformation"):
         rs.shard_optimizer(optax.adam)
