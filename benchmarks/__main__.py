@@ -13,9 +13,11 @@ from pathlib import Path
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SECTIONS = {
     "links": "Between hosts",
+    "push": "Pushing weights",
     "moves": "One tensor",
     "processes": "Several processes",
     "trees": "Trees",
+    "arrays": "JAX arrays",
     "reductions": "Reductions",
     "planning": "Planning and scale",
     "memory": "Memory",
