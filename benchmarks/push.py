@@ -149,7 +149,7 @@ def peak_rise(function):
 
 
 def memory():
-    # With M_MMAP_THRESHOLD fixed, glibc returns each freed buffer at once, so none hides in a cache.
+    # With M_MMAP_THRESHOLD fixed, glibc returns each freed buffer at once and caches none.
     ctypes.CDLL(None).mallopt(-3, 16 << 10)
     rs.simulate_devices(8)
     originals, trainer = llama.made_up(MID_SIZE), rs.ProcessMesh(range(4), ["fsdp"])

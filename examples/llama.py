@@ -106,7 +106,7 @@ def training_rules(mesh):
 
 
 def serving_rules(mesh, config):
-    """Tensor parallelism, in which each device has whole heads and its part of each fused weight."""
+    """Tensor parallelism: each device has whole heads, and its part of each fused weight."""
     return rs.Rules(
         mesh,
         {

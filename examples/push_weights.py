@@ -36,7 +36,7 @@ else:
 
     folder = llama.download()
     config, originals = llama.released(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     prompt, as_text = tokenizer.encode(PROMPT).ids, tokenizer.decode
 
 rs.simulate_devices(8)
