@@ -45,7 +45,7 @@ def test_layouts_are_equal_once_their_order_is_normal():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: attr(MESH, "R"), "1 placements.*2 mesh axes"),
+        (lambda: attr(MESH, "S0"), "1 placement .*2 mesh axes"),
         (lambda: attr(MESH, "P(max),P"), "mixes the reduce types max and sum"),
         (lambda: attr(MESH, [0, None]), "0 is not a placement"),
         (lambda: attr([0, 1], "R"), "ProcessMesh"),
@@ -54,6 +54,7 @@ def test_layouts_are_equal_once_their_order_is_normal():
         (lambda: rs.Shard(0, split_factor=0), "split_factor"),
         (lambda: rs.Shard(0, split_factor=2, sections=(1, 2)), "twice"),
         (lambda: rs.Shard(0, sizes=(1, 2), unit=2), "outright"),
+        (lambda: rs.Shard(0, sizes=(1, 2), sections=(3, 3)), "outright"),
     ],
 )
 def test_a_bad_layout_is_refused(build, message):
