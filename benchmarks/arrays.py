@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 import reshard as rs
 from benchmarks.timing import MESH, interleaved, moving_pairs, sharding_of, table, verify
 
-SHAPE, PAIRS, REPEATS = (64, 64), 20, 101
+SHAPE, PAIRS, REPEATS = (64, 64), 12, 101
 AXIS_TYPES = (AxisType.Auto, AxisType.Explicit)
 TENSOR_CALLS = ("rs.reshard(tensor, layout)", "tensor.reshard(layout)")
 
@@ -65,7 +65,7 @@ def measure():
         [
             "The time of `rs.reshard(array, sharding)` for 16 KiB on 8 simulated devices, and that "
             "time over the same move of a `DistTensor`. Figures are geometric means over "
-            f"{PAIRS} sampled pairs of layouts, with the worst pair in brackets.",
+            f"{PAIRS} sampled pairs of layouts each, with the worst in brackets.",
             table(["Moves", "Axes", "Time", *(f"Over `{call}`" for call in TENSOR_CALLS)], rows),
         ]
     )
