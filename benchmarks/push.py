@@ -26,7 +26,7 @@ from reshard.units import format_bytes
 from tests.cluster import run_workers
 
 TRAINERS, SERVERS, RATE, REPEATS = [0, 1], [2, 3], 25_000_000, 3
-MID_SIZE = llama.Config(layers=8, width=512, hidden=1536, heads=8, kv_heads=2, vocabulary=8192)
+MID_SIZE = llama.Config(layers=6, width=512, hidden=1024, heads=8, kv_heads=2, vocabulary=4096)
 LLAMA_70B = llama.Config(80, width=8192, hidden=28672, heads=64, kv_heads=8, vocabulary=128256)
 PUSHES = 200
 EXPERT_LAYERS, EXPERTS, EXPERT_SHAPE = 50, 400, (2048, 7168)
@@ -150,7 +150,7 @@ def peak_rise(function):
 
 def memory():
     # With M_MMAP_THRESHOLD fixed, glibc returns each freed buffer at once and caches none.
-    ctypes.CDLL(None).mallopt(-3, 16 << 10)
+    ctypes.CDLL(None).mallopt(-3, 128 << 10)
     rs.simulate_devices(8)
     originals, trainer = llama.made_up(MID_SIZE), rs.ProcessMesh(range(4), ["fsdp"])
     params = rs.reshard(originals, llama.training_rules(trainer))
@@ -166,7 +166,7 @@ def memory():
         return again, push.plan.scratch_bytes
 
     for place, servers in [("The trainer's", range(4)), ("4 others", range(4, 8))]:
-        for limit in (None, 4 << 20):
+        for limit in (None, 2 << 20):
             again, stated = warm_push(servers, limit)
             devices = len({*trainer.process_ids, *servers})
             used = max(peak_rise(again) for _ in range(5)) // devices
