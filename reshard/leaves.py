@@ -59,7 +59,9 @@ def described(x: Any) -> Leaf:
         return _leaf(x.shape, x.dtype, place_of(x))
     if isinstance(x, jax.Array):
         is_bound = not is_traced(x) and x.committed
-        return _array_leaf(x.shape, x.dtype, x.sharding if is_bound else None, getattr(x, "weak_type", False))
+        return _array_leaf(
+            x.shape, x.dtype, x.sharding if is_bound else None, getattr(x, "weak_type", False)
+        )
     if isinstance(x, TensorSpec):
         return _leaf(x.shape, x.dtype, place_of_layout(x.dist_attr))
     dtype = jax.dtypes.canonicalize_dtype(
@@ -71,7 +73,9 @@ def described(x: Any) -> Leaf:
 
 
 @functools.lru_cache(maxsize=8192)
-def _array_leaf(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None, is_weak: bool = False) -> Leaf:
+def _array_leaf(
+    shape: tuple[int, ...], dtype: Any, sharding: Sharding | None, is_weak: bool = False
+) -> Leaf:
     place = None
     # An array on one device of another backend is as good as data on the host.
     if sharding and not (

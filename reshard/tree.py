@@ -74,7 +74,9 @@ def _flattened(tree: Any, targets: Any, *other_arrays: type) -> FlatTree:
         for number, leaf in enumerate(flat.leaves)
         if type(leaf) in NUMBERS and number not in flat.outline.settings
     ]
-    if numbers and any(isinstance(target, Sharding | jax.Device) for target in jax.tree.leaves(targets)):
+    if numbers and any(
+        isinstance(target, Sharding | jax.Device) for target in jax.tree.leaves(targets)
+    ):
         wanted, leaves = flat.matched(targets), list(flat.leaves)
         for number in numbers:
             if isinstance(wanted[number], Sharding | jax.Device):

@@ -73,7 +73,13 @@ def checked_request(
         return Request(tensors, placed, {}, None, sources, dtype)
     flat = flattened(like)
     places = _places_of_like(flat, targets)
-    sources = {name: _find(stored, name) for name in flat.names}
+    # The state of an NNX model has a tied variable only under its first name.
+    firsts: dict[int, str] = {}
+    sources = {}
+    for name, leaf in zip(flat.names, flat.arrays, strict=True):
+        first = firsts.setdefault(id(leaf), name)
+        is_tied = flat.ties and name.endswith(VALUE_SUFFIX) and name not in stored
+        sources[name] = _find(stored, first if is_tied else name)
     request = Request({}, {}, {}, flat, sources, dtype)
     for name, leaf in zip(flat.names, flat.arrays, strict=True):
         _add_leaf(request, name, leaf, sources[name], places.get(name))

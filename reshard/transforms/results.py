@@ -17,7 +17,7 @@ from reshard.flat_tree import FlatTree, outline_of
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import ARRAYS, NUMBERS, Leaf, about, is_target, mesh_for_specs, place_for
+from reshard.leaves import ARRAYS, NUMBERS, Leaf, about, is_target, place_for
 from reshard.propagation.arguments import Plain
 from reshard.storage.native import is_traced
 from reshard.storage.places import Place, spec_at
@@ -64,7 +64,9 @@ class Results(NamedTuple):
 def _typed_as_arguments(x: Any, call: Call) -> Any:
     """Return a replicated array on the mesh of the JAX arrays among the arguments, if it fits."""
     shardings = (a.sharding for a in call.arguments if isinstance(a, Plain))
-    mesh = next((s.mesh for s in shardings if isinstance(s, NamedSharding) and has_devices(s)), None)
+    mesh = next(
+        (s.mesh for s in shardings if isinstance(s, NamedSharding) and has_devices(s)), None
+    )
     if mesh is None or not mesh.explicit_axes or is_traced(x):
         return x
     theirs = NamedSharding(mesh, PartitionSpec())

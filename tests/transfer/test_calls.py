@@ -196,5 +196,9 @@ def test_a_transform_may_speak_of_the_mesh_that_is_set():
     rows = named("tp", kind=EXPLICIT)
     with jax.set_mesh(rows.mesh):
         source = jax.device_put(WHOLE, rows)
-        flat = rs.Transfer(source, named(ids=[5]), transform=lambda x: jnp.reshape(x, -1, out_sharding=jax.P("tp")) * 2)
+        flat = rs.Transfer(
+            source,
+            named(ids=[5]),
+            transform=lambda x: jnp.reshape(x, -1, out_sharding=jax.P("tp")) * 2,
+        )
         assert_lies_as(flat(source), WHOLE.ravel() * 2, named(ids=[5]))

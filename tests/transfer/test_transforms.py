@@ -164,10 +164,17 @@ def test_any_other_code_gives_the_values_of_one_device(name, layout):
 )
 def test_an_op_that_depends_on_the_index_is_applied_just_there(update):
     value, target = counting(256, 16), attr(mesh_of(2, first=6), "S0")
-    tensor, wanted = rs.DistTensor(value, attr(mesh_of(4), "S0")), np.asarray(update(jnp.asarray(value)))
-    rows = rs.Transfer(tensor, target, transform=lambda x: [update(x)[n] for n in (1, 3, 7)])(tensor)
+    tensor, wanted = (
+        rs.DistTensor(value, attr(mesh_of(4), "S0")),
+        np.asarray(update(jnp.asarray(value))),
+    )
+    rows = rs.Transfer(tensor, target, transform=lambda x: [update(x)[n] for n in (1, 3, 7)])(
+        tensor
+    )
     np.testing.assert_array_equal([row.numpy() for row in rows], wanted[[1, 3, 7]])
     with pytest.raises(ValueError, match="The least") as refusal:
         rs.Transfer(tensor, target, transform=update, options=rs.Options(max_scratch_bytes=0))
     tightest = rs.Options(max_scratch_bytes=refusal.value.least)
-    assert_every_block_matches(rs.Transfer(tensor, target, transform=update, options=tightest)(tensor), wanted)
+    assert_every_block_matches(
+        rs.Transfer(tensor, target, transform=update, options=tightest)(tensor), wanted
+    )
