@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from reshard.arrays import has_devices, in_memory, is_key, unreduced_axes
 from reshard.devices import outside_set_mesh
@@ -22,9 +22,10 @@ from reshard.planner.tree_plan import TreePlan, tree_plan_of
 from reshard.planner.waves import form_waves
 from reshard.runtime.donation import Donation
 from reshard.runtime.prepared import Handover, PreparedMove, prepare
+from reshard.runtime.program import Program
 from reshard.storage import gradients, native
 from reshard.storage.host import check_width
-from reshard.storage.places import Place, sharding_at, spec_at
+from reshard.storage.places import Place, place_of_sharding, sharding_at, spec_at
 from reshard.tensor import DistTensor, handed, storage_of, stored, take_over, wrap
 
 
@@ -43,6 +44,16 @@ def reshard(
             If the call fails part-way, each DistTensor of `tree` holds its value in the old
             layout or the new. JAX arrays may be freed, so the error's `tree` has all values.
     """
+    if type(targets) is NamedSharding and not donate and _is_bare_array(tree):
+        key = (
+            tree.shape,
+            tree.dtype,
+            tree.sharding,
+            targets,
+            options and options_or_default(options),
+        )
+        if program := _only_program(*key, context()):
+            return program(tree)[0]
     flat = _flattened(tree, targets)
     leaves, places, chosen = flat.described, flat.places(targets), options_or_default(options)
     move = _tree_move(flat.names, leaves, places, _ties(flat, places), chosen, context())
@@ -252,6 +263,28 @@ class _TreeMove:
 
 
 _tree_move = functools.lru_cache(maxsize=256)(_TreeMove)
+
+
+def _is_bare_array(x: Any) -> bool:
+    return isinstance(x, Array) and not native.is_traced(x) and not getattr(x, "weak_type", False)
+
+
+@functools.lru_cache(maxsize=256)
+def _only_program(
+    shape: tuple[int, ...],
+    dtype: Any,
+    old: Sharding,
+    new: Sharding,
+    options: Options | None,
+    now: Context,
+) -> Program | None:
+    """Return the program that does all for one array, if there is one. It skips the tree's code."""
+    if not (native.is_storage(old, dtype) and native.is_storage(new, dtype)) or dtype.itemsize >= 8:
+        return None
+    source, place = place_of_sharding(old, len(shape)), place_of_sharding(new, len(shape))
+    leaf = Leaf(shape, dtype, source, is_jax_array=True)
+    move = _tree_move(("",), (leaf,), (place,), (), options_or_default(options), now)
+    return None if move.prepared.is_long else move.prepared.only_program
 
 
 def _is_storage(place: Place | None, leaf: Leaf) -> bool:

@@ -20,8 +20,6 @@ from reshard.transfer.kinds import Kind
 
 _MOST_INPUTS = 64
 """Past this many arrays, a program takes longer to compile than it saves in calls."""
-BATCHES_IN_FLIGHT = 3
-"""Without a memory limit, one batch is made ready while one travels and one is put in place."""
 
 
 @attrs.frozen(cache_hash=True)
@@ -138,7 +136,11 @@ def plan_of_batches(
                 waves.append(([len(routes)], wave))
                 add(job, wave.routes[0])
     sizes = sorted(batch.shape.scratch_bytes for batch in batches)
-    scratch = sum(sizes[-1 if options.max_scratch_bytes is not None else -BATCHES_IN_FLIGHT :])
+    scratch = sum(sizes[-1:])
+    if options.max_scratch_bytes is None:
+        # Two batches may be on their way while a third is made ready.
+        held = (sum(kind.held_bytes for kind in batch.shape.kinds) for batch in batches)
+        scratch = sum(sizes[-2:]) + (max(held) if len(batches) > 2 else 0)
     plan = tree_plan_of(labels, routes, options, waves)
     return attrs.evolve(plan, scratch_bytes=scratch, peak_bytes=data_bytes + scratch)
 
