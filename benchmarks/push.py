@@ -248,7 +248,7 @@ def preparation():
         "Experts, only cast": (experts, separate, cast),
     }
     rows = [[name, *preparation_times(*case)] for name, case in cases.items()]
-    header = ["Model", "Sources", "Results", "`rs.Transfer(...)`", "Of it, tracing", "Then `.plan`"]
+    header = ["Model", "Sources", "Moves", "`rs.Transfer(...)`", "Of it, tracing", "Then `.plan`"]
     return "\n\n".join(
         [
             "Preparing a push from specs, without devices: float32 under FSDP x TP on 64x8 devices "
