@@ -16,6 +16,7 @@ from reshard.checkpoint.leaves import device_dtype, is_number
 from reshard.checkpoint.regions import Indices, Part, as_array, numpy_index, whole
 from reshard.checkpoint.stored import StoredTensor
 from reshard.collectives.reductions import PROD, SUM, identity
+from reshard.devices import outside_set_mesh
 from reshard.flat_tree import FlatTree
 from reshard.layout import dtypes
 from reshard.layout.cuts import Piece
@@ -91,7 +92,7 @@ def transformed(stored: Mapping[str, StoredTensor], transform: Callable[[Any], A
     shapes = {n: jax.ShapeDtypeStruct(x.shape, device_dtype(x.dtype)) for n, x in stored.items()}
     given = FlatTree(shapes, jax.ShapeDtypeStruct)
     try:
-        graph, result = traced_transform(transform, given)
+        graph, result = outside_set_mesh(traced_transform)(transform, given)
     except KeyError as error:
         name = error.args[0] if error.args else None
         if not isinstance(name, str) or name in stored:

@@ -128,7 +128,7 @@ def test_equal_layers_are_compiled_once(compiled):
         (
             (2048, 512),
             "S1",
-            lambda x: (x * 99 / jnp.abs(x).max(1, keepdims=True)).astype("int8"),
+            lambda x: jnp.round(x * 99 / jnp.abs(x).max(1, keepdims=True)).astype("int8"),
             "S0",
         ),
         ((1021, 509), "S0", lambda x: x[:1000].astype("bfloat16"), "S0"),
