@@ -46,6 +46,12 @@ def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def as_numbers(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    """Return the type of an array or, for random keys, that of their integers."""
+    array = jax.ShapeDtypeStruct(shape, dtype)
+    return jax.eval_shape(jax.random.key_data, array) if is_key(dtype) else array
+
+
 def unreduced_axes(sharding: Sharding) -> frozenset[str]:
     return sharding.spec.unreduced if isinstance(sharding, NamedSharding) else frozenset()
 

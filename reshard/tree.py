@@ -26,7 +26,7 @@ from reshard.runtime.program import Program
 from reshard.storage import gradients, native
 from reshard.storage.host import check_width
 from reshard.storage.places import Place, place_of_sharding, sharding_at, spec_at
-from reshard.tensor import DistTensor, handed, storage_of, stored, take_over, wrap
+from reshard.tensor import DistTensor, handed, stored, take_over
 
 
 def reshard(
@@ -310,23 +310,19 @@ def _for_tracing(storage: Array, task: _Task) -> Array:
     assert task.source is not None
     if native.is_traced(storage):
         return storage
-    host_memory = task.leaf.host_memory
-    return storage_of(wrap(native.as_storage(storage, task.source), task.source, (), host_memory))[
-        0
-    ]
+    return in_memory(native.as_storage(storage, task.source), None)
 
 
 def _placed(value: Any, task: _Task) -> Any:
     """Return data from the host, from one device or from a trace at its place."""
     sharding, dtype = task.place.sharding, task.leaf.dtype
-    if sharding is not None and isinstance(value, Array) and not unreduced_axes(sharding):
-        if native.is_traced(value):
-            return native.constrained(value, sharding)
-        _check_has_devices(task.place)
-        if sharding.is_fully_addressable and not is_key(dtype):
-            placed = native.copied_to(in_memory(value, None), sharding.with_memory_kind("device"))
-            return in_memory(placed, task.place.host_memory)
+    is_for_jax = isinstance(value, Array) and sharding is not None and not unreduced_axes(sharding)
+    if sharding and is_for_jax and native.is_traced(value):
+        return native.constrained(value, sharding)
     _check_has_devices(task.place)
+    if sharding and is_for_jax and sharding.is_fully_addressable and not is_key(dtype):
+        placed = native.copied_to(in_memory(value, None), sharding.with_memory_kind("device"))
+        return in_memory(placed, task.place.host_memory)
     data = jax.random.key_data(value) if is_key(dtype) else value
     storage, spec = stored(DistTensor(data, task.target.dist_attr))
     return handed(storage, spec, dtype, task.place)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from reshard.arrays import is_key
+from reshard.arrays import as_numbers, is_key
 from reshard.flat_tree import FlatTree
 from reshard.layout.dtypes import DType
 
@@ -61,4 +61,4 @@ def as_stored(leaf: Any) -> Any:
     if not is_key(leaf.dtype):
         return leaf
     is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
-    return jax.eval_shape(jax.random.key_data, leaf) if is_abstract else jax.random.key_data(leaf)
+    return as_numbers(leaf.shape, leaf.dtype) if is_abstract else jax.random.key_data(leaf)

@@ -6,11 +6,10 @@ import functools
 from typing import Any
 
 import attrs
-import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from reshard.arrays import host_memory_of, is_key
+from reshard.arrays import as_numbers, host_memory_of, is_key
 from reshard.devices import storage_sharding
 from reshard.layout.dist_attr import TensorDistAttr, as_layout, on_explicit_axes, resolved
 from reshard.layout.spec import TensorSpec
@@ -72,7 +71,7 @@ def spec_at(shape: tuple[int, ...], dtype: Any, place: Place) -> TensorSpec:
     """Return the spec of a tensor at a place. That of random keys is the spec of their integers."""
     layout = resolved(place.layout, len(shape))
     if is_key(dtype):
-        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
+        data = as_numbers(shape, dtype)
         shape, dtype = data.shape, data.dtype
     spec = TensorSpec(shape, dtype, layout)
     for dim, cut in enumerate(spec.geometry.cuts if place.sharding is not None else ()):

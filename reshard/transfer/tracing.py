@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from reshard.arrays import is_key
+from reshard.arrays import as_numbers, is_key
 from reshard.flat_tree import FlatTree
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Graph
@@ -41,7 +41,7 @@ def traced_transform(transform: Callable[[Any], Any], sources: FlatTree) -> tupl
         seen.append(FlatTree(result.rebuilt(shapes), jax.ShapeDtypeStruct))
         return [jax.random.key_data(x) if is_key(x.dtype) else x for x in made]
 
-    shapes = {leaf: _as_numbers(leaf.shape, leaf.dtype) for leaf in set(sources.described)}
+    shapes = {leaf: as_numbers(leaf.shape, leaf.dtype) for leaf in set(sources.described)}
     jaxpr = jax.make_jaxpr(flat)(*map(shapes.get, sources.described))
     graph = Reader(keep_control_flow=True).graph(jaxpr)
     for op in graph.ops:
@@ -51,8 +51,3 @@ def traced_transform(transform: Callable[[Any], Any], sources: FlatTree) -> tupl
                 "in any order. Do that outside of it."
             )
     return graph, seen[0]
-
-
-def _as_numbers(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-    array = jax.ShapeDtypeStruct(shape, dtype)
-    return jax.eval_shape(jax.random.key_data, array) if is_key(dtype) else array
