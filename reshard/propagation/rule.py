@@ -30,10 +30,20 @@ class Scaling(enum.Enum):
 
 
 class Strategy(NamedTuple):
-    """Layouts in which an op runs without communication."""
+    """Layouts in which an op can run block by block."""
 
     operands: tuple[TensorSpec, ...]
     results: tuple[TensorSpec, ...]
+
+
+class Call(NamedTuple):
+    """A collective that an op's own per-device code runs, such as a swap of borders."""
+
+    collective: str
+    axes: tuple[int, ...]
+    received_bytes: int
+    """What the busiest device receives each time."""
+    repeats: int = 1
 
 
 @attrs.frozen(cache_hash=True)
@@ -50,6 +60,10 @@ class Rule:
         passes: The types of Partial that may pass.
         scaling: How the other operands scale a Partial that passes, if they do.
         local: Makes result blocks of (op, strategy, *blocks), if the primitive alone does not.
+        only: The one strategy of an op whose layouts the user has given, as to per-device code.
+        calls: Lists the collectives that `local` runs, given (op, strategy).
+        flops: Counts one device's operations, given (op, strategy), where the usual count is off.
+        scratch: Counts the bytes that `local` needs beside operands and results, likewise.
     """
 
     factors: tuple[Factor, ...] = ()
@@ -61,6 +75,10 @@ class Rule:
     passes: frozenset[ReduceType] = SUMS
     scaling: Scaling | None = None
     local: Callable[..., Sequence[Any]] | None = None
+    only: Strategy | None = None
+    calls: Callable[[Op, Strategy], Sequence[Call]] | None = None
+    flops: Callable[[Op, Strategy], int] | None = None
+    scratch: Callable[[Op, Strategy], int] | None = None
 
     def reduced(self, operands: int) -> list[Factor]:
         return [f for f in self.factors if all(tensor < operands for tensor, _ in f.slots)]

@@ -60,11 +60,14 @@ def strategies(
     seeds: tuple[Seed, ...],
     pending: tuple[Pending, ...] = (),
 ) -> tuple[Strategy, ...]:
-    """Return the ways to run an op. The replicated one, `blank`, is always among them.
+    """Return the ways to run an op. Unless the rule has only one, `blank` is among them.
 
     Args:
+        blank: The strategy in which every device runs all of the op.
         seeds: Cuts that tensors have or are wanted in, each with the number of its tensor.
     """
+    if rule.only:
+        return (rule.only,)
     tensors, count = (*blank.operands, *blank.results), len(blank.operands)
     mesh, reduced = tensors[0].process_mesh.shape if tensors else (), rule.reduced(count)
     displaced = _displaced(rule, [seed for seed in seeds if seed[0] < count], tensors)
