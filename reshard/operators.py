@@ -16,8 +16,8 @@ from reshard.layout.dtypes import is_inexact
 from reshard.layout.spec import TensorSpec
 from reshard.options import options_or_default
 from reshard.propagation.arguments import Argument, plain_argument
-from reshard.propagation.magnitudes import magnitude_of
 from reshard.propagation.markers import captured, is_inside_spmd
+from reshard.propagation.problem.magnitudes import magnitude_of
 from reshard.propagation.program import Program
 from reshard.propagation.tracing import TraceCache
 from reshard.propagation.unasked import is_unasked, remember_unasked

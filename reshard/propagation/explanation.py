@@ -17,9 +17,9 @@ from reshard.propagation.graph import Op
 from reshard.propagation.markers import pin_p
 from reshard.propagation.partition import Partition
 from reshard.propagation.passage import only_relabels
-from reshard.propagation.prices import communicates
 from reshard.propagation.rules.registry import has_rule
-from reshard.propagation.schedule import Compute, Move, Schedule
+from reshard.propagation.schedule.schedule import Schedule
+from reshard.propagation.schedule.steps import Compute, Move, communicates
 from reshard.units import format_bytes, format_table
 
 
@@ -163,13 +163,13 @@ def explained(partition: Partition, options: Options) -> Explanation:
             line = op.source if op else ""
             return InsertedMove(line, name, move.plan(options), repeats, requested)
 
-        for step in schedule.steps(options):
+        for step in schedule.steps:
             if isinstance(step, Compute):
                 op = step.op
                 if not (has_rule(op) or op.bodies or op.keeps_layouts or op.primitive is pin_p):
                     replicated[op.name, op.source] = None
                 for body in step.bodies:
-                    walk(body, op, repeats * step.turns)
+                    walk(body, op, repeats * op.turns)
             elif communicates(step[0].plan(options)):
                 moves.extend(map(described, step))
                 add_collectives(step)

@@ -83,6 +83,11 @@ class Op:
         """How many of a loop's first inputs and outputs pass from one turn to the next."""
         return compat.scan_counts(self.params)[1] if self.name == "scan" else len(self.inputs)
 
+    @property
+    def turns(self) -> int:
+        """How often its bodies run. A `while` counts as one turn, since nothing tells more."""
+        return self.params["length"] if self.name == "scan" else 1
+
     @contextlib.contextmanager
     def as_traced(self) -> Iterator[None]:
         """Give whatever is traced inside this op's source line, named scopes and settings."""

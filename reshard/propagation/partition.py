@@ -9,23 +9,25 @@ import attrs
 import jax.numpy as jnp
 
 from reshard.arrays import has_devices
-from reshard.layout.dist_attr import as_dist_attr
-from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.layout.changes import without_trivial_axes
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.propagation.arguments import Argument, Plain
+from reshard.propagation.choosing import Chooser
 from reshard.propagation.factors import chains_of
-from reshard.propagation.graph import Graph, Op, Value
-from reshard.propagation.markers import pin_p
-from reshard.propagation.meshes import layout_on, nearest_on, same_data_on
+from reshard.propagation.graph import Graph, Value
+from reshard.propagation.meshes import layout_on, nearest_on
 from reshard.propagation.offloading import offloaded_results
+from reshard.propagation.pins import pinned_spec, placed_results, with_pins_on
 from reshard.propagation.preparing import prepared
-from reshard.propagation.prices import only_narrows
-from reshard.propagation.schedule import Move, Schedule
-from reshard.propagation.solver import Solver
+from reshard.propagation.problem.nodes import Bend
+from reshard.propagation.problem.prices import only_narrows
+from reshard.propagation.schedule.schedule import Schedule
+from reshard.propagation.schedule.steps import Move
 from reshard.propagation.strategies import laid, whole
-from reshard.propagation.unit_axes import results_with_unit_axes, without_unit_axes
+from reshard.propagation.unit_axes import results_with_unit_axes
 from reshard.storage.native import layout_of
 
 
@@ -52,21 +54,6 @@ class Partition:
     ignored: tuple[str, ...]
 
 
-def placed_results(graph: Graph) -> set[Value]:
-    """Return the results that `out_attrs` gives a layout."""
-    pins = (op for op in graph.ops if op.params.get("is_result"))
-    return {op.outputs[0] for op in pins if not op.params.get("is_plain")}
-
-
-def pinned_spec(op: Op, mesh: ProcessMesh) -> TensorSpec:
-    """Return the spec that a pin asks for. Bare placements lie on `mesh`."""
-    try:
-        return with_layout(whole(op.inputs[0], mesh), as_dist_attr(op.params["target"], mesh))
-    except ValueError as error:
-        where = "In out_attrs" if op.params["is_result"] else f"At {op.source}"
-        raise ValueError(f"{where}: {error}") from None
-
-
 def partitioned(
     graph: Graph,
     arguments: Sequence[Argument],
@@ -89,34 +76,40 @@ def partitioned(
     asked = {
         op.outputs[0]: pinned_spec(op, first_mesh) for op in graph.ops if op.params.get("is_result")
     }
-    graph = prepared(_with_pins_on(mesh, graph, first_mesh, ignored), mesh, ignored)
+    graph = prepared(with_pins_on(mesh, graph, first_mesh, ignored), mesh, ignored)
     placed = placed_results(graph)
     entries = [_entry(v, a, mesh) for v, a in zip(graph.inputs, arguments, strict=True)]
     specs = [spec for spec, _ in entries]
-    inputs = [*map(without_unit_axes, specs)]
+    inputs = [*map(without_trivial_axes, specs)]
     sums = {graph.inputs[n]: frozenset(inputs[n].geometry.partial_axes) for n in unasked}
     plain = [
         v.is_opaque or (v not in placed and (v in asked or (is_transformed and _is_scalar(v))))
         for v in graph.outputs
     ]
-    ends = [whole(v, mesh) if p else None for v, p in zip(graph.outputs, plain, strict=True)]
+    keeps_products = strict or not is_transformed or any(map(_is_product, specs))
+
+    def end(value: Value, is_plain: bool) -> TensorSpec | Bend | None:
+        if is_plain:
+            return whole(value, mesh)
+        if value in placed:
+            return None
+        return _as_jax_array if all_plain else None if keeps_products else _without_product
+
+    ends = [*map(end, graph.outputs, plain)]
     plain = [
         p or (all_plain and v not in placed) for v, p in zip(graph.outputs, plain, strict=True)
     ]
-    solver = Solver(graph, mesh, options, strict, [*itertools.compress(graph.outputs, plain)])
-    schedule = solver.solve(graph, inputs, {}, ends, sums)
-
-    made = finished = [spec for _, spec in schedule.outputs]
-    if all_plain:
-        finished = [spec if v in placed else _as_jax_array(spec) for v, spec in schedule.outputs]
-    elif is_transformed and not strict and not any(map(_is_product, specs)):
-        # No gradient passes through a pending product, so none is left that was not asked for.
-        finished = [
-            laid(spec, chains_of(spec)) if _is_product(spec) and v not in placed else spec
-            for v, spec in schedule.outputs
-        ]
-    if finished != made:
-        schedule = solver.solve(graph, inputs, {}, finished, sums)
+    schedule = Chooser(
+        graph,
+        mesh,
+        options,
+        inputs,
+        ends,
+        strict=strict,
+        plain_results=itertools.compress(graph.outputs, plain),
+        unasked=sums,
+    ).quickest()
+    finished = [spec for _, spec in schedule.outputs]
 
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
     schedule = _entering_as_read(schedule, hidden)
@@ -140,29 +133,6 @@ def partitioned(
         tuple(plain),
         tuple(dict.fromkeys(ignored)),
     )
-
-
-def _with_pins_on(
-    mesh: ProcessMesh, graph: Graph, first_mesh: ProcessMesh, ignored: list[str]
-) -> Graph:
-    """Return the graph with each pin as a layout on the mesh that it runs on."""
-
-    def on_mesh(op: Op) -> Op:
-        if op.primitive is not pin_p:
-            bodies = tuple(_with_pins_on(mesh, body, first_mesh, ignored) for body in op.bodies)
-            return attrs.evolve(op, bodies=bodies) if bodies else op
-        spec = pinned_spec(op, first_mesh)
-        nearest = nearest_on(mesh, spec)
-        is_lost = not spec.dist_attr.is_replicated() and same_data_on(mesh, spec) is None
-        if is_lost and not op.params["is_result"]:
-            ignored.append(
-                f"At {op.source}, constrain asks for {spec.dist_attr} on the mesh "
-                f"{describe_mesh(spec.process_mesh)}. The program runs on {describe_mesh(mesh)}, "
-                f"where it uses {nearest.dist_attr} instead."
-            )
-        return attrs.evolve(op, params=op.params | {"target": nearest.dist_attr})
-
-    return attrs.evolve(graph, ops=tuple(map(on_mesh, graph.ops)))
 
 
 def _entry(value: Value, argument: Argument, mesh: ProcessMesh) -> tuple[TensorSpec, Move | None]:
@@ -219,6 +189,11 @@ def _as_jax_array(spec: TensorSpec) -> TensorSpec:
     """Return the nearest layout that JAX can express: no Partial, and only even, plain cuts."""
     pairs = zip(chains_of(spec), spec.geometry.cuts, strict=True)
     return laid(spec, tuple(chain if cut.is_plain else () for chain, cut in pairs))
+
+
+def _without_product(spec: TensorSpec) -> TensorSpec:
+    """No gradient passes through a pending product, so none is left that was not asked for."""
+    return laid(spec, chains_of(spec)) if _is_product(spec) else spec
 
 
 def _is_product(spec: TensorSpec) -> bool:

@@ -11,7 +11,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.planning import context
 from reshard.propagation.meshes import same_data_on
-from reshard.propagation.schedule import Move
+from reshard.propagation.schedule.steps import Move
 from reshard.runtime.prepared import prepare
 from reshard.storage.gradients import moved_under_trace
 from reshard.storage.native import is_traced

@@ -29,13 +29,14 @@ from reshard.propagation.explanation import Explanation, check_all_requested, ex
 from reshard.propagation.facts import code_facts, move_facts, tensor_facts
 from reshard.propagation.graph import Graph
 from reshard.propagation.hints import hint_p
-from reshard.propagation.lowering import run_schedule
 from reshard.propagation.markers import inside_spmd, pin, pin_p
 from reshard.propagation.meshes import best_mesh
 from reshard.propagation.offloading import fetched
-from reshard.propagation.partition import Partition, partitioned, pinned_spec, placed_results
+from reshard.propagation.partition import Partition, partitioned
 from reshard.propagation.passage import passed
+from reshard.propagation.pins import pinned_spec, placed_results
 from reshard.propagation.reading import Reader
+from reshard.propagation.schedule.lowering import run_schedule
 from reshard.propagation.strategies import whole
 from reshard.propagation.tracing import traced_with_mesh
 from reshard.propagation.unasked import remember_unasked

@@ -11,7 +11,6 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import ReduceType, Shard
@@ -19,7 +18,8 @@ from reshard.layout.spec import TensorSpec, with_layout
 from reshard.propagation.factors import Same, chains_of
 from reshard.propagation.graph import Value
 from reshard.propagation.markers import pin_p
-from reshard.propagation.schedule import Compute, Schedule
+from reshard.propagation.schedule.schedule import Schedule
+from reshard.propagation.schedule.steps import Compute
 from reshard.propagation.strategies import laid
 
 
@@ -36,12 +36,6 @@ _Marks: TypeAlias = Mapping[int, _UnitCut | ReduceType]
 
 def unit_axes(mesh: ProcessMesh) -> list[int]:
     return [axis for axis, length in enumerate(mesh.shape) if length == 1]
-
-
-def without_unit_axes(spec: TensorSpec) -> TensorSpec:
-    """Return the spec with the same blocks that is replicated on every axis of size 1."""
-    axes = unit_axes(spec.process_mesh)
-    return with_layout(spec, with_placement(spec.dist_attr, axes)) if axes else spec
 
 
 def results_with_unit_axes(schedule: Schedule, arguments: Sequence[TensorSpec]) -> list[TensorSpec]:

@@ -16,22 +16,22 @@ from typing import NamedTuple
 import attrs
 
 from reshard.layout.bound import lower_bound
-from reshard.layout.changes import with_axis_split
+from reshard.layout.changes import with_axis_split, without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
+from reshard.propagation.choosing import Chooser
 from reshard.propagation.factors import chains_of
 from reshard.propagation.graph import Graph, Op, Value
-from reshard.propagation.lookahead import blank_of
 from reshard.propagation.preparing import prepared
-from reshard.propagation.prices import Prices, communicates, only_narrows
+from reshard.propagation.problem.nodes import blank_of
+from reshard.propagation.problem.prices import Prices, only_narrows
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules import shapes
 from reshard.propagation.rules.registry import rule_for
-from reshard.propagation.schedule import Compute, Move, Schedule, scheduled
-from reshard.propagation.solver import Solver
+from reshard.propagation.schedule.schedule import Schedule, scheduled
+from reshard.propagation.schedule.steps import Compute, Move, communicates
 from reshard.propagation.strategies import strategies
-from reshard.propagation.unit_axes import without_unit_axes
 
 
 @attrs.frozen(eq=False)
@@ -69,7 +69,7 @@ class Side:
         """The most that a device holds besides the inputs and the results, if XLA fuses nothing."""
         steps = [
             (one.reads, one.writes, self._workspace(one))
-            for step in self.schedule.steps(self.options)
+            for step in self.schedule.steps
             for one in ([step] if isinstance(step, Compute) else step)
         ]
         last_reads = {copy: n for n, (reads, _, _) in enumerate(steps) for copy in reads}
@@ -161,9 +161,9 @@ class Splitter:
             own.update(op.outputs if own.intersection(op.inputs) else ())
         graph, specs = (
             Graph((*inputs,), (*ops,), ()),
-            [without_unit_axes(self.sources[v]) for v in inputs],
+            [without_trivial_axes(self.sources[v]) for v in inputs],
         )
-        schedule = Solver(graph, mesh, self.options, False, []).solve(graph, specs, {}, [], {})
+        schedule = Chooser(graph, mesh, self.options, specs, []).quickest()
         self.computes[mesh], homes = schedule.computes, dict(schedule.inputs)
         for compute in schedule.computes:
             reads = {(v, spec) for v, spec in compute.reads if v in homes}
@@ -177,7 +177,8 @@ class Splitter:
         """Return the split that sends the fewest bytes."""
         (result,) = self.graph.outputs
         target = min(
-            self._targets(), key=lambda spec: self._choice(result, without_unit_axes(spec)).cost[:2]
+            self._targets(),
+            key=lambda spec: self._choice(result, without_trivial_axes(spec)).cost[:2],
         )
         return self._split(target, lambda value, spec: self._choice(value, spec).strategy)
 
@@ -245,7 +246,7 @@ class Splitter:
         source = self.sources.get(value)
         if source is None or source.process_mesh != wanted.process_mesh:
             return False
-        return only_narrows(without_unit_axes(source), wanted)
+        return only_narrows(without_trivial_axes(source), wanted)
 
     def _split(
         self,
@@ -278,7 +279,7 @@ class Splitter:
             return new
 
         (result,), numbers = self.graph.outputs, {value: n for n, value in enumerate(self.sources)}
-        made = arrived(result, without_unit_axes(target))
+        made = arrived(result, without_trivial_axes(target))
         by_mesh = collections.defaultdict(list)
         for new, (value, _) in sent.items():
             by_mesh[self.homes[value].process_mesh].append(new)
@@ -321,7 +322,7 @@ class Splitter:
         results: Sequence[TensorSpec],
     ) -> Side:
         graph = Graph((*inputs,), tuple(compute.op for compute in computes), (*outputs,))
-        given, made = ([*map(without_unit_axes, specs)] for specs in (inputs.values(), results))
+        given, made = ([*map(without_trivial_axes, specs)] for specs in (inputs.values(), results))
         schedule = scheduled(graph, given, computes, made, {}, Prices(self.options))
         return Side((*reads,), (*inputs.values(),), schedule, (*results,), self.options)
 
@@ -330,7 +331,7 @@ def _local_strategies(op: Op, value: Value, wanted: TensorSpec) -> list[Strategy
     """Return the ways to run an op without Partial after which each device has its block of it."""
     number = op.outputs.index(value)
     seeds = ((len(op.inputs) + number, chains_of(wanted)),) if any(chains_of(wanted)) else ()
-    found = strategies(rule_for(op), blank_of(op, wanted.process_mesh), seeds)
+    found = strategies(rule_for(op), blank_of(op.inputs, op.outputs, wanted.process_mesh), seeds)
     return [
         strategy
         for strategy in found

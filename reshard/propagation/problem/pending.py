@@ -8,7 +8,7 @@ dim. Terms that the caller passed, or pinned as Partial, are scaled as they are.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from jax.extend.source_info_util import new_source_info
@@ -17,11 +17,10 @@ from reshard.layout.dtypes import is_inexact
 from reshard.layout.mesh import ProcessMesh
 from reshard.propagation.factors import axes_of
 from reshard.propagation.graph import Graph, Op, Value
-from reshard.propagation.lookahead import passed_on
-from reshard.propagation.magnitudes import Magnitudes
 from reshard.propagation.markers import pin_p, placements_of
-from reshard.propagation.rule import Rule, Scaling
-from reshard.propagation.schedule import Compute
+from reshard.propagation.problem.magnitudes import Magnitudes
+from reshard.propagation.problem.nodes import Node, Role
+from reshard.propagation.rule import Rule, Scaling, Strategy
 
 Axes: TypeAlias = frozenset[int]
 Unasked: TypeAlias = Mapping[Value, Axes]
@@ -30,26 +29,28 @@ Unasked: TypeAlias = Mapping[Value, Axes]
 NO_AXES: Axes = frozenset()
 
 
-def unasked_after(compute: Compute, unasked: Unasked) -> list[Axes]:
-    """Return the axes along which each result of an op is an unasked sum."""
-    op, (operands, results) = compute.op, compute.strategy
-    passed = [
-        unasked.get(value, NO_AXES) & {*spec.geometry.partial_axes}
-        for value, spec in compute.operands
-    ]
-    if op.primitive is pin_p:
-        found = [NO_AXES]
-    elif op.keeps_layouts:
-        found = passed
-    elif op.bodies:
-        bodies = compute.bodies if op.name == "cond" else compute.bodies[-1:]
-        found = [NO_AXES.union(*axes) for axes in zip(*(b.unasked for b in bodies), strict=True)]
-        for number in range(0 if op.name == "cond" else op.carried):
-            found[number] |= passed[number]
-    else:
-        cut = [axes_of(spec.geometry.chains) for spec in operands]
-        found = [NO_AXES.union(*passed, *cut)] * len(results)
-    return [axes & {*s.geometry.partial_axes} for axes, s in zip(found, results, strict=True)]
+def unasked_after(node: Node, at: Strategy, before: Sequence[Axes]) -> list[Axes]:
+    """Return the axes along which each result is an unasked sum, given those of the operands."""
+    if node.role is Role.PIN or node.rule.only:
+        return [NO_AXES] * len(at.results)
+    found: set[int] = set()
+    for axes, spec in zip(before, at.operands, strict=True):
+        found |= axes.intersection(spec.geometry.partial_axes) | axes_of(spec.geometry.chains)
+    return [frozenset(found.intersection(spec.geometry.partial_axes)) for spec in at.results]
+
+
+def unasked_sums(chosen: Mapping[Node, Strategy], given: Unasked) -> Unasked:
+    """Return the unasked sums of a whole program, given those among its arguments."""
+    found, has_grown = dict(given), True
+    making = [(n, at) for n, at in chosen.items() if any(s.geometry.terms > 1 for s in at.results)]
+    while has_grown:
+        has_grown = False
+        for node, at in making:
+            before = [found.get(value, NO_AXES) for value in node.reads]
+            for value, axes in zip(node.writes, unasked_after(node, at, before), strict=True):
+                if not axes <= (known := found.get(value, NO_AXES)):
+                    found[value], has_grown = known | axes, True
+    return found
 
 
 class Guard:
@@ -86,7 +87,7 @@ class Guard:
         for op in graph.all_ops():
             if op.primitive is not pin_p and not op.bodies:
                 for value in op.inputs:
-                    if not passed_on(op, rule_of(op), value):
+                    if not _passed_on(op, rule_of(op), value):
                         self._need(value, self._every_axis)
         for value in () if strict else graph.outputs:
             self._need(value, self._every_axis)
@@ -96,6 +97,10 @@ class Guard:
         if not unasked or self._is_safe(op, operand):
             return NO_AXES
         return unasked & NO_AXES.union(*(self._needed[value] for value in op.outputs))
+
+    def needed_axes(self, value: Value) -> Axes:
+        """Return the axes along which a sum of a value's terms is needed in the end."""
+        return self._needed[value]
 
     def pin_after(self, op: Op) -> Op | None:
         """Return a pin that would have reduced the result of `op`, had its terms been scaled."""
@@ -138,4 +143,16 @@ def _flows(op: Op, rule: Rule) -> Iterator[tuple[Value, Value]]:
             yield from zip(op.bodies[-1].outputs[: op.carried], body.inputs, strict=False)
     elif op.primitive is not pin_p:
         for value in op.inputs:
-            yield from ((value, result) for result in passed_on(op, rule, value))
+            yield from ((value, result) for result in _passed_on(op, rule, value))
+
+
+def _passed_on(op: Op, rule: Rule, value: Value) -> tuple[Value, ...]:
+    """Return the results of `op` that can stay Partial when `value` is."""
+    if op.keeps_layouts:
+        return (op.outputs[op.inputs.index(value)],)
+    is_linear = any(
+        len(group) == len(op.inputs)
+        or all(n in group for n, v in enumerate(op.inputs) if v is value)
+        for group in rule.linear
+    )
+    return op.outputs if is_linear and value.dtype == op.outputs[0].dtype else ()

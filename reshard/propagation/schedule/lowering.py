@@ -17,7 +17,8 @@ from reshard.options import Options
 from reshard.planner.waves import form_waves
 from reshard.propagation.markers import pin_p
 from reshard.propagation.offloading import in_device_memory
-from reshard.propagation.schedule import Compute, Copy, Schedule
+from reshard.propagation.schedule.schedule import Schedule
+from reshard.propagation.schedule.steps import Compute, Copy
 from reshard.runtime.per_device import run_wave
 
 
@@ -38,7 +39,7 @@ def run_schedule(
     def body(inner: Schedule) -> Callable[..., list[Array]]:
         return lambda *operands: run_schedule(inner, operands, known, mesh, options)
 
-    for step in schedule.steps(options):
+    for step in schedule.steps:
         if isinstance(step, Compute):
             operands = [*map(read, step.operands)]
             with step.op.as_traced():

@@ -1,0 +1,125 @@
+"""From a graph to its schedule: state the problem, solve it, and put the moves in."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+from reshard.layout.changes import change_between
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.options import Options
+from reshard.propagation.factors import Chains, chains_of
+from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.problem.candidates import candidates_of
+from reshard.propagation.problem.nodes import Bend, Node, Nodes, flattened
+from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_sums
+from reshard.propagation.problem.prices import Prices
+from reshard.propagation.problem.problem import problem_of
+from reshard.propagation.rule import Strategy
+from reshard.propagation.rules.registry import rule_for
+from reshard.propagation.schedule.schedule import Compute, Schedule, scheduled
+from reshard.propagation.solver import quick
+from reshard.propagation.strategies import laid, whole
+
+
+class Chooser:
+    """Chooses the layouts of one graph.
+
+    Args:
+        inputs: The layout of each argument.
+        ends: The layout of each result, a function that gives it, or None for any.
+        strict: Avoid at any price the communication that nobody asked for.
+        plain_results: The results that become plain arrays, which cannot be Partial.
+        unasked: The unasked sums among the arguments.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: ProcessMesh,
+        options: Options,
+        inputs: Sequence[TensorSpec],
+        ends: Sequence[TensorSpec | Bend | None],
+        *,
+        strict: bool = False,
+        plain_results: Iterable[Value] = (),
+        unasked: Mapping[Value, Axes] | None = None,
+    ) -> None:
+        self.graph, self.mesh, self.strict = graph, mesh, strict
+        self.prices, self.unasked = Prices(options), dict(unasked or {})
+        self.rule_of = functools.cache(rule_for)
+        self.guard = Guard(graph, self.rule_of, mesh, strict, plain_results)
+        self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
+
+    def quickest(self) -> Schedule:
+        """Return the schedule that the quick solver finds."""
+        found = candidates_of(self.nodes, self.guard, self.unasked, self.prices, self.strict)
+        candidates = {node: found[node] for node in flattened(self.nodes.items)}
+        picks = quick.solve(problem_of(candidates, self.nodes.repeats, self.prices, self.strict))
+        pairs = zip(candidates.items(), picks, strict=False)
+        return self.schedule({node: found.strategies[pick] for (node, found), pick in pairs})
+
+    def schedule(self, chosen: Mapping[Node, Strategy]) -> Schedule:
+        """Return the schedule in which every node has the given strategy."""
+        builder = _Builder(self, chosen)
+        ends = [
+            chosen[node].operands[0] if (node := self.nodes.results.get(n)) else builder.home(value)
+            for n, value in enumerate(self.graph.outputs)
+        ]
+        return builder.schedule(self.graph, ends)
+
+
+class _Builder:
+    """Puts the nodes back together as the ops of a graph and of its bodies."""
+
+    def __init__(self, chooser: Chooser, chosen: Mapping[Node, Strategy]) -> None:
+        self._chooser, self._unasked = chooser, unasked_sums(chosen, chooser.unasked)
+        self._strategies = {node.op: at for node, at in chosen.items() if node.op}
+        self._homes = {
+            value: spec
+            for node, at in chosen.items()
+            for value, spec in zip(node.writes, at.results, strict=True)
+        }
+
+    def home(self, value: Value) -> TensorSpec:
+        """Return the layout in which a value is made."""
+        return self._homes.get(value) or whole(value, self._chooser.mesh)
+
+    def schedule(self, graph: Graph, ends: Sequence[TensorSpec]) -> Schedule:
+        inputs, computes = [*map(self.home, graph.inputs)], [*map(self._compute, graph.ops)]
+        return scheduled(graph, inputs, computes, ends, self._unasked, self._chooser.prices)
+
+    def _compute(self, op: Op) -> Compute:
+        rule, results = self._chooser.rule_of(op), tuple(map(self.home, op.outputs))
+        if at := self._strategies.get(op):
+            return Compute(op, rule, at, reduced_for=self._reduced_for(op, at))
+        if not op.bodies:
+            return Compute(op, rule, Strategy(results, results))
+        mesh, inside = self._chooser.mesh, [*map(self.home, op.bodies[-1].inputs)]
+        if op.name == "cond":
+            at = Strategy((whole(op.inputs[0], mesh), *inside), results)
+            return Compute(op, rule, at, tuple(self.schedule(body, results) for body in op.bodies))
+        *tests, body = op.bodies
+        operands = map(self._along, op.inputs, inside)
+        checks = [self.schedule(test, [whole(test.outputs[0], mesh)]) for test in tests]
+        turn = self.schedule(body, [*map(self._along, body.outputs, results)])
+        return Compute(op, rule, Strategy((*operands,), results), (*checks, turn))
+
+    def _along(self, value: Value, other: TensorSpec) -> TensorSpec:
+        """Return a value in the layout of another, of which it may be the stack or a row."""
+        chains: Chains = ((), *chains_of(other))[other.ndim + 1 - value.ndim :]
+        spec, geometry = whole(value, self._chooser.mesh), other.geometry
+        return laid(spec, chains, geometry.partial_axes, geometry.reduce_type)
+
+    def _reduced_for(self, op: Op, at: Strategy) -> dict[Value, Op]:
+        """Return the operands whose only move is a reduction that a later pin asks for."""
+        guard = self._chooser.guard
+        pin = guard.pin_after(op)
+        return {
+            value: pin
+            for number, (value, spec) in enumerate(zip(op.inputs, at.operands, strict=True))
+            if pin
+            and guard.blocked_axes(op, number, self._unasked.get(value, NO_AXES))
+            and not change_between(self.home(value), spec).joined_axes
+        }

@@ -1,0 +1,1 @@
+"""The choice of layouts as plain data: nodes, their candidates, and what those cost."""

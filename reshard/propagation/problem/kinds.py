@@ -1,0 +1,89 @@
+"""`Kind`: what equal nodes share, so that a model's layers are worked out only once."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Hashable, Sequence
+
+from reshard.layout.changes import change_between
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.propagation.problem.nodes import Node, Role, blank_of
+from reshard.propagation.problem.prices import Prices, calls_between, last_resort
+from reshard.propagation.problem.work import calls_of, flops_of, is_product, work_seconds
+from reshard.propagation.rule import Strategy
+
+
+class Asked(enum.Enum):
+    """Which moves of an operand cost their plain price. The others are a last resort."""
+
+    NOTHING = enum.auto()
+    SUMS = enum.auto()
+    ANYTHING = enum.auto()
+
+    def price(self, prices: Prices, source: TensorSpec, target: TensorSpec) -> float:
+        price = prices(source, target)
+        if self is Asked.ANYTHING or not calls_between(source, target):
+            return price
+        is_sum = self is Asked.SUMS and not change_between(source, target).joined_axes
+        return price if is_sum else last_resort(price)
+
+
+class Kind:
+    """Nodes with equal rules, parameters, shapes and repeats.
+
+    Attributes:
+        repeats: How often each operand is made, and so how often a move of it runs.
+    """
+
+    def __init__(self, node: Node, blank: Strategy, repeats: Sequence[int], prices: Prices) -> None:
+        self.node, self.blank, self.repeats, self._prices = node, blank, repeats, prices
+        self.is_product = bool(node.op and is_product(node.op, node.rule))
+        self.cost = functools.cache(self._cost)
+
+    def flops(self, at: Strategy) -> int:
+        """Return one device's operations, if the node is a product."""
+        op = self.node.op
+        return flops_of(op, self.node.rule, at) if op and self.is_product else 0
+
+    def _cost(self, at: Strategy, strict: bool) -> float:
+        node, machine, specs = self.node, self._prices.options.machine, (*at.operands, *at.results)
+        # Of strategies that take equal time, the one with the smallest blocks wins.
+        seconds = sum(spec.block_bytes for spec in specs) / machine.memory_bandwidth / 64
+        if node.op is None:
+            return self._prices.of_work(seconds)
+        seconds += work_seconds(node.op, node.rule, at, machine)
+        calls = calls_of(node.op, node.rule, at)
+        talk = sum(self._prices.of_call(call, specs[0].process_mesh) for call in calls)
+        talk = last_resort(talk) if talk and strict and not node.rule.only else talk
+        return node.repeats * self._prices.of_work(seconds) + node.repeats * talk
+
+
+class Kinds:
+    """Returns the kind of a node."""
+
+    def __init__(self, mesh: ProcessMesh, prices: Prices) -> None:
+        self._mesh, self._prices = mesh, prices
+        self._known: dict[Hashable, Kind] = {}
+
+    def __call__(self, node: Node, repeats: tuple[int, ...]) -> Kind:
+        shapes = tuple([(value.shape, value.dtype) for value in (*node.reads, *node.writes)])
+        key = node.role, node.rule, node.bend, node.repeats, repeats, shapes, _parameters(node)
+        if (kind := self._known.get(key)) is None:
+            blank = blank_of(node.reads, node.writes, self._mesh)
+            kind = self._known[key] = Kind(node, blank, repeats, self._prices)
+        return kind
+
+
+def _parameters(node: Node) -> Hashable:
+    """Return what else an op's cost depends on."""
+    if node.op is None or node.role is not Role.OP:
+        return None
+    if not (node.rule.calls or is_product(node.op, node.rule)):
+        return node.op.primitive
+    try:
+        hash(found := (node.op.primitive, *node.op.params.items()))
+    except TypeError:
+        return node.op
+    return found

@@ -1,0 +1,1 @@
+"""Chosen layouts as steps: the moves between them, their order, and per-device code."""

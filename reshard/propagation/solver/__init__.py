@@ -1,0 +1,1 @@
+"""Functions from a `Problem` to the number of one candidate for each of its choices."""
