@@ -14,6 +14,7 @@ from typing import NamedTuple
 import attrs
 
 from reshard.propagation.graph import Value
+from reshard.propagation.problem.dims import Dims
 from reshard.propagation.problem.kinds import Asked, Kind, Kinds
 from reshard.propagation.problem.nodes import Loop, Node, Nodes, Role, flattened
 from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_after
@@ -78,6 +79,9 @@ class _Search:
             node: kind_of(node, tuple([nodes.repeats.get(value, 0) for value in node.reads]))
             for node in flattened(nodes.items)
         }
+        dims = Dims(self._kinds)
+        # A product gains so much from a good cut that it tries those from far away too.
+        self._seeds = {n: (*dims.seeds(n),) for n, kind in self._kinds.items() if kind.is_product}
         self._offers: dict[Value, Offer] = {}
         self._wants: dict[Value, dict[tuple[Node, int], Priced]] = collections.defaultdict(dict)
         self._same = functools.cache(Candidates)
@@ -118,6 +122,7 @@ class _Search:
             tuple([self._asked(node, axes) for axes in blocked]),
             blocked,
             self._guard.needed_axes(node.writes[0]) if is_held else NO_AXES,
+            self._seeds.get(node, ()),
         )
         ranking = self._ranker.ranking(context)
         self.kept[node] = self._joined(context, self.kept.get(node))

@@ -56,6 +56,7 @@ class Context(NamedTuple):
     Attributes:
         blocked: For each operand, the axes along which it may not be Partial.
         needed: The axes along which the sum of the first result is needed in the end.
+        seeds: Cuts to try besides those of the offers and the wants.
     """
 
     kind: Kind
@@ -64,6 +65,7 @@ class Context(NamedTuple):
     asked: tuple[Asked, ...]
     blocked: tuple[Axes, ...]
     needed: Axes
+    seeds: tuple[Seed, ...]
 
 
 class Ranking(NamedTuple):
@@ -92,7 +94,7 @@ class Ranker:
         natural = self._natural(context)
         made = [[spec for spec, _ in offer.priced.layouts] if offer else [] for offer in offers]
         wanted = [[spec for spec, _ in want.layouts] if want else [] for want in wants]
-        found = [*dict.fromkeys([*self._strategies(context, made, wanted), natural])]
+        found = [*dict.fromkeys([*self._strategies(context, made, wanted, context.seeds), natural])]
         if not self._strict:
             found = [*_as_finely_cut(context, found, natural)] or found
 
@@ -150,6 +152,7 @@ class Ranker:
         context: Context,
         made: Sequence[Sequence[TensorSpec]],
         wanted: Sequence[Sequence[TensorSpec]],
+        more: Sequence[Seed] = (),
     ) -> Sequence[Strategy]:
         """Return the strategies that some layouts of the operands and results suggest."""
         node, blank = context.kind.node, context.kind.blank
@@ -166,7 +169,7 @@ class Ranker:
                 if number < len(made) and (reduce_type := spec.geometry.reduce_type):
                     axes = sorted({*spec.geometry.partial_axes} - context.blocked[number])
                     pending[Pending(number, (*axes,), reduce_type)] = None
-        found = strategies(node.rule, blank, (*seeds,), (*pending,))
+        found = strategies(node.rule, blank, (*seeds, *more), (*pending,))
         if self._strict or not pending or node.rule.addends or node.rule.only:
             return found
         # A small pending sum is not worth turning a large operand into terms.

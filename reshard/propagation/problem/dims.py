@@ -1,0 +1,61 @@
+"""Dims that run together through a whole program, as a model's batch or its heads do."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from reshard.layout.geometry import Chain
+from reshard.propagation.factors import Factor, Regrouped, Seed, chains_of, plainly
+from reshard.propagation.graph import Value
+from reshard.propagation.problem.nodes import Node
+
+_Dim: TypeAlias = tuple[Value, int]
+
+
+class Dims:
+    """Knows how the user has cut any dim that runs together with a given one."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self._parents: dict[_Dim, _Dim] = {}
+        given: list[tuple[_Dim, Chain]] = []
+        for node in nodes:
+            values = (*node.reads, *node.writes)
+            for factor in node.rule.factors:
+                first, *others = ((values[tensor], dim) for tensor, dim in _together(factor))
+                for other in others:
+                    self._join(first, other)
+            if node.rule.only:
+                specs = (*node.rule.only.operands, *node.rule.only.results)
+                for value, spec in zip(values, specs, strict=True):
+                    given += [((value, dim), c) for dim, c in enumerate(chains_of(spec)) if c]
+        self._chains: dict[_Dim, dict[Chain, None]] = collections.defaultdict(dict)
+        for dim, chain in given:
+            self._chains[self._root(dim)][plainly(chain)] = None
+
+    def seeds(self, node: Node) -> Iterator[Seed]:
+        """Yield each such cut of each dim of a node's operands."""
+        for number, value in enumerate(node.reads):
+            for dim in range(value.ndim):
+                for chain in self._chains.get(self._root((value, dim)), ()):
+                    yield number, tuple(chain if d == dim else () for d in range(value.ndim))
+
+    def _root(self, dim: _Dim) -> _Dim:
+        path = []
+        while dim in self._parents:
+            path.append(dim)
+            dim = self._parents[dim]
+        self._parents.update(dict.fromkeys(path, dim))
+        return dim
+
+    def _join(self, first: _Dim, second: _Dim) -> None:
+        if (first := self._root(first)) != (second := self._root(second)):
+            self._parents[second] = first
+
+
+def _together(factor: Factor) -> Iterable[tuple[int, int]]:
+    """Where dims are regrouped, only the major ones of both sides are cut alike."""
+    if isinstance(factor, Regrouped):
+        return factor.slots[0], factor.slots[len(factor.before)]
+    return factor.slots
