@@ -23,9 +23,8 @@ def llama_loss(params, tokens, config, *, scan=True, remat=True, hint=_as_it_is)
     """Return the loss of predicting each next token. `hint` sees the activations between blocks."""
     tokens, labels = tokens[:, :-1], tokens[:, 1:]
     half = config.head_size // 2
-    angles = np.arange(tokens.shape[1])[:, None, None] / config.rope_base ** (
-        np.arange(half) / half
-    )
+    positions = np.arange(tokens.shape[1])[:, None, None]
+    angles = positions / config.rope_base ** (np.arange(half) / half)
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
     def normalized(x, scale):

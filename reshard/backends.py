@@ -29,8 +29,8 @@ class Backend:
     """Scratch beyond this is mapped afresh on every call, which costs more than the move."""
     chunk_scratch_bytes: int = 0
     """The scratch to aim for when a move is cut into chunks for that reason."""
-    terms_per_write: int = 256
-    """Roughly how many terms a device adds up in the time that it takes to write one result."""
+    runs_breadth_first: bool = False
+    """Whether it runs every op as soon as its operands are there, whatever memory that takes."""
 
     def __repr__(self) -> str:
         return repr(self.platform)
@@ -49,7 +49,7 @@ BACKENDS = {
         widens_bfloat16=True,
         slow_scratch_bytes=24 << 20,
         chunk_scratch_bytes=6 << 20,
-        terms_per_write=32,
+        runs_breadth_first=True,
     ),
     "gpu": Backend(platform="gpu"),
     "tpu": Backend(platform="tpu"),

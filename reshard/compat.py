@@ -12,6 +12,9 @@ _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 CPU_COLLECTIVES_MUST_BLOCK = _VERSION < (0, 12)
 """Whether the CPU backend deadlocks when many programs with collectives are queued."""
 
+CPU_DROPS_BARRIERS = _VERSION < (0, 12)
+"""Whether the CPU backend drops optimization barriers before it merges and orders ops."""
+
 CLOSED_CALL = "closed_call" if _VERSION < (0, 12) else "eval_jaxpr"
 """The primitive that only calls its parameter `call_jaxpr`."""
 

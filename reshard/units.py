@@ -27,6 +27,19 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} us"
 
 
+def format_flops(count: float) -> str:
+    """Return a number of floating-point operations.
+
+    >>> format_flops(12), format_flops(3.5e13)
+    ('12 FLOP', '35 TFLOP')
+    """
+    for prefix in ("", "k", "M", "G", "T", "P"):
+        if count < 999.5 or prefix == "P":
+            break
+        count /= 1000
+    return f"{count:.3g} {prefix}FLOP"
+
+
 def format_table(rows: Sequence[Sequence[object]], indent: str = "  ") -> str:
     """Return rows as left-aligned columns."""
     cells = [[str(cell) for cell in row] for row in rows]

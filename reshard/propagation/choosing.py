@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from reshard.layout.changes import change_between
 from reshard.layout.mesh import ProcessMesh
@@ -11,6 +11,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.propagation.factors import Chains, chains_of
 from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.memory.peak import peak_of
 from reshard.propagation.problem.candidates import candidates_of
 from reshard.propagation.problem.nodes import Bend, Node, Nodes, flattened
 from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_sums
@@ -18,9 +19,13 @@ from reshard.propagation.problem.prices import Prices
 from reshard.propagation.problem.problem import problem_of
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules.registry import rule_for
+from reshard.propagation.schedule.keeping import Keeping, gathered_bytes, gathering_again
 from reshard.propagation.schedule.schedule import Compute, Schedule, scheduled
 from reshard.propagation.solver import quick
 from reshard.propagation.strategies import laid, whole
+
+_SHARE_FOR_COPIES = 1 / 32
+"""Gathered copies are all kept while they take no more of a device's memory than this."""
 
 
 class Chooser:
@@ -52,17 +57,29 @@ class Chooser:
         self.guard = Guard(graph, self.rule_of, mesh, strict, plain_results)
         self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
 
-    def quickest(self) -> Schedule:
-        """Return the schedule that the quick solver finds."""
+    def quickest(self, donated: Collection[int] = ()) -> Schedule:
+        """Return the schedule that the quick solver finds, given the arguments that are donated."""
         found = candidates_of(self.nodes, self.guard, self.unasked, self.prices, self.strict)
         candidates = {node: found[node] for node in flattened(self.nodes.items)}
         picks = quick.solve(problem_of(candidates, self.nodes.repeats, self.prices, self.strict))
         pairs = zip(candidates.items(), picks, strict=False)
-        return self.schedule({node: found.strategies[pick] for (node, found), pick in pairs})
+        chosen = {node: found.strategies[pick] for (node, found), pick in pairs}
 
-    def schedule(self, chosen: Mapping[Node, Strategy]) -> Schedule:
+        memory = self.prices.options.machine.memory_bytes
+        schedule = self.schedule(chosen, Keeping.ALWAYS)
+        if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:
+            return schedule
+        schedule = self.schedule(chosen, Keeping.THROUGH_LOOPS)
+        if not any(op.bodies for op in self.graph.ops):
+            return schedule
+        if (peak := peak_of(schedule, donated).size) <= memory:
+            return schedule
+        leanest = self.schedule(chosen, Keeping.BRIEFLY)
+        return leanest if peak_of(leanest, donated).size < peak else schedule
+
+    def schedule(self, chosen: Mapping[Node, Strategy], keeping: Keeping) -> Schedule:
         """Return the schedule in which every node has the given strategy."""
-        builder = _Builder(self, chosen)
+        builder = _Builder(self, chosen, keeping)
         ends = [
             chosen[node].operands[0] if (node := self.nodes.results.get(n)) else builder.home(value)
             for n, value in enumerate(self.graph.outputs)
@@ -73,7 +90,8 @@ class Chooser:
 class _Builder:
     """Puts the nodes back together as the ops of a graph and of its bodies."""
 
-    def __init__(self, chooser: Chooser, chosen: Mapping[Node, Strategy]) -> None:
+    def __init__(self, chooser: Chooser, chosen: Mapping[Node, Strategy], keeping: Keeping) -> None:
+        self._keeping = keeping
         self._chooser, self._unasked = chooser, unasked_sums(chosen, chooser.unasked)
         self._strategies = {node.op: at for node, at in chosen.items() if node.op}
         self._homes = {
@@ -88,6 +106,11 @@ class _Builder:
 
     def schedule(self, graph: Graph, ends: Sequence[TensorSpec]) -> Schedule:
         inputs, computes = [*map(self.home, graph.inputs)], [*map(self._compute, graph.ops)]
+        if self._keeping is not Keeping.ALWAYS:
+            left = set(graph.free if self._keeping is Keeping.THROUGH_LOOPS else ())
+            computes = gathering_again(
+                computes, lambda v: None if v in left else self._homes.get(v), graph.outputs
+            )
         return scheduled(graph, inputs, computes, ends, self._unasked, self._chooser.prices)
 
     def _compute(self, op: Op) -> Compute:

@@ -12,8 +12,8 @@ from reshard.agreement import Fact
 from reshard.layout.dist_attr import ByAxis, TensorDistAttr
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.explanation import Explanation
 from reshard.propagation.graph import Graph, Value
+from reshard.propagation.report.explanation import Explanation
 
 _PRINT_ALIKE = (
     bool,

@@ -39,6 +39,10 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def is_inexact(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
     def is_opaque(self) -> bool:
         """Whether it holds something other than numbers, such as random keys."""
         return self.dtype == jax.dtypes.float0 or jnp.issubdtype(self.dtype, jax.dtypes.extended)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
 import jax.numpy as jnp
@@ -29,6 +29,9 @@ from reshard.propagation.schedule.steps import Move
 from reshard.propagation.strategies import laid, whole
 from reshard.propagation.unit_axes import results_with_unit_axes
 from reshard.storage.native import layout_of
+from reshard.units import format_bytes
+
+_MUCH_GATHERED = 1 << 20
 
 
 @attrs.frozen(eq=False)
@@ -41,7 +44,8 @@ class Partition:
         results: The layout in which each result is made.
         departures: The moves that take results to other meshes, by the results' numbers.
         is_plain: For each result, whether it is handed back as a plain array.
-        ignored: A sentence for each request in the function that is not followed.
+        ignored: A sentence for each request in the function that is not followed, and for each
+            op that gathers much for want of a rule.
     """
 
     mesh: ProcessMesh
@@ -52,6 +56,7 @@ class Partition:
     departures: Mapping[int, Move]
     is_plain: tuple[bool, ...]
     ignored: tuple[str, ...]
+    donated: tuple[int, ...]
 
 
 def partitioned(
@@ -60,19 +65,21 @@ def partitioned(
     mesh: ProcessMesh,
     options: Options,
     *,
-    first_mesh: ProcessMesh,
-    strict: bool,
-    is_transformed: bool,
-    all_plain: bool,
-    unasked: Sequence[int],
+    first_mesh: ProcessMesh | None = None,
+    strict: bool = False,
+    is_transformed: bool = False,
+    all_plain: bool = False,
+    unasked: Sequence[int] = (),
+    donated: Collection[int] = (),
 ) -> Partition:
     """Choose every layout. Most keywords are those of `Program`.
 
     Args:
-        first_mesh: The mesh that bare placements lie on.
+        first_mesh: The mesh that bare placements lie on, if that is another.
         all_plain: Whether the results that are given no layout are to be plain arrays.
     """
     ignored: list[str] = []
+    first_mesh = first_mesh or mesh
     asked = {
         op.outputs[0]: pinned_spec(op, first_mesh) for op in graph.ops if op.params.get("is_result")
     }
@@ -108,7 +115,7 @@ def partitioned(
         strict=strict,
         plain_results=itertools.compress(graph.outputs, plain),
         unasked=sums,
-    ).quickest()
+    ).quickest(donated)
     finished = [spec for _, spec in schedule.outputs]
 
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
@@ -117,7 +124,7 @@ def partitioned(
         specs[number] = schedule.inputs[number][1]
     rows = zip(finished, results_with_unit_axes(schedule, specs), plain, strict=True)
     results = tuple(f if is_plain else r for f, r, is_plain in rows)
-    ignored += offloaded_results(graph)
+    ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
     departures = {
         number: Move(v, results[number], asked[v], None, 0)
         for number, v in enumerate(graph.outputs)
@@ -132,7 +139,24 @@ def partitioned(
         departures,
         tuple(plain),
         tuple(dict.fromkeys(ignored)),
+        tuple(donated),
     )
+
+
+def _gathers_without_a_rule(schedule: Schedule) -> Iterator[str]:
+    gains = {
+        (m.value, m.target): m.target.block_bytes - m.source.block_bytes for m in schedule.moves
+    }
+    for compute in schedule.computes:
+        op, size = compute.op, sum(gains.get(copy, 0) for copy in compute.operands)
+        if size >= _MUCH_GATHERED and compute.lacks_a_rule and not op.has_effects:
+            yield (
+                f"At {op.source}, {op.name} has no rule, so every device gathers "
+                f"{format_bytes(size)} and runs all of it. Give it a rule with register_spmd_rule, "
+                "or run it under local_map."
+            )
+        for body in compute.bodies:
+            yield from _gathers_without_a_rule(body)
 
 
 def _entry(value: Value, argument: Argument, mesh: ProcessMesh) -> tuple[TensorSpec, Move | None]:

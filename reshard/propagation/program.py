@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -25,7 +26,6 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.propagation.arguments import Argument, Plain, as_it_lies, placed, plain_argument
-from reshard.propagation.explanation import Explanation, check_all_requested, explained
 from reshard.propagation.facts import code_facts, move_facts, tensor_facts
 from reshard.propagation.graph import Graph
 from reshard.propagation.hints import hint_p
@@ -36,6 +36,8 @@ from reshard.propagation.partition import Partition, partitioned
 from reshard.propagation.passage import passed
 from reshard.propagation.pins import pinned_spec, placed_results
 from reshard.propagation.reading import Reader
+from reshard.propagation.report.accounts import explained
+from reshard.propagation.report.explanation import Explanation, check_all_requested
 from reshard.propagation.schedule.lowering import run_schedule
 from reshard.propagation.strategies import whole
 from reshard.propagation.tracing import traced_with_mesh
@@ -54,6 +56,9 @@ class Names(NamedTuple):
 
     arguments: Sequence[str] = ()
     results: Sequence[str] = ()
+    argument_paths: Sequence[str] = ()
+    """With dots, as `Rules` spell them."""
+    result_paths: Sequence[str] = ()
 
 
 class Program:
@@ -135,6 +140,7 @@ class Program:
                 is_transformed=is_transformed or self.holds_tracers,
                 all_plain=all_plain,
                 unasked=unasked,
+                donated=self._donated,
             )
         except ValueError as refusal:
             if strict or not all_plain or is_placed:
@@ -154,9 +160,17 @@ class Program:
     def explanation(self) -> Explanation:
         if self._refusal:
             raise self._refusal
-        if self._partition is None:
+        names, partition = self._names(), self._partition or self._on_one_device()
+        if partition is None:
             return Explanation()
-        return explained(self._partition, self._options)
+        return explained(partition, self._options, names.argument_paths, names.result_paths)
+
+    def _on_one_device(self) -> Partition | None:
+        """Return how a function that names no mesh would run, unless only `jax.jit` can run it."""
+        mesh, shapes = ProcessMesh([0]), [Plain(a.shape, a.dtype) for a in self._arguments]
+        with contextlib.suppress(ValueError):
+            return partitioned(self._graph, shapes, mesh, self._options, donated=self._donated)
+        return None
 
     @property
     def takes_terms(self) -> bool:

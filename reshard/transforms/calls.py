@@ -77,6 +77,16 @@ class Call:
         """Return the path of each array, such as `0['w']` for a key of the first argument."""
         return [keystr(path[1:2], simple=True) + keystr(path[2:]) for path in self.paths]
 
+    def dotted_paths(self, parameters: Sequence[str]) -> list[str]:
+        """Return the path of each array, such as `params.w`, given the parameters' names."""
+
+        def dotted(path: tuple[Any, ...]) -> str:
+            first, *rest = (keystr((key,), simple=True) for key in path[1:])
+            is_named = not path[0].idx and int(first) < len(parameters)
+            return ".".join([parameters[int(first)] if is_named else first, *rest])
+
+        return [*map(dotted, self.paths)]
+
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         leaves = list(arrays)
         for number, leaf in self.static:

@@ -19,9 +19,9 @@ from reshard.layout.dist_attr import Placements, TensorDistAttr, replicated
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import NUMBERS
 from reshard.options import Options, options_or_default
-from reshard.propagation.explanation import Explanation
 from reshard.propagation.markers import captured, is_inside_spmd, outer_settings, pin
 from reshard.propagation.program import Names, Program
+from reshard.propagation.report.explanation import Explanation
 from reshard.propagation.tracing import TraceCache
 from reshard.storage.native import is_traced
 from reshard.storage.places import Place
@@ -89,7 +89,7 @@ class SpmdFunction:
         return self if instance is None else types.MethodType(self, instance)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
-        """Return the moves that this call would make, even if `strict` would refuse them.
+        """Return the moves, the memory and the time of this call, even if `strict` refuses it.
 
         Nothing is compiled or run. With a `TensorSpec` for each tensor, it needs no devices.
         """
@@ -170,10 +170,24 @@ class SpmdFunction:
             strict=self._strict,
             is_transformed=is_transformed,
             donated=donated,
-            names=lambda: Names(call.names(), seen[-1][0].names()),
+            names=lambda: self._names(call, seen[-1][0]),
             wants_arrays=names_only_shardings(self._out_attrs),
         )
         return _Traced(program, *seen[-1])
+
+    def _names(self, call: Call, results: Results) -> Names:
+        paths = call.dotted_paths(_parameters(self._f))
+        ends = [f"result.{name}" if name else "the result" for name in results.flat.names]
+        return Names(call.names(), results.names(), paths, ends)
+
+
+def _parameters(f: Callable[..., Any]) -> list[str]:
+    """Return the names of a function's positional parameters, as far as it has any."""
+    try:
+        parameters = inspect.signature(f).parameters.values()
+    except ValueError:
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def _names(f: Callable[..., Any], argnums: Sequence[int]) -> set[str]:

@@ -12,7 +12,7 @@ from reshard.propagation.rules import shapes
 
 VIEWS = frozenset(
     {"broadcast_in_dim", "constrain", "copy", "iota", "name", "optimization_barrier", "reshape"}
-    | {"squeeze", "stop_gradient", "transpose"}
+    | {"after", "squeeze", "stop_gradient", "transpose"}
 )
 """Ops that XLA folds into their readers, at no cost."""
 READS_A_PART = frozenset({"gather", "dynamic_slice", "slice"})

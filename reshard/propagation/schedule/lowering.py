@@ -15,10 +15,12 @@ from reshard.functions.blocks import with_padding
 from reshard.layout.mesh import ProcessMesh
 from reshard.options import Options
 from reshard.planner.waves import form_waves
+from reshard.propagation.graph import BARRIER
 from reshard.propagation.markers import pin_p
 from reshard.propagation.offloading import in_device_memory
+from reshard.propagation.schedule.barriers import Barriers, after
 from reshard.propagation.schedule.schedule import Schedule
-from reshard.propagation.schedule.steps import Compute, Copy
+from reshard.propagation.schedule.steps import Compute, Copy, after_p
 from reshard.runtime.per_device import run_wave
 
 
@@ -33,6 +35,8 @@ def run_schedule(
     known = {copy: outer[copy] for copy in schedule.free}
     known.update(zip(schedule.inputs, blocks, strict=True))
 
+    barriers = Barriers(schedule)
+
     def read(copy: Copy) -> Array:
         return known[copy] if copy in known else jnp.asarray(copy[0].constant)
 
@@ -45,6 +49,10 @@ def run_schedule(
             with step.op.as_traced():
                 if step.bodies:
                     results = step.op.run_bodies(operands, [*map(body, step.bodies)])
+                elif step.op.primitive is after_p:
+                    results = [after(*operands)]
+                elif step.op.name == BARRIER:
+                    results = barriers.run(step, operands)
                 elif step.op.keeps_layouts:
                     results = step.op.bind(*operands)
                 elif step.op.primitive is pin_p:

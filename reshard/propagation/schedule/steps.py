@@ -6,15 +6,22 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
+from jax.extend.core import Primitive
 
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.plan import TensorPlan, plan_move
 from reshard.propagation.graph import Op, Value
+from reshard.propagation.markers import pin_p
 from reshard.propagation.rule import Rule, Strategy
+from reshard.propagation.rules.registry import has_rule
 
 if TYPE_CHECKING:
     from reshard.propagation.schedule.schedule import Schedule
+
+AFTER = "after"
+after_p = Primitive(AFTER)
+"""Stands for an op that hands on its first operand, but not before the second one is there."""
 
 Copy: TypeAlias = tuple[Value, TensorSpec]
 """A value in one layout."""
@@ -46,6 +53,13 @@ class Compute:
     @property
     def writes(self) -> list[Copy]:
         return [*zip(self.op.outputs, self.strategy.results, strict=True)]
+
+    @property
+    def lacks_a_rule(self) -> bool:
+        op = self.op
+        return not (
+            has_rule(op) or op.bodies or op.keeps_layouts or op.primitive in (pin_p, after_p)
+        )
 
 
 @attrs.frozen(eq=False)

@@ -1,0 +1,1 @@
+"""What a schedule holds on one device, and when."""

@@ -1,0 +1,227 @@
+"""A schedule as XLA will run it: kernels that read buffers and write new ones.
+
+Elementwise ops and rearrangements write no buffer of their own. They are fused into each kernel
+that reads them, whose reads are then theirs. Products, collectives and loops take only buffers.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from reshard.layout.spec import TensorSpec
+from reshard.propagation.graph import BARRIER, Op, Value
+from reshard.propagation.problem.prices import only_narrows
+from reshard.propagation.problem.work import READS_A_PART, WRITES_A_PART
+from reshard.propagation.rules import arithmetic, shapes
+from reshard.propagation.schedule.schedule import Schedule
+from reshard.propagation.schedule.steps import AFTER, Compute, Copy, Move, communicates
+
+_SAME_BYTES = frozenset({"constrain", "copy", "name", "reshape", "squeeze", "stop_gradient"})
+_CHEAP_WORDS = """
+    abs add add_any and bitcast_convert_type ceil clamp clz complex conj convert_element_type eq
+    floor ge gt imag integer_pow is_finite le lt max min mul ne neg not or population_count real
+    reduce_precision round select_n shift_left shift_right_arithmetic shift_right_logical sign
+    square sub xor
+"""
+_CHEAP = frozenset({*_CHEAP_WORDS.split(), *shapes.RULES, *READS_A_PART})
+_COSTLY = frozenset({*arithmetic.NONLINEAR.split(), "div", "random_bits"}) - _CHEAP
+
+
+class _Way(enum.Enum):
+    """How a step is run."""
+
+    ALIAS = "as the very bytes of its operand"
+    CHEAP = "within every kernel that reads it"
+    COSTLY = "within the kernel that reads it, if there is just one"
+    FUSING = "as a kernel, with the cheap steps before it"
+    ALONE = "as a kernel that reads only buffers"
+
+
+@attrs.define(eq=False)
+class Buffer:
+    """Some bytes on a device. `op` makes them, unless they are an argument."""
+
+    size: int
+    value: Value | None = None
+    spec: TensorSpec | None = None
+    op: Op | None = None
+
+
+@attrs.define(eq=False)
+class Kernel:
+    """One pass over some buffers.
+
+    Attributes:
+        scratch: What it needs only while it runs.
+        in_place: The reads that it may overwrite, if nothing needs them later.
+        bodies: What runs inside it, one at a time.
+    """
+
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+    scratch: int = 0
+    in_place: Sequence[Buffer] = ()
+    bodies: Sequence[Kernels] = ()
+
+
+@attrs.frozen
+class _Made:
+    """A copy as its readers find it: the buffers that it is worked out from, or its own."""
+
+    buffers: tuple[Buffer, ...] = ()
+    is_stored: bool = False
+
+
+class Kernels:
+    """The kernels of a schedule, in its order.
+
+    Args:
+        carried: For a loop's body, how many inputs and outputs are not rows of a stack.
+    """
+
+    def __init__(self, schedule: Schedule, carried: int | None = None) -> None:
+        self._options, self._makers = schedule.options, dict[Copy, Op | None]()
+        self.kernels: list[Kernel] = []
+        self.inputs = [_buffer(copy, None) for copy in schedule.inputs]
+        self._made = {copy: _Made((_buffer(copy, None),), True) for copy in schedule.free}
+        for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):
+            self._made[copy] = _Made((buffer,), carried is None or number < carried)
+        steps = [one for step in schedule.steps for one in _members(step)]
+        self._ways = {step: self._way(step) for step in steps}
+        self._stored = self._to_store(steps, schedule.outputs[:carried], schedule.outputs)
+        for step in schedule.steps:
+            self._add(step)
+        self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
+        # A row is written straight into its stack.
+        for copy in schedule.outputs[len(self.outputs) :]:
+            self.kernels.append(Kernel(self._buffers([copy]), ()))
+
+    def _way(self, step: Compute | Move) -> _Way:
+        if isinstance(step, Move):
+            is_local = only_narrows(step.source, step.target)
+            return (
+                _Way.CHEAP if is_local or not communicates(step.plan(self._options)) else _Way.ALONE
+            )
+        name = step.op.name
+        if name in _SAME_BYTES:
+            return _Way.ALIAS
+        if name in _CHEAP or name in _COSTLY:
+            return _Way.CHEAP if name in _CHEAP else _Way.COSTLY
+        is_fusing = name.startswith(("reduce_", "arg")) or name in WRITES_A_PART
+        return _Way.FUSING if is_fusing else _Way.ALONE
+
+    def _to_store(
+        self, steps: Sequence[Compute | Move], stored: Sequence[Copy], outputs: Sequence[Copy]
+    ) -> set[Copy]:
+        """Return the copies that get a buffer although they could be fused."""
+        found = set(stored)
+        readers: dict[Copy, set[object]] = collections.defaultdict(set)
+        for copy in outputs:
+            readers[copy].add(copy)
+        for step in reversed(steps):
+            way, inside = self._ways[step], set[object]()
+            for copy in step.writes:
+                if way is _Way.COSTLY and len(readers[copy]) > 1:
+                    found.add(copy)
+                inside |= {step} if copy in found else readers[copy]
+            if way is _Way.ALONE or (way is _Way.ALIAS and found.intersection(step.writes)):
+                found.update(step.reads)
+            for copy in step.reads:
+                readers[copy] |= {step} if way in (_Way.FUSING, _Way.ALONE) else inside
+        return found
+
+    def _add(self, step: Compute | list[Move]) -> None:
+        first, *_ = members = _members(step)
+        op = step.op if isinstance(step, Compute) else None
+        way, writes = self._ways[first], [copy for one in members for copy in one.writes]
+        reads = [copy for one in members for copy in one.reads]
+        self._makers.update((c, op or self._makers.get(reads[n])) for n, c in enumerate(writes))
+        if way is _Way.ALIAS or (op and op.name in (BARRIER, AFTER)):
+            self._add_aliases(reads, writes, is_barrier=way is not _Way.ALIAS)
+        elif way in (_Way.CHEAP, _Way.COSTLY):
+            self._made.update(dict.fromkeys(writes, _Made(self._buffers(reads))))
+            for copy in self._stored.intersection(writes):
+                if not self._is_folded(step):
+                    self._store(copy)
+                else:
+                    self._made[copy] = self._made[reads[0]]
+        else:
+            self._add_kernel(step, reads, writes, way)
+
+    def _is_folded(self, step: Compute | list[Move]) -> bool:
+        """A product reads a matrix transposed at no cost."""
+        if not isinstance(step, Compute) or step.op.name != "transpose":
+            return False
+        return step.op.inputs[0].ndim == 2 and self._made.get(step.reads[0], _Made()).is_stored
+
+    def _add_aliases(self, reads: list[Copy], writes: list[Copy], is_barrier: bool) -> None:
+        found = [self._made.get(copy, _Made()) for copy in reads]
+        if is_barrier:
+            # Whatever reads past a barrier waits for all that went into it.
+            self.kernels.append(Kernel(self._buffers(reads), [gate := Buffer(0)]))
+            found = [_Made((*made.buffers, gate), made.is_stored) for made in found]
+        self._made.update(zip(writes, found, strict=False))
+
+    def _add_kernel(
+        self, step: Compute | list[Move], reads: list[Copy], writes: list[Copy], way: _Way
+    ) -> None:
+        for copy in reads if way is _Way.ALONE else ():
+            self._store(copy)
+        kernel = Kernel(self._buffers(reads), [_buffer(c, self._makers[c]) for c in writes])
+        if not isinstance(step, Compute):
+            plans = [move.plan(self._options) for move in step]
+            sizes = sum(move.source.block_bytes + move.target.block_bytes for move in step)
+            # Moves that share a collective are packed into one buffer, and arrive in another.
+            kernel.scratch = sizes if step[1:] else plans[0].peak_bytes - sizes
+        elif step.bodies:
+            self._add_bodies(step, kernel)
+        elif step.op.name in WRITES_A_PART:
+            kernel.reads = [table := self._store(reads[0]), *self._buffers(reads)]
+            kernel.in_place = [table]
+        elif step.rule.scratch:
+            kernel.scratch = step.rule.scratch(step.op, step.strategy)
+        self.kernels.append(kernel)
+        self._made.update(
+            (c, _Made((b,), True)) for c, b in zip(writes, kernel.writes, strict=True)
+        )
+
+    def _add_bodies(self, step: Compute, kernel: Kernel) -> None:
+        if step.op.name == "cond":
+            kernel.bodies = [*map(Kernels, step.bodies)]
+            return
+        count = step.op.carried
+        kernel.bodies = [Kernels(step.bodies[-1], count)]
+        # A stack is made of zeros before the loop, which then fills it.
+        blanks = [attrs.evolve(buffer) for buffer in kernel.writes[count:]]
+        self.kernels += [Kernel((), [blank]) for blank in blanks]
+        kernel.reads = [*kernel.reads, *blanks]
+        kernel.in_place = [*map(self._store, step.operands[:count]), *blanks]
+
+    def _buffers(self, copies: Iterable[Copy]) -> tuple[Buffer, ...]:
+        made = (self._made[copy] for copy in copies if copy in self._made)
+        return (*dict.fromkeys(buffer for one in made for buffer in one.buffers),)
+
+    def _store(self, copy: Copy) -> Buffer:
+        """Return the buffer of a copy, and add the kernel that writes it if there is none yet."""
+        made = self._made.get(copy, _Made())
+        if not made.is_stored:
+            buffer = _buffer(copy, self._makers.get(copy))
+            alike = [
+                b for b in made.buffers if b.spec and b.spec.block_shape == copy[1].block_shape
+            ]
+            self.kernels.append(Kernel(made.buffers, [buffer], in_place=alike))
+            made = self._made[copy] = _Made((buffer,), True)
+        return made.buffers[0]
+
+
+def _members(step: Compute | list[Move]) -> Sequence[Compute | Move]:
+    return [step] if isinstance(step, Compute) else step
+
+
+def _buffer(copy: Copy, op: Op | None) -> Buffer:
+    value, spec = copy
+    return Buffer(0 if value.is_offloaded else spec.block_bytes, value, spec, op)

@@ -1,0 +1,129 @@
+"""From a partition to its explanation: every step is counted, as often as it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from reshard.functions.edges import Edge
+from reshard.options import Options
+from reshard.planner.waves import form_waves
+from reshard.propagation.graph import Op, Value
+from reshard.propagation.markers import pin_p
+from reshard.propagation.memory.kernels import Buffer
+from reshard.propagation.memory.peak import peak_of
+from reshard.propagation.partition import Partition
+from reshard.propagation.passage import only_relabels
+from reshard.propagation.problem.prices import seconds_of
+from reshard.propagation.problem.work import calls_of, flops_of, work_seconds
+from reshard.propagation.report.explanation import (
+    Explanation,
+    InnerCollective,
+    InsertedMove,
+    LiveValue,
+)
+from reshard.propagation.report.names import names_of
+from reshard.propagation.schedule.schedule import Schedule
+from reshard.propagation.schedule.steps import Compute, Move, communicates
+
+
+def explained(
+    partition: Partition, options: Options, arguments: Sequence[str], results: Sequence[str]
+) -> Explanation:
+    """Return the report of a program and of the moves around it, given its leaves' paths."""
+    account = _Account(partition, options, names_of(partition.schedule, arguments, results))
+    account.add_passage(partition.arrivals, "argument")
+    account.add_schedule(partition.schedule, None, 1)
+    account.add_passage(partition.departures, "result")
+    peak = peak_of(partition.schedule, partition.donated)
+    held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
+    return Explanation(
+        moves=tuple(account.moves),
+        local_moves=tuple(account.local_moves),
+        collectives=tuple(account.collectives),
+        replicated=tuple(account.replicated),
+        inner_collectives=tuple(account.inner),
+        peak_bytes=peak.size,
+        live=tuple(map(account.described, held)),
+        memory_bytes=options.machine.memory_bytes,
+        flops=account.flops,
+        seconds=account.seconds,
+    )
+
+
+class _Account:
+    def __init__(self, partition: Partition, options: Options, names: Mapping[Value, str]) -> None:
+        self._mesh, self._options, self._names = partition.mesh, options, names
+        self.moves: list[InsertedMove] = []
+        self.local_moves: list[InsertedMove] = []
+        self.inner: list[InnerCollective] = []
+        self.collectives: list[str] = []
+        self.replicated: dict[tuple[str, str], None] = {}
+        self.flops, self.seconds = 0, 0.0
+
+    def described(self, buffer: Buffer) -> LiveValue:
+        name = self._names.get(buffer.value, "") if buffer.value else ""
+        return LiveValue(name, buffer.op.source if buffer.op else "", buffer.spec, buffer.size)
+
+    def add_passage(self, passage: Mapping[int, Move], needed_by: str) -> None:
+        real = [move for move in passage.values() if not only_relabels(move.source, move.target)]
+        for move in real:
+            plan, name = move.plan(self._options), self._names.get(move.value, "")
+            inserted = InsertedMove("", needed_by, plan, 1, needed_by == "result", name)
+            (self.moves if communicates(plan) else self.local_moves).append(inserted)
+        self._add_collectives(real, 1)
+
+    def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
+        makers = {value: c.op for c in schedule.computes for value in c.op.outputs}
+        fixed = {compute.op for compute in schedule.computes if compute.rule.only}
+
+        def described(move: Move) -> InsertedMove:
+            op = move.reader or around
+            requested = op is None or op.primitive is pin_p or op in fixed
+            needed_by = "result" if op is None or op.params.get("is_result") else op.name
+            op = makers.get(move.value, op) if needed_by == "result" else op
+            plan, name = move.plan(self._options), self._names.get(move.value, "")
+            return InsertedMove(op.source if op else "", needed_by, plan, repeats, requested, name)
+
+        for step in schedule.steps:
+            if isinstance(step, Compute):
+                self._add_compute(step, repeats)
+            elif communicates(step[0].plan(self._options)):
+                self.moves.extend(map(described, step))
+                self._add_collectives(step, repeats)
+            elif step[0].value.constant is None:
+                self.local_moves.extend(map(described, step))
+
+    def _add_compute(self, step: Compute, repeats: int) -> None:
+        op, rule, at, machine = step.op, step.rule, step.strategy, self._options.machine
+        if step.lacks_a_rule:
+            self.replicated[op.name, op.source] = None
+        self.flops += repeats * flops_of(op, rule, at)
+        self.seconds += repeats * work_seconds(op, rule, at, machine)
+        for call in calls_of(op, rule, at):
+            times, axes = repeats * call.repeats, [self._mesh.dim_names[a] for a in call.axes]
+            size, requested = times * call.received_bytes, rule.only is not None
+            self.inner.append(
+                InnerCollective(
+                    op.source, op.name, call.collective, (*axes,), times, size, requested
+                )
+            )
+            self.collectives.append(call.collective)
+            self.seconds += times * seconds_of(call, self._mesh, machine)
+        for body in step.bodies:
+            self.add_schedule(body, op, repeats * op.turns)
+
+    def _add_collectives(self, together: Sequence[Move], repeats: int) -> None:
+        options = self._options
+        for _, wave in form_waves([move.plan(options).route for move in together], options):
+            for stage in wave.stages:
+                first, *others = (edge for _, edge in stage.members)
+                self.collectives += _collectives(first)
+                seconds = sum(edge.cost.seconds(options.machine) for edge in (first, *others))
+                seconds -= sum(edge.cost.waiting for edge in others)
+                self.seconds += repeats * wave.routes[0].chunks * seconds
+
+
+def _collectives(edge: Edge) -> list[str]:
+    """An exchange is one step of a plan, but a `ppermute` for each of its rounds."""
+    name, rounds = edge.collective_name, edge.cost.rounds
+    return [name] * (rounds if name == "ppermute" else bool(rounds))

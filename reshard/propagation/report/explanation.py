@@ -1,0 +1,235 @@
+"""`Explanation`: what a partitioned function moves, holds and computes, as data that prints."""
+
+from __future__ import annotations
+
+import html
+import os
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import attrs
+
+from reshard.layout.spec import TensorSpec
+from reshard.planner.plan import TensorPlan
+from reshard.planner.route import busiest_inbox
+from reshard.units import counted, format_bytes, format_flops, format_seconds, format_table
+
+_SHOWN_VALUES = 5
+
+
+@attrs.frozen
+class InsertedMove:
+    """One move of a partitioned function.
+
+    Attributes:
+        line: The source line that needs it, as "file:line:column (function)".
+        needed_by: The primitive there; "constrain", "result" for what is returned, or "argument"
+            for what lies on another mesh than the program runs on.
+        plan: The planner's plan, with the source and the target.
+        repeats: How often it runs, which inside a `scan` is more than once.
+        requested: Whether `constrain` or `out_attrs` asked for it.
+        name: The path of the argument that moves, or "for" and that of a result, or nothing.
+    """
+
+    line: str
+    needed_by: str
+    plan: TensorPlan
+    repeats: int
+    requested: bool
+    name: str = ""
+
+    @property
+    def received_bytes(self) -> int:
+        return self.plan.received_bytes * self.repeats
+
+
+@attrs.frozen
+class InnerCollective:
+    """A collective inside an op, such as per-device code or a convolution that swaps borders.
+
+    Attributes:
+        received_bytes: What the busiest device receives, over all repeats.
+    """
+
+    line: str
+    needed_by: str
+    collective: str
+    mesh_axes: tuple[str, ...]
+    repeats: int
+    received_bytes: int
+    requested: bool
+
+
+@attrs.frozen
+class LiveValue:
+    """Something that a device holds at the peak. Without a spec, it is the scratch of a step."""
+
+    name: str
+    line: str
+    spec: TensorSpec | None
+    held_bytes: int
+
+
+class _Table(NamedTuple):
+    """Its rows come with their bytes."""
+
+    title: str
+    header: tuple[str, ...]
+    rows: list[tuple[tuple[str, ...], int]]
+
+    def __str__(self) -> str:
+        return format_table([self.header, *(row for row, _ in self.rows)])
+
+
+@attrs.frozen(repr=False)
+class Explanation:
+    """What a function does on its busiest device. A `while` counts one turn, a `cond` every branch.
+
+    Attributes:
+        moves: The moves that communicate, in the order in which they run.
+        local_moves: Those in which each device only slices or rearranges its own block.
+        collectives: The name of each collective in the program, after moves are combined.
+        replicated: The name and source line of each op that has no rule, and so runs replicated.
+        inner_collectives: Those of the collectives that belong to an op, and not to a move.
+        peak_bytes: Arguments, results and temporaries at their most, less what is donated.
+        live: What is held then, the largest first.
+        memory_bytes: The memory that the machine has.
+        flops: The floating-point operations of a call.
+        seconds: Its modelled time, in which computing and communicating do not overlap.
+    """
+
+    moves: tuple[InsertedMove, ...] = ()
+    local_moves: tuple[InsertedMove, ...] = ()
+    collectives: tuple[str, ...] = ()
+    replicated: tuple[tuple[str, str], ...] = ()
+    inner_collectives: tuple[InnerCollective, ...] = ()
+    peak_bytes: int = 0
+    live: tuple[LiveValue, ...] = ()
+    memory_bytes: int = 0
+    flops: int = 0
+    seconds: float = 0
+
+    @property
+    def received_bytes(self) -> int:
+        """What the busiest device receives in one call."""
+        moved = busiest_inbox(m.plan.route for m in self.moves for _ in range(m.repeats))
+        return moved + sum(inner.received_bytes for inner in self.inner_collectives)
+
+    def __repr__(self) -> str:
+        moves, held = self._tables()
+        notes = [f"  {note}" for note in self._notes()]
+        lines = [moves.title, *[str(moves)] * bool(moves.rows), *notes]
+        return "\n".join([*lines, *((held.title, str(held)) if held.rows else ())])
+
+    def _repr_html_(self) -> str:
+        moves, held = self._tables()
+        notes = "".join(f"<div>{html.escape(note)}</div>" for note in self._notes())
+        return f"<div>{_as_html(moves)}{notes}{_as_html(held) if held.rows else ''}</div>"
+
+    def _tables(self) -> tuple[_Table, _Table]:
+        moves = _table_of_moves(self.moves, self.inner_collectives)
+        if moves.rows:
+            words = [counted(len(self.moves), "move")] if self.moves else []
+            counts = " in ".join([*words, counted(len(self.collectives), "collective")])
+            size = format_bytes(self.received_bytes)
+            moves = moves._replace(title=f"{counts}, {size} received per device")
+        peak, memory = format_bytes(self.peak_bytes), format_bytes(self.memory_bytes)
+        excess = f", which exceeds the machine's {memory}" * (self.peak_bytes > self.memory_bytes)
+        title = (
+            f"{format_flops(self.flops)} per device, about {format_seconds(self.seconds)}. "
+            f"Peak memory is {peak} per device{excess}. The most is held by:"
+        )
+        return moves, _table_of_values(self.live)._replace(title=title)
+
+    def _notes(self) -> list[str]:
+        notes = [f"no rule, runs replicated: {n} at {_short(at)}" for n, at in self.replicated]
+        return notes + ([f"local moves: {len(self.local_moves)}"] if self.local_moves else [])
+
+
+def check_all_requested(explanation: Explanation) -> None:
+    moves = [move for move in explanation.moves if not move.requested]
+    inner = [call for call in explanation.inner_collectives if not call.requested]
+    if moves or inner:
+        raise ValueError(
+            "strict=True, but the function needs communication that was not asked for:\n"
+            f"{_table_of_moves(moves, inner)}\n"
+            "Ask for each move with reshard.constrain or out_attrs, or lay the inputs out to fit."
+        )
+
+
+def _short(line: str) -> str:
+    """Return "file:line:column (function)" without the folders and the enclosing functions."""
+    return re.sub(r"\(.*<locals>\.", "(", os.path.basename(line)) or "-"
+
+
+def _kind(spec: TensorSpec) -> str:
+    return f"{spec.dtype}{list(spec.shape)}"
+
+
+_Named = TypeVar("_Named", InsertedMove, LiveValue)
+
+
+def _folded(items: Iterable[tuple[Hashable, _Named]]) -> list[tuple[str, list[_Named]]]:
+    """Group items whose keys are equal and whose names differ only in a number, as layers do."""
+    groups: dict[tuple[Hashable, str], list[_Named]] = {}
+    for key, item in items:
+        groups.setdefault((key, re.sub(r"(?<=[._])(?<!result\.)\d+\b", "*", item.name)), []).append(
+            item
+        )
+    return [
+        (pattern if len({item.name for item in group}) > 1 else group[0].name, group)
+        for (_, pattern), group in groups.items()
+    ]
+
+
+def _table_of_moves(moves: Sequence[InsertedMove], inner: Sequence[InnerCollective]) -> _Table:
+    totals: dict[tuple[str, ...], tuple[int, int]] = {}
+
+    def add(row: tuple[str, ...], item: InsertedMove | InnerCollective) -> None:
+        times, size = totals.get(key := (_short(item.line), item.needed_by, *row), (0, 0))
+        totals[key] = times + item.repeats, size + item.received_bytes
+
+    for name, group in _folded(((m.line, m.plan.source, m.plan.target), m) for m in moves):
+        plan = group[0].plan
+        steps = [f"{s.collective}({','.join(s.mesh_axes)})" for s in plan.steps if s.rounds]
+        route = f"{plan.source.dist_attr} -> {plan.target.dist_attr}"
+        for move in group:
+            add((f"{_kind(plan.source)} {name}".strip(), route, " ".join(steps)), move)
+    for call in inner:
+        add(("-", "inside the op", f"{call.collective}({','.join(call.mesh_axes)})"), call)
+    return _Table(
+        "No communication",
+        ("line", "needed by", "tensor", "move", "collective", "times", "received"),
+        [((*key, str(times), format_bytes(size)), size) for key, (times, size) in totals.items()],
+    )
+
+
+def _table_of_values(live: Sequence[LiveValue]) -> _Table:
+    rows = []
+    for name, group in _folded(((value.line, value.spec), value) for value in live):
+        spec, size = group[0].spec, sum(value.held_bytes for value in group)
+        tensor, layout = (
+            (f"{_kind(spec)} {name}", str(spec.dist_attr)) if spec else ("scratch", "-")
+        )
+        row = _short(group[0].line), tensor.strip(), layout, str(len(group)), format_bytes(size)
+        rows.append((row, size))
+    rows.sort(key=lambda row: -row[1])
+    return _Table("", ("line", "tensor", "layout", "count", "held"), rows[:_SHOWN_VALUES])
+
+
+def _as_html(table: _Table) -> str:
+    """Cells wrap, so that the table is no wider than its box. A bar lies behind the bytes."""
+
+    def cells(tag: str, row: Sequence[str], last: str = "") -> str:
+        common = "text-align:left;padding:2px 8px;"
+        styles = [common + "overflow-wrap:anywhere"] * (len(row) - 2)
+        styles += [common + "white-space:nowrap", f"{common}white-space:nowrap;{last}"]
+        pairs = zip(styles, map(html.escape, row), strict=True)
+        return "".join(f'<{tag} style="{style}">{text}</{tag}>' for style, text in pairs)
+
+    most = max((size for _, size in table.rows), default=0) or 1
+    bar = "background:linear-gradient(to right,#8886 {0}%,transparent {0}%)".format
+    lines = [f"<tr>{cells('td', row, bar(100 * size // most))}</tr>" for row, size in table.rows]
+    grid = f"<table><tr>{cells('th', table.header)}</tr>{''.join(lines)}</table>"
+    return f"<div><b>{html.escape(table.title)}</b></div>{grid if table.rows else ''}"
