@@ -29,6 +29,8 @@ class Backend:
     """Scratch beyond this is mapped afresh on every call, which costs more than the move."""
     chunk_scratch_bytes: int = 0
     """The scratch to aim for when a move is cut into chunks for that reason."""
+    uses_libraries: bool = False
+    """Whether products and reductions are calls of a library, which takes buffers in one order."""
     runs_breadth_first: bool = False
     """Whether it runs every op as soon as its operands are there, whatever memory that takes."""
 
@@ -49,6 +51,7 @@ BACKENDS = {
         widens_bfloat16=True,
         slow_scratch_bytes=24 << 20,
         chunk_scratch_bytes=6 << 20,
+        uses_libraries=True,
         runs_breadth_first=True,
     ),
     "gpu": Backend(platform="gpu"),

@@ -24,6 +24,7 @@ from reshard.propagation.pins import pinned_spec, placed_results, with_pins_on
 from reshard.propagation.preparing import prepared
 from reshard.propagation.problem.nodes import Bend
 from reshard.propagation.problem.prices import only_narrows
+from reshard.propagation.pruning import pruned
 from reshard.propagation.schedule.schedule import Schedule
 from reshard.propagation.schedule.steps import Move
 from reshard.propagation.strategies import laid, whole
@@ -83,7 +84,7 @@ def partitioned(
     asked = {
         op.outputs[0]: pinned_spec(op, first_mesh) for op in graph.ops if op.params.get("is_result")
     }
-    graph = prepared(with_pins_on(mesh, graph, first_mesh, ignored), mesh, ignored)
+    graph = prepared(with_pins_on(mesh, pruned(graph), first_mesh, ignored), mesh, ignored)
     placed = placed_results(graph)
     entries = [_entry(v, a, mesh) for v, a in zip(graph.inputs, arguments, strict=True)]
     specs = [spec for spec, _ in entries]

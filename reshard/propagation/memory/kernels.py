@@ -1,44 +1,21 @@
 """A schedule as XLA will run it: kernels that read buffers and write new ones.
 
-Elementwise ops and rearrangements write no buffer of their own. They are fused into each kernel
-that reads them, whose reads are then theirs. Products, collectives and loops take only buffers.
+A step that is fused writes no buffer of its own. What it reads is read by each kernel it is in.
 """
 
 from __future__ import annotations
 
-import collections
-import enum
+import itertools
 from collections.abc import Iterable, Sequence
 
 import attrs
 
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import BARRIER, Op, Value
-from reshard.propagation.problem.prices import only_narrows
-from reshard.propagation.problem.work import READS_A_PART, WRITES_A_PART
-from reshard.propagation.rules import arithmetic, shapes
+from reshard.propagation.memory.fusion import Fusion, Way
+from reshard.propagation.problem.work import WRITES_A_PART
 from reshard.propagation.schedule.schedule import Schedule
-from reshard.propagation.schedule.steps import AFTER, Compute, Copy, Move, communicates
-
-_SAME_BYTES = frozenset({"constrain", "copy", "name", "reshape", "squeeze", "stop_gradient"})
-_CHEAP_WORDS = """
-    abs add add_any and bitcast_convert_type ceil clamp clz complex conj convert_element_type eq
-    floor ge gt imag integer_pow is_finite le lt max min mul ne neg not or population_count real
-    reduce_precision round select_n shift_left shift_right_arithmetic shift_right_logical sign
-    square sub xor
-"""
-_CHEAP = frozenset({*_CHEAP_WORDS.split(), *shapes.RULES, *READS_A_PART})
-_COSTLY = frozenset({*arithmetic.NONLINEAR.split(), "div", "random_bits"}) - _CHEAP
-
-
-class _Way(enum.Enum):
-    """How a step is run."""
-
-    ALIAS = "as the very bytes of its operand"
-    CHEAP = "within every kernel that reads it"
-    COSTLY = "within the kernel that reads it, if there is just one"
-    FUSING = "as a kernel, with the cheap steps before it"
-    ALONE = "as a kernel that reads only buffers"
+from reshard.propagation.schedule.steps import AFTER, Compute, Copy, Move, Step
 
 
 @attrs.define(eq=False)
@@ -91,8 +68,7 @@ class Kernels:
         for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):
             self._made[copy] = _Made((buffer,), carried is None or number < carried)
         steps = [one for step in schedule.steps for one in _members(step)]
-        self._ways = {step: self._way(step) for step in steps}
-        self._stored = self._to_store(steps, schedule.outputs[:carried], schedule.outputs)
+        self._fusion = Fusion(steps, schedule, carried)
         for step in schedule.steps:
             self._add(step)
         self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
@@ -100,59 +76,25 @@ class Kernels:
         for copy in schedule.outputs[len(self.outputs) :]:
             self.kernels.append(Kernel(self._buffers([copy]), ()))
 
-    def _way(self, step: Compute | Move) -> _Way:
-        if isinstance(step, Move):
-            is_local = only_narrows(step.source, step.target)
-            return (
-                _Way.CHEAP if is_local or not communicates(step.plan(self._options)) else _Way.ALONE
-            )
-        name = step.op.name
-        if name in _SAME_BYTES:
-            return _Way.ALIAS
-        if name in _CHEAP or name in _COSTLY:
-            return _Way.CHEAP if name in _CHEAP else _Way.COSTLY
-        is_fusing = name.startswith(("reduce_", "arg")) or name in WRITES_A_PART
-        return _Way.FUSING if is_fusing else _Way.ALONE
-
-    def _to_store(
-        self, steps: Sequence[Compute | Move], stored: Sequence[Copy], outputs: Sequence[Copy]
-    ) -> set[Copy]:
-        """Return the copies that get a buffer although they could be fused."""
-        found = set(stored)
-        readers: dict[Copy, set[object]] = collections.defaultdict(set)
-        for copy in outputs:
-            readers[copy].add(copy)
-        for step in reversed(steps):
-            way, inside = self._ways[step], set[object]()
-            for copy in step.writes:
-                if way is _Way.COSTLY and len(readers[copy]) > 1:
-                    found.add(copy)
-                inside |= {step} if copy in found else readers[copy]
-            if way is _Way.ALONE or (way is _Way.ALIAS and found.intersection(step.writes)):
-                found.update(step.reads)
-            for copy in step.reads:
-                readers[copy] |= {step} if way in (_Way.FUSING, _Way.ALONE) else inside
-        return found
-
-    def _add(self, step: Compute | list[Move]) -> None:
+    def _add(self, step: Step) -> None:
         first, *_ = members = _members(step)
         op = step.op if isinstance(step, Compute) else None
-        way, writes = self._ways[first], [copy for one in members for copy in one.writes]
+        way, writes = self._fusion.ways[first], [copy for one in members for copy in one.writes]
         reads = [copy for one in members for copy in one.reads]
         self._makers.update((c, op or self._makers.get(reads[n])) for n, c in enumerate(writes))
-        if way is _Way.ALIAS or (op and op.name in (BARRIER, AFTER)):
-            self._add_aliases(reads, writes, is_barrier=way is not _Way.ALIAS)
-        elif way in (_Way.CHEAP, _Way.COSTLY):
+        if way is Way.ALIAS or (op and op.name in (BARRIER, AFTER)):
+            self._add_aliases(reads, writes, is_barrier=way is not Way.ALIAS)
+        elif way in (Way.CHEAP, Way.COSTLY):
             self._made.update(dict.fromkeys(writes, _Made(self._buffers(reads))))
-            for copy in self._stored.intersection(writes):
+            for copy in self._fusion.stored.intersection(writes):
                 if not self._is_folded(step):
                     self._store(copy)
                 else:
                     self._made[copy] = self._made[reads[0]]
         else:
-            self._add_kernel(step, reads, writes, way)
+            self._add_kernel(step, reads, writes)
 
-    def _is_folded(self, step: Compute | list[Move]) -> bool:
+    def _is_folded(self, step: Step) -> bool:
         """A product reads a matrix transposed at no cost."""
         if not isinstance(step, Compute) or step.op.name != "transpose":
             return False
@@ -166,12 +108,11 @@ class Kernels:
             found = [_Made((*made.buffers, gate), made.is_stored) for made in found]
         self._made.update(zip(writes, found, strict=False))
 
-    def _add_kernel(
-        self, step: Compute | list[Move], reads: list[Copy], writes: list[Copy], way: _Way
-    ) -> None:
-        for copy in reads if way is _Way.ALONE else ():
-            self._store(copy)
-        kernel = Kernel(self._buffers(reads), [_buffer(c, self._makers[c]) for c in writes])
+    def _add_kernel(self, step: Step, reads: list[Copy], writes: list[Copy]) -> None:
+        taken = [self._taken(one, n) for one in _members(step) for n in range(len(one.reads))]
+        kernel = Kernel(
+            [*itertools.chain(*taken)], [_buffer(copy, self._makers[copy]) for copy in writes]
+        )
         if not isinstance(step, Compute):
             plans = [move.plan(self._options) for move in step]
             sizes = sum(move.source.block_bytes + move.target.block_bytes for move in step)
@@ -188,6 +129,17 @@ class Kernels:
         self._made.update(
             (c, _Made((b,), True)) for c, b in zip(writes, kernel.writes, strict=True)
         )
+
+    def _taken(self, step: Compute | Move, number: int) -> tuple[Buffer, ...]:
+        """Return the buffers by which a kernel reads one of its operands."""
+        copy = step.reads[number]
+        if self._fusion.is_rearranged(step, number):
+            buffer = _buffer(copy, self._makers.get(copy))
+            self.kernels.append(Kernel(self._buffers([copy]), [buffer]))
+            return (buffer,)
+        if self._fusion.ways[step] is Way.ALONE:
+            self._store(copy)
+        return self._buffers([copy])
 
     def _add_bodies(self, step: Compute, kernel: Kernel) -> None:
         if step.op.name == "cond":
@@ -218,7 +170,7 @@ class Kernels:
         return made.buffers[0]
 
 
-def _members(step: Compute | list[Move]) -> Sequence[Compute | Move]:
+def _members(step: Step) -> Sequence[Compute | Move]:
     return [step] if isinstance(step, Compute) else step
 
 

@@ -16,6 +16,7 @@ from reshard.planner.route import busiest_inbox
 from reshard.units import counted, format_bytes, format_flops, format_seconds, format_table
 
 _SHOWN_VALUES = 5
+_LAYER_NUMBER = re.compile(r"(?<=[._])(?<!result\.)\d+\b")
 
 
 @attrs.frozen
@@ -174,9 +175,7 @@ def _folded(items: Iterable[tuple[Hashable, _Named]]) -> list[tuple[str, list[_N
     """Group items whose keys are equal and whose names differ only in a number, as layers do."""
     groups: dict[tuple[Hashable, str], list[_Named]] = {}
     for key, item in items:
-        groups.setdefault((key, re.sub(r"(?<=[._])(?<!result\.)\d+\b", "*", item.name)), []).append(
-            item
-        )
+        groups.setdefault((key, _LAYER_NUMBER.sub("*", item.name)), []).append(item)
     return [
         (pattern if len({item.name for item in group}) > 1 else group[0].name, group)
         for (_, pattern), group in groups.items()
