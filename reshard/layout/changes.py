@@ -86,10 +86,13 @@ def _layout(like: TensorDistAttr, placements: tuple[Placement, ...]) -> TensorDi
     return TensorDistAttr(like.process_mesh, placements)
 
 
-def with_axis_split(spec: TensorSpec, axis: int, size: int) -> TensorSpec | None:
+def with_axis_split(
+    spec: TensorSpec, axis: int, size: int, word: str = "host"
+) -> TensorSpec | None:
     """Return the same storage on a mesh in which an axis is two, of which the second has `size`.
 
     `S0` on 16 processes becomes `S0,S0` on 2x8. There is none where that would cut differently.
+    The name of the first axis ends in `word`.
     """
     mesh, placements, names = spec.process_mesh, [*spec.placements], [*spec.process_mesh.dim_names]
     if placements[axis].is_partial() or mesh.shape[axis] % size or size in (1, mesh.shape[axis]):
@@ -99,7 +102,7 @@ def with_axis_split(spec: TensorSpec, axis: int, size: int) -> TensorSpec | None
         parts = mesh.shape[axis] // size
         inner = attrs.evolve(inner, sections=tuple(length // parts for length in inner.sections))
     placements.insert(axis + 1, inner)
-    names.insert(axis, f"{names[axis]}_host")
+    names.insert(axis, f"{names[axis]}_{word}")
     try:
         ids = mesh.mesh.reshape(*mesh.shape[:axis], -1, size, *mesh.shape[axis + 1 :])
         found = with_layout(spec, TensorDistAttr(ProcessMesh(ids, names), placements))

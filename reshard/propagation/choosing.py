@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from reshard.layout.changes import change_between
 from reshard.layout.mesh import ProcessMesh
@@ -13,7 +14,7 @@ from reshard.propagation.factors import Chains, chains_of
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.memory.peak import peak_of
 from reshard.propagation.problem.candidates import candidates_of
-from reshard.propagation.problem.nodes import Bend, Node, Nodes, flattened
+from reshard.propagation.problem.nodes import Bend, Node, Nodes
 from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_sums
 from reshard.propagation.problem.prices import Prices
 from reshard.propagation.problem.problem import problem_of
@@ -26,6 +27,13 @@ from reshard.propagation.strategies import laid, whole
 
 _SHARE_FOR_COPIES = 1 / 32
 """Gathered copies are all kept while they take no more of a device's memory than this."""
+
+
+class Solution(NamedTuple):
+    chosen: Mapping[Node, Strategy]
+    price: float
+    naturals: Mapping[Value, TensorSpec]
+    """The layout that each value has if every op keeps its operands' cuts."""
 
 
 class Chooser:
@@ -53,18 +61,26 @@ class Chooser:
     ) -> None:
         self.graph, self.mesh, self.strict = graph, mesh, strict
         self.prices, self.unasked = Prices(options), dict(unasked or {})
+        self.plain_results = tuple(plain_results)
         self.rule_of = functools.cache(rule_for)
-        self.guard = Guard(graph, self.rule_of, mesh, strict, plain_results)
+        self.guard = Guard(graph, self.rule_of, mesh, strict, self.plain_results)
         self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
 
-    def quickest(self, donated: Collection[int] = ()) -> Schedule:
-        """Return the schedule that the quick solver finds, given the arguments that are donated."""
-        found = candidates_of(self.nodes, self.guard, self.unasked, self.prices, self.strict)
-        candidates = {node: found[node] for node in flattened(self.nodes.items)}
-        picks = quick.solve(problem_of(candidates, self.nodes.repeats, self.prices, self.strict))
+    @functools.cached_property
+    def solution(self) -> Solution:
+        """What the quick solver finds."""
+        candidates, naturals = candidates_of(
+            self.nodes, self.guard, self.unasked, self.prices, self.strict
+        )
+        problem = problem_of(candidates, self.nodes.repeats, self.prices, self.strict)
+        picks = quick.solve(problem)
         pairs = zip(candidates.items(), picks, strict=False)
         chosen = {node: found.strategies[pick] for (node, found), pick in pairs}
+        return Solution(chosen, problem.total(picks), naturals)
 
+    def quickest(self, donated: Collection[int] = ()) -> Schedule:
+        """Return the schedule of the quick solver, given the arguments that are donated."""
+        chosen = self.solution.chosen
         memory = self.prices.options.machine.memory_bytes
         schedule = self.schedule(chosen, Keeping.ALWAYS)
         if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:

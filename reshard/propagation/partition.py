@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -22,9 +23,10 @@ from reshard.propagation.meshes import layout_on, nearest_on
 from reshard.propagation.offloading import offloaded_results
 from reshard.propagation.pins import pinned_spec, placed_results, with_pins_on
 from reshard.propagation.preparing import prepared
-from reshard.propagation.problem.nodes import Bend
+from reshard.propagation.problem.nodes import Bend, flattened
 from reshard.propagation.problem.prices import only_narrows
 from reshard.propagation.pruning import pruned
+from reshard.propagation.refining import Refinement, refinements
 from reshard.propagation.schedule.schedule import Schedule
 from reshard.propagation.schedule.steps import Move
 from reshard.propagation.strategies import laid, whole
@@ -47,6 +49,7 @@ class Partition:
         is_plain: For each result, whether it is handed back as a plain array.
         ignored: A sentence for each request in the function that is not followed, and for each
             op that gathers much for want of a rule.
+        refinement: Leads to the mesh of the schedule, if that is a finer one.
     """
 
     mesh: ProcessMesh
@@ -58,6 +61,7 @@ class Partition:
     is_plain: tuple[bool, ...]
     ignored: tuple[str, ...]
     donated: tuple[int, ...]
+    refinement: Refinement | None
 
 
 def partitioned(
@@ -107,7 +111,7 @@ def partitioned(
     plain = [
         p or (all_plain and v not in placed) for v, p in zip(graph.outputs, plain, strict=True)
     ]
-    schedule = Chooser(
+    chooser = Chooser(
         graph,
         mesh,
         options,
@@ -116,7 +120,8 @@ def partitioned(
         strict=strict,
         plain_results=itertools.compress(graph.outputs, plain),
         unasked=sums,
-    ).quickest(donated)
+    )
+    schedule = chooser.quickest(donated)
     finished = [spec for _, spec in schedule.outputs]
 
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
@@ -125,6 +130,7 @@ def partitioned(
         specs[number] = schedule.inputs[number][1]
     rows = zip(finished, results_with_unit_axes(schedule, specs), plain, strict=True)
     results = tuple(f if is_plain else r for f, r, is_plain in rows)
+    refinement, schedule = _refined(chooser, schedule, donated)
     ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
     departures = {
         number: Move(v, results[number], asked[v], None, 0)
@@ -141,7 +147,31 @@ def partitioned(
         tuple(plain),
         tuple(dict.fromkeys(ignored)),
         tuple(donated),
+        refinement,
     )
+
+
+def _refined(
+    coarse: Chooser, schedule: Schedule, donated: Collection[int]
+) -> tuple[Refinement | None, Schedule]:
+    """Return the cheapest schedule with the same arguments and results, on any finer mesh too."""
+    found: dict[Refinement, Chooser] = {}
+    for refinement in refinements(flattened(coarse.nodes.items), coarse.solution.naturals):
+        with contextlib.suppress(ValueError):
+            found[refinement] = Chooser(
+                refinement.graph(coarse.graph),
+                refinement.mesh,
+                schedule.options,
+                [refinement.spec(spec) for _, spec in schedule.inputs],
+                [refinement.spec(spec) for _, spec in schedule.outputs],
+                strict=coarse.strict,
+                plain_results=coarse.plain_results,
+                unasked={value: refinement.axes(axes) for value, axes in coarse.unasked.items()},
+            )
+    best = min(found, key=lambda refinement: found[refinement].solution.price, default=None)
+    if best is None or coarse.solution.price <= found[best].solution.price:
+        return None, schedule
+    return best, found[best].quickest(donated)
 
 
 def _gathers_without_a_rule(schedule: Schedule) -> Iterator[str]:

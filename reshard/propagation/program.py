@@ -12,33 +12,31 @@ from typing import Any, NamedTuple
 import attrs
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, Sharding
 
 from reshard import compat
 from reshard.agreement import Fact, check_hosts_agree
 from reshard.arrays import has_devices, memory_of, with_sharding
-from reshard.devices import jax_mesh, launcher, outside_set_mesh, storage_sharding
-from reshard.functions.blocks import with_padding
+from reshard.devices import launcher, outside_set_mesh, storage_sharding
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.propagation.arguments import Argument, Plain, as_it_lies, placed, plain_argument
+from reshard.propagation.compiling import jitted
 from reshard.propagation.facts import code_facts, move_facts, tensor_facts
 from reshard.propagation.graph import Graph
 from reshard.propagation.hints import hint_p
 from reshard.propagation.markers import inside_spmd, pin, pin_p
 from reshard.propagation.meshes import best_mesh
-from reshard.propagation.offloading import fetched
 from reshard.propagation.partition import Partition, partitioned
 from reshard.propagation.passage import passed
 from reshard.propagation.pins import pinned_spec, placed_results
 from reshard.propagation.reading import Reader
 from reshard.propagation.report.accounts import explained
 from reshard.propagation.report.explanation import Explanation, check_all_requested
-from reshard.propagation.schedule.lowering import run_schedule
 from reshard.propagation.strategies import whole
 from reshard.propagation.tracing import traced_with_mesh
 from reshard.propagation.unasked import remember_unasked
@@ -273,32 +271,9 @@ class Program:
     def _jitted(self) -> jax.stages.Wrapped:
         partition = self._partition
         assert partition is not None
-        mesh, schedule, specs, ends = (
-            partition.mesh,
-            partition.schedule,
-            partition.arguments,
-            partition.results,
-        )
         if self._strict:
             check_all_requested(self.explanation)
-
-        def spmd(*shards: Array) -> list[Array]:
-            blocks = [x.reshape(s.block_shape) for x, s in zip(shards, specs, strict=True)]
-            results = map(fetched, run_schedule(schedule, blocks, {}, mesh, self._options))
-            return [
-                x if value.is_opaque else as_shard(x, spec)
-                for x, (value, _), spec in zip(results, schedule.outputs, ends, strict=True)
-            ]
-
-        given, made = ([*map(storage_sharding, side)] for side in (specs, ends))
-        per_device = jax.shard_map(
-            spmd,
-            mesh=jax_mesh(mesh),
-            in_specs=tuple(sharding.spec for sharding in given),
-            out_specs=[sharding.spec for sharding in made],
-            check_vma=False,
-        )
-        return jax.jit(per_device, out_shardings=made, donate_argnums=self._donated)
+        return jitted(partition)
 
     @functools.cached_property
     def _differentiable(self) -> Callable[..., Sequence[Array]]:
@@ -396,13 +371,6 @@ def _on_mesh_of(sharding: Sharding, result: Array, spec: TensorSpec) -> Array:
         return result
     theirs = NamedSharding(sharding.mesh, ours.spec)
     return jax.device_put(result, theirs) if is_traced(result) else with_sharding(result, theirs)
-
-
-def as_shard(block: Array, spec: TensorSpec) -> Array:
-    """Return a block as one device's part of the storage, with zeros in its padding."""
-    # A weak type would let later arithmetic change the dtype.
-    strong = lax.convert_element_type(block, spec.dtype)
-    return with_padding(strong, spec).reshape(spec.geometry.shard_shape)
 
 
 def _unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:

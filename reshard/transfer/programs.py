@@ -25,7 +25,7 @@ from reshard.devices import (
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.planner.route import Route
-from reshard.propagation.program import as_shard
+from reshard.propagation.compiling import as_shard
 from reshard.propagation.schedule.lowering import run_schedule
 from reshard.runtime.prepared import Handover, PreparedMove
 from reshard.runtime.windows import Window

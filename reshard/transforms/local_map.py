@@ -21,11 +21,12 @@ from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.arguments import Plain, placed
+from reshard.propagation.compiling import as_shard
 from reshard.propagation.facts import code_facts, tensor_facts
 from reshard.propagation.graph import Value, evaluate
 from reshard.propagation.markers import is_inside_spmd
 from reshard.propagation.offloading import fetched, offloaded_results
-from reshard.propagation.program import CLOSED_OVER, as_shard
+from reshard.propagation.program import CLOSED_OVER
 from reshard.propagation.reading import Reader
 from reshard.propagation.replicas import varying_axes
 from reshard.propagation.scatter_creation import with_reduce_scatters

@@ -86,13 +86,15 @@ class Kernels:
             self._add_aliases(reads, writes, is_barrier=way is not Way.ALIAS)
         elif way in (Way.CHEAP, Way.COSTLY):
             self._made.update(dict.fromkeys(writes, _Made(self._buffers(reads))))
-            for copy in self._fusion.stored.intersection(writes):
+            for copy in (copy for copy in writes if copy in self._fusion.stored):
                 if not self._is_folded(step):
                     self._store(copy)
                 else:
                     self._made[copy] = self._made[reads[0]]
+        elif members[1:]:
+            self._add_shared_collective(reads, writes)
         else:
-            self._add_kernel(step, reads, writes)
+            self._add_kernel(first)
 
     def _is_folded(self, step: Step) -> bool:
         """A product reads a matrix transposed at no cost."""
@@ -108,16 +110,22 @@ class Kernels:
             found = [_Made((*made.buffers, gate), made.is_stored) for made in found]
         self._made.update(zip(writes, found, strict=False))
 
-    def _add_kernel(self, step: Step, reads: list[Copy], writes: list[Copy]) -> None:
-        taken = [self._taken(one, n) for one in _members(step) for n in range(len(one.reads))]
-        kernel = Kernel(
-            [*itertools.chain(*taken)], [_buffer(copy, self._makers[copy]) for copy in writes]
-        )
-        if not isinstance(step, Compute):
-            plans = [move.plan(self._options) for move in step]
-            sizes = sum(move.source.block_bytes + move.target.block_bytes for move in step)
-            # Moves that share a collective are packed into one buffer, and arrive in another.
-            kernel.scratch = sizes if step[1:] else plans[0].peak_bytes - sizes
+    def _add_shared_collective(self, reads: list[Copy], writes: list[Copy]) -> None:
+        """Its operands are packed into one buffer, and its results are slices of another."""
+        sent, received = (Buffer(sum(s.block_bytes for _, s in side)) for side in (reads, writes))
+        self.kernels += [Kernel(self._buffers(reads), [sent]), Kernel([sent], [received])]
+        self._made.update(dict.fromkeys(writes, _Made((received,))))
+        for copy in writes:
+            if copy in self._fusion.stored:
+                self._store(copy)
+
+    def _add_kernel(self, step: Compute | Move) -> None:
+        reads, writes = step.reads, step.writes
+        taken = [self._taken(step, number) for number in range(len(reads))]
+        kernel = Kernel([*itertools.chain(*taken)], [_buffer(c, self._makers[c]) for c in writes])
+        if isinstance(step, Move):
+            own = step.source.block_bytes + step.target.block_bytes
+            kernel.scratch = step.plan(self._options).peak_bytes - own
         elif step.bodies:
             self._add_bodies(step, kernel)
         elif step.op.name in WRITES_A_PART:

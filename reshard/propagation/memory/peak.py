@@ -12,6 +12,9 @@ import attrs
 from reshard.propagation.memory.kernels import Buffer, Kernel, Kernels
 from reshard.propagation.schedule.schedule import Schedule
 
+_GAPS = 1 / 8
+"""Temporaries of different sizes and lives leave gaps, which add this share to them."""
+
 
 class Peak(NamedTuple):
     """It counts arguments, results and temporaries, less what is donated."""
@@ -63,9 +66,9 @@ def peak_of(schedule: Schedule, donated: Collection[int] = ()) -> Peak:
     for place in temporaries:
         changes[place.first] += place.size
         changes[place.last + 1] -= place.size
-    time, _ = max(enumerate(itertools.accumulate(changes)), key=lambda pair: pair[1])
+    time, most = max(enumerate(itertools.accumulate(changes)), key=lambda pair: pair[1])
     held = [*arguments, *results, *(p.at(time) for p in temporaries if p.first <= time <= p.last)]
-    return Peak(sum(buffer.size for buffer in held), held)
+    return Peak(sum(buffer.size for buffer in held) + int(most * _GAPS), held)
 
 
 def _not_hosted(places: Collection[_Place], hosts: list[tuple[int, int, int]]) -> Iterator[_Place]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import attrs
 
+from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Value
 from reshard.propagation.problem.dims import Dims
 from reshard.propagation.problem.kinds import Asked, Kind, Kinds
@@ -22,6 +23,8 @@ from reshard.propagation.problem.prices import Prices
 from reshard.propagation.problem.ranking import Context, Offer, Priced, Ranker, Ranking
 from reshard.propagation.rule import Strategy
 
+_SMALL_STACK = 1 << 14
+"""A stack of no more elements may move as a whole."""
 _MOST_TURNS = 3
 """How often a loop's body is visited for the layouts of its carries to settle."""
 
@@ -44,14 +47,19 @@ class _Change(NamedTuple):
 
 def candidates_of(
     nodes: Nodes, guard: Guard, unasked: dict[Value, Axes], prices: Prices, strict: bool
-) -> dict[Node, Candidates]:
-    """Return the candidates of every node, given the unasked sums among the arguments."""
+) -> tuple[dict[Node, Candidates], dict[Value, TensorSpec]]:
+    """Return the candidates of every node, and the natural layout of every value.
+
+    Args:
+        unasked: The unasked sums among the arguments.
+    """
     search = _Search(nodes, guard, dict(unasked), prices, strict)
     _sweep(nodes.items, search.forwards, 1)
     search.kept.clear()
     _sweep(nodes.items, search.backwards, -1)
     _sweep(nodes.items, search.forwards, 1)
-    return search.kept
+    candidates = {node: search.kept[node] for node in flattened(nodes.items)}
+    return candidates, {value: offer.natural for value, offer in search.offers.items()}
 
 
 def _sweep(items: Sequence[Node | Loop], visit: Callable[[Node], _Change], step: int) -> None:
@@ -79,10 +87,14 @@ class _Search:
             node: kind_of(node, tuple([nodes.repeats.get(value, 0) for value in node.reads]))
             for node in flattened(nodes.items)
         }
+        # To move a large stack is to copy it. Its rows move inside the loop instead.
+        stacks = [n.reads[0] for n in self._kinds if n.role is Role.ROWS]
+        stacks += [n.writes[0] for n in self._kinds if n.role is Role.STACK]
+        self._stacks = {v for v in stacks if v.size > _SMALL_STACK and not strict}
         dims = Dims(self._kinds)
         # A product gains so much from a good cut that it tries those from far away too.
         self._seeds = {n: (*dims.seeds(n),) for n, kind in self._kinds.items() if kind.is_product}
-        self._offers: dict[Value, Offer] = {}
+        self.offers: dict[Value, Offer] = {}
         self._wants: dict[Value, dict[tuple[Node, int], Priced]] = collections.defaultdict(dict)
         self._same = functools.cache(Candidates)
         self._joined = functools.cache(self._join)
@@ -91,10 +103,10 @@ class _Search:
 
     def forwards(self, node: Node) -> _Change:
         context, ranking = self._visit(node)
-        old = [self._offers.get(value) for value in node.writes]
+        old = [self.offers.get(value) for value in node.writes]
         for value, offer, wanted in zip(node.writes, ranking.offers, context.wants, strict=True):
             is_shared = wanted and len(self._wants[value]) > 1
-            self._offers[value] = self._ranker.shared(offer, wanted) if is_shared else offer
+            self.offers[value] = self._ranker.shared(offer, wanted) if is_shared else offer
         before = tuple([self._unasked.get(value, NO_AXES) for value in node.reads])
         has_grown = False
         for value, axes in zip(
@@ -102,7 +114,7 @@ class _Search:
         ):
             if not axes <= (known := self._unasked.get(value, NO_AXES)):
                 self._unasked[value], has_grown = known | axes, True
-        return _Change(old != [self._offers[value] for value in node.writes], has_grown)
+        return _Change(old != [self.offers[value] for value in node.writes], has_grown)
 
     def backwards(self, node: Node) -> _Change:
         has_changed = False
@@ -117,9 +129,9 @@ class _Search:
         is_held = node.role in (Role.STACK, Role.CARRY)
         context = Context(
             self._kinds[node],
-            tuple(map(self._offers.get, node.reads)),
+            tuple(map(self.offers.get, node.reads)),
             tuple(map(self._wanted, node.writes)),
-            tuple([self._asked(node, axes) for axes in blocked]),
+            tuple([self._asked(node, *pair) for pair in zip(node.reads, blocked, strict=True)]),
             blocked,
             self._guard.needed_axes(node.writes[0]) if is_held else NO_AXES,
             self._seeds.get(node, ()),
@@ -140,7 +152,9 @@ class _Search:
             self._guard.blocked_axes(node.op, operand, unasked) if unasked and node.op else NO_AXES
         )
 
-    def _asked(self, node: Node, blocked: Axes) -> Asked:
+    def _asked(self, node: Node, value: Value, blocked: Axes) -> Asked:
+        if value in self._stacks:
+            return Asked.NOTHING
         if not self._strict or node.role is Role.PIN or node.rule.only:
             return Asked.ANYTHING
         is_early = blocked and node.op and self._guard.pin_after(node.op)

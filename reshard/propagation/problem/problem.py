@@ -84,12 +84,12 @@ def problem_of(
     @functools.cache
     def shared(ends: tuple[tuple[_Layouts, Asked], ...], home: _Layouts, times: int) -> _Shared:
         copies = same((*dict.fromkeys([*home.specs, *(s for e, _ in ends for s in e.specs)]),))
-        found = table(home, copies, Asked.NOTHING if strict else Asked.ANYTHING, times).copy()
-        for layouts, asked in ends if strict else ():
+        is_free = all(asked is Asked.ANYTHING for _, asked in ends)
+        found = table(home, copies, Asked.ANYTHING if is_free else Asked.NOTHING, times)
+        for layouts, asked in () if is_free else ends:
             # A copy that one reader asks for serves the others too.
             is_asked = [{spec} == {*layouts.specs} for spec in copies.specs]
-            cheaper = np.minimum(found, table(home, copies, asked, times))
-            found = np.where(is_asked, cheaper, found)
+            found = np.where(is_asked, np.minimum(found, table(home, copies, asked, times)), found)
         return _Shared(copies, found)
 
     costs: list[Floats] = []

@@ -52,7 +52,8 @@ def explained(
 
 class _Account:
     def __init__(self, partition: Partition, options: Options, names: Mapping[Value, str]) -> None:
-        self._mesh, self._options, self._names = partition.mesh, options, names
+        self._mesh = partition.refinement.mesh if partition.refinement else partition.mesh
+        self._options, self._names = options, names
         self.moves: list[InsertedMove] = []
         self.local_moves: list[InsertedMove] = []
         self.inner: list[InnerCollective] = []
