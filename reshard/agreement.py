@@ -16,6 +16,7 @@ import attrs
 import jax
 import numpy as np
 
+from reshard import compat
 from reshard.arrays import storage_from_shards
 from reshard.devices import everywhere, launcher, outside_set_mesh
 from reshard.layout.dist_attr import TensorDistAttr
@@ -71,7 +72,7 @@ def gathered(message: bytes, line: ProcessMesh) -> list[bytes]:
     """Return the message of each process of `line`. All must have one length."""
     spec = TensorSpec((line.size, len(message)), np.uint8, TensorDistAttr(line, "S0"))
     gather = launcher(jax.jit(_identity, out_shardings=everywhere(line)), line)
-    with jax.core.eval_context(), jax.transfer_guard("allow"):
+    with compat.eval_context(), jax.transfer_guard("allow"):
         rows = gather(storage_from_shards(spec, lambda _: np.frombuffer(message, np.uint8)[None]))
         return [row.tobytes() for row in np.asarray(rows.addressable_data(0))]
 

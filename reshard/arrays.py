@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from reshard import compat
 from reshard.devices import jax_mesh, local_devices, outside_set_mesh, storage_sharding
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh
@@ -79,7 +80,7 @@ def in_memory(x: Array, host_memory: str | None) -> Array:
     sharding = x.sharding.with_memory_kind(host_memory or "device")
     if not sharding.addressable_devices:
         return absent(x.shape, x.dtype, sharding)
-    with jax.core.eval_context():
+    with compat.eval_context():
         return jax.device_put(x, sharding)
 
 
@@ -104,7 +105,7 @@ def stacked_on(mesh: ProcessMesh, arrays: Sequence[Array]) -> list[Array]:
 
     No shard is copied. Devices that an array lacks get a dummy, which equal arrays share.
     """
-    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+    if any(isinstance(x, compat.Tracer) for x in arrays):
         raise ValueError(
             "A move between different device lists runs as several programs, so it cannot be "
             "traced by jax.jit, vmap or scan. Call reshard outside the jitted function."
@@ -115,7 +116,7 @@ def stacked_on(mesh: ProcessMesh, arrays: Sequence[Array]) -> list[Array]:
         first, *rest = shape = x.sharding.shard_shape(x.shape)
         missing = tuple(d for d in local_devices(mesh).values() if d not in x.sharding.device_set)
         # ensure_compile_time_eval would bake the zeros into the program as a constant.
-        with jax.core.eval_context():
+        with compat.eval_context():
             others = [dummies(shape, x.dtype, missing)] if missing else []
         results.append(regrouped(x, (mesh.size * first, *rest), sharding, *others))
     return results

@@ -1,10 +1,13 @@
-"""Everything that differs between the supported versions of JAX."""
+"""Everything that differs between the supported versions of JAX, or that JAX calls private."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, get_abstract_mesh, use_abstract_mesh
 
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
@@ -12,8 +15,72 @@ _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 CPU_COLLECTIVES_MUST_BLOCK = _VERSION < (0, 12)
 """Whether the CPU backend deadlocks when many programs with collectives are queued."""
 
-CLOSED_CALL = "closed_call" if _VERSION < (0, 12) else "eval_jaxpr"
-"""The primitive that only calls its parameter `call_jaxpr`."""
+PLAIN_CALLS = ("closed_call", "core_call", "eval_jaxpr")
+"""The primitives that only call their parameter `call_jaxpr`."""
+
+HIGH_CALL = "call_hi_primitive"
+"""The primitive that stands for each of JAX's "hijax" functions, until they are lowered."""
+
+Tracer = jax.core.Tracer
+ShapedArray = jax.core.ShapedArray
+eval_context = jax.core.eval_context
+eval_jaxpr = jax.core.eval_jaxpr
+
+
+def define_derivatives(
+    primitive: Primitive, transposed: Callable[..., Any], tangent: Callable[..., Any] | None = None
+) -> None:
+    """Differentiate a primitive of one operand. Both rules get its parameters as keywords.
+
+    Args:
+        transposed: Takes the result's cotangent.
+        tangent: Takes the operand's tangent and the operand. Without it, the primitive is linear.
+    """
+
+    def backward(cotangent: Any, _: Any, **params: Any) -> list[Any]:
+        return [None if isinstance(cotangent, ad.Zero) else transposed(cotangent, **params)]
+
+    ad.deflinear2(primitive, backward)
+    if tangent:
+        ad.defjvp(primitive, tangent)
+
+
+def define_batching(primitive: Primitive, rule: Callable[..., tuple[Any, int]]) -> None:
+    """Map a primitive of one operand. `rule` takes that and its mapped dim, and returns such."""
+    batching.primitive_batchers[primitive] = lambda xs, dims, **params: rule(*xs, *dims, **params)
+
+
+def define_identity_lowering(
+    primitive: Primitive, check: Callable[..., None] = lambda **_: None
+) -> None:
+    """Compile a primitive to nothing, unless `check` refuses its parameters."""
+    mlir.register_lowering(primitive, lambda _, x, **params: check(**params) or [x])
+
+
+@contextlib.contextmanager
+def compiler_types(*groups: Sequence[Any]) -> Iterator[list[list[Any]]]:
+    """Give the MLIR type of each thing that has a shape and a dtype."""
+    with mlir.make_ir_context(), ir.Location.unknown():
+        yield [
+            [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in group]
+            for group in groups
+        ]
+
+
+def lowered_form(eqn: Any) -> Callable[..., Sequence[Any]]:
+    """Return the function of its operands that a `HIGH_CALL` stands for."""
+    return lambda *operands: eqn.primitive.to_lojax(*operands, **eqn.params)
+
+
+def high_scan(eqn: Any) -> Mapping[str, Any] | None:
+    """If an equation is a scan of `jax_scan3`, which has no carry, return its parameters."""
+    function = eqn.params["_prim"] if eqn.primitive.name == HIGH_CALL else None
+    return function.params if function and type(function).__name__ == "Scan3" else None
+
+
+def primal_of(tracer: Any) -> Any:
+    """Return the value that a tracer of `jax.grad` or `jax.jvp` wraps, or else None."""
+    return getattr(tracer, "primal", None)
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
@@ -59,3 +126,7 @@ def missing_mesh_type(error: Exception) -> AxisType | None:
     if "requires a non-empty mesh in context" in str(error):
         return AxisType.Auto
     return AxisType.Explicit if "not under a mesh context" in str(error) else None
+
+
+def composite_body(eqn: Any) -> Any:
+    return eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]

@@ -10,7 +10,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.core import Tracer
 from jax.sharding import (
     AbstractMesh,
     AxisType,
@@ -127,7 +126,7 @@ def one_device_per_host() -> ProcessMesh:
 
 def mesh_that_is_set() -> Mesh:
     """Return the mesh of `jax.set_mesh`, which is empty if there is none."""
-    with jax.core.eval_context():  # get_mesh refuses to answer inside a trace.
+    with compat.eval_context():  # get_mesh refuses to answer inside a trace.
         return jax.sharding.get_mesh()
 
 
@@ -139,7 +138,7 @@ def outside_set_mesh(function: Callable[Arguments, Result]) -> Callable[Argument
         if get_abstract_mesh().empty:
             return function(*arguments, **keywords)
         with contextlib.ExitStack() as stack:
-            with jax.core.eval_context():  # set_mesh refuses to start inside a trace.
+            with compat.eval_context():  # set_mesh refuses to start inside a trace.
                 stack.enter_context(jax.set_mesh(None))
             return function(*arguments, **keywords)
 
@@ -162,7 +161,7 @@ def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., An
         if wait:
             flat = type(results) is tuple and results and hasattr(results[0], "dtype")
             for result in (results if flat else jax.tree.leaves(results))[:1]:
-                if not isinstance(result, Tracer):
+                if not isinstance(result, compat.Tracer):
                     result.block_until_ready()
         return results
 

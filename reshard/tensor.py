@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 from jax.sharding import NamedSharding, Sharding, get_abstract_mesh
 
+from reshard import compat
 from reshard.arrays import host_memory_of, in_memory, with_sharding
 from reshard.devices import one_device_per_host
 from reshard.display import Printed
@@ -173,7 +173,7 @@ class DistTensor(Operators, Printed):
         else:
             target = as_dist_attr(target, self._dist_attr.process_mesh)
             explicit_axes = target.process_mesh.explicit_axes
-        if not (donate or self._host_memory or isinstance(storage, Tracer)):
+        if not (donate or self._host_memory or isinstance(storage, compat.Tracer)):
             chosen = options and options_or_default(options)
             prepared = prepare_one(source, target, chosen, current_registry())
             if prepared.only_program:
@@ -223,7 +223,7 @@ class DistTensor(Operators, Printed):
             # A value that every host holds already can be read by one of them alone.
             plan = plan_move(spec, with_layout(spec, layout), options_or_default(None))
             must_agree = bool(plan.received_bytes)
-        with jax.core.eval_context():
+        with compat.eval_context():
             prepared = prepare_one(spec, layout, None, current_registry(), must_agree)
             return host.value_of(prepared.run([storage])[0], prepared.routes[0].result)
 
@@ -316,7 +316,7 @@ class DistTensor(Operators, Printed):
         """Return the leaf, checked and on its devices, with its spec. It may be offloaded."""
         leaf, spec = self._leaf, self._checked
         is_array = spec is not None or isinstance(leaf, Array)
-        if is_array and not isinstance(leaf, Tracer) and leaf.is_deleted():
+        if is_array and not isinstance(leaf, compat.Tracer) and leaf.is_deleted():
             raise RuntimeError(
                 "This DistTensor was donated and freed. Use the result of that call."
             )

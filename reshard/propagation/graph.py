@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from reshard import compat
+from reshard.propagation.sources import line_of
 
 BARRIER = "optimization_barrier"
 TRANSFER = "device_put"
@@ -65,9 +66,10 @@ class Op:
     def name(self) -> str:
         return self.primitive.name
 
-    @property
+    @functools.cached_property
     def source(self) -> str:
-        return source_info_util.summarize(self.source_info)
+        """The line of the user's code that it comes from."""
+        return line_of(self.source_info.traceback)
 
     @property
     def reads(self) -> tuple[Value, ...]:
@@ -101,6 +103,10 @@ class Op:
 
     def run_bodies(self, operands: Sequence[Any], bodies: Sequence[Callable[..., Any]]) -> Any:
         """Apply control flow, with other functions in place of its bodies."""
+        if platforms := self.params.get("branches_platforms"):
+            pairs = zip(platforms, bodies, strict=True)
+            named = {name: body for names, body in pairs for name in names or ["default"]}
+            return lax.platform_dependent(*operands[1:], **named)
         if self.name == "cond":
             return lax.switch(operands[0], bodies, *operands[1:])
         if self.name == "while":

@@ -12,8 +12,8 @@ import jax
 from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
+from reshard import compat
 from reshard.layout.dist_attr import ByAxis, Placements, TensorDistAttr, as_placements
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
@@ -73,27 +73,30 @@ def _with_placements(target: Target, placements: Sequence[Placement]) -> Target:
     return attrs.evolve(target, placements=tuple(placements))
 
 
-def _transposed(cotangent: Any, _: Any, *, target: Target, **__: bool) -> list[Any]:
+def _transposed(cotangent: Array, *, target: Target, **_: bool) -> Array:
     """Each term of a Partial receives the whole gradient, so that axis is replicated."""
-    if isinstance(cotangent, ad.Zero):
-        return [cotangent]
     whole = [Replicated() if p.is_partial() else p for p in placements_of(target)]
-    return [pin(cotangent, _with_placements(target, whole))]
+    return pin(cotangent, _with_placements(target, whole))
 
 
-def _batched(xs: Any, dims: Any, *, target: Target, **_: bool) -> tuple[Array, int]:
+def with_leading_dim(target: Target) -> Target:
+    """Return the same layout for a stack of tensors."""
     shifted = [
         shard_on(p, p.dim + (p.dim >= 0), p.shard_order) if isinstance(p, Shard) else p
         for p in placements_of(target)
     ]
-    return pin(jax.numpy.moveaxis(xs[0], dims[0], 0), _with_placements(target, shifted)), 0
+    return _with_placements(target, shifted)
+
+
+def _batched(x: Array, dim: int, *, target: Target, **_: bool) -> tuple[Array, int]:
+    return pin(jax.numpy.moveaxis(x, dim, 0), with_leading_dim(target)), 0
 
 
 pin_p.def_impl(lambda x, **_: jax.numpy.asarray(x))
 pin_p.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(pin_p, lambda _, x, **__: [x])
-ad.deflinear2(pin_p, _transposed)
-batching.primitive_batchers[pin_p] = _batched
+compat.define_identity_lowering(pin_p)
+compat.define_derivatives(pin_p, _transposed)
+compat.define_batching(pin_p, _batched)
 
 
 @attrs.frozen(eq=False)
@@ -106,7 +109,7 @@ class Captured:
 
 def captured(storage: Array, spec: TensorSpec) -> Array:
     """Return a closed-over tensor as a value of the function that `spmd` is tracing."""
-    if isinstance(storage, jax.core.Tracer):
+    if isinstance(storage, compat.Tracer):
         raise ValueError(
             "A function under spmd closes over a traced DistTensor. Pass it as an argument."
         )
@@ -114,5 +117,5 @@ def captured(storage: Array, spec: TensorSpec) -> Array:
 
 
 captured_p.def_abstract_eval(
-    lambda *, tensor: jax.core.ShapedArray(tensor.spec.shape, tensor.spec.dtype)
+    lambda *, tensor: compat.ShapedArray(tensor.spec.shape, tensor.spec.dtype)
 )

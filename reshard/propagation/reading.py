@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,8 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from reshard import compat
+from reshard.propagation.carries import with_plain_scans
+from reshard.propagation.definitions import DEFINITIONS, HIGH_CALLS
 from reshard.propagation.graph import TRANSFER, Graph, Op, Value
 from reshard.propagation.hints import (
     ONLY_HINTS,
@@ -23,8 +24,10 @@ from reshard.propagation.hints import (
     without_hints,
 )
 from reshard.propagation.markers import Captured, captured_p
+from reshard.propagation.rules.registry import registered
+from reshard.propagation.sources import has_no_own_lines
 
-_CALLS = {"jit": "jaxpr", compat.CLOSED_CALL: "call_jaxpr", "core_call": "call_jaxpr"}
+_CALLS = {"jit": "jaxpr", **dict.fromkeys(compat.PLAIN_CALLS, "call_jaxpr")}
 _CALLS_WITH_DERIVATIVES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -32,7 +35,6 @@ _CALLS_WITH_DERIVATIVES = {
     "remat2": "jaxpr",
 }
 _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 class _Caller(NamedTuple):
@@ -67,8 +69,10 @@ class Reader:
     """Turns jaxprs into graphs.
 
     Args:
-        keep_derivatives: Leave custom derivatives and remat whole, so that they still apply.
-        keep_control_flow: Leave loops and branches whole, as ops without bodies.
+        keep_derivatives: Leave custom derivatives, remat and every primitive that has a
+            definition whole, so that their own derivatives still apply.
+        keep_control_flow: Leave loops and branches whole, as ops without bodies, and likewise the
+            primitives with a definition that XLA may have a kernel for.
         is_program: Read a whole function under `spmd`. JAX's hints about layouts become ops, and
             the JAX arrays that it closes over become free values, listed in `captured`.
     """
@@ -82,6 +86,10 @@ class Reader:
     ) -> None:
         self.is_program, self.keep_control_flow = is_program, keep_control_flow
         self.calls = _CALLS if keep_derivatives else _CALLS | _CALLS_WITH_DERIVATIVES
+        definitions = {} if keep_derivatives else HIGH_CALLS if keep_control_flow else DEFINITIONS
+        ruled = {entry.primitive for entry in registered()} if is_program else set()
+        self.definitions = {name: f for name, f in definitions.items() if name not in ruled}
+        self.reads_scans = not (keep_derivatives or keep_control_flow)
         self.captured: dict[Value, Captured] = {}
 
     def graph(self, jaxpr: Any) -> Graph:
@@ -106,6 +114,7 @@ class Reader:
         self, jaxpr: Any, arguments: Sequence[Value], ops: list[Op], caller: _Caller
     ) -> list[Value]:
         jaxpr, constants = compat.opened(jaxpr)
+        jaxpr = with_plain_scans(jaxpr) if self.reads_scans else jaxpr
         known = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
             if self.is_program and isinstance(constant, jax.Array):
@@ -144,12 +153,14 @@ class Reader:
             called = params[self.calls[name]]
             if params.get("differentiated") and params["prevent_cse"]:
                 inputs = _behind_barrier(inputs, ops, source_info)
-            # JAX's own functions are traced once, and remember the line that first called them.
-            if _JAX_FOLDER in (compat.opened(called)[0].debug_info.func_src_info or ""):
+            if inner.line is None and has_no_own_lines(compat.opened(called)[0]):
                 inner = inner._replace(line=source_info.traceback)
             if name == "jit":
                 inner = inner._replace(scope=inner.scope.extend(f"jit({params['name']})"))
             return self._inline(called, inputs, ops, inner)
+        if name in self.definitions and (definition := self.definitions[name](eqn)):
+            operands = [inputs[number] for number in definition.operands]
+            return self._inline(definition.jaxpr, operands, ops, inner)
         if name in ONLY_HINTS:
             return inputs
         if name == TRANSFER:
@@ -190,7 +201,7 @@ class Reader:
                     test,
                     self._graph(params["body_jaxpr"], inputs[first:end], at),
                 )
-        if name == "cond" and not params.get("branches_platforms"):
+        if name == "cond":
             return inputs, tuple(self._graph(branch, (), at) for branch in params["branches"])
         return inputs, ()
 

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from reshard import compat
 from reshard.collectives.group import Group
 from reshard.layout.mesh import ProcessMesh, ranks_along
 from reshard.propagation.arguments import Plain
@@ -113,5 +114,5 @@ def _on_every_device(
         return evaluate(graph, [position[axis] for axis in indices.values()], {})[0]
 
     positions = np.indices(mesh.shape, np.int32).reshape(mesh.ndim, -1).T
-    with jax.core.eval_context():
+    with compat.eval_context():
         return np.asarray(jax.jit(jax.vmap(at))(positions)).tolist()

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, Sharding
 
+from reshard import compat
 from reshard.arrays import (
     empty_storage,
     host_memory_of,
@@ -37,7 +38,7 @@ from reshard.layout.spec import TensorSpec
 
 
 def is_traced(x: object) -> bool:
-    return isinstance(x, jax.core.Tracer)
+    return isinstance(x, compat.Tracer)
 
 
 def restored(leaf: Any, spec: TensorSpec) -> Array:
@@ -97,7 +98,7 @@ def is_storage(sharding: Sharding, dtype: Any) -> bool:
 def as_storage(x: Array, spec: TensorSpec) -> Array:
     """Return an array that lies as `spec` says as storage. Only an unreduced one is copied."""
     host_memory, sharding = host_memory_of(x.sharding), storage_sharding(spec)
-    with jax.core.eval_context():
+    with compat.eval_context():
         if is_key(x.dtype):
             x = jax.random.key_data(x)
         elif unreduced_axes(x.sharding):
