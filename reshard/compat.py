@@ -121,12 +121,28 @@ def settings_of(context: Any) -> Iterator[None]:
 _NO_MESH = AbstractMesh((), ())
 
 
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Let `shard_map` be traced on any mesh, whichever one is set or manual."""
+    return use_abstract_mesh(_NO_MESH)
+
+
 def missing_mesh_type(error: Exception) -> AxisType | None:
-    """If JAX refused a bare `PartitionSpec` for want of a mesh, return the axes that it wanted."""
+    """If JAX refused a `PartitionSpec` or a `shard_map` for want of a mesh, return its type."""
     if "requires a non-empty mesh in context" in str(error):
+        return AxisType.Auto
+    if "The context mesh cannot be empty" in str(error):
         return AxisType.Auto
     return AxisType.Explicit if "not under a mesh context" in str(error) else None
 
 
 def composite_body(eqn: Any) -> Any:
     return eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]
+
+
+def untyped_kernel_results(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a Pallas call's result types, without the mesh and the axes along which they vary."""
+    results = (
+        ShapedArray(x.shape, x.dtype, memory_space=x.memory_space) if type(x) is ShapedArray else x
+        for x in params["out_avals"]
+    )
+    return {"out_avals": tuple(results)}

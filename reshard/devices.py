@@ -66,6 +66,18 @@ def jax_mesh(mesh: ProcessMesh) -> Mesh:
     return Mesh(np.array(devices, object)[mesh.mesh], mesh.dim_names)
 
 
+def has_devices_for(mesh: ProcessMesh) -> bool:
+    return max(mesh.process_ids) < jax.device_count()
+
+
+def abstract_mesh(mesh: ProcessMesh, kind: AxisType = AxisType.Auto) -> AbstractMesh:
+    """Return a mesh's axes, with the kind of its devices if JAX has them."""
+    types = (kind,) * mesh.ndim
+    if not has_devices_for(mesh):
+        return AbstractMesh(mesh.shape, mesh.dim_names, types)
+    return Mesh(jax_mesh(mesh).devices, mesh.dim_names, types).abstract_mesh
+
+
 @functools.lru_cache(maxsize=256)
 def typed_mesh(mesh: ProcessMesh, explicit_axes: tuple[str, ...]) -> Mesh:
     """Return a mesh as the user's JAX code has it. Our own programs have only `Auto` axes."""

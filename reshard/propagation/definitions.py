@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import source_info_util
 from jax.sharding import get_abstract_mesh
 
 from reshard import compat
@@ -21,7 +22,7 @@ class Definition(NamedTuple):
 
 def _traced(function: Callable[..., Sequence[Array]], eqn: Any) -> Definition:
     """Trace a function of an equation's operands, as it would have been where that stands."""
-    with eqn.ctx.manager:
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
         mesh = get_abstract_mesh()
         axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
         jaxpr = jax.make_jaxpr(function, axis_env=axes)(*(atom.aval for atom in eqn.invars))
@@ -59,6 +60,12 @@ def _scaled_dot(eqn: Any) -> Definition:
     return _traced(product, eqn)
 
 
+def _empty(eqn: Any) -> Definition:
+    """It stands for any content, as for the residuals of a branch that was not taken."""
+    (result,) = eqn.outvars
+    return _traced(lambda: [jnp.zeros(result.aval.shape, result.aval.dtype)], eqn)
+
+
 def _custom_partitioning(eqn: Any) -> Definition | None:
     return _parameter("call")(eqn) if eqn.params["sharding_rule"] is None else None
 
@@ -68,6 +75,8 @@ DEFINITIONS = HIGH_CALLS | {
     "composite": lambda eqn: Definition(compat.composite_body(eqn), range(len(eqn.invars))),
     "custom_linear_solve": _linear_solve,
     "custom_partitioning": _custom_partitioning,
+    "empty": _empty,
+    "empty2": _empty,
     "linear_call": _parameter("callee"),
     "remat_opt": _parameter("fwd_jaxpr"),
     "scaled_dot": _scaled_dot,

@@ -13,7 +13,7 @@ from reshard.layout.dist_attr import ByAxis, TensorDistAttr
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.explanation import Explanation
-from reshard.propagation.graph import Graph, Value
+from reshard.propagation.graph import REGION, Graph, Value
 
 _PRINT_ALIKE = (
     bool,
@@ -53,12 +53,22 @@ def code_facts(graph: Graph, *, with_constants: bool) -> Iterator[Fact]:
         words += [f"{key}={x}" for key, x in sorted(op.params.items()) if _prints_alike(x)]
         call = f"{op.name}({', '.join(words)}) -> {', '.join(map(named, op.outputs))}"
         yield f"operation {number} of the function", call
+        if REGION in op.params:
+            yield f"the shardings of operation {number}", _region_specs(op.params)
+            # Per-device code may well hold a number that is its host's own.
+            for subject, text in code_facts(op.params[REGION], with_constants=False):
+                yield subject.replace("the function", f"operation {number} of the function"), text
     yield "what the function returns", ", ".join(map(named, graph.outputs))
 
 
 def move_facts(explanation: Explanation) -> Iterator[Fact]:
     for number, move in enumerate(explanation.moves):
         yield f"move {number} of the program", str(move.plan.steps)
+
+
+def _region_specs(params: dict[str, Any]) -> str:
+    sides = ([spec.partitions for spec in params[side]] for side in ("in_specs", "out_specs"))
+    return " -> ".join(map(str, sides))
 
 
 def _prints_alike(x: Any) -> bool:

@@ -20,6 +20,8 @@ from reshard.propagation.sources import line_of
 BARRIER = "optimization_barrier"
 TRANSFER = "device_put"
 """In a graph, it only takes a value from one kind of memory to another."""
+REGION = "region"
+"""The parameter in which a `shard_map` holds its per-device code, as a graph of blocks."""
 
 
 @attrs.frozen(eq=False)

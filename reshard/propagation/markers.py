@@ -18,6 +18,7 @@ from reshard.layout.dist_attr import ByAxis, Placements, TensorDistAttr, as_plac
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
+from reshard.propagation.known_layouts import note_layout
 
 Target: TypeAlias = TensorDistAttr | ByAxis | tuple[Placement, ...]
 
@@ -46,6 +47,13 @@ def inside_spmd(strict: bool, options: Options) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def outside_spmd() -> Iterator[None]:
+    """Trace per-device code as it would be traced by itself."""
+    with _inside(None):
+        yield
+
+
 def pin(
     x: Any,
     target: TensorDistAttr | Placements | ByAxis,
@@ -60,7 +68,10 @@ def pin(
         is_plain: Whether it is a replicated result that is handed back as a plain array.
     """
     layout = target if isinstance(target, TensorDistAttr) else as_placements(target)
-    return pin_p.bind(x, target=layout, is_result=is_result, is_plain=is_plain)
+    pinned = pin_p.bind(x, target=layout, is_result=is_result, is_plain=is_plain)
+    if is_inside_spmd():
+        note_layout(pinned, layout)
+    return pinned
 
 
 def placements_of(target: Target) -> tuple[Placement, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 from jax import lax
@@ -10,12 +11,16 @@ from jax import lax
 from reshard.layout.dist_attr import replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.propagation.arguments import Plain
+from reshard.propagation.custom_partitioning import custom_rule
 from reshard.propagation.graph import Graph, Op
 from reshard.propagation.hints import hint_p
 from reshard.propagation.markers import pin_p
 from reshard.propagation.meshes import layout_on, unconstrained_dims
 from reshard.propagation.reading import Reader
+from reshard.propagation.regions import check_mesh, region_ops
+from reshard.propagation.rule import GIVEN_RULE, Rule, Strategy
 from reshard.propagation.rules import arithmetic, registry
+from reshard.propagation.storage_form import storage_rule, to_storage_p, to_value_p
 from reshard.propagation.tracing import traced_at
 
 _PRINTS = ("debug_print", "debug_callback")
@@ -30,16 +35,15 @@ def prepared(graph: Graph, mesh: ProcessMesh, ignored: list[str]) -> Graph:
 def _expanded(op: Op, mesh: ProcessMesh, ignored: list[str]) -> Iterator[Op]:
     """Yield the ops that stand for `op` in a partitioned program, or refuse it."""
     if op.name == "shard_map":
-        raise ValueError(
-            f"At {op.source}, a function under spmd runs per-device code or moves a DistTensor. "
-            "Pass DistTensors as arguments, move them with reshard.constrain, and call local_map "
-            "or shard_map outside."
-        )
+        yield from region_ops(op, mesh)
+        return
     if op.has_effects and not op.bodies and op.name not in _PRINTS:
         raise ValueError(
             f"At {op.source}, {op.name} has a side effect, which every device would repeat. "
             "Do it outside the function under spmd."
         )
+    if rule := _own_rule(op, mesh):
+        op = attrs.evolve(op, params=op.params | {GIVEN_RULE: rule})
     if op.primitive is hint_p:
         op = _followed(op, mesh, ignored)
     if (
@@ -54,6 +58,24 @@ def _expanded(op: Op, mesh: ProcessMesh, ignored: list[str]) -> Iterator[Op]:
         yield from ops
         op = attrs.evolve(op, inputs=(*op.inputs, *extreme))
     yield attrs.evolve(op, bodies=tuple(prepared(body, mesh, ignored) for body in op.bodies))
+
+
+def _own_rule(op: Op, mesh: ProcessMesh) -> Rule | None:
+    """Return the rule of an op that brings its own per-device code."""
+    if op.primitive in (to_storage_p, to_value_p):
+        check_mesh(op, op.params["spec"].process_mesh, mesh)
+        return storage_rule(op)
+    if (
+        op.name == "custom_partitioning"
+        and registry.can_be_cut(op)
+        and not registry.registered_for(op)
+    ):
+        return custom_rule(op, mesh)
+    return Rule(local=_platform_index) if op.name == "platform_index" else None
+
+
+def _platform_index(op: Op, _: Strategy) -> list[Any]:
+    return [op.primitive.bind(platforms=op.params["platforms"])]
 
 
 def _followed(op: Op, mesh: ProcessMesh, ignored: list[str]) -> Op:

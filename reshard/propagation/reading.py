@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 from reshard import compat
 from reshard.propagation.carries import with_plain_scans
 from reshard.propagation.definitions import DEFINITIONS, HIGH_CALLS
-from reshard.propagation.graph import TRANSFER, Graph, Op, Value
+from reshard.propagation.graph import REGION, TRANSFER, Graph, Op, Value
 from reshard.propagation.hints import (
     ONLY_HINTS,
     Hint,
@@ -89,7 +89,7 @@ class Reader:
         definitions = {} if keep_derivatives else HIGH_CALLS if keep_control_flow else DEFINITIONS
         ruled = {entry.primitive for entry in registered()} if is_program else set()
         self.definitions = {name: f for name, f in definitions.items() if name not in ruled}
-        self.reads_scans = not (keep_derivatives or keep_control_flow)
+        self.reads_all = not (keep_derivatives or keep_control_flow)
         self.captured: dict[Value, Captured] = {}
 
     def graph(self, jaxpr: Any) -> Graph:
@@ -114,7 +114,7 @@ class Reader:
         self, jaxpr: Any, arguments: Sequence[Value], ops: list[Op], caller: _Caller
     ) -> list[Value]:
         jaxpr, constants = compat.opened(jaxpr)
-        jaxpr = with_plain_scans(jaxpr) if self.reads_scans else jaxpr
+        jaxpr = with_plain_scans(jaxpr) if self.reads_all else jaxpr
         known = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
             if self.is_program and isinstance(constant, jax.Array):
@@ -165,7 +165,9 @@ class Reader:
             return inputs
         if name == TRANSFER:
             return _transferred(eqn, inputs, ops, source_info)
-        if eqn.primitive is captured_p:
+        if name == "shard_map" and self.reads_all:
+            params[REGION] = Reader().graph(params["jaxpr"])
+        if eqn.primitive is captured_p and self.is_program:
             return [self._closed_over(eqn.outvars[0], params["tensor"])]
         outputs = tuple(map(_value, eqn.outvars))
         # A body is traced inside its op, which brings the scopes around it.

@@ -16,6 +16,8 @@ from reshard.propagation.graph import Op
 
 SUMS = frozenset({ReduceType.SUM, ReduceType.AVG})
 EVERY_TYPE = frozenset(ReduceType)
+GIVEN_RULE = "spmd_rule"
+"""The parameter in which an op brings a rule of its own, as per-device code does."""
 
 Labels: TypeAlias = Iterable[Hashable | None]
 """A name for each dim of a tensor, or None for a dim that must be whole."""

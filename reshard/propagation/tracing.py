@@ -7,15 +7,18 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import jax
-from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
+from jax.sharding import get_abstract_mesh, use_abstract_mesh
 
 from reshard import compat
-from reshard.devices import jax_mesh
+from reshard.arrays import has_devices
+from reshard.devices import abstract_mesh
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.planner.planning import context
 from reshard.propagation.arguments import Argument, Plain
+from reshard.propagation.known_layouts import WHOLE, note_layout, tracing_on
 from reshard.propagation.rules.registry import registered
+from reshard.storage.native import layout_of
 
 
 def traced_at(function: Callable[..., Sequence[Any]], arguments: Sequence[Argument]) -> Any:
@@ -29,17 +32,35 @@ def traced_at(function: Callable[..., Sequence[Any]], arguments: Sequence[Argume
 
 
 def traced_with_mesh(function: Callable[..., Sequence[Any]], arguments: Sequence[Argument]) -> Any:
-    """As `traced_at`, but a bare `PartitionSpec` may name the axes of the tensors' mesh."""
-    try:
-        return traced_at(function, arguments)
-    except (RuntimeError, ValueError) as error:
-        kind = compat.missing_mesh_type(error)
-        mesh = next((a.process_mesh for a in arguments if isinstance(a, TensorSpec)), None)
-        if kind is None or mesh is None:
-            raise
-    # Only now, since under a mesh JAX refuses arrays that the function closes over from others.
-    with use_abstract_mesh(AbstractMesh(mesh.shape, mesh.dim_names, (kind,) * mesh.ndim)):
-        return traced_at(function, arguments)
+    """As `traced_at`, but the code may name the axes of the arguments' mesh, and their layouts."""
+    mesh = _mesh_of(arguments)
+
+    def noting(*arrays: Any) -> Sequence[Any]:
+        for x, a in zip(arrays, arguments, strict=True):
+            note_layout(x, a.dist_attr if isinstance(a, TensorSpec) else WHOLE)
+        return function(*arrays)
+
+    with tracing_on(mesh):
+        try:
+            return traced_at(noting, arguments)
+        except (RuntimeError, ValueError) as error:
+            kind = compat.missing_mesh_type(error)
+            if kind is None or mesh is None:
+                raise
+        # Only now, since under a mesh JAX refuses arrays that the function closes over from others.
+        with use_abstract_mesh(abstract_mesh(mesh, kind)):
+            return traced_at(noting, arguments)
+
+
+def _mesh_of(arguments: Sequence[Argument]) -> ProcessMesh | None:
+    """Return the mesh of the first tensor, or else that of the first array which is cut."""
+    meshes = (a.process_mesh for a in arguments if isinstance(a, TensorSpec))
+    of_arrays = (
+        layout_of(a.sharding, len(a.shape)).process_mesh
+        for a in arguments
+        if isinstance(a, Plain) and a.sharding and a.is_cut and has_devices(a.sharding)
+    )
+    return next(meshes, None) or next(of_arrays, None)
 
 
 def traced_per_device(
@@ -49,12 +70,13 @@ def traced_per_device(
     found = []
     bound = jax.shard_map(
         lambda: found.append(traced_at(function, blocks)),
-        mesh=jax_mesh(mesh),
+        mesh=abstract_mesh(mesh),
         in_specs=(),
         out_specs=None,
         check_vma=False,
     )
-    jax.eval_shape(bound)
+    with compat.without_mesh():
+        jax.eval_shape(bound)
     return found[0]
 
 

@@ -10,25 +10,35 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
 
 from reshard import compat
 from reshard.agreement import Fact, check_hosts_agree
 from reshard.collectives.group import Group
-from reshard.devices import everywhere, jax_mesh, launcher, storage_sharding
+from reshard.devices import (
+    abstract_mesh,
+    everywhere,
+    jax_mesh,
+    launcher,
+    partition_spec,
+    storage_sharding,
+)
 from reshard.functions.blocks import with_padding
-from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, as_layout, resolved
+from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
 from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.arguments import Plain, placed
 from reshard.propagation.facts import code_facts, tensor_facts
-from reshard.propagation.graph import Value, evaluate
-from reshard.propagation.markers import is_inside_spmd
+from reshard.propagation.graph import Graph, Value, evaluate
+from reshard.propagation.known_layouts import traced_mesh
+from reshard.propagation.markers import is_inside_spmd, outside_spmd, pin
 from reshard.propagation.offloading import fetched, offloaded_results
 from reshard.propagation.program import CLOSED_OVER, as_shard
 from reshard.propagation.reading import Reader
 from reshard.propagation.replicas import varying_axes
 from reshard.propagation.scatter_creation import with_reduce_scatters
+from reshard.propagation.storage_form import to_storage, to_value
 from reshard.propagation.strategies import whole
 from reshard.propagation.tracing import TraceCache, traced_per_device
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
@@ -36,21 +46,40 @@ from reshard.storage.native import is_traced
 from reshard.storage.places import Place
 from reshard.tensor import is_tensor, spec_of
 from reshard.transforms.calls import Call, flattened
+from reshard.transforms.local_arguments import meshes_in, resharded, with_specs
 from reshard.transforms.results import PLAIN, Results, flat_results, follows_arguments
+
+
+class _Code(NamedTuple):
+    """A function traced on blocks. The spec of an argument that arrives whole is None."""
+
+    jaxpr: Any
+    graph: Graph
+    mesh: ProcessMesh
+    specs: list[TensorSpec | None]
+    results: list[TensorSpec]
+    returned: Results
+
+    @property
+    def holds_tracers(self) -> bool:
+        return any(map(is_traced, compat.opened(self.jaxpr)[1]))
 
 
 class _Mapped(NamedTuple):
     program: Callable[..., Sequence[Array]]
-    mesh: ProcessMesh
-    results: list[TensorSpec]
-    returned: Results
-    holds_tracers: bool
+    code: _Code
+
+    @property
+    def holds_tracers(self) -> bool:
+        return self.code.holds_tracers
 
 
 def local_map(
-    f: Callable[..., Any], out_attrs: Any, *, check_replicas: bool = True
+    f: Callable[..., Any], out_attrs: Any, *, in_attrs: Any = None, check_replicas: bool = True
 ) -> Callable[..., Any]:
     """Return a function of DistTensors that runs `f` on every device, with axis names bound.
+
+    Under `spmd` it takes and returns whole arrays, as all code there does.
 
     Args:
         f: Per-device code. It gets each DistTensor's block, which for a Partial is one term, with
@@ -58,33 +87,44 @@ def local_map(
         out_attrs: The layouts that the returned blocks form: one for all, a matching tree, or
             `Rules`. A cut dim has the length of an argument's dim that is cut into the same
             blocks, and is even if there is none. A `TensorSpec` names the shape outright.
+        in_attrs: The layouts to which the positional arguments are moved first: one for all, a
+            matching tuple of trees, or `Rules`. Where it is None, an argument is taken as it lies.
+            Under `spmd`, that is known only of the arguments of the function under `spmd`, and of
+            what `constrain` or `local_map` returns.
         check_replicas: Refuse a result that is declared replicated along an axis on which
             the code may give devices different blocks.
     """
     if not callable(f):
         raise TypeError(f"local_map takes a function, got {f!r}.")
     mapped = TraceCache(functools.partial(_mapped, f, out_attrs, check_replicas), 64)
+    regions = TraceCache(functools.partial(_region, f, out_attrs, check_replicas), 64)
     with_places = follows_arguments(out_attrs)
 
     @functools.wraps(f, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
-            raise ValueError("Under spmd, arrays have no blocks. Call local_map outside of it.")
+            arguments, values, mesh = with_specs(args, kwargs, in_attrs, out_attrs)
+            call, leaves = flattened(*arguments, with_places)
+            return _under_spmd(regions(call, mesh), [values.get(id(x), x) for x in leaves])
+        if in_attrs is not None:
+            args = resharded(args, in_attrs, (kwargs, out_attrs))
         call, arrays = flattened(args, kwargs, with_places)
-        program, mesh, results, returned, _ = mapped(call)
+        program, code = mapped(call)
         arrays = [
-            x if isinstance(argument, TensorSpec) else placed(x, everywhere(mesh))
-            for x, argument in zip(arrays, call.arguments, strict=True)
+            x if spec else placed(x, everywhere(code.mesh))
+            for x, spec in zip(arrays, code.specs, strict=True)
         ]
-        return returned.rebuilt(program(*arrays), results, call)
+        return code.returned.rebuilt(program(*arrays), code.results, call)
 
     return run
 
 
-def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: Call) -> _Mapped:
+def _traced(
+    f: Callable[..., Any], out_attrs: Any, call: Call, default: ProcessMesh | None
+) -> _Code:
     specs = [a if isinstance(a, TensorSpec) else None for a in call.arguments]
     tensors = [spec for spec in specs if spec]
-    mesh = _one_mesh([*tensors, *jax.tree.leaves(out_attrs, is_tensor)])
+    mesh = _one_mesh(meshes_in([tensors, out_attrs]), default)
     # A tensor as a target names the result's shape too.
     out_attrs = jax.tree.map(
         lambda x: spec_of(x) if is_tensor(x) else x, out_attrs, is_leaf=is_tensor
@@ -107,6 +147,36 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
     (returned,) = seen
     pairs = zip(graph.outputs, returned.targets, strict=True)
     results = [_result(block, target, tensors, mesh) for block, target in pairs]
+    return _Code(jaxpr, graph, mesh, specs, results, returned)
+
+
+def _check(code: _Code, check_replicas: bool) -> None:
+    for sentence in offloaded_results(code.graph):
+        warnings.warn(sentence, stacklevel=1)
+    if check_replicas:
+        _check_replicas(code.jaxpr, code.specs, code.results, code.mesh)
+
+
+def _on_storage(code: _Code, mesh: Mesh | AbstractMesh) -> Callable[..., list[Array]]:
+    def per_device(*shards: Array) -> list[Array]:
+        blocks = [
+            with_padding(x.reshape(spec.block_shape), spec) if spec else x
+            for x, spec in zip(shards, code.specs, strict=True)
+        ]
+        made = (fetched(jnp.asarray(x)) for x in evaluate(code.graph, blocks, {}))
+        return [*map(as_shard, made, code.results)]
+
+    return jax.shard_map(
+        per_device,
+        mesh=mesh,
+        in_specs=tuple(partition_spec(spec) if spec else jax.P() for spec in code.specs),
+        out_specs=[*map(partition_spec, code.results)],
+        check_vma=False,
+    )
+
+
+def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: Call) -> _Mapped:
+    jaxpr, graph, mesh, specs, results, returned = code = _traced(f, out_attrs, call, None)
 
     def facts() -> Iterator[Fact]:
         arguments = [spec or whole(v, mesh) for spec, v in zip(specs, graph.inputs, strict=True)]
@@ -115,53 +185,56 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
         # Per-device code may well hold a number that is its host's own.
         yield from code_facts(Reader().graph(jaxpr), with_constants=False)
 
+    on_storage = _on_storage(code, jax_mesh(mesh))
     check_hosts_agree([mesh], facts)
-    for sentence in offloaded_results(graph):
-        warnings.warn(sentence, stacklevel=1)
-    if check_replicas:
-        _check_replicas(jaxpr, specs, results, mesh)
-
-    def per_device(*shards: Array) -> list[Array]:
-        blocks = [
-            with_padding(x.reshape(spec.block_shape), spec) if spec else x
-            for x, spec in zip(shards, specs, strict=True)
-        ]
-        return [
-            *map(as_shard, (fetched(jnp.asarray(x)) for x in evaluate(graph, blocks, {})), results)
-        ]
-
-    shardings = [*map(storage_sharding, results)]
-    on_shards = jax.shard_map(
-        per_device,
-        mesh=jax_mesh(mesh),
-        in_specs=tuple((storage_sharding(s) if s else everywhere(mesh)).spec for s in specs),
-        out_specs=[sharding.spec for sharding in shardings],
-        check_vma=False,
-    )
+    _check(code, check_replicas)
 
     def local_map(*arrays: Array) -> list[Array]:
         terms = [as_terms_of_value(x, s) if s else x for x, s in zip(arrays, specs, strict=True)]
-        return [*map(as_value_of_terms, on_shards(*terms), results)]
+        return [*map(as_value_of_terms, on_storage(*terms), results)]
 
-    program = launcher(jax.jit(local_map, out_shardings=shardings), mesh)
-    return _Mapped(program, mesh, results, returned, any(map(is_traced, compat.opened(jaxpr)[1])))
+    shardings = [*map(storage_sharding, results)]
+    return _Mapped(launcher(jax.jit(local_map, out_shardings=shardings), mesh), code)
 
 
-def _one_mesh(named: Sequence[Any]) -> ProcessMesh:
-    """Return the mesh of all the tensors and layouts among `named`."""
-    layouts = (as_layout(x) if isinstance(x, jax.NamedSharding) else x for x in named)
-    meshes = [*dict.fromkeys(x.process_mesh for x in layouts if hasattr(x, "process_mesh"))]
-    if not meshes:
-        raise ValueError(
-            "local_map needs a mesh. Pass a DistTensor, or a TensorDistAttr as out_attrs."
-        )
+def _region(
+    f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: Call, mesh: ProcessMesh
+) -> _Code:
+    if get_abstract_mesh().manual_axes:
+        raise ValueError("local_map is called in per-device code, whose arrays are blocks already.")
+    with outside_spmd():
+        code = _traced(f, out_attrs, call, mesh)
+        _check(code, check_replicas)
+    return code
+
+
+def _under_spmd(code: _Code, arrays: Sequence[Any]) -> Any:
+    """Run the code as a part of the function that is being traced, on whole arrays."""
+
+    def pinned(x: Array, spec: TensorSpec) -> Array:
+        # Bare placements leave it to the arguments whether the function returns DistTensors.
+        return pin(x, spec.placements if code.mesh == traced_mesh() else spec.dist_attr)
+
+    pairs = zip(arrays, code.specs, strict=True)
+    storage = [to_storage(pinned(x, spec), spec) if spec else x for x, spec in pairs]
+    with compat.without_mesh():
+        made = _on_storage(code, abstract_mesh(code.mesh))(*storage)
+    values = map(to_value, made, code.results)
+    return code.returned.flat.rebuilt([*map(pinned, values, code.results)])
+
+
+def _one_mesh(meshes: Sequence[ProcessMesh], default: ProcessMesh | None) -> ProcessMesh:
     if len(meshes) > 1:
         raise ValueError(
             f"Per-device code runs on one mesh, but this names {describe_mesh(meshes[0])} and "
             f"{describe_mesh(meshes[1])}. Move the tensors to one of them first, with "
             "tensor.reshard(TensorDistAttr(mesh, placements))."
         )
-    return meshes[0]
+    if not (mesh := meshes[0] if meshes else default):
+        raise ValueError(
+            "local_map needs a mesh. Pass a DistTensor, or a TensorDistAttr as out_attrs."
+        )
+    return mesh
 
 
 def _result(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, overload
 
 import jax
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from reshard.arrays import is_key
 from reshard.flat_tree import FlatTree
@@ -20,6 +20,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.leaves import NUMBERS
 from reshard.options import Options, options_or_default
 from reshard.propagation.explanation import Explanation
+from reshard.propagation.known_layouts import note_layout
 from reshard.propagation.markers import captured, is_inside_spmd, outer_settings, pin
 from reshard.propagation.program import Names, Program
 from reshard.propagation.tracing import TraceCache
@@ -255,7 +256,10 @@ def constrain(x: Any, placements: TensorDistAttr | Placements | Sharding) -> Any
         if isinstance(leaf, DistTensor) and not is_inside_spmd():
             return leaf.reshard(placements)
         if isinstance(placements, Sharding):
-            return reshard(_as_value(leaf), placements)
+            placed = reshard(_as_value(leaf), placements)
+            if is_inside_spmd() and isinstance(placements, NamedSharding):
+                note_layout(placed, placements)
+            return placed
         return pin(_as_value(leaf), placements)
 
     flat = FlatTree(x)

@@ -122,7 +122,10 @@ def test_sharded_arrays_alone_name_the_mesh_and_give_plain_arrays(kind):
 def test_with_them_what_cannot_be_partitioned_runs_under_jit_and_is_not_explained():
     x = jax.device_put(X, named("x"))
     total = jax.shard_map(
-        lambda block: lax.psum(block.sum(), "x"), mesh=jax_mesh(), in_specs=P("x"), out_specs=P()
+        lambda block: lax.psum(block.sum(), "y"),
+        mesh=jax_mesh(names=("y",)),
+        in_specs=P("y"),
+        out_specs=P(),
     )
     np.testing.assert_allclose(rs.spmd(total)(x), X.sum())
     with pytest.raises(ValueError, match="per-device code"):

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 
 from reshard.layout.placements import ReduceType
 from reshard.propagation.graph import Op, Value
-from reshard.propagation.rule import Rule, Scaling, Strategy, einsum
+from reshard.propagation.rule import GIVEN_RULE, Rule, Scaling, Strategy, einsum
 from reshard.propagation.rules import arithmetic, indexing, shapes
 from reshard.propagation.rules.places import without_padding
 
@@ -167,11 +167,13 @@ def registered_for(op: Op) -> Entry | None:
 
 
 def has_rule(op: Op) -> bool:
-    return op.name in BUILT_IN or registered_for(op) is not None
+    return op.name in BUILT_IN or GIVEN_RULE in op.params or registered_for(op) is not None
 
 
 def rule_for(op: Op) -> Rule:
     """Return what an op allows. Without a rule, that is only to run replicated."""
+    if GIVEN_RULE in op.params:
+        return op.params[GIVEN_RULE]
     if not has_rule(op) or not can_be_cut(op):
         return Rule()
     entry = registered_for(op)
