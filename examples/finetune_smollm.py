@@ -25,8 +25,8 @@ STEPS, DROPOUT = 3, 0.1
 TEXTS = [
     "A tensor is cut into blocks, and each device of the mesh holds one of those blocks in memory.",
     "Training and serving want different layouts, so the weights must move from one to the other.",
-    "A sum that is still pending is reduced once, at the place in the program where it is smallest.",
-    "Nine heads do not divide by two, so one device holds five of them and the other one holds four.",
+    "A sum that is still pending is reduced once, at the point of the program where it is small.",
+    "Nine heads do not divide by two, so one device holds five of them and the other holds four.",
 ]
 
 
@@ -59,10 +59,10 @@ class Layers(nnx.Module):
         )
         k, v = (jnp.repeat(y, config.heads // config.kv_heads, axis=2) for y in (k, v))
         h = jax.nn.dot_product_attention(rotated(q, config), rotated(k, config), v, is_causal=True)
-        x += self.dropout(h.reshape(x.shape) @ self.o[...].T, rngs=rngs)
+        x += self.dropout(h, rngs=rngs).reshape(x.shape) @ self.o[...].T
         h = normalized(x, self.mlp_norm[...], config)
         h = jax.nn.silu(h @ self.gate[...].T) * (h @ self.up[...].T)
-        return x + self.dropout(h @ self.down[...].T, rngs=rngs)
+        return x + h @ self.down[...].T
 
 
 class Llama(nnx.Module):
@@ -133,7 +133,7 @@ def data():
     from tokenizers import Tokenizer
 
     folder = llama.download()
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     return *llama.released(folder), np.int32([tokenizer.encode(text).ids[:17] for text in TEXTS])
 
 
