@@ -54,7 +54,12 @@ def define_identity_lowering(
     primitive: Primitive, check: Callable[..., None] = lambda **_: None
 ) -> None:
     """Compile a primitive to nothing, unless `check` refuses its parameters."""
-    mlir.register_lowering(primitive, lambda _, x, **params: check(**params) or [x])
+
+    def lowered(_: Any, x: Any, **params: Any) -> list[Any]:
+        check(**params)
+        return [x]
+
+    mlir.register_lowering(primitive, lowered)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec, get_abstract_mesh
 
 from reshard import compat
 from reshard.arrays import is_key
@@ -178,6 +178,12 @@ def _untyped(op: Op) -> Op:
         params = op.params | {"axis_index_groups": None}
         return attrs.evolve(op, primitive=_UNTYPED[op.name], params=params)
     if op.name == "pallas_call":
+        with op.context.manager:
+            if not get_abstract_mesh().are_all_axes_manual:
+                raise ValueError(
+                    f"At {op.source}, a Pallas kernel is in a shard_map that leaves some mesh axes "
+                    "to the compiler. Leave out axis_names, so that all axes are manual."
+                )
         return attrs.evolve(op, params=op.params | compat.untyped_kernel_results(op.params))
     return op
 
@@ -190,7 +196,7 @@ def _own_block(x: Array, cuts: Cuts) -> Array:
     return x
 
 
-def _joined(x: Array, cuts: Cuts) -> Array:
+def _joined(x: Any, cuts: Cuts) -> Array:
     if is_key(x.dtype):
         return jax.random.wrap_key_data(_joined(jax.random.key_data(x), cuts), dtype=x.dtype)
     for dim, names in enumerate(cuts):

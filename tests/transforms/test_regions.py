@@ -132,6 +132,14 @@ def test_local_map_takes_and_returns_uneven_cuts_and_partials(text, body, out, p
     assert_like_one_device(rs.local_map(body, out), plain or body, samples)
 
 
+def test_a_value_that_the_code_closes_over_arrives_whole_and_has_a_gradient():
+    def f(x, w):
+        return rs.local_map(lambda block: block @ w, "S0")(x)
+
+    samples = sample((5, 3), attr(LINE, "S0")), sample((3, 2), attr(LINE, "S0"))
+    assert_like_one_device(f, jnp.matmul, samples)
+
+
 def test_layouts_come_from_arguments_constrain_and_other_regions():
     (x, whole), (other, _) = sample((5, 3), attr(LINE, "S0")), sample((5, 3), attr(LINE, "S1"))
     double, shapes = rs.local_map(lambda x: 2 * x, "S0"), []
@@ -262,6 +270,10 @@ CLOSED = functools.partial(sample, (8,), attr(GRID, "S0,S0"))
         (rs.local_map(jnp.abs, "R,R"), "may differ along"),
         (rs.local_map(lambda x: x * CLOSED()[0].sum(), "S0,S0"), "closes over"),
         (rs.local_map(jnp.abs, "S0", in_attrs=attr(mesh_of(8), "S0")), "the program runs on"),
+        (
+            jax.shard_map(square, in_specs=P(), out_specs=P(), axis_names={"a"}, check_vma=False),
+            "all axes are manual",
+        ),
         (on_mesh(Mesh(DEVICES, ("x", "y"))), "the program runs on"),
         (on_mesh(Mesh(DEVICES[::-1], ("a", "b"))), "the program runs on"),
         (
