@@ -33,6 +33,11 @@ def whole(value: Value, mesh: ProcessMesh) -> TensorSpec:
     return _spec(value.shape, np.uint32 if value.is_opaque else value.dtype, replicated(mesh))
 
 
+def blank_of(reads: Sequence[Value], writes: Sequence[Value], mesh: ProcessMesh) -> Strategy:
+    """Return the strategy in which every device does all the work."""
+    return Strategy(*(tuple(whole(value, mesh) for value in side) for side in (reads, writes)))
+
+
 @functools.lru_cache(maxsize=8192)
 def laid(
     like: TensorSpec, chains: Chains, partial: tuple[int, ...] = (), kind: ReduceType | None = None

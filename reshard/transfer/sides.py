@@ -24,14 +24,13 @@ from reshard.propagation.choosing import Chooser
 from reshard.propagation.factors import chains_of
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.preparing import prepared
-from reshard.propagation.problem.nodes import blank_of
 from reshard.propagation.problem.prices import Prices, only_narrows
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules import shapes
 from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule.schedule import Schedule, scheduled
 from reshard.propagation.schedule.steps import Compute, Move, communicates
-from reshard.propagation.strategies import strategies
+from reshard.propagation.strategies import blank_of, strategies
 
 
 @attrs.frozen(eq=False)

@@ -7,12 +7,11 @@ import enum
 from collections.abc import Sequence
 
 from reshard.propagation.problem.prices import only_narrows
-from reshard.propagation.problem.work import READS_A_PART, WRITES_A_PART
+from reshard.propagation.problem.work import READS_A_PART, SAME_BYTES, WRITES_A_PART
 from reshard.propagation.rules import arithmetic, shapes
 from reshard.propagation.schedule.schedule import Schedule
 from reshard.propagation.schedule.steps import Compute, Copy, Move, communicates
 
-_SAME_BYTES = frozenset({"constrain", "copy", "name", "reshape", "squeeze", "stop_gradient"})
 _CHEAP_ELEMENTWISE = """
     abs add add_any and bitcast_convert_type ceil clamp clz complex conj convert_element_type eq
     floor ge gt imag integer_pow is_finite le lt max min mul ne neg not or population_count real
@@ -78,7 +77,7 @@ class Fusion:
             is_local = is_local or not communicates(step.plan(self._options))
             return Way.CHEAP if is_local else Way.ALONE
         name = step.op.name
-        if name in _SAME_BYTES:
+        if name in SAME_BYTES:
             return Way.ALIAS
         if name in _CHEAP or name in _COSTLY:
             return Way.CHEAP if name in _CHEAP else Way.COSTLY

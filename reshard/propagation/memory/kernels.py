@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.graph import BARRIER, Op, Value
+from reshard.propagation.graph import BARRIER, REGION, Op, Value
 from reshard.propagation.memory.fusion import Fusion, Way
 from reshard.propagation.problem.work import WRITES_A_PART
-from reshard.propagation.schedule.schedule import Schedule
+from reshard.propagation.schedule.schedule import Schedule, as_it_stands
 from reshard.propagation.schedule.steps import AFTER, Compute, Copy, Move, Step
 
 
@@ -128,6 +128,9 @@ class Kernels:
             kernel.scratch = step.plan(self._options).peak_bytes - own
         elif step.bodies:
             self._add_bodies(step, kernel)
+        elif REGION in step.op.params and writes:
+            mesh = writes[0][1].process_mesh
+            kernel.bodies = [Kernels(as_it_stands(step.op.params[REGION], mesh, self._options))]
         elif step.op.name in WRITES_A_PART:
             kernel.reads = [table := self._store(reads[0]), *self._buffers(reads)]
             kernel.in_place = [table]

@@ -155,7 +155,7 @@ class _Search:
     def _asked(self, node: Node, value: Value, blocked: Axes) -> Asked:
         if value in self._stacks:
             return Asked.NOTHING
-        if not self._strict or node.role is Role.PIN or node.rule.only:
+        if not self._strict or node.role is Role.PIN:
             return Asked.ANYTHING
         is_early = blocked and node.op and self._guard.pin_after(node.op)
         return Asked.SUMS if is_early else Asked.NOTHING

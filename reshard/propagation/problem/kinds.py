@@ -9,10 +9,11 @@ from collections.abc import Hashable, Sequence
 from reshard.layout.changes import change_between
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.problem.nodes import Node, Role, blank_of
+from reshard.propagation.problem.nodes import Node, Role
 from reshard.propagation.problem.prices import Prices, calls_between, last_resort
 from reshard.propagation.problem.work import calls_of, flops_of, is_product, work_seconds
 from reshard.propagation.rule import Strategy
+from reshard.propagation.strategies import blank_of
 
 
 class Asked(enum.Enum):

@@ -21,7 +21,7 @@ from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p
 from reshard.propagation.pins import pinned_spec
 from reshard.propagation.rule import EVERY_TYPE, Rule, Strategy, einsum
-from reshard.propagation.strategies import laid, whole
+from reshard.propagation.strategies import laid
 
 Bend: TypeAlias = Callable[[TensorSpec], TensorSpec]
 """Returns the layout to take a value in, given one in which it is made."""
@@ -184,8 +184,3 @@ class _Loosened:
         with contextlib.suppress(ValueError):
             return laid(self.pinned, both, geometry.partial_axes, geometry.reduce_type)
         return self.pinned
-
-
-def blank_of(reads: Sequence[Value], writes: Sequence[Value], mesh: ProcessMesh) -> Strategy:
-    """Return the strategy in which every device does all the work."""
-    return Strategy(*(tuple(whole(value, mesh) for value in side) for side in (reads, writes)))

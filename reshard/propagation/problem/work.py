@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from reshard.machine import Machine
-from reshard.propagation.graph import Op
+from reshard.propagation.graph import REGION, Graph, Op
 from reshard.propagation.rule import Call, Rule, Strategy
 from reshard.propagation.rules import shapes
+from reshard.propagation.rules.registry import rule_for
+from reshard.propagation.strategies import blank_of
 
-VIEWS = frozenset(
-    {"broadcast_in_dim", "constrain", "copy", "iota", "name", "optimization_barrier", "reshape"}
-    | {"after", "squeeze", "stop_gradient", "transpose"}
+SAME_BYTES = frozenset(
+    {"constrain", "copy", "local_map_argument", "local_map_result", "name", "reshape", "squeeze"}
+    | {"stop_gradient"}
 )
+VIEWS = SAME_BYTES | {"after", "broadcast_in_dim", "iota", "optimization_barrier", "transpose"}
 """Ops that XLA folds into their readers, at no cost."""
 READS_A_PART = frozenset({"gather", "dynamic_slice", "slice"})
 WRITES_A_PART = frozenset(
@@ -24,7 +28,11 @@ WRITES_A_PART = frozenset(
 
 def is_product(op: Op, rule: Rule) -> bool:
     """Whether it does many operations for each element that it reads, as a matmul does."""
-    return op.name in ("dot_general", "conv_general_dilated") or rule.flops is not None
+    return (
+        op.name in ("dot_general", "conv_general_dilated")
+        or bool(rule.flops)
+        or REGION in op.params
+    )
 
 
 def calls_of(op: Op, rule: Rule, at: Strategy) -> Sequence[Call]:
@@ -34,6 +42,8 @@ def calls_of(op: Op, rule: Rule, at: Strategy) -> Sequence[Call]:
 def flops_of(op: Op, rule: Rule, at: Strategy) -> int:
     if rule.flops:
         return rule.flops(op, at)
+    if REGION in op.params:
+        return sum(times * flops_of(*inner) for times, *inner in _inside(op.params[REGION], at))
     if op.name == "dot_general":
         (summed, _), _ = op.params["dimension_numbers"]
         terms = math.prod(at.operands[0].block_shape[dim] for dim in summed)
@@ -55,8 +65,20 @@ def work_seconds(op: Op, rule: Rule, at: Strategy, machine: Machine) -> float:
     """
     if op.bodies or op.name in VIEWS:
         return 0
+    if REGION in op.params:
+        inside = _inside(op.params[REGION], at)
+        return sum(times * work_seconds(*inner, machine) for times, *inner in inside)
     specs = (*at.operands, *at.results)
     if op.name in READS_A_PART or op.name in WRITES_A_PART:
         specs = at.results if op.name in READS_A_PART else at.operands[1:]
     passing = max((spec.block_bytes for spec in specs), default=0) / machine.memory_bandwidth
     return max(passing, flops_of(op, rule, at) / machine.flops if is_product(op, rule) else 0)
+
+
+def _inside(code: Graph, at: Strategy) -> Iterator[tuple[int, Any, Any, Any]]:
+    """Yield how often each op of per-device code runs, with the op, its rule and its strategy."""
+    for spec in (*at.operands, *at.results)[:1]:
+        for op in code.ops:
+            yield 1, op, rule_for(op), blank_of(op.inputs, op.outputs, spec.process_mesh)
+            for body in op.bodies:
+                yield from ((op.turns * times, *inner) for times, *inner in _inside(body, at))

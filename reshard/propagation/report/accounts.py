@@ -75,11 +75,10 @@ class _Account:
 
     def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
         makers = {value: c.op for c in schedule.computes for value in c.op.outputs}
-        fixed = {compute.op for compute in schedule.computes if compute.rule.only}
 
         def described(move: Move) -> InsertedMove:
             op = move.reader or around
-            requested = op is None or op.primitive is pin_p or op in fixed
+            requested = op is None or op.primitive is pin_p
             needed_by = "result" if op is None or op.params.get("is_result") else op.name
             op = makers.get(move.value, op) if needed_by == "result" else op
             plan, name = move.plan(self._options), self._names.get(move.value, "")

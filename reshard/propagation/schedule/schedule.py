@@ -8,15 +8,17 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p
 from reshard.propagation.problem.prices import Prices, only_narrows
 from reshard.propagation.rule import Strategy
+from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule.order import ordered
 from reshard.propagation.schedule.steps import Compute, Copy, Move, Step
-from reshard.propagation.strategies import laid
+from reshard.propagation.strategies import blank_of, laid
 
 
 @attrs.frozen(eq=False)
@@ -72,6 +74,21 @@ def scheduled(
                 made += [] if spec.geometry.partial_axes else [spec]
     left = tuple(unasked.get(v, frozenset()) & {*s.geometry.partial_axes} for v, s in results)
     return Schedule(given, tuple(computes), tuple(moves), results, free, left, prices.options)
+
+
+def as_it_stands(code: Graph, mesh: ProcessMesh, options: Options) -> Schedule:
+    """Return the schedule of per-device code, whose values are blocks already."""
+    computes = [
+        Compute(
+            op,
+            rule_for(op),
+            blank_of(op.inputs, op.outputs, mesh),
+            tuple(as_it_stands(body, mesh, options) for body in op.bodies),
+        )
+        for op in code.ops
+    ]
+    inputs, outputs = blank_of(code.inputs, code.outputs, mesh)
+    return scheduled(code, inputs, computes, outputs, {}, Prices(options))
 
 
 def _readers(
