@@ -54,6 +54,11 @@ def settings_of(context: Any) -> Iterator[None]:
 _NO_MESH = AbstractMesh((), ())
 
 
+def is_threefry_partitionable() -> bool:
+    """Return the setting in force, which `settings_of` brings back too."""
+    return bool(getattr(jax.config, "jax_threefry_partitionable", True))
+
+
 def missing_mesh_type(error: Exception) -> AxisType | None:
     """If JAX refused a bare `PartitionSpec` for want of a mesh, return the axes that it wanted."""
     if "requires a non-empty mesh in context" in str(error):

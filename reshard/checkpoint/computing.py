@@ -27,12 +27,15 @@ from reshard.devices import outside_set_mesh
 from reshard.layout.dtypes import DType
 from reshard.propagation.factors import Same, Slot
 from reshard.propagation.graph import Op
+from reshard.propagation.rules import batched, convolutions, indexing, windows
 from reshard.propagation.rules.arithmetic import EXTREMES
 from reshard.propagation.rules.registry import registered_for, rule_for
 from reshard.storage.host import HostArray
 
-_UPDATES = 2
-"""The number of a scatter's operand that holds what is written."""
+_UPDATES = {"dynamic_update_slice": 1} | dict.fromkeys(indexing.SCATTERS, 2)
+"""The ops that write to a table, each with the number of the operand that holds what is written."""
+_ALIKE_ON_BLOCKS = {"gather", "top_k", *batched.RULES, *convolutions.RULES, *windows.RULES}
+"""The ops whose per-device code is only there for padding, and for other factors than `Same`."""
 
 _converted = jax.jit(lax.convert_element_type, static_argnums=1)
 
@@ -91,13 +94,13 @@ def _dims_that_run_together(op: Op) -> list[Sequence[Slot]]:
     """Return the factors along which the bare primitive turns any blocks into a block."""
     rule, count = rule_for(op), len(op.inputs) + len(op.outputs)
     factors = [factor.slots for factor in rule.factors if isinstance(factor, Same)]
-    if rule.local is None or op.name == "gather" or registered_for(op):
+    if rule.local is None or op.name in _ALIKE_ON_BLOCKS or registered_for(op):
         return [*factors]
     if op.name in EXTREMES:
         # Their rule counts one more tensor, which spmd adds to the op.
         return [[slot for slot in slots if slot[0] < count] for slots in factors]
-    if op.name.startswith("scatter"):
-        return [slots for slots in factors if _UPDATES in dict(slots)]
+    if op.name in _UPDATES:
+        return [slots for slots in factors if _UPDATES[op.name] in dict(slots)]
     return []
 
 

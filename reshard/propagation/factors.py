@@ -56,7 +56,7 @@ def plainly(chain: Chain) -> Chain:
     return tuple((axis, _PLAIN) for axis, _ in chain)
 
 
-def _cut(length: int, chain: Chain, mesh: Sizes) -> Cut | None:
+def cut_by(length: int, chain: Chain, mesh: Sizes) -> Cut | None:
     """Return the pieces that `chain` makes of a length, or None if it does not fit that."""
     cut = uncut(length)
     with contextlib.suppress(ValueError):
@@ -77,6 +77,11 @@ class Factor(abc.ABC):
         for place, (tensor, dim) in enumerate(self.slots):
             found[tensor].append((place, dim))
         return dict(found)
+
+    def given(self, seeds: Sequence[Seed]) -> Iterator[tuple[int, Chain]]:
+        """Yield each way in which the seeds cut a slot, after the number of that slot."""
+        found = ((place, cuts[dim]) for tensor, cuts in seeds for place, dim in self.places[tensor])
+        return (pair for pair in dict.fromkeys(found) if pair[1])
 
     @abc.abstractmethod
     def spread(self, seeds: Sequence[Seed], mesh: Sizes) -> Iterator[Chains]:
@@ -110,7 +115,7 @@ class Windows(Factor):
                 if cuts[dim]:
                     wholes += self._around(place - 1, cuts[dim], mesh) if place else [cuts[dim]]
         # Each costs a look at every window, so their number must not grow with the windows'.
-        fitting = ((w, cut) for w in dict.fromkeys(wholes) if (cut := _cut(self.length, w, mesh)))
+        fitting = ((w, cut) for w in dict.fromkeys(wholes) if (cut := cut_by(self.length, w, mesh)))
         for whole, cut in itertools.islice(fitting, _MOST_WHOLES):
             insides = (self._inside(window, whole, cut, mesh) for window in self.windows)
             if len(inner := [*itertools.takewhile(bool, insides)]) == len(self.windows):
@@ -125,7 +130,7 @@ class Windows(Factor):
             yield tuple((a, attrs.evolve(s, split_factor=s.split_factor * count)) for a, s in chain)
         elif len(chain) == 1 and 1 < len(self.windows) <= _MOST_SECTIONS:
             yield ((axis, Shard(0, sections=self._lengths, unit=shard.unit)),)
-        if len(chain) == len(self.windows) == 1 and (cut := _cut(len(window), chain, mesh)):
+        if len(chain) == len(self.windows) == 1 and (cut := cut_by(len(window), chain, mesh)):
             sizes = cut.sizes.tolist()
             sizes[0] += window.start
             sizes[-1] += self.length - window.stop
@@ -149,7 +154,7 @@ class Windows(Factor):
                 shard = Shard(0, split_factor=count, sizes=tuple(n // count for n in sizes))
                 spellings.append(((whole[0][0], shard),))
         for chain in spellings:
-            if (found := _cut(len(window), chain, mesh)) and found.pieces == pieces:
+            if (found := cut_by(len(window), chain, mesh)) and found.pieces == pieces:
                 return chain
         return ()
 
@@ -197,7 +202,7 @@ def _flattened(shape: Sizes, chains: Chains, mesh: Sizes) -> tuple[Chain, tuple[
     flat: list[tuple[int, Shard]] = []
     outer, is_ragged = 1, False
     for dim, chain in enumerate(chains):
-        cut, inner = _cut(shape[dim], chain, mesh), math.prod(shape[dim + 1 :])
+        cut, inner = cut_by(shape[dim], chain, mesh), math.prod(shape[dim + 1 :])
         if not cut or (chain and is_ragged):
             return None
         for axis, shard in chain:
@@ -205,7 +210,7 @@ def _flattened(shape: Sizes, chains: Chains, mesh: Sizes) -> tuple[Chain, tuple[
                 return None
             flat.append((axis, _scaled(shard, outer, inner)))
         outer, is_ragged = outer * cut.block, is_ragged or cut.is_padded
-    whole = _cut(math.prod(shape), tuple(flat), mesh)
+    whole = cut_by(math.prod(shape), tuple(flat), mesh)
     return (tuple(flat), whole.pieces) if whole else None
 
 
@@ -230,7 +235,7 @@ def _unflattened(
     axis, shard = flat[0]
     guesses: list[tuple[int, Shard]] = []
     for dim in range(first, len(shape)):
-        cuts = [_cut(shape[d], done[d], mesh) for d in range(dim)]
+        cuts = [cut_by(shape[d], done[d], mesh) for d in range(dim)]
         outer, inner = math.prod(cut.block for cut in cuts if cut), math.prod(shape[dim + 1 :])
         count = max(shard.split_factor // outer, 1)
         for unit in dict.fromkeys([1, max(shard.unit // inner, 1)]):
@@ -246,3 +251,39 @@ def _unflattened(
     for dim, guess in sorted(guesses, key=lambda item: item[1] != _PLAIN):
         chains = (*done[:dim], (*done[dim], (axis, guess)), *done[dim + 1 :])
         yield from _unflattened(shape, flat[1:], chains, dim, mesh)
+
+
+@attrs.frozen(cache_hash=True)
+class Groups(Factor):
+    """Dims that each hold the same `count` groups, end to end. A device takes whole groups."""
+
+    count: int
+    widths: Sizes
+    """The length of one group in each slot."""
+
+    def spread(self, seeds: Sequence[Seed], mesh: Sizes) -> Iterator[Chains]:
+        for place, chain in self.given(seeds):
+            narrowed = tuple((a, _narrowed(shard, self.widths[place])) for a, shard in chain)
+            for groups in dict.fromkeys([narrowed, plainly(chain)]):
+                if all(found := tuple(self._widened(groups, n, chain, mesh) for n in self.widths)):
+                    yield found
+
+    def _widened(self, groups: Chain, width: int, given: Chain, mesh: Sizes) -> Chain:
+        """Return the cuts that give each device its groups of this width, if any can say so."""
+        if not (cut := cut_by(self.count, groups, mesh)):
+            return ()
+        pieces = tuple(tuple(range(r.start * width, r.stop * width) for r in p) for p in cut.pieces)
+        for chain in given, plainly(groups), tuple((a, _scaled(s, 1, width)) for a, s in groups):
+            if (found := cut_by(self.count * width, chain, mesh)) and found.pieces == pieces:
+                return chain
+        return ()
+
+
+def _narrowed(shard: Shard, width: int) -> Shard:
+    """Return the cut of groups that `shard` makes, if it keeps groups of this width whole."""
+    if any(n % width for n in shard.sizes or shard.sections or ()):
+        return _PLAIN
+    if shard.sizes:
+        return attrs.evolve(shard, sizes=tuple(n // width for n in shard.sizes))
+    sections = shard.sections and tuple(n // width for n in shard.sections)
+    return attrs.evolve(shard, sections=sections, unit=max(shard.unit // width, 1))

@@ -16,6 +16,7 @@ from reshard.propagation.markers import pin_p
 from reshard.propagation.meshes import layout_on, unconstrained_dims
 from reshard.propagation.reading import Reader
 from reshard.propagation.rules import arithmetic, registry
+from reshard.propagation.rules.picks import with_batched_picks
 from reshard.propagation.tracing import traced_at
 
 _PRINTS = ("debug_print", "debug_callback")
@@ -23,7 +24,7 @@ _PRINTS = ("debug_print", "debug_callback")
 
 def prepared(graph: Graph, mesh: ProcessMesh, ignored: list[str]) -> Graph:
     """Return the graph to partition, or refuse it. What it leaves out is added to `ignored`."""
-    ops = (new for op in graph.ops for new in _expanded(op, mesh, ignored))
+    ops = (new for op in with_batched_picks(graph).ops for new in _expanded(op, mesh, ignored))
     return attrs.evolve(graph, ops=tuple(ops))
 
 

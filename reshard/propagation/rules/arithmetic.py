@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +31,11 @@ NONLINEAR = """
     abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
     cbrt ceil clamp clz complex cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
     expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
-    lgamma log log1p log2 log2p1 logistic lt lt_to ne nextafter not one_minus_square polygamma
-    population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh
-    tanpi xor zeta
+    lgamma log log1p log2 log2p1 logistic lt lt_to mulhi ne nextafter not one_minus_square
+    philox2x32 philox4x32 polygamma polynomial population_count pow random_gamma_grad real
+    reduce_precision regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi threefry2x32 threefry4x32 xor
+    zeta
 """
 # A Partial passes only between equal dtypes, so a conversion that changes anything reduces first.
 _COMMUTING: dict[str, frozenset[ReduceType]] = {
@@ -85,43 +87,44 @@ def _bitcast(op: Op) -> Rule:
     return Rule(einsum(*([d if d < min(ranks) else None for d in range(n)] for n in ranks)))
 
 
-def _sum_of_products(factors: tuple[Factor, ...]) -> Rule:
-    return Rule(factors, SUM, masked=(0, 1), linear=((0,), (1,)), scaling=Scaling.PRODUCT)
+def sum_of_products(factors: tuple[Factor, ...], **more: Any) -> Rule:
+    """Return the rule of an op that multiplies its first two operands."""
+    return Rule(factors, SUM, masked=(0, 1), linear=((0,), (1,)), scaling=Scaling.PRODUCT, **more)
 
 
-def _dot(op: Op) -> Rule:
-    contracted, batch = op.params["dimension_numbers"]
+def product_labels(op: Op, dimension_numbers: Any) -> list[list[tuple[str, int]]]:
+    """Return a kind and a number for each dim of a product's two sides, and of its result."""
+    contracted, batch = dimension_numbers
     sides: list[list[tuple[str, int]]] = []
-    for side, value, summed, shared in zip("lr", op.inputs, contracted, batch, strict=True):
+    for side, value, summed, shared in zip("lr", op.inputs[:2], contracted, batch, strict=True):
         names = {dim: ("sum", n) for n, dim in enumerate(summed)}
         names |= {dim: ("batch", n) for n, dim in enumerate(shared)}
         sides.append([names.get(dim, (side, dim)) for dim in range(value.ndim)])
     result = [("batch", n) for n in range(len(batch[0]))]
     result += [label for labels in sides for label in labels if label[0] in ("l", "r")]
-    return _sum_of_products(einsum(*sides, result))
+    return [*sides, result]
 
 
-def _convolution(op: Op) -> Rule:
-    is_grouped = op.params["feature_group_count"] > 1
-    if op.params["batch_group_count"] > 1:
-        return Rule()
-    into, out = (None, None) if is_grouped else ("in", "out")
-    names = ("batch", into), (out, into), ("batch", out)
-    labels = [
-        [dict(zip(dims, pair, strict=False)).get(dim) for dim in range(len(dims))]
-        for dims, pair in zip(op.params["dimension_numbers"], names, strict=True)
-    ]
-    return _sum_of_products(einsum(*labels))
+def _dot(op: Op) -> Rule:
+    return sum_of_products(einsum(*product_labels(op, op.params["dimension_numbers"])))
 
 
 def _kept(op: Op) -> list[int]:
-    return [dim for dim in range(op.inputs[0].ndim) if dim not in op.params["axes"]]
+    reduced = op.params["dimensions" if op.name == "reduce" else "axes"]
+    return [dim for dim in range(op.inputs[0].ndim) if dim not in reduced]
+
+
+def _along_kept_dims(op: Op) -> Rule:
+    """A reduction that no type of Partial stands for. Its initial values are scalars."""
+    kept = _kept(op)
+    operands = ([dim if dim in kept else None for dim in range(v.ndim)] for v in op.inputs)
+    return Rule(einsum(*operands, *[kept] * len(op.outputs)))
 
 
 def _reduction(op: Op) -> Rule:
     kind, dims = _REDUCTIONS[op.name], range(op.inputs[0].ndim)
     if kind in (ANY, ALL) and op.inputs[0].dtype != np.bool_:
-        return Rule(einsum([dim if dim in _kept(op) else None for dim in dims], _kept(op)))
+        return _along_kept_dims(op)
     passes = SUMS if kind is SUM else frozenset({kind})
     return Rule(einsum(dims, _kept(op)), kind, masked=(0,), linear=((0,),), passes=passes)
 
@@ -163,7 +166,5 @@ RULES: dict[str, Callable[[Op], Rule]] = {
     "select_n": _select,
     "bitcast_convert_type": _bitcast,
     "dot_general": _dot,
-    "conv_general_dilated": _convolution,
-    "sort": lambda op: Rule(aligned(op, [op.params["dimension"]])),
-    "top_k": lambda op: Rule(aligned(op, [op.params["axis"]])),
+    **dict.fromkeys(["reduce", "reduce_xor"], _along_kept_dims),
 }

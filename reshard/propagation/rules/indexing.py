@@ -5,25 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import attrs
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from reshard.collectives.reductions import ANY, SUM
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.graph import Op
-from reshard.propagation.rule import (
-    EVERY_TYPE,
-    Rule,
-    Strategy,
-    aligned,
-    einsum,
-    with_block_shape,
-)
+from reshard.propagation.graph import Op, Value
+from reshard.propagation.rule import EVERY_TYPE, Rule, Strategy, einsum
 from reshard.propagation.rules.places import local_places
 
 _CLIP, _DROP = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP
-_SLICE_SIZES = with_block_shape("slice_sizes")
+_SUMMING = ("scatter-add", "scatter-sub")
+SCATTERS = ("scatter", "scatter-mul", "scatter-min", "scatter-max", *_SUMMING)
 _NO_PROMISES = {"indices_are_sorted": False, "unique_indices": False}
 
 
@@ -56,10 +51,11 @@ def _lookup(op: Op) -> _Lookup:
     for dim, number in zip(table_batch, index_batch, strict=True):
         of_table[dim] = number
     for dim in range(table.ndim):
-        if dim in indexed:
-            of_table[dim] = ("indexed", dim) if window[dim] == 1 else None
-        elif dim in in_rows and window[dim] == table.shape[dim]:
+        # A window that spans its dim can only start at 0, on a block too.
+        if dim in in_rows and window[dim] == table.shape[dim]:
             of_table[dim] = of_rows[in_rows[dim]] = ("window", dim)
+        elif dim in indexed:
+            of_table[dim] = ("indexed", dim)
     return _Lookup(of_table, of_indices, of_rows, tuple(indexed), window)
 
 
@@ -71,20 +67,53 @@ def _local_indices(
     A row that is out of bounds belongs to the holder of the nearest, and without `clip` it stays
     out of bounds there.
     """
-    if indices.dtype.itemsize < 4:
-        indices = indices.astype(np.int32)
     columns, is_held = [], jnp.ones(indices.shape[:-1], bool)
     for dim, column in zip(lookup.indexed, jnp.unstack(indices, axis=-1), strict=True):
         place = nearest = jnp.clip(column, 0, table.shape[dim] - lookup.window[dim])
-        if table.geometry.dim_axes[dim]:
+        if dim in _crossed(lookup, table):
             place, inside = local_places(table, dim, nearest)
             is_held &= inside
         columns.append(place if clip else jnp.where(column == nearest, place, table.shape[dim]))
     return jnp.stack(columns, -1), is_held
 
 
-def _is_indexed_cut(lookup: _Lookup, table: TensorSpec) -> bool:
-    return any(table.geometry.dim_axes[dim] for dim in lookup.indexed)
+def _crossed(lookup: _Lookup, table: TensorSpec) -> list[int]:
+    """Return the cut dims in which an index chooses among the devices."""
+    cut = (dim for dim in lookup.indexed if table.geometry.chains[dim])
+    return [dim for dim in cut if lookup.table[dim] == ("indexed", dim)]
+
+
+def _by_single_rows(op: Op, table: TensorSpec, indices: Array, clip: bool) -> tuple[Op, Array]:
+    """Return an equal lookup and its indices, in which no window lies across devices.
+
+    Such a window becomes a dim of the indices. Without `clip`, it is out of bounds as a whole.
+    """
+    if indices.dtype.itemsize < 4:
+        indices = indices.astype(np.int32)
+    lookup = _lookup(op)
+    for dim in (dim for dim in _crossed(lookup, table) if lookup.window[dim] > 1):
+        numbers, width = op.params["dimension_numbers"], lookup.window[dim]
+        row_dims, collapsed, indexed, table_batch, index_batch = numbers
+        number = sum(other not in (*collapsed, *table_batch) for other in range(dim))
+        new_dim = row_dims[number] - number
+        columns = [
+            *jnp.unstack(jnp.repeat(jnp.expand_dims(indices, new_dim), width, new_dim), axis=-1)
+        ]
+        start = columns[indexed.index(dim)]
+        nearest = jnp.clip(start, 0, table.shape[dim] - width)
+        rows = nearest + lax.broadcasted_iota(start.dtype, start.shape, new_dim)
+        columns[indexed.index(dim)] = jnp.where(clip | (start == nearest), rows, table.shape[dim])
+        indices = jnp.stack(columns, -1)
+        numbers = type(numbers)(
+            (*row_dims[:number], *row_dims[number + 1 :]),
+            tuple(sorted([*collapsed, dim])),
+            indexed,
+            table_batch,
+            tuple(other + (other >= new_dim) for other in index_batch),
+        )
+        inputs = op.inputs[0], Value(indices.shape, indices.dtype), *op.inputs[2:]
+        op = attrs.evolve(op, params=op.params | {"dimension_numbers": numbers}, inputs=inputs)
+    return op, indices
 
 
 def _gather(op: Op) -> Rule:
@@ -101,11 +130,14 @@ def _gather(op: Op) -> Rule:
 
 
 def _gather_block(op: Op, at: Strategy, table: Array, indices: Array) -> Sequence[Array]:
-    lookup, spec = _lookup(op), at.operands[0]
-    sizes = tuple(map(min, op.params["slice_sizes"], table.shape))
-    if not _is_indexed_cut(lookup, spec):
+    spec, clip = at.operands[0], op.params["mode"] != _DROP
+    if not _crossed(_lookup(op), spec):
+        sizes = tuple(map(min, op.params["slice_sizes"], table.shape))
         return op.bind(table, indices, slice_sizes=sizes, **_NO_PROMISES)
-    indices, is_held = _local_indices(lookup, spec, indices, op.params["mode"] != _DROP)
+    op, indices = _by_single_rows(op, spec, indices, clip)
+    lookup = _lookup(op)
+    indices, is_held = _local_indices(lookup, spec, indices, clip)
+    sizes = tuple(map(min, lookup.window, table.shape))
     (rows,) = op.bind(table, indices, slice_sizes=sizes, **_NO_PROMISES)
     is_held = jnp.expand_dims(is_held, op.params["dimension_numbers"].offset_dims)
     return [jnp.where(is_held, rows, jnp.zeros((), rows.dtype))]
@@ -114,7 +146,7 @@ def _gather_block(op: Op, at: Strategy, table: Array, indices: Array) -> Sequenc
 def _scatter(op: Op) -> Rule:
     """Only a sum can be shared out by rows: the others depend on the order, or on the table."""
     lookup = _lookup(op)
-    if op.name == "scatter-add":
+    if op.name in _SUMMING:
         factors = einsum(lookup.table, lookup.indices, lookup.rows, lookup.table)
         return Rule(factors, SUM, (2,), addends=(0,), linear=((0, 2),), local=_scatter_block)
     indices, rows = (
@@ -127,28 +159,16 @@ def _scatter(op: Op) -> Rule:
 def _scatter_block(
     op: Op, at: Strategy, table: Array, indices: Array, rows: Array
 ) -> Sequence[Array]:
-    lookup, spec = _lookup(op), at.operands[0]
-    if not _is_indexed_cut(lookup, spec):
+    spec, clip = at.operands[0], op.params["mode"] == _CLIP
+    if not _crossed(_lookup(op), spec):
         return op.bind(table, indices, rows, **_NO_PROMISES)
-    indices, is_held = _local_indices(lookup, spec, indices, op.params["mode"] == _CLIP)
+    op, indices = _by_single_rows(op, spec, indices, clip)
+    indices, is_held = _local_indices(_lookup(op), spec, indices, clip)
     indices = jnp.where(is_held[..., None], indices, max(spec.shape))
     return op.bind(table, indices, rows, mode=_DROP, **_NO_PROMISES)
 
 
-def _dynamic(op: Op) -> Rule:
-    """Along a dim that is taken whole, every start is clamped to 0, on a block too."""
-    is_update = op.name == "dynamic_update_slice"
-    shapes = op.inputs[0].shape, (op.inputs[1] if is_update else op.outputs[0]).shape
-    factors = aligned(op, [dim for dim, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b])
-    if is_update:
-        return Rule(factors, linear=((0, 1),), passes=EVERY_TYPE)
-    return Rule(factors, linear=((0,),), passes=EVERY_TYPE, local=_SLICE_SIZES)
-
-
 RULES: dict[str, Callable[[Op], Rule]] = {
-    **dict.fromkeys(["dynamic_slice", "dynamic_update_slice"], _dynamic),
-    **dict.fromkeys(
-        ["scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"], _scatter
-    ),
+    **dict.fromkeys(SCATTERS, _scatter),
     "gather": _gather,
 }

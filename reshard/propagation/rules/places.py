@@ -17,7 +17,8 @@ from reshard.layout.spec import TensorSpec
 from reshard.propagation.rule import Strategy
 
 
-def _group(spec: TensorSpec, dim: int) -> Group:
+def group_along(spec: TensorSpec, dim: int) -> Group:
+    """Return the devices that share out a dim, ranked as its pieces are numbered."""
     return Group(spec.process_mesh, spec.geometry.dim_axes[dim])
 
 
@@ -28,13 +29,18 @@ def _runs(spec: TensorSpec, dim: int) -> tuple[Array, Array, Array]:
     for row, piece in zip(table, pieces, strict=True):
         for number, run in enumerate(piece):
             row[:, number] = run.start, row[2].sum(), len(run)
-    starts, offsets, lengths = _group(spec, dim).look_up(table)
+    starts, offsets, lengths = group_along(spec, dim).look_up(table)
     return starts, offsets, lengths
 
 
-def _translated(index: Array, old: Array, new: Array, lengths: Array) -> tuple[Array, Array]:
-    old, new, lengths = (jnp.expand_dims(x, range(index.ndim)) for x in (old, new, lengths))
-    along = index[..., None].astype(old.dtype) - old
+def translated(index: Array, old: Array, new: Array, lengths: Array) -> tuple[Array, Array]:
+    """Return where indices go if ranges move from `old` starts to `new`, and if they are in one.
+
+    The last dim of those three lists the ranges.
+    """
+    rank = max(index.ndim + 1, old.ndim)
+    old, new, lengths = (lax.broadcast_to_rank(x, rank) for x in (old, new, lengths))
+    along = lax.broadcast_to_rank(index[..., None], rank).astype(old.dtype) - old
     inside = (along >= 0) & (along < lengths)
     return jnp.where(inside, along + new, 0).sum(-1).astype(index.dtype), inside.any(-1)
 
@@ -42,13 +48,31 @@ def _translated(index: Array, old: Array, new: Array, lengths: Array) -> tuple[A
 def global_indices(spec: TensorSpec, dim: int, places: Array) -> Array:
     """Return the indices at these places of the block. Padding gets the largest integer."""
     starts, offsets, lengths = _runs(spec, dim)
-    found, inside = _translated(places, offsets, starts, lengths)
+    found, inside = translated(places, offsets, starts, lengths)
     return jnp.where(inside, found, np.array(np.iinfo(found.dtype).max, found.dtype))
 
 
 def local_places(spec: TensorSpec, dim: int, indices: Array) -> tuple[Array, Array]:
     """Return the places of these indices in the block, and whether this device holds each."""
-    return _translated(indices, *_runs(spec, dim))
+    return translated(indices, *_runs(spec, dim))
+
+
+def held_indices(spec: TensorSpec, dim: int) -> Array:
+    """Return the index at every place of the block."""
+    places = jnp.arange(spec.block_shape[dim])
+    return global_indices(spec, dim, places) if spec.geometry.chains[dim] else places
+
+
+def held_before(spec: TensorSpec, dim: int, indices: Array) -> Array:
+    """Return, for each of these indices, how many smaller ones this device holds."""
+    starts, _, lengths = (jnp.expand_dims(x, range(indices.ndim)) for x in _runs(spec, dim))
+    along = indices[..., None].astype(starts.dtype) - starts
+    return jnp.clip(along, 0, lengths).sum(-1, dtype=indices.dtype)
+
+
+def clamped(index: Array, most: int) -> Array:
+    """Return an index of any integer type as one of the default type, from 0 to `most`."""
+    return jnp.clip(index, 0, min(most, jnp.iinfo(index.dtype).max)).astype(int)
 
 
 def window_offsets(spec: TensorSpec, dim: int, start: int) -> list[int]:
@@ -75,7 +99,7 @@ def without_padding(
 
     specs = (*at.operands, *at.results)
     variants = [tuple(s.local_shape(process) for s in specs) for process in mesh.process_ids]
-    return _by_rank(whole_mesh(mesh), variants, run, *blocks)
+    return by_rank(whole_mesh(mesh), variants, run, *blocks)
 
 
 def _lengthened(block: Array, dim: int, length: int) -> Array:
@@ -88,20 +112,22 @@ def take_window(block: Array, spec: TensorSpec, dim: int, start: int, length: in
     block = _lengthened(block, dim, max(block.shape[dim], max(offsets) + length))
     if len(set(offsets)) == 1:
         return lax.slice_in_dim(block, offsets[0], offsets[0] + length, axis=dim)
-    return lax.dynamic_slice_in_dim(block, _group(spec, dim).look_up(offsets), length, dim)
+    return lax.dynamic_slice_in_dim(block, group_along(spec, dim).look_up(offsets), length, dim)
 
 
 def put_window(block: Array, part: Array, spec: TensorSpec, dim: int, start: int) -> Array:
     """Undo `take_window`. The padding of `part` is written too."""
     offsets, length = window_offsets(spec, dim, start), block.shape[dim]
     block = _lengthened(block, dim, max(length, max(offsets) + part.shape[dim]))
-    block = lax.dynamic_update_slice_in_dim(block, part, _group(spec, dim).look_up(offsets), dim)
+    block = lax.dynamic_update_slice_in_dim(
+        block, part, group_along(spec, dim).look_up(offsets), dim
+    )
     return _lengthened(block, dim, length)
 
 
-def _by_rank(
-    group: Group, variants: Sequence[Hashable], build: Callable[..., Array], *operands: Any
-) -> Array:
+def by_rank(
+    group: Group, variants: Sequence[Hashable], build: Callable[..., Any], *operands: Any
+) -> Any:
     """Return `build(variants[rank], *operands)`, with one branch for each distinct variant."""
     numbers = {variant: n for n, variant in enumerate(dict.fromkeys(variants))}
     branches = [functools.partial(build, variant) for variant in numbers]

@@ -13,10 +13,32 @@ from jax.extend.core import Primitive
 from reshard.layout.placements import ReduceType
 from reshard.propagation.graph import Op, Value
 from reshard.propagation.rule import Rule, Scaling, Strategy, einsum
-from reshard.propagation.rules import arithmetic, indexing, shapes
+from reshard.propagation.rules import (
+    arithmetic,
+    batched,
+    convolutions,
+    dynamic,
+    indexing,
+    ragged,
+    randomness,
+    ranking,
+    shapes,
+    windows,
+)
 from reshard.propagation.rules.places import without_padding
 
-BUILT_IN = arithmetic.RULES | shapes.RULES | indexing.RULES
+BUILT_IN = {
+    **arithmetic.RULES,
+    **batched.RULES,
+    **convolutions.RULES,
+    **dynamic.RULES,
+    **indexing.RULES,
+    **ragged.RULES,
+    **randomness.RULES,
+    **ranking.RULES,
+    **shapes.RULES,
+    **windows.RULES,
+}
 
 _TENSOR = r"(\.\.\.)?[A-Za-z_]*"
 _NOTATION = re.compile(rf"{_TENSOR}(,{_TENSOR})*->{_TENSOR}(,{_TENSOR})*")
@@ -167,7 +189,8 @@ def registered_for(op: Op) -> Entry | None:
 
 
 def has_rule(op: Op) -> bool:
-    return op.name in BUILT_IN or registered_for(op) is not None
+    is_built_in = op.name in BUILT_IN and not randomness.is_drawn_whole(op)
+    return is_built_in or registered_for(op) is not None
 
 
 def rule_for(op: Op) -> Rule:
@@ -179,4 +202,7 @@ def rule_for(op: Op) -> Rule:
 
 
 def can_be_cut(op: Op) -> bool:
-    return not any(value.is_opaque or not value.size for value in (*op.inputs, *op.outputs))
+    """Whether all of an op's tensors hold numbers, but for keys that its own rule keeps whole."""
+    takes_keys = op.name == "random_bits" and not registered_for(op)
+    tensors = op.outputs if takes_keys else (*op.inputs, *op.outputs)
+    return not any(value.is_opaque or not value.size for value in tensors)

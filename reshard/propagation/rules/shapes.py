@@ -22,8 +22,9 @@ from reshard.propagation.rule import (
     together,
     with_block_shape,
 )
+from reshard.propagation.rules.borders import Paddings, Slide, Sliding, on_frames, with_borders
 from reshard.propagation.rules.places import (
-    global_indices,
+    held_indices,
     put_window,
     take_window,
     window_offsets,
@@ -34,7 +35,7 @@ _SHAPE = with_block_shape("shape")
 
 
 def _rearranging(op: Op, factors: Sequence[Factor], local: Any = None) -> Rule:
-    return Rule(tuple(factors), linear=together(op), passes=EVERY_TYPE, local=local)
+    return with_borders(Rule(tuple(factors), linear=together(op), passes=EVERY_TYPE, local=local))
 
 
 def _broadcast(op: Op) -> Rule:
@@ -47,16 +48,15 @@ def _iota_block(op: Op, at: Strategy) -> Sequence[Array]:
     (spec,), dim = at.results, op.params["dimension"]
     if not spec.geometry.dim_axes[dim]:
         return _SHAPE(op, at)
-    indices = global_indices(spec, dim, jnp.arange(spec.block_shape[dim]))
+    indices = held_indices(spec, dim)
     return [lax.broadcast_in_dim(indices.astype(spec.dtype), spec.block_shape, [dim])]
 
 
 def _reshape(op: Op) -> Rule:
     """Dims fall into groups that hold the same elements. Those of length 1 are in none."""
-    if op.params["dimensions"] is not None:
-        return _rearranging(op, ())
     shapes = op.inputs[0].shape, op.outputs[0].shape
-    waiting = [[dim for dim, n in enumerate(shape) if n > 1] for shape in shapes]
+    orders = op.params["dimensions"] or range(len(shapes[0])), range(len(shapes[1]))
+    waiting = [[d for d in order if s[d] > 1] for s, order in zip(shapes, orders, strict=True)]
     factors: list[Factor] = []
     while waiting[0]:
         groups = [[side.pop(0)] for side in waiting]
@@ -79,7 +79,7 @@ def _reshape_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
         for factor in _reshape(op).factors
         for (other, _), (tensor, dim) in itertools.pairwise(factor.slots)
     ):
-        return without_padding(lambda shapes, x: [x.reshape(shapes[0])], at, [block])
+        return without_padding(lambda shapes, x: op.bind(x, new_sizes=shapes[0]), at, [block])
     return op.bind(block, new_sizes=at.results[0].block_shape)
 
 
@@ -106,47 +106,65 @@ def _tile(op: Op) -> Rule:
 def _slice(op: Op) -> Rule:
     starts, stops = op.params["start_indices"], op.params["limit_indices"]
     factors: list[Factor] = []
-    for dim, length in enumerate(op.inputs[0].shape):
+    for dim, (length, count) in enumerate(
+        zip(op.inputs[0].shape, op.outputs[0].shape, strict=True)
+    ):
         slots, window = ((0, dim), (1, dim)), range(starts[dim], stops[dim])
-        if len(window) == op.outputs[0].shape[dim]:
-            factors.append(
-                Same(slots) if len(window) == length else Windows(slots, length, (window,))
-            )
+        if len(window) != count:
+            slide = Slide(length, count, stride=op.params["strides"][dim], low=-starts[dim])
+            factors.append(Sliding(slots, slide))
+        else:
+            factors.append(Same(slots) if count == length else Windows(slots, length, (window,)))
     return _rearranging(op, factors, _slice_block)
 
 
 def _slice_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
-    starts, stops = [*op.params["start_indices"]], [*op.params["limit_indices"]]
-    for dim, length in enumerate(at.results[0].block_shape):
-        if at.operands[0].geometry.dim_axes[dim]:
-            block = take_window(block, at.operands[0], dim, starts[dim], length)
-            starts[dim], stops[dim] = 0, length
-    return op.bind(block, start_indices=(*starts,), limit_indices=(*stops,))
+    def run(frames: list[Array], paddings: Paddings) -> list[Array]:
+        (x,), spec = frames, at.operands[0]
+        starts, stops = [*op.params["start_indices"]], [*op.params["limit_indices"]]
+        for dim, length in enumerate(at.results[0].block_shape):
+            if spec.geometry.dim_axes[dim]:
+                x = x if (0, dim) in paddings else take_window(x, spec, dim, starts[dim], length)
+                starts[dim], stops[dim] = 0, x.shape[dim]
+        return op.bind(x, start_indices=(*starts,), limit_indices=(*stops,))
+
+    return on_frames(_slice(op).factors, at, [block], [0], run)
 
 
 def _pad(op: Op) -> Rule:
     factors: list[Factor] = []
     for dim, (low, high, between) in enumerate(op.params["padding_config"]):
-        slots, length = ((2, dim), (0, dim)), op.inputs[0].shape[dim]
-        if min(low, high) >= 0 and not between:
-            window = Windows(slots, op.outputs[0].shape[dim], (range(low, low + length),))
+        slots, length, padded = (
+            ((2, dim), (0, dim)),
+            op.inputs[0].shape[dim],
+            op.outputs[0].shape[dim],
+        )
+        if min(low, high) < 0 or between:
+            slide = Slide(length, padded, low=int(low), dilation=int(between) + 1)
+            factors.append(Sliding(slots[::-1], slide))
+        else:
+            window = Windows(slots, padded, (range(low, low + length),))
             factors.append(window if low or high else Same(slots))
     return _rearranging(op, factors, _pad_block)
 
 
 def _pad_block(op: Op, at: Strategy, block: Array, filler: Array) -> Sequence[Array]:
-    (spec,), config = at.results, [*op.params["padding_config"]]
+    def run(frames: list[Array], paddings: Paddings) -> list[Array]:
+        x, (spec,), config = frames[0], at.results, [*op.params["padding_config"]]
+        for dim, length in enumerate(spec.block_shape):
+            start, _, between = config[dim]
+            if (0, dim) in paddings:
+                config[dim] = *paddings[0, dim], between
+            elif spec.geometry.dim_axes[dim]:
+                low, *others = set(window_offsets(spec, dim, start))
+                if others:
+                    blank = jnp.full((*x.shape[:dim], length, *x.shape[dim + 1 :]), filler)
+                    x, low = put_window(blank, x, spec, dim, start), 0
+                config[dim] = low, length - low - x.shape[dim], 0
+        return op.bind(x, filler, padding_config=(*config,))
+
     block = with_padding(block, at.operands[0], filler)
-    for dim, length in enumerate(spec.block_shape):
-        if not spec.geometry.dim_axes[dim]:
-            continue
-        start = config[dim][0]
-        low, *others = set(window_offsets(spec, dim, start))
-        if others:
-            blank = jnp.full((*block.shape[:dim], length, *block.shape[dim + 1 :]), filler)
-            block, low = put_window(blank, block, spec, dim, start), 0
-        config[dim] = low, length - low - block.shape[dim], 0
-    return op.bind(block, filler, padding_config=(*config,))
+    return on_frames(_pad(op).factors, at, [block, filler], [filler, filler], run)
 
 
 def _parts(op: Op) -> tuple[int, list[range]]:
@@ -189,6 +207,7 @@ RULES: dict[str, Callable[[Op], Rule]] = {
     **dict.fromkeys(["split", "concatenate"], _split_or_concatenate),
     "broadcast_in_dim": _broadcast,
     "iota": lambda op: Rule(aligned(op), local=_iota_block),
+    "empty": lambda op: Rule(aligned(op), local=_SHAPE),
     "reshape": _reshape,
     "transpose": _transpose,
     "tile": _tile,

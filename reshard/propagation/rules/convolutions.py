@@ -1,0 +1,75 @@
+"""The rule for convolutions, and so for their gradients, which are convolutions too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from jax import Array
+
+from reshard.functions.blocks import with_padding
+from reshard.propagation.factors import Factor, Groups, Same
+from reshard.propagation.graph import Op
+from reshard.propagation.rule import Rule, Strategy
+from reshard.propagation.rules.arithmetic import sum_of_products
+from reshard.propagation.rules.borders import Paddings, Slide, Sliding, on_frames, with_borders
+
+_COUNTS = ("batch_group_count", "feature_group_count")
+"""In the order of the image's dims that they divide."""
+
+
+def _channels(op: Op) -> Iterator[Factor]:
+    image, kernel, result = op.params["dimension_numbers"]
+    made = (1, kernel[0]), (2, result[1])
+    ungrouped = ((0, image[0]), (2, result[0])), ((0, image[1]), (1, kernel[1]))
+    for name, slots in zip(_COUNTS, ungrouped, strict=True):
+        if (count := op.params[name]) == 1:
+            yield Same(slots)
+        else:
+            grouped, tensors = (slots[0], *made), (*op.inputs, *op.outputs)
+            yield Groups(grouped, count, tuple(tensors[t].shape[d] // count for t, d in grouped))
+    if all(op.params[name] == 1 for name in _COUNTS):
+        yield Same(made)
+
+
+def _spatial(op: Op) -> Iterator[Factor]:
+    """The image is cut with the longer of the result and the kernel.
+
+    In a kernel's gradient, the kernel's part is played by the long gradient of the result. Its
+    entries are then the windows, and each device sums over those that it holds.
+    """
+    params, tensors = op.params, (*op.inputs, *op.outputs)
+    for number, dims in enumerate(zip(*(d[2:] for d in params["dimension_numbers"]), strict=True)):
+        length, taps, places = (value.shape[dim] for value, dim in zip(tensors, dims, strict=True))
+        sides = [(places, params["window_strides"][number]), (taps, params["rhs_dilation"][number])]
+        tensor = 1 if taps > places else 2
+        (windows, stride), (count, step) = sides[::-1] if tensor == 1 else sides
+        low, dilation = params["padding"][number][0], params["lhs_dilation"][number]
+        slide = Slide(length, windows, (count - 1) * step + 1, stride, low, dilation)
+        slots = (0, dims[0]), (tensor, dims[tensor])
+        yield Same(slots) if slide.is_trivial else Sliding(slots, slide)
+
+
+def _convolution(op: Op) -> Rule:
+    return with_borders(sum_of_products((*_channels(op), *_spatial(op)), local=_convolution_block))
+
+
+def _convolution_block(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]:
+    dims, (image, _) = op.params["dimension_numbers"][0], at.operands
+    counts = {
+        name: op.params[name] * image.block_shape[dim] // image.shape[dim]
+        for name, dim in zip(_COUNTS, dims, strict=False)
+        if op.params[name] > 1
+    }
+    if counts:
+        # XLA may keep groups apart by multiplying with zeros, which would spread a NaN.
+        blocks = tuple(map(with_padding, blocks, at.operands))
+
+    def run(frames: list[Array], paddings: Paddings) -> list[Array]:
+        ends = zip(dims[2:], op.params["padding"], strict=True)
+        padding = tuple(paddings.get((0, dim), own) for dim, own in ends)
+        return op.bind(*frames, padding=padding, **counts)
+
+    return on_frames([*_spatial(op)], at, blocks, [0, 0], run)
+
+
+RULES: dict[str, Callable[[Op], Rule]] = {"conv_general_dilated": _convolution}
