@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.source_info_util import new_source_info
 
+from reshard.layout import dtypes
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p
 from reshard.propagation.rules import registry
@@ -23,6 +24,9 @@ from reshard.transfer.dims import operand_dims, resized
 
 Picks: TypeAlias = tuple[tuple[int, int], ...]
 """Dims in rising order, each with the one index that is kept of it."""
+
+_LOOKUPS = {"gather": (16, 32), "dynamic_slice": (8, 16, 32, 64)}
+"""The ops that read at computed indices, each with the widths of float that it reads as bits."""
 
 
 @attrs.frozen(eq=False)
@@ -110,11 +114,8 @@ class Expressions:
             operands.append(self.of(operand, its_picks))
         output, value = op.outputs.index(value), _picked(value, picks)
         op = resized(op, value) if picks else op
-        if (
-            op.name == "gather"
-            and jnp.issubdtype(value.dtype, jnp.floating)
-            and value.dtype.itemsize in (2, 4)
-        ):
+        is_float = jnp.issubdtype(value.dtype, jnp.floating)
+        if is_float and op.name in _LOOKUPS and dtypes.bits(value.dtype) in _LOOKUPS[op.name]:
             return self._gathered_as_bits(op, *operands)
         return self._result(op, tuple(operands), output)
 
@@ -122,9 +123,9 @@ class Expressions:
         form = op.primitive, tuple(op.params.items()), output
         return self._node(op.outputs[output], form, operands, op=op, output=output)
 
-    def _gathered_as_bits(self, op: Op, table: Node, indices: Node) -> Node:
+    def _gathered_as_bits(self, op: Op, table: Node, *indices: Node) -> Node:
         """Rows of a cut table are gathered by a sum with zeros, which would turn -0.0 into 0.0."""
-        (result,), fill = op.outputs, op.params["fill_value"]
+        (result,), fill = op.outputs, op.params.get("fill_value")
         bits = np.dtype(f"uint{8 * result.dtype.itemsize}")
 
         def cast(node: Node, dtype: Any) -> Node:
@@ -132,11 +133,11 @@ class Expressions:
             bitcast = Op(lax.bitcast_convert_type_p, {"new_dtype": dtype}, (), made, op.source_info)
             return self._result(bitcast, (node,))
 
-        fill = None if fill is None else np.array(fill, result.dtype).view(bits).item()
-        gather = attrs.evolve(
-            op, params=op.params | {"fill_value": fill}, outputs=(Value(result.shape, bits),)
+        filled = (
+            {} if fill is None else {"fill_value": np.array(fill, result.dtype).view(bits).item()}
         )
-        return cast(self._result(gather, (cast(table, bits), indices)), result.dtype)
+        gather = attrs.evolve(op, params=op.params | filled, outputs=(Value(result.shape, bits),))
+        return cast(self._result(gather, (cast(table, bits), *indices)), result.dtype)
 
     def _part(self, op: Op, value: Value, picks: Picks) -> Node:
         """Return one result of a slice, a split or an unstack, with all that it can as picks."""

@@ -6,12 +6,19 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import reshard as rs
 from tests.support import assert_every_block_matches, attr, mesh_of, random_tensor
 
 MESH = mesh_of(2, 3, names=["a", "b"])
 LINE = mesh_of(4, names=["x"])
+
+spectrum_p = Primitive("spectrum")
+"""An FFT as a primitive that has no rule."""
+spectrum_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(spectrum_p, mlir.lower_fun(jnp.fft.fft, multiple_results=False))
 
 
 def spec(shape, text, mesh=LINE, dtype="float32"):

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from tests.propagation.cases import LINE, assert_all_match, routes, sample, spec
+from tests.propagation.cases import LINE, assert_all_match, routes, sample, spec, spectrum_p
 from tests.support import FEWEST_BYTES, attr, collectives_in, mesh_of
 
 
@@ -178,11 +178,11 @@ def test_explain_names_the_line_and_the_bytes_of_a_move():
 
 def test_explain_draws_itself_as_well_formed_html():
     mesh = mesh_of(512, names=["<b>"])
-    drawn = rs.spmd(lambda x: jnp.fft.fft(x)).explain(spec((4096,), "S0", mesh))._repr_html_()
+    drawn = rs.spmd(lambda x: spectrum_p.bind(x)).explain(spec((4096,), "S0", mesh))._repr_html_()
     text = "".join(xml.etree.ElementTree.fromstring(drawn).itertext())
     assert "(<b>)" in text
     assert "<lambda>" in text
-    assert "runs replicated: fft" in text
+    assert "runs replicated: spectrum" in text
 
 
 def test_strict_refuses_only_what_was_not_asked_for():

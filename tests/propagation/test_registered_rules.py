@@ -1,12 +1,11 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import reshard as rs
-from tests.propagation.cases import LINE, MESH, assert_all_match, routes, sample, spec
+from tests.propagation.cases import LINE, MESH, assert_all_match, routes, sample, spec, spectrum_p
 from tests.support import attr, layouts
 
 peak_p = Primitive("peak")
@@ -17,19 +16,21 @@ mlir.register_lowering(
 
 
 def spectrum(x):
-    return jnp.fft.fft(x)
+    return spectrum_p.bind(x)
 
 
 def test_a_primitive_without_a_rule_runs_replicated_and_is_reported_until_it_has_one():
     f, rows = rs.spmd(spectrum), spec((5, 4), "S0", dtype="complex64")
     before = f.explain(rows)
     assert routes(before) == ["S0 -> R"]
-    assert [(name, "(spectrum)" in line) for name, line in before.replicated] == [("fft", True)]
-    with rs.register_spmd_rule(lax.fft_p, "..._ -> ..._", linear=[0]):
+    assert [(name, "(spectrum)" in line) for name, line in before.replicated] == [
+        ("spectrum", True)
+    ]
+    with rs.register_spmd_rule(spectrum_p, "..._ -> ..._", linear=[0]):
         assert (f.explain(rows).moves, f.explain(rows).replicated) == ((), ())
         assert not f.explain(spec((5, 4), "P", dtype="complex64")).moves
         samples = [sample((5, 4), layout, "complex64") for layout in layouts(LINE, 2, ["P"])]
-        assert_all_match([("fft", spectrum, [one]) for one in samples])
+        assert_all_match([("spectrum", spectrum, [one]) for one in samples])
     assert routes(f.explain(rows)) == ["S0 -> R"]
 
 

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import primitives
 
 import reshard as rs
+from reshard.propagation.reading import Reader
 from reshard.propagation.rules import arithmetic, registry
 from tests.propagation.cases import LINE, MESH, assert_all_match, routes, sample, spec
 from tests.support import attr, layouts
@@ -107,7 +108,14 @@ def test_every_elementwise_primitive_runs_on_blocks():
 
 
 def test_rules_are_for_primitives_that_jax_has():
-    known = {p.name for m in (lax, primitives) for p in vars(m).values() if hasattr(p, "bind")}
+    def unexported(x):
+        key = jax.random.clone(jax.random.wrap_key_data(jax.random.key_data(jax.random.key(0))))
+        grouped = lax.ragged_dot(x, x[None], np.int32([2]))
+        return key, grouped, jnp.linalg.qr(x, "raw"), lax.empty((2,), x.dtype)
+
+    modules = lax, lax.linalg, primitives
+    known = {p.name for m in modules for p in vars(m).values() if hasattr(p, "bind")}
+    known |= {op.name for op in Reader().graph(jax.make_jaxpr(unexported)(np.eye(2))).ops}
     assert set(registry.BUILT_IN) - set(arithmetic.NONLINEAR.split()) <= known
 
 

@@ -14,7 +14,7 @@ from reshard.propagation.rule import Rule, Strategy
 
 _STEPS = {
     **dict.fromkeys(["cholesky", "lu", "triangular_solve"], 1),
-    **dict.fromkeys(["geqp3", "geqrf", "householder_product", "ormqr", "symmetric_product"], 2),
+    **dict.fromkeys(["geqrf", "householder_product", "ormqr", "symmetric_product"], 2),
     **dict.fromkeys(["hessenberg", "qr", "tridiagonal"], 4),
     "eigh": 9,
     **dict.fromkeys(["eig", "schur", "svd"], 25),

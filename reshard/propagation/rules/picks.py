@@ -76,14 +76,17 @@ def _counted_dim(value: Value, makers: Mapping[Value, Op]) -> int | None:
         return op.params["dimension"]
     if op.name == "convert_element_type":
         return _counted_dim(op.inputs[0], makers)
-    if op.name == "select_n":
-        # Indexing adds the length to what is negative, which a count is not.
-        test = makers.get(op.inputs[0])
-        is_wrap = test and test.name == "lt" and test.inputs[0] is op.inputs[1]
-        limit = test.inputs[1].constant if test and is_wrap else None
-        is_kept = isinstance(limit, np.ndarray) and not limit.any()
-        return _counted_dim(op.inputs[1], makers) if is_kept else None
+    if op.name == "select_n" and _keeps_a_count(op, makers):
+        return _counted_dim(op.inputs[1], makers)
     if op.name == "broadcast_in_dim" and (dim := _counted_dim(op.inputs[0], makers)) is not None:
         new = op.params["broadcast_dimensions"][dim]
         return new if value.shape[new] == op.inputs[0].shape[dim] else None
     return None
+
+
+def _keeps_a_count(select: Op, makers: Mapping[Value, Op]) -> bool:
+    """Indexing adds the length to an index that is negative, which a count never is."""
+    which, first, *_ = select.inputs
+    if (test := makers.get(which)) and test.name == "lt" and test.inputs[0] is first:
+        which = test.inputs[1]
+    return isinstance(which.constant, np.ndarray) and not which.constant.any()
