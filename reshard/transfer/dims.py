@@ -12,7 +12,7 @@ from reshard.propagation.rule import Rule
 from reshard.propagation.rules import arithmetic, registry, shapes
 
 _SHAPE_PARAMETERS = {"reshape": "new_sizes", "broadcast_in_dim": "shape"}
-_KEEPING = {*shapes.RULES, *arithmetic.RULES} - {"empty", "iota"}
+_KEEPING = {*shapes.RULES, *arithmetic.RULES, "sort"} - {"empty", "iota"}
 """The ops that do the same to every part of such a dim. A lookup or an update depends on where."""
 
 

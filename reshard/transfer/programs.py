@@ -116,7 +116,10 @@ class BatchPrograms:
                 for (job, side), arrays in zip(sides.items(), given, strict=True)
             ]
 
-        mesh, communicates = next(iter(sides.values())).mesh, any(s.moves for s in sides.values())
+        mesh, communicates = (
+            next(iter(sides.values())).mesh,
+            any(s.communicates for s in sides.values()),
+        )
         specs = [side.results for side in sides.values()]
         return _compiled(
             transform, mesh, specs, shardings, donated="out", communicates=communicates
@@ -156,9 +159,9 @@ class StreamPrograms:
                 lambda arrays, starts: [whole([arrays[n] for n in departure.reads], starts)],
                 old,
                 [departure.results],
-                communicates=bool(departure.moves),
+                communicates=departure.communicates,
             )
-        communicates = bool(kind.chunkwise and kind.chunkwise.side.moves)
+        communicates = bool(kind.chunkwise and kind.chunkwise.side.communicates)
         self.take = _compiled(self._take, old, [[self.leaving]], communicates=communicates)
         self.put = _compiled(self._put, new, [[self.result]], [[sharding]], donated="out")
         self.blank = _blank(new, [[self.result]], [[sharding]])

@@ -65,6 +65,12 @@ class Side:
         return [(move.source, move.target) for move in moves]
 
     @functools.cached_property
+    def communicates(self) -> bool:
+        """Whether it has moves, or an op that runs collectives itself, as a swap of borders."""
+        own = (c.rule.calls(c.op, c.strategy) for c in self.schedule.computes if c.rule.calls)
+        return bool(self.moves) or any(own)
+
+    @functools.cached_property
     def scratch_bytes(self) -> int:
         """The most that a device holds besides the inputs and the results, if XLA fuses nothing."""
         steps = [
@@ -89,11 +95,14 @@ class Side:
             return step.plan(self.options).scratch_bytes
         specs = [spec for _, spec in (*step.reads, *step.writes)]
         is_padded = any(spec.geometry.is_padded for spec in specs)
+        own = step.rule.scratch(step.op, step.strategy) if step.rule.scratch else 0
         if step.op.name == "convert_element_type" or (
             step.op.name in shapes.RULES and not is_padded
         ):
-            return 0
-        return max(math.prod(spec.block_shape) * max(spec.dtype.itemsize, 4) for spec in specs)
+            return own
+        return own + max(
+            math.prod(spec.block_shape) * max(spec.dtype.itemsize, 4) for spec in specs
+        )
 
 
 @attrs.frozen(eq=False)
