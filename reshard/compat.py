@@ -134,6 +134,11 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
     return use_abstract_mesh(_NO_MESH)
 
 
+def is_threefry_partitionable() -> bool:
+    """Return the setting in force, which `settings_of` brings back too."""
+    return bool(getattr(jax.config, "jax_threefry_partitionable", True))
+
+
 def missing_mesh_type(error: Exception) -> AxisType | None:
     """If JAX refused a `PartitionSpec` or a `shard_map` for want of a mesh, return its type."""
     if "requires a non-empty mesh in context" in str(error):

@@ -20,6 +20,7 @@ from reshard.propagation.reading import Reader
 from reshard.propagation.regions import check_mesh, region_ops
 from reshard.propagation.rule import GIVEN_RULE, Rule, Strategy
 from reshard.propagation.rules import arithmetic, registry
+from reshard.propagation.rules.picks import with_batched_picks
 from reshard.propagation.storage_form import storage_rule, to_storage_p, to_value_p
 from reshard.propagation.tracing import traced_at
 
@@ -28,7 +29,7 @@ _PRINTS = ("debug_print", "debug_callback")
 
 def prepared(graph: Graph, mesh: ProcessMesh, ignored: list[str]) -> Graph:
     """Return the graph to partition, or refuse it. What it leaves out is added to `ignored`."""
-    ops = (new for op in graph.ops for new in _expanded(op, mesh, ignored))
+    ops = (new for op in with_batched_picks(graph).ops for new in _expanded(op, mesh, ignored))
     return attrs.evolve(graph, ops=tuple(ops))
 
 
