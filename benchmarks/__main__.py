@@ -23,6 +23,8 @@ SECTIONS = {
     "memory": "Memory",
     "checkpoints": "Checkpoints",
     "train_step": "A training step",
+    "first_call": "The first call of a training step",
+    "step_memory": "The memory of a program",
     "calibrate": "CPU devices",
 }
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import reshard as rs
 from examples import llama
 
 LLAMA_8B = llama.Config(
@@ -99,3 +100,21 @@ def state_shapes(params):
 
 def llama_step(config, **settings):
     return training_step(functools.partial(llama_loss, config=config, **settings))
+
+
+def random_state(shapes):
+    """Return random weights of some shapes, and the optimizer's zeros, as NumPy arrays."""
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 16, shapes)
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state_shapes(shapes)["optimizer"])
+    return {"params": params, "optimizer": zeros}
+
+
+def specs_of(tree, rules):
+    """Return a `TensorSpec` for each leaf of a tree of shapes, which needs no devices."""
+
+    def spec(path, x):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        return rs.TensorSpec(x.shape, x.dtype, rules.match(name))
+
+    return jax.tree.map_with_path(spec, tree)

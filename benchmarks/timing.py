@@ -56,6 +56,13 @@ def verify(array, whole, sharding):
             raise AssertionError(f"{shard.device} holds the wrong block under {sharding}.")
 
 
+def peak_bytes(compiled):
+    """Return XLA's count of arguments, results and temporaries, less what is donated."""
+    sizes = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+    return held - sizes.alias_size_in_bytes
+
+
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

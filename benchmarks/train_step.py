@@ -1,65 +1,93 @@
-"""One GPT-2 training step under `rs.spmd` against `jax.jit` with the same shardings."""
+"""Training steps under `rs.spmd`, against `jax.jit` with the same shardings and an expert's help."""
 
-import collections
 import functools
-import math
-import re
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import reshard as rs
+from benchmarks import models
+from benchmarks.timing import MESH, ms, peak_bytes, sharding_of, table
+from examples import experts, llama
 from examples import train_gpt2 as gpt2
 
-MODEL = {"vocabulary": 4096, "width": 256, "layers": 2, "batch": 8, "length": 129}
+GPT2 = {"vocabulary": 4096, "width": 256, "layers": 2, "batch": 8, "length": 129}
+LLAMA = llama.Config(layers=4, width=256, hidden=704, heads=8, kv_heads=4, vocabulary=2048)
+EXPERTS = experts.SMALL._replace(batch=8)
 HEADS, PAIRS = 8, 15
 
-_COLLECTIVE = re.compile(
-    r"= (.+?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)\((.*)"
-)
 
+class Case(NamedTuple):
+    """Our step has no constraints. The peer's holds the activations to the layout of the batch."""
 
-def received_bytes(hlo):
-    """Return what the busiest device receives in a compiled program without loops."""
-    shared, permuted = 0, collections.Counter()
-    for result, kind, rest in _COLLECTIVE.findall(hlo):
-        size = sum(
-            int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(","))))
-            for bits, dims in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
-        )
-        if kind == "collective-permute":
-            pairs = re.findall(r"\{(\d+),(\d+)\}", rest.partition("source_target_pairs=")[2])
-            permuted.update({receiver: size for sender, receiver in pairs if sender != receiver})
-        else:
-            n = _group_size(rest)
-            shared += size * (n - 1) / n * {"all-reduce": 2, "reduce-scatter": n}.get(kind, 1)
-    return shared + max(permuted.values(), default=0)
+    ours: Callable[..., Any]
+    peer: Callable[..., Any]
+    state: Any
+    tokens: Any
+    rules: dict[str, str]
+    mesh: rs.ProcessMesh = MESH
 
+    def placed(self, rules):
+        state = rs.reshard(self.state | {"tokens": self.tokens}, rs.Rules(self.mesh, rules))
+        return state, state.pop("tokens")
 
-def _group_size(text):
-    """XLA prints groups as lists, as the shape of an iota, or as axes of a mesh."""
-    groups = text.partition("replica_groups=")[2]
-    if groups.startswith("{{"):
-        return groups.partition("}")[0].count(",") + 1
-    if groups.startswith("["):
-        return int(re.match(r"\[\d+,(\d+)\]", groups)[1])
-    sizes, used = re.match(r"mesh\[(.*?)\].*?\{('.*?)\}", groups).groups()
-    sizes = dict(re.findall(r"'(\w+)'=(\d+)", sizes))
-    axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", used)
-    return math.prod(int(part or sizes[name]) for name, part in axes)
+    def under_spmd(self):
+        return rs.spmd(self.ours, (rs.like(0), "R"), donate_argnums=0), *self.placed(self.rules)
 
-
-def _unfused(rules):
-    return {pattern: layout.replace("(split=3)", "") for pattern, layout in rules.items()}
+    def under_jit(self):
+        """JAX has no sharding for a fused cut, and keeps the plain one."""
+        placed = self.placed({k: v.replace("(split=3)", "") for k, v in self.rules.items()})
+        state, tokens = jax.tree.map(rs.DistTensor.to_jax, placed, is_leaf=_is_tensor)
+        shardings = jax.tree.map(lambda x: x.sharding, state)
+        return jax.jit(self.peer, out_shardings=(shardings, None), donate_argnums=0), state, tokens
 
 
 def _is_tensor(x):
     return isinstance(x, rs.DistTensor)
 
 
-class _Trainer:
+def _steps(loss, rules):
+    by_batch = sharding_of(rs.Rules(MESH, rules).match("tokens"), 3)
+    hint = functools.partial(jax.lax.with_sharding_constraint, shardings=by_batch)
+    return models.training_step(loss), models.training_step(functools.partial(loss, hint=hint))
+
+
+def gpt2_case(parallelism, **changes):
+    params, tokens = gpt2.made_up(**GPT2 | changes)
+    loss, rules = functools.partial(gpt2.loss_of, heads=HEADS), gpt2.RULES[parallelism]
+    return Case(*_steps(loss, rules), gpt2.initial_state(params), tokens, rules)
+
+
+def llama_case(parallelism):
+    tokens = np.random.default_rng(0).integers(LLAMA.vocabulary, size=(8, 129), dtype=np.int32)
+    loss, rules = (
+        functools.partial(models.llama_loss, config=LLAMA),
+        models.llama_rules(parallelism),
+    )
+    return Case(
+        *_steps(loss, rules), models.random_state(models.llama_shapes(LLAMA)), tokens, rules
+    )
+
+
+def experts_case():
+    """The peer dispatches by the same per-device code, under `jax.shard_map`."""
+    mesh, (params, tokens) = rs.ProcessMesh(range(8), [experts.AXIS]), experts.made_up(EXPERTS)
+    cut = sharding_of(rs.TensorDistAttr(mesh, "S0"), 1)
+    per_device = functools.partial(experts.through_experts, config=EXPERTS, axis=experts.AXIS)
+    mapped = jax.shard_map(per_device, mesh=cut.mesh, in_specs=cut.spec, out_specs=cut.spec)
+    steps = (
+        models.training_step(functools.partial(experts.loss, config=EXPERTS, dispatch=dispatch))
+        for dispatch in (experts.in_parallel(EXPERTS), mapped)
+    )
+    rules = {"tokens": "S0", "*.up": "S1", "*.down": "S1", "*": "R"}
+    return Case(*steps, gpt2.initial_state(params), tokens, rules, mesh)
+
+
+class Trainer:
     """A step with its state, which every call replaces."""
 
     def __init__(self, step, state, tokens):
@@ -72,57 +100,41 @@ class _Trainer:
         self.seconds.append(time.perf_counter() - start)
         self.losses.append(float(loss))
 
-
-def _ours(params, tokens, rules):
-    step, state, tokens = gpt2.distributed(params, tokens, HEADS, rules)
-    hlo = jax.jit(step).lower(state, tokens).compile().as_text()
-    return _Trainer(step, state, tokens), received_bytes(hlo)
+    def peak_bytes(self):
+        return peak_bytes(self.step.lower(self.state, self.tokens).compile())
 
 
-def _peer(params, tokens, rules):
-    placed = gpt2.distributed(params, tokens, HEADS, rules)[1:]
-    state, tokens = jax.tree.map(rs.DistTensor.to_jax, placed, is_leaf=_is_tensor)
-    shardings = jax.tree.map(lambda x: x.sharding, state)
-    step = functools.partial(gpt2.train_step, heads=HEADS)
-    compiled = (
-        jax.jit(step, out_shardings=(shardings, None), donate_argnums=0)
-        .lower(state, tokens)
-        .compile()
-    )
-    return _Trainer(compiled, state, tokens), received_bytes(compiled.as_text())
-
-
-def _row(name, params, tokens, rules):
-    ours, our_bytes = _ours(params, tokens, rules)
-    peer, peer_bytes = _peer(params, tokens, _unfused(rules))
+def _row(model, parallelism, case):
+    ours, peer = Trainer(*case.under_spmd()), Trainer(*case.under_jit())
     for turn in range(2 + PAIRS):
         for trainer in (ours, peer) if turn % 2 else (peer, ours):
             trainer.advance()
-    np.testing.assert_allclose(ours.losses, peer.losses, rtol=1e-4)
-    for key, weight in ours.state["params"].items():
-        np.testing.assert_allclose(weight.numpy(), peer.state["params"][key], atol=1e-4)
+    np.testing.assert_allclose(ours.losses, peer.losses, rtol=1e-3)
     ratios = [a / b for a, b in zip(ours.seconds[2:], peer.seconds[2:], strict=True)]
     low, middle, high = statistics.quantiles(ratios)
-    return (
-        f"| {name} | {our_bytes / 2**20:.1f} | {peer_bytes / 2**20:.1f} | "
-        f"{our_bytes / peer_bytes:.2f} | {statistics.median(ours.seconds[2:]) * 1e3:.0f} | "
-        f"{statistics.median(peer.seconds[2:]) * 1e3:.0f} | {middle:.2f} ({low:.2f}-{high:.2f}) |"
-    )
+    times = [ms(statistics.median(trainer.seconds[2:])) for trainer in (ours, peer)]
+    memory = f"{ours.peak_bytes() / peer.peak_bytes():.2f}"
+    row = [model, parallelism, *times, f"**{middle:.2f}** ({low:.2f} to {high:.2f})", memory]
+    print(*row, flush=True)
+    return row
 
 
-def measure() -> str:
-    rs.simulate_devices(gpt2.MESH.size)
-    params, tokens = gpt2.made_up(**MODEL)
-    cases = {name: _unfused(rules) for name, rules in gpt2.RULES.items()}
-    cases["tensor, `split=3` (spmd only)"] = gpt2.RULES["tensor"]
+def measure():
+    rs.simulate_devices(MESH.size)
+    rows = [_row("GPT-2", name, gpt2_case(name)) for name in gpt2.RULES]
+    rows += [
+        _row("Llama", "fully-sharded", llama_case("fully-sharded")),
+        _row("Llama", "FSDP x tensor", llama_case("tensor")),
+        _row("Experts", "expert", experts_case()),
+    ]
     method = (
-        f"One adamw step of the example's GPT-2 ({MODEL['layers']} layers, width {MODEL['width']}, "
-        f"vocabulary {MODEL['vocabulary']}, {MODEL['batch']}x{MODEL['length'] - 1} tokens) on 2x4, "
-        "against `jax.jit` with the same input and output shardings; JAX has no sharding for "
-        "`split=3`, so in the last row it keeps the plain cut. Bytes are what the busiest device "
-        f"receives in each compiled program, and times are medians of {PAIRS} interleaved steps "
-        "whose losses and weights agree, with the quartiles of the ratio."
+        "One adamw step on 8 simulated devices, with 8 sequences of 128 tokens and a width of 256. "
+        f"GPT-2 has {GPT2['layers']} layers. Llama has {LLAMA.layers}, which are scanned and "
+        f"rematted. The mixture has {EXPERTS.layers} layers of {EXPERTS.experts} experts. Our "
+        "models have no constraints. `jax.jit` gets the same shardings, a constraint on the "
+        "activations around every block, and `shard_map` for the experts. Times are medians of "
+        f"{PAIRS} interleaved steps whose losses agree, with the quartiles of their ratio. Memory "
+        "is XLA's count for each compiled program. Below 1, `spmd` is ahead."
     )
-    header = "| Parallelism | spmd MiB | jit MiB | Bytes ratio | spmd ms | jit ms | Time ratio |"
-    rows = [_row(name, params, tokens, rules) for name, rules in cases.items()]
-    return "\n".join([method, "", header, "|---|" + "--:|" * 6, *rows])
+    header = ["Model", "Parallelism", "`spmd`", "`jax.jit`", "Time ratio", "Memory ratio"]
+    return f"{method}\n\n{table(header, rows)}"

@@ -46,11 +46,13 @@ TEXT = (
 )
 
 
-def logits_of(params, tokens, heads):
+def logits_of(params, tokens, heads, hint=lambda x: x):
+    """`hint` sees the activations between blocks. `jax.jit` gains from a constraint there."""
+
     def norm(x, name):
         centred = x - x.mean(-1, keepdims=True)
         scaled = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
-        return scaled * params[f"{name}.weight"] + params[f"{name}.bias"]
+        return hint(scaled * params[f"{name}.weight"] + params[f"{name}.bias"])
 
     def linear(x, name):
         return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
@@ -63,16 +65,16 @@ def logits_of(params, tokens, heads):
         mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, v)
         return linear(mixed.reshape(x.shape), f"{name}.c_proj")
 
-    x = params["wte.weight"][tokens] + params["wpe.weight"][: tokens.shape[1]]
+    x = hint(params["wte.weight"][tokens] + params["wpe.weight"][: tokens.shape[1]])
     for layer in range(sum(name.endswith("ln_1.weight") for name in params)):
-        x = x + attention(norm(x, f"h.{layer}.ln_1"), f"h.{layer}.attn")
+        x = hint(x + attention(norm(x, f"h.{layer}.ln_1"), f"h.{layer}.attn"))
         hidden = jax.nn.gelu(linear(norm(x, f"h.{layer}.ln_2"), f"h.{layer}.mlp.c_fc"))
-        x = x + linear(hidden, f"h.{layer}.mlp.c_proj")
+        x = hint(x + linear(hidden, f"h.{layer}.mlp.c_proj"))
     return norm(x, "ln_f") @ params["wte.weight"].T
 
 
-def loss_of(params, tokens, heads):
-    scores = jax.nn.log_softmax(logits_of(params, tokens[:, :-1], heads))
+def loss_of(params, tokens, heads, **hint):
+    scores = jax.nn.log_softmax(logits_of(params, tokens[:, :-1], heads, **hint))
     return -jnp.take_along_axis(scores, tokens[:, 1:, None], axis=-1).mean()
 
 

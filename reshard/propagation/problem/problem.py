@@ -113,11 +113,11 @@ def problem_of(
             home = _End(len(costs), copies)
             costs.append(np.zeros(len(copies.specs)))
         for end in ends:
-            found = table(home.layouts, end.layouts, end.asked, times)
+            moves = table(home.layouts, end.layouts, end.asked, times)
             if end.choice == home.choice:
-                costs[end.choice] = costs[end.choice] + found.diagonal()
+                costs[end.choice] = costs[end.choice] + moves.diagonal()
             else:
-                tables.append(Table(home.choice, end.choice, found))
+                tables.append(Table(home.choice, end.choice, moves))
     return Problem(costs, tables)
 
 

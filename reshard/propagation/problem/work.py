@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from reshard.machine import Machine
 from reshard.propagation.graph import REGION, Graph, Op
@@ -43,7 +42,7 @@ def flops_of(op: Op, rule: Rule, at: Strategy) -> int:
     if rule.flops:
         return rule.flops(op, at)
     if REGION in op.params:
-        return sum(times * flops_of(*inner) for times, *inner in _inside(op.params[REGION], at))
+        return sum(times * flops_of(*inner) for times, inner in _inside(op.params[REGION], at))
     if op.name == "dot_general":
         (summed, _), _ = op.params["dimension_numbers"]
         terms = math.prod(at.operands[0].block_shape[dim] for dim in summed)
@@ -67,7 +66,7 @@ def work_seconds(op: Op, rule: Rule, at: Strategy, machine: Machine) -> float:
         return 0
     if REGION in op.params:
         inside = _inside(op.params[REGION], at)
-        return sum(times * work_seconds(*inner, machine) for times, *inner in inside)
+        return sum(times * work_seconds(*inner, machine) for times, inner in inside)
     specs = (*at.operands, *at.results)
     if op.name in READS_A_PART or op.name in WRITES_A_PART:
         specs = at.results if op.name in READS_A_PART else at.operands[1:]
@@ -75,10 +74,10 @@ def work_seconds(op: Op, rule: Rule, at: Strategy, machine: Machine) -> float:
     return max(passing, flops_of(op, rule, at) / machine.flops if is_product(op, rule) else 0)
 
 
-def _inside(code: Graph, at: Strategy) -> Iterator[tuple[int, Any, Any, Any]]:
+def _inside(code: Graph, at: Strategy) -> Iterator[tuple[int, tuple[Op, Rule, Strategy]]]:
     """Yield how often each op of per-device code runs, with the op, its rule and its strategy."""
     for spec in (*at.operands, *at.results)[:1]:
         for op in code.ops:
-            yield 1, op, rule_for(op), blank_of(op.inputs, op.outputs, spec.process_mesh)
+            yield 1, (op, rule_for(op), blank_of(op.inputs, op.outputs, spec.process_mesh))
             for body in op.bodies:
-                yield from ((op.turns * times, *inner) for times, *inner in _inside(body, at))
+                yield from ((op.turns * times, inner) for times, inner in _inside(body, at))

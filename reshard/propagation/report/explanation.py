@@ -77,7 +77,7 @@ class _Table(NamedTuple):
 
     title: str
     header: tuple[str, ...]
-    rows: list[tuple[tuple[str, ...], int]]
+    rows: Sequence[tuple[tuple[str, ...], int]]
 
     def __str__(self) -> str:
         return format_table([self.header, *(row for row, _ in self.rows)])
