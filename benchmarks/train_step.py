@@ -1,4 +1,4 @@
-"""Training steps under `rs.spmd`, against `jax.jit` with the same shardings and an expert's help."""
+"""Training steps under `rs.spmd`, against `jax.jit` with the same shardings and constraints."""
 
 import functools
 import statistics

@@ -16,6 +16,7 @@ from reshard.planner.plan import Plan, plan
 from reshard.propagation.rules.registry import register_spmd_rule
 from reshard.tensor import DistTensor
 from reshard.transfer.transfer import Transfer
+from reshard.transforms.auto import auto_parallel
 from reshard.transforms.like import like
 from reshard.transforms.local_map import local_map
 from reshard.transforms.optimizer import shard_optimizer
@@ -40,6 +41,7 @@ __all__ = [
     "TensorSpec",
     "Topology",
     "Transfer",
+    "auto_parallel",
     "constrain",
     "explore",
     "functions",

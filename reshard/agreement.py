@@ -55,6 +55,16 @@ def check_hosts_agree(meshes: Iterable[ProcessMesh], facts: Callable[[], Iterabl
     _agreed.add(digest)
 
 
+def from_first_host(text: str, meshes: Iterable[ProcessMesh]) -> str:
+    """Return the text that the first of the hosts with a device in `meshes` has passed."""
+    delegates = _one_process_per_host(meshes) if jax.distributed.is_initialized() else {}
+    if len(delegates) < 2 or jax.process_index() not in delegates:
+        return text
+    line, message = ProcessMesh([*delegates.values()], ["hosts"]), zlib.compress(text.encode())
+    length = int.from_bytes(gathered(len(message).to_bytes(8), line)[0])
+    return zlib.decompress(gathered(message[:length].ljust(length), line)[0]).decode()
+
+
 def option_facts(options: Options) -> list[Fact]:
     values = {"topology": options.topology, **attrs.asdict(options, recurse=False)}
     return [(f"the option {name}", repr(value)) for name, value in values.items()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 DELAY_SECONDS = 1.0
 
@@ -19,20 +19,26 @@ class Bar(NamedTuple):
 @contextlib.contextmanager
 def progress_bar(total_bytes: int, label: str, wanted: bool = True) -> Iterator[Bar]:
     """Yield a bar that appears only if the work takes more than a moment."""
+    units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+    with _bar(wanted, total=total_bytes, desc=label, **units) as bar:
+        yield bar
+
+
+@contextlib.contextmanager
+def step_bar(label: str, unit: str) -> Iterator[Callable[[], object]]:
+    """Yield a function that counts one more step, of which it is not known how many there are."""
+    with _bar(True, desc=label, unit=f" {unit}") as bar:
+        yield lambda: bar.update(1)
+
+
+@contextlib.contextmanager
+def _bar(wanted: bool, **settings: Any) -> Iterator[Bar]:
     in_notebook = "ipykernel" in sys.modules
     if not wanted or not (in_notebook or (sys.stderr and sys.stderr.isatty())):
         yield Bar(lambda _: None, is_shown=False)
         return
     from tqdm import tqdm
 
-    with tqdm(
-        total=total_bytes,
-        desc=label,
-        file=sys.stdout if in_notebook else sys.stderr,  # Jupyter paints stderr red.
-        delay=DELAY_SECONDS,
-        leave=False,
-        unit="B",
-        unit_scale=True,
-        unit_divisor=1024,
-    ) as bar:
+    file = sys.stdout if in_notebook else sys.stderr  # Jupyter paints stderr red.
+    with tqdm(file=file, delay=DELAY_SECONDS, leave=False, **settings) as bar:
         yield Bar(lambda size: bar.update(int(size)), is_shown=True)

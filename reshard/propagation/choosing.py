@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from reshard.layout.changes import change_between
 from reshard.layout.mesh import ProcessMesh
@@ -14,10 +14,11 @@ from reshard.propagation.factors import Chains, chains_of
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.memory.peak import peak_of
 from reshard.propagation.problem.candidates import candidates_of
+from reshard.propagation.problem.choices import Choices
 from reshard.propagation.problem.nodes import Bend, Node, Nodes
 from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_sums
 from reshard.propagation.problem.prices import Prices
-from reshard.propagation.problem.problem import problem_of
+from reshard.propagation.problem.problem import Problem
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule.keeping import Keeping, gathered_bytes, gathering_again
@@ -40,7 +41,7 @@ class Chooser:
     """Chooses the layouts of one graph.
 
     Args:
-        inputs: The layout of each argument.
+        inputs: The layout of each argument, or None for one that is to be chosen.
         ends: The layout of each result, a function that gives it, or None for any.
         strict: Avoid at any price the communication that nobody asked for.
         plain_results: The results that become plain arrays, which cannot be Partial.
@@ -52,7 +53,7 @@ class Chooser:
         graph: Graph,
         mesh: ProcessMesh,
         options: Options,
-        inputs: Sequence[TensorSpec],
+        inputs: Sequence[TensorSpec | None],
         ends: Sequence[TensorSpec | Bend | None],
         *,
         strict: bool = False,
@@ -72,11 +73,9 @@ class Chooser:
         candidates, naturals = candidates_of(
             self.nodes, self.guard, self.unasked, self.prices, self.strict
         )
-        problem = problem_of(candidates, self.nodes.repeats, self.prices, self.strict)
-        picks = quick.solve(problem)
-        pairs = zip(candidates.items(), picks, strict=False)
-        chosen = {node: found.strategies[pick] for (node, found), pick in pairs}
-        return Solution(chosen, problem.total(picks), naturals)
+        choices = Choices(candidates, {}, self.nodes.repeats, self.prices, self.strict)
+        picks = quick.solve(Problem(choices.cost)).picks
+        return Solution(choices.chosen(picks), choices.cost.at(picks), naturals)
 
     def quickest(self, donated: Collection[int] = ()) -> Schedule:
         """Return the schedule of the quick solver, given the arguments that are donated."""
@@ -93,21 +92,42 @@ class Chooser:
         leanest = self.schedule(chosen, Keeping.BRIEFLY)
         return leanest if peak_of(leanest, donated).size < peak else schedule
 
-    def schedule(self, chosen: Mapping[Node, Strategy], keeping: Keeping) -> Schedule:
-        """Return the schedule in which every node has the given strategy."""
-        builder = _Builder(self, chosen, keeping)
-        ends = [
-            chosen[node].operands[0] if (node := self.nodes.results.get(n)) else builder.home(value)
-            for n, value in enumerate(self.graph.outputs)
+    def schedule(
+        self,
+        chosen: Mapping[Node, Strategy],
+        keeping: Keeping,
+        kept: Collection[Value] = (),
+        ends: Sequence[TensorSpec] | None = None,
+    ) -> Schedule:
+        """Return the schedule in which every node has the given strategy.
+
+        Args:
+            kept: The values whose gathered copies are kept, whatever `keeping` says.
+            ends: The layouts of the results, if `chosen` lacks their nodes.
+        """
+        builder, results = _Builder(self, chosen, keeping, kept), self.nodes.results
+        ends = ends or [
+            chosen[results[number]].operands[0] if number in results else builder.home(value)
+            for number, value in enumerate(self.graph.outputs)
         ]
         return builder.schedule(self.graph, ends)
+
+
+Scheduler: TypeAlias = Callable[[Chooser, Collection[int]], Schedule]
+"""Returns the schedule of a graph, given the arguments that are donated."""
 
 
 class _Builder:
     """Puts the nodes back together as the ops of a graph and of its bodies."""
 
-    def __init__(self, chooser: Chooser, chosen: Mapping[Node, Strategy], keeping: Keeping) -> None:
-        self._keeping = keeping
+    def __init__(
+        self,
+        chooser: Chooser,
+        chosen: Mapping[Node, Strategy],
+        keeping: Keeping,
+        kept: Collection[Value],
+    ) -> None:
+        self._keeping, self._kept = keeping, kept
         self._chooser, self._unasked = chooser, unasked_sums(chosen, chooser.unasked)
         self._strategies = {node.op: at for node, at in chosen.items() if node.op}
         self._homes = {
@@ -123,7 +143,7 @@ class _Builder:
     def schedule(self, graph: Graph, ends: Sequence[TensorSpec]) -> Schedule:
         inputs, computes = [*map(self.home, graph.inputs)], [*map(self._compute, graph.ops)]
         if self._keeping is not Keeping.ALWAYS:
-            left = set(graph.free if self._keeping is Keeping.THROUGH_LOOPS else ())
+            left = {*self._kept, *(graph.free if self._keeping is Keeping.THROUGH_LOOPS else ())}
             computes = gathering_again(
                 computes, lambda v: None if v in left else self._homes.get(v), graph.outputs
             )

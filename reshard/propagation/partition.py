@@ -16,7 +16,7 @@ from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.propagation.arguments import Argument, Plain
-from reshard.propagation.choosing import Chooser
+from reshard.propagation.choosing import Chooser, Scheduler
 from reshard.propagation.factors import chains_of
 from reshard.propagation.graph import Graph, Value
 from reshard.propagation.meshes import layout_on, nearest_on
@@ -29,7 +29,7 @@ from reshard.propagation.pruning import pruned
 from reshard.propagation.refining import Refinement, refinements
 from reshard.propagation.schedule.schedule import Schedule
 from reshard.propagation.schedule.steps import Move
-from reshard.propagation.strategies import laid, whole
+from reshard.propagation.strategies import laid, settled, whole
 from reshard.propagation.unit_axes import results_with_unit_axes
 from reshard.storage.native import layout_of
 from reshard.units import format_bytes
@@ -76,6 +76,7 @@ def partitioned(
     all_plain: bool = False,
     unasked: Sequence[int] = (),
     donated: Collection[int] = (),
+    scheduler: Scheduler = Chooser.quickest,
 ) -> Partition:
     """Choose every layout. Most keywords are those of `Program`.
 
@@ -88,9 +89,9 @@ def partitioned(
     asked = {
         op.outputs[0]: pinned_spec(op, first_mesh) for op in graph.ops if op.params.get("is_result")
     }
-    graph = prepared(with_pins_on(mesh, pruned(graph), first_mesh, ignored), mesh, ignored)
+    graph = graph_on(mesh, graph, first_mesh, ignored)
     placed = placed_results(graph)
-    entries = [_entry(v, a, mesh) for v, a in zip(graph.inputs, arguments, strict=True)]
+    entries = [entry_of(v, a, mesh) for v, a in zip(graph.inputs, arguments, strict=True)]
     specs = [spec for spec, _ in entries]
     inputs = [*map(without_trivial_axes, specs)]
     sums = {graph.inputs[n]: frozenset(inputs[n].geometry.partial_axes) for n in unasked}
@@ -105,7 +106,7 @@ def partitioned(
             return whole(value, mesh)
         if value in placed:
             return None
-        return _as_jax_array if all_plain else None if keeps_products else _without_product
+        return _as_jax_array if all_plain else _as_made if keeps_products else _without_product
 
     ends = [*map(end, graph.outputs, plain)]
     plain = [
@@ -121,7 +122,7 @@ def partitioned(
         plain_results=itertools.compress(graph.outputs, plain),
         unasked=sums,
     )
-    schedule = chooser.quickest(donated)
+    schedule = scheduler(chooser, donated)
     finished = [spec for _, spec in schedule.outputs]
 
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
@@ -130,7 +131,9 @@ def partitioned(
         specs[number] = schedule.inputs[number][1]
     rows = zip(finished, results_with_unit_axes(schedule, specs), plain, strict=True)
     results = tuple(f if is_plain else r for f, r, is_plain in rows)
-    refinement, schedule = _refined(chooser, schedule, donated)
+    refinement = None
+    if scheduler is Chooser.quickest:
+        refinement, schedule = _refined(chooser, schedule, donated)
     ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
     departures = {
         number: Move(v, results[number], asked[v], None, 0)
@@ -149,6 +152,11 @@ def partitioned(
         tuple(donated),
         refinement,
     )
+
+
+def graph_on(mesh: ProcessMesh, graph: Graph, first_mesh: ProcessMesh, ignored: list[str]) -> Graph:
+    """Return the graph whose layouts are chosen. What it leaves out is added to `ignored`."""
+    return prepared(with_pins_on(mesh, pruned(graph), first_mesh, ignored), mesh, ignored)
 
 
 def _refined(
@@ -190,7 +198,7 @@ def _gathers_without_a_rule(schedule: Schedule) -> Iterator[str]:
             yield from _gathers_without_a_rule(body)
 
 
-def _entry(value: Value, argument: Argument, mesh: ProcessMesh) -> tuple[TensorSpec, Move | None]:
+def entry_of(value: Value, argument: Argument, mesh: ProcessMesh) -> tuple[TensorSpec, Move | None]:
     """Return the layout in which an argument enters, and the move to it if it lies otherwise."""
     spec = whole(value, mesh)
     if isinstance(argument, TensorSpec):
@@ -246,9 +254,13 @@ def _as_jax_array(spec: TensorSpec) -> TensorSpec:
     return laid(spec, tuple(chain if cut.is_plain else () for chain, cut in pairs))
 
 
+def _as_made(spec: TensorSpec) -> TensorSpec:
+    return spec
+
+
 def _without_product(spec: TensorSpec) -> TensorSpec:
     """No gradient passes through a pending product, so none is left that was not asked for."""
-    return laid(spec, chains_of(spec)) if _is_product(spec) else spec
+    return settled(spec) if _is_product(spec) else spec
 
 
 def _is_product(spec: TensorSpec) -> bool:

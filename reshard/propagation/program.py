@@ -7,7 +7,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import jax
@@ -16,47 +16,32 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, Sharding
 
-from reshard import compat
 from reshard.agreement import Fact, check_hosts_agree
 from reshard.arrays import has_devices, memory_of, with_sharding
 from reshard.devices import launcher, outside_set_mesh, storage_sharding
-from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import TensorSpec, with_layout
+from reshard.layout.spec import TensorSpec
 from reshard.options import Options
-from reshard.propagation.arguments import Argument, Plain, as_it_lies, placed, plain_argument
+from reshard.propagation.arguments import Argument, Plain, as_it_lies, placed
+from reshard.propagation.choosing import Chooser, Scheduler
 from reshard.propagation.compiling import jitted
 from reshard.propagation.facts import code_facts, move_facts, tensor_facts
-from reshard.propagation.graph import Graph
-from reshard.propagation.hints import hint_p
-from reshard.propagation.markers import inside_spmd, pin, pin_p
-from reshard.propagation.meshes import best_mesh
+from reshard.propagation.markers import pin
+from reshard.propagation.named_meshes import meshes_for, named_specs, spread_arrays
 from reshard.propagation.partition import Partition, partitioned
 from reshard.propagation.passage import passed
-from reshard.propagation.pins import pinned_spec, placed_results
-from reshard.propagation.reading import Reader
-from reshard.propagation.report.accounts import explained
+from reshard.propagation.pins import placed_results
+from reshard.propagation.report.accounts import Names, explained
 from reshard.propagation.report.explanation import Explanation, check_all_requested
-from reshard.propagation.strategies import whole
-from reshard.propagation.tracing import traced_with_mesh
+from reshard.propagation.traced import Traced
 from reshard.propagation.unasked import remember_unasked
 from reshard.storage.gradients import check_differentiable, cotangent_spec
-from reshard.storage.native import is_traced, layout_of
+from reshard.storage.native import is_traced
 
 CLOSED_OVER = (
     "Per-device code uses a DistTensor that it closes over. Pass the tensor as an argument of the "
     "function under local_map, which then gets its block."
 )
-
-
-class Names(NamedTuple):
-    """What the caller calls the arguments and the results, for messages."""
-
-    arguments: Sequence[str] = ()
-    results: Sequence[str] = ()
-    argument_paths: Sequence[str] = ()
-    """With dots, as `Rules` spell them."""
-    result_paths: Sequence[str] = ()
 
 
 class Program:
@@ -71,6 +56,7 @@ class Program:
         wants_arrays: Whether the results that are given layouts become JAX arrays. If no argument
             is a tensor, the other results are then plain arrays too.
         meshes: The mesh to run on and the one that bare placements lie on, if they are known.
+        scheduler: Chooses the layouts.
 
     Attributes:
         results: The spec of each result, or None for one that is a plain array.
@@ -90,16 +76,12 @@ class Program:
         unasked: tuple[int, ...] = (),
         wants_arrays: bool = False,
         meshes: tuple[ProcessMesh, ProcessMesh] | None = None,
+        scheduler: Scheduler = Chooser.quickest,
     ) -> None:
         self._options, self._strict, self._names, self._unasked = options, strict, names, unasked
-        with inside_spmd(strict, options):
-            self._jaxpr = traced_with_mesh(function, arguments)
-        reader = Reader(is_program=True)
-        graph = reader.graph(self._jaxpr)
-        self._graph = graph = attrs.evolve(graph, inputs=(*graph.inputs, *reader.captured))
-        captured = reader.captured.values()
-        self._closure = [array.storage for array in captured]
-        self._arguments = [*arguments, *(c.spec or plain_argument(c.storage) for c in captured)]
+        traced = Traced(function, arguments, strict, options)
+        self._graph = graph = traced.graph
+        self._arguments, self._closure, self._whole = traced.arguments, traced.closure, traced.whole
         self.holds_tracers = any(map(is_traced, self._closure))
         self._donated = () if self.holds_tracers else tuple(sorted(donated))
         self._backward = functools.lru_cache(maxsize=16)(self._transposed)
@@ -109,13 +91,13 @@ class Program:
         self.unasked_results: tuple[int, ...] = ()
 
         # Where only JAX's own arrays name the mesh, the results are JAX's own arrays too.
-        is_placed, named = bool(placed_results(graph)), _named_specs(graph, self._arguments)
+        is_placed, named = bool(placed_results(graph)), named_specs(graph, self._arguments)
         if wants_arrays and is_placed:
             all_plain = not any(isinstance(a, TensorSpec) for a in self._arguments)
         else:
             all_plain = not named and not is_placed
-        spread = _spread_arrays(graph, self._arguments) if all_plain or not named else []
-        self._meshes = meshes or _meshes(named or [spec for spec, _ in spread])
+        spread = spread_arrays(graph, self._arguments) if all_plain or not named else []
+        self._meshes = meshes or meshes_for(named or [spec for spec, _ in spread])
         if self._meshes is None and is_placed:
             raise ValueError(
                 "out_attrs gives placements, but nothing names a mesh. Pass a DistTensor, or give "
@@ -139,6 +121,7 @@ class Program:
                 all_plain=all_plain,
                 unasked=unasked,
                 donated=self._donated,
+                scheduler=scheduler,
             )
         except ValueError as refusal:
             if strict or not all_plain or is_placed:
@@ -161,7 +144,7 @@ class Program:
         names, partition = self._names(), self._partition or self._on_one_device()
         if partition is None:
             return Explanation()
-        return explained(partition, self._options, names.argument_paths, names.result_paths)
+        return explained(partition, names)
 
     def _on_one_device(self) -> Partition | None:
         """Return how a function that names no mesh would run, unless only `jax.jit` can run it."""
@@ -231,14 +214,6 @@ class Program:
             else spec
             for a, spec in zip(self._arguments, self._partition.arguments, strict=True)
         ]
-
-    def _whole(self, *arrays: Any) -> list[Any]:
-        """The function itself, with what it closes over as further arguments."""
-        jaxpr, constants = compat.opened(self._jaxpr)
-        count = len(jaxpr.invars)
-        given = dict(zip(map(id, self._closure), arrays[count:], strict=True))
-        constants = [given[id(c)] if is_traced(c) else c for c in constants]
-        return jax.core.eval_jaxpr(jaxpr, constants, *arrays[:count])
 
     @functools.cached_property
     def _unpartitioned(self) -> jax.stages.Wrapped:
@@ -327,41 +302,6 @@ class Program:
             unasked=(*self._unasked, *cotangents),
             meshes=self._meshes,
         )
-
-
-def _named_specs(graph: Graph, arguments: Sequence[Argument]) -> list[TensorSpec]:
-    """Return the tensors, and the values that `constrain` and `out_attrs` put on a mesh."""
-    pins = (op for op in graph.all_ops() if op.primitive is pin_p)
-    return [a for a in arguments if isinstance(a, TensorSpec)] + [
-        pinned_spec(op, target.process_mesh)
-        for op in pins
-        if isinstance(target := op.params["target"], TensorDistAttr)
-    ]
-
-
-def _spread_arrays(
-    graph: Graph, arguments: Sequence[Argument]
-) -> list[tuple[TensorSpec, Sharding]]:
-    """Return the arguments that JAX's shardings cut, or else the values that those lay out."""
-    pairs = zip(graph.inputs, arguments, strict=True)
-    cut = [(v, a.sharding) for v, a in pairs if isinstance(a, Plain) and a.sharding and a.is_cut]
-    hints = [
-        (op.inputs[0], op.params["hint"].sharding)
-        for op in graph.all_ops()
-        if op.primitive is hint_p
-    ]
-    for found in (cut, hints):
-        if real := [(v, s) for v, s in found if has_devices(s) and s.num_devices > 1]:
-            layouts = [layout_of(sharding, value.ndim) for value, sharding in real]
-            return [
-                (with_layout(whole(value, layout.process_mesh), layout), sharding)
-                for (value, sharding), layout in zip(real, layouts, strict=True)
-            ]
-    return []
-
-
-def _meshes(specs: Sequence[TensorSpec]) -> tuple[ProcessMesh, ProcessMesh] | None:
-    return (mesh, specs[0].process_mesh) if (mesh := best_mesh(specs)) else None
 
 
 def _on_mesh_of(sharding: Sharding, result: Array, spec: TensorSpec) -> Array:

@@ -17,12 +17,21 @@ from reshard.layout.geometry import Chain
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Partial, ReduceType, shard_on
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.propagation.factors import Chains, Factor, Same, Seed, axes_of, plainly, without
+from reshard.propagation.factors import (
+    Chains,
+    Factor,
+    Same,
+    Seed,
+    axes_of,
+    chains_of,
+    plainly,
+    without,
+)
 from reshard.propagation.graph import Value
 from reshard.propagation.rule import Rule, Strategy
 
 FEW_AXES = 3
-"""Up to this many mesh axes, every way to share them out is tried, and every move is planned."""
+"""Up to this many mesh axes, every way to share them out is tried."""
 _MOST_LEADERS = 8
 
 _spec = functools.lru_cache(maxsize=8192)(TensorSpec)
@@ -48,6 +57,11 @@ def laid(
     return with_layout(
         like, with_placement(layout, partial, Partial(kind)) if kind and partial else layout
     )
+
+
+def settled(spec: TensorSpec) -> TensorSpec:
+    """Return the layout with the same cuts and no Partial."""
+    return laid(spec, chains_of(spec)) if spec.geometry.partial_axes else spec
 
 
 class Pending(NamedTuple):

@@ -36,11 +36,13 @@ class Results(NamedTuple):
     Attributes:
         flat: The tree, with a placeholder for each array.
         targets: For each array, a `Place`, a `TensorSpec`, bare placements, `PLAIN` or None.
+        follows: For each array that is to lie as an argument does, the number of that argument.
     """
 
     flat: FlatTree
     targets: list[Any]
     dtypes: list[Any]
+    follows: dict[int, int]
 
     def names(self) -> list[str]:
         return [keystr(self.flat.outline.paths[number]) or "0" for number in self.flat.numbers]
@@ -77,7 +79,7 @@ def flat_results(
     results: Any, out_attrs: Any, call: Call, are_blocks: bool = False
 ) -> tuple[list[Any], Results]:
     """Return the arrays that a function returned, and all else that is known of them."""
-    flat = _flattened(results, call)
+    flat, follows = _flattened(results, call), dict[int, int]()
     if isinstance(out_attrs, Rules):
         targets: list[Any] = [*flat.places(out_attrs)]
     else:
@@ -85,7 +87,9 @@ def flat_results(
         axis_names = {name for mesh in meshes for name in mesh.dim_names}
         is_one = isinstance(out_attrs, str) or is_target(out_attrs)
         wanted = [out_attrs] * len(flat.leaves) if is_one else flat.matched(out_attrs, axis_names)
-        targets = _followed([wanted[number] for number in flat.numbers], out_attrs, flat, call)
+        targets, follows = _followed(
+            [wanted[number] for number in flat.numbers], out_attrs, flat, call
+        )
         for number, (name, leaf) in enumerate(zip(flat.names, flat.described, strict=True)):
             targets[number] = about(name, _resolved, targets[number], leaf, call)
     for name, leaf, target in (
@@ -95,7 +99,7 @@ def flat_results(
             about(name, spec_at, leaf.shape, leaf.dtype, target)
     arrays, dtypes = flat.arrays, [leaf.dtype for leaf in flat.described]
     flat.forget_arrays()
-    return arrays, Results(flat, targets, dtypes)
+    return arrays, Results(flat, targets, dtypes, follows)
 
 
 def names_only_shardings(out_attrs: Any) -> bool:
@@ -133,8 +137,10 @@ def _flattened(results: Any, call: Call) -> FlatTree:
     return FlatTree(models.tied(structure.unflatten(leaves), ties))
 
 
-def _followed(targets: list[Any], out_attrs: Any, flat: FlatTree, call: Call) -> list[Any]:
-    """Return the targets, with each `like` replaced by that of the leaf which it points to."""
+def _followed(
+    targets: list[Any], out_attrs: Any, flat: FlatTree, call: Call
+) -> tuple[list[Any], dict[int, int]]:
+    """Return the targets with each `like` replaced, and the arguments that those point to."""
     groups: dict[tuple[Like, Any], list[int]] = collections.defaultdict(list)
     starts = {keystr(p) for p, x in jax.tree.leaves_with_path(out_attrs) if isinstance(x, Like)}
     for number, target in enumerate(targets):
@@ -142,7 +148,7 @@ def _followed(targets: list[Any], out_attrs: Any, flat: FlatTree, call: Call) ->
             path = flat.outline.paths[flat.numbers[number]]
             depth = next((n for n in range(len(path) + 1) if keystr(path[:n]) in starts), 0)
             groups[target, path[:depth]].append(number)
-    found, paths = list(targets), call.paths if groups else []
+    found, paths, follows = list(targets), call.paths if groups else [], {}
     for (target, start), numbers in groups.items():
         arrays = call.arrays_of([target.argument], repr(target))
         namesakes = Namesakes([path_of(paths[n][2:]) for n in arrays])
@@ -153,8 +159,8 @@ def _followed(targets: list[Any], out_attrs: Any, flat: FlatTree, call: Call) ->
             if at is None and len(numbers) == len(arrays):
                 at = position
             model = None if at is None else call.leaves[arrays[at]]
-            if model and model.ndim == leaf.ndim:
-                found[number] = following(model)
+            if at is not None and model and model.ndim == leaf.ndim:
+                found[number], follows[number] = following(model), arrays[at]
             elif not leaf.ndim:
                 found[number] = PLAIN
             else:
@@ -163,7 +169,7 @@ def _followed(targets: list[Any], out_attrs: Any, flat: FlatTree, call: Call) ->
                     f"that argument has no array of {leaf.ndim} dims at the same path. Give this "
                     "result a layout of its own, or None."
                 )
-    return found
+    return found, follows
 
 
 def _resolved(target: Any, leaf: Leaf, call: Call) -> Any:

@@ -12,28 +12,27 @@ from typing import Any, NamedTuple, overload
 import jax
 from jax.sharding import NamedSharding, Sharding
 
-from reshard.arrays import is_key
 from reshard.flat_tree import FlatTree
 from reshard.layout.checks import integer
-from reshard.layout.dist_attr import Placements, TensorDistAttr, replicated
+from reshard.layout.dist_attr import Placements, TensorDistAttr
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import NUMBERS
 from reshard.options import Options, options_or_default
+from reshard.propagation.choosing import Chooser, Scheduler
 from reshard.propagation.known_layouts import note_layout
-from reshard.propagation.markers import captured, is_inside_spmd, outer_settings, pin
-from reshard.propagation.program import Names, Program
+from reshard.propagation.markers import is_inside_spmd, outer_settings, pin
+from reshard.propagation.program import Program
 from reshard.propagation.report.explanation import Explanation
 from reshard.propagation.tracing import TraceCache
 from reshard.storage.native import is_traced
-from reshard.storage.places import Place
-from reshard.tensor import DistTensor, is_tensor, storage_of
+from reshard.tensor import DistTensor, is_tensor
 from reshard.transforms import updates
 from reshard.transforms.calls import Call, flattened, static_of
+from reshard.transforms.flat_function import FlatFunction, as_value, pinned_result
 from reshard.transforms.results import (
     PLAIN,
     Results,
     flat_results,
-    following,
     follows_arguments,
     names_only_shardings,
 )
@@ -63,6 +62,7 @@ class SpmdFunction:
         options: Options,
         donate_argnums: tuple[int, ...],
         static_argnums: tuple[int, ...],
+        scheduler: Scheduler = Chooser.quickest,
     ) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._out_attrs, self._strict = f, out_attrs, strict
@@ -70,7 +70,7 @@ class SpmdFunction:
         self._static_argnums, self._static_names = static_argnums, _names(f, static_argnums)
         self._with_places = follows_arguments(out_attrs)
         self._traced = TraceCache(self._trace, 64)
-        self._has_warned = False
+        self._scheduler, self._has_warned = scheduler, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
@@ -115,10 +115,10 @@ class SpmdFunction:
         self._warn_of_nesting()
         call, _ = self._flattened(args, kwargs)
         if any(isinstance(argument, TensorSpec) for argument in call.arguments):
-            args, kwargs = jax.tree.map(_as_value, (args, kwargs), is_leaf=is_tensor)
+            args, kwargs = jax.tree.map(as_value, (args, kwargs), is_leaf=is_tensor)
         arrays, results = flat_results(self._f(*args, **kwargs), self._out_attrs, call)
         targets = [None if target is PLAIN else target for target in results.targets]
-        return results.flat.rebuilt([*map(_placed, arrays, targets)])
+        return results.flat.rebuilt([*map(pinned_result, arrays, targets)])
 
     def _warn_of_nesting(self) -> None:
         strict, options = outer_settings()
@@ -144,51 +144,20 @@ class SpmdFunction:
             )
 
     def _trace(self, call: Call, is_transformed: bool) -> _Traced:
-        seen: list[tuple[Results, Results | None]] = []
-        donated = set(() if is_transformed else call.arrays_of(self._donate_argnums))
-
-        def flat(*arrays: Any) -> list[Any]:
-            arguments = args, kwargs = call.rebuilt(arrays)
-            before = updates.held_by(arguments) if call.outline.variables else None
-            returned = self._f(*args, **kwargs)
-            made, results = flat_results(returned, self._out_attrs, call)
-            targets, updated = results.targets, None
-            if before and (values := updates.updated(call, before, arguments, returned)):
-                places = {number: following(call.leaves[number]) for number in values}
-                more, updated = flat_results(values, places, call)
-                made, targets = made + more, targets + updated.targets
-            if before:
-                # If variables are updated in place, the caller goes on with all of them.
-                handed_on = () if updated else made
-                donated.difference_update(updates.still_in_use(call, before, arguments, handed_on))
-            seen.append((results, updated))
-            return [*map(_placed, made, targets)]
-
+        donated = () if is_transformed else self._donate_argnums
+        flat = FlatFunction(self._f, self._out_attrs, call, donated)
         program = Program(
             flat,
             call.arguments,
             self._options,
             strict=self._strict,
             is_transformed=is_transformed,
-            donated=donated,
-            names=lambda: self._names(call, seen[-1][0]),
+            donated=flat.donated,
+            names=flat.names,
             wants_arrays=names_only_shardings(self._out_attrs),
+            scheduler=self._scheduler,
         )
-        return _Traced(program, *seen[-1])
-
-    def _names(self, call: Call, results: Results) -> Names:
-        paths = call.dotted_paths(_parameters(self._f))
-        ends = [f"result.{name}" if name else "the result" for name in results.flat.names]
-        return Names(call.names(), results.names(), paths, ends)
-
-
-def _parameters(f: Callable[..., Any]) -> list[str]:
-    """Return the names of a function's positional parameters, as far as it has any."""
-    try:
-        parameters = inspect.signature(f).parameters.values()
-    except ValueError:
-        return []
-    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return _Traced(program, flat.results, flat.updated)
 
 
 def _names(f: Callable[..., Any], argnums: Sequence[int]) -> set[str]:
@@ -197,25 +166,10 @@ def _names(f: Callable[..., Any], argnums: Sequence[int]) -> set[str]:
     return {names[n] for n in argnums if 0 <= n < len(names)}
 
 
-def _as_value(x: Any) -> Any:
-    return captured(*storage_of(x)) if isinstance(x, DistTensor) else x
-
-
-def _placed(x: Any, target: Any) -> Any:
-    x = _as_value(x)
-    if target is None:
-        return x
-    if target is PLAIN:
-        return pin(x, "R", is_result=True, is_plain=True)
-    if isinstance(target, Place):
-        # Keys are made whole on every device, and cut afterwards.
-        target = replicated(target.layout.process_mesh) if is_key(x.dtype) else target.layout
-    return pin(x, target.dist_attr if isinstance(target, TensorSpec) else target, is_result=True)
-
-
-def _argnums(argnums: int | Sequence[int], name: str) -> tuple[int, ...]:
+def argnums_of(argnums: int | Sequence[int], name: str) -> tuple[int, ...]:
     return tuple(
-        integer(n, name) for n in (argnums if isinstance(argnums, Iterable) else [argnums])
+        integer(n, f"Each of {name}")
+        for n in (argnums if isinstance(argnums, Iterable) else [argnums])
     )
 
 
@@ -246,8 +200,8 @@ def spmd(  # type: ignore[misc]
         donate_argnums: The arguments whose memory the results may take over, as in `jax.jit`.
         static_argnums: The arguments that `f` sees as they are. Each new value is traced anew.
     """
-    donated = _argnums(donate_argnums, "Each of donate_argnums")
-    static = _argnums(static_argnums, "Each of static_argnums")
+    donated = argnums_of(donate_argnums, "donate_argnums")
+    static = argnums_of(static_argnums, "static_argnums")
 
     def transformed(f: Callable[..., Any]) -> SpmdFunction:
         if not callable(f):
@@ -270,11 +224,11 @@ def constrain(x: Any, placements: TensorDistAttr | Placements | Sharding) -> Any
         if isinstance(leaf, DistTensor) and not is_inside_spmd():
             return leaf.reshard(placements)
         if isinstance(placements, Sharding):
-            placed = reshard(_as_value(leaf), placements)
+            placed = reshard(as_value(leaf), placements)
             if is_inside_spmd() and isinstance(placements, NamedSharding):
                 note_layout(placed, placements)
             return placed
-        return pin(_as_value(leaf), placements)
+        return pin(as_value(leaf), placements)
 
     flat = FlatTree(x)
     flat = flat if flat.outline.settings else FlatTree(x, *NUMBERS)

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from reshard.propagation import solver
+from reshard.propagation.problem import ranking
 from tests.propagation.cases import assert_all_match, routes, sample, spec
 from tests.propagation.test_programs import STEPS
 from tests.support import attr, mesh_of
@@ -29,13 +29,13 @@ def explain_descent(mesh, x, up, down):
 @pytest.fixture
 def tried(monkeypatch):
     """The number of strategies that the solver gets for each op."""
-    counts, strategies = [], solver.strategies
+    counts, strategies = [], ranking.strategies
 
     def counted(*arguments):
         counts.append(len(found := strategies(*arguments)))
         return found
 
-    monkeypatch.setattr(solver, "strategies", counted)
+    monkeypatch.setattr(ranking, "strategies", counted)
     return counts
 
 
@@ -71,8 +71,7 @@ def test_results_keep_the_placements_on_axes_of_size_one(f, text, expected):
 @pytest.mark.parametrize("shape", [(1, 2, 1, 3), (2, 2, 2)])
 def test_ops_match_one_device_on_a_mesh_of_many_axes(shape, monkeypatch):
     # Eight devices make only three real axes, so two count as many here.
-    for module in "strategies", "prices":
-        monkeypatch.setattr(f"reshard.propagation.{module}.FEW_AXES", 1)
+    monkeypatch.setattr("reshard.propagation.strategies.FEW_AXES", 1)
     rng, mesh = np.random.default_rng(0), mesh_of(*shape)
 
     def anyhow(seed):

@@ -7,7 +7,7 @@ import enum
 from collections.abc import Sequence
 
 from reshard.propagation.problem.prices import only_narrows
-from reshard.propagation.problem.work import READS_A_PART, SAME_BYTES, WRITES_A_PART
+from reshard.propagation.problem.work import READS_A_PART, SAME_BYTES, WRITES_A_PART, is_reduction
 from reshard.propagation.rules import arithmetic, shapes
 from reshard.propagation.schedule.schedule import Schedule
 from reshard.propagation.schedule.steps import Compute, Copy, Move, communicates
@@ -108,4 +108,4 @@ class Fusion:
 
 
 def _is_reduction(step: Compute | Move) -> bool:
-    return isinstance(step, Compute) and step.op.name.startswith(("reduce_", "argm"))
+    return isinstance(step, Compute) and is_reduction(step.op)

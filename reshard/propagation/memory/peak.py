@@ -116,8 +116,10 @@ class _Timeline:
                     places[buffer].buffers.append((start, buffer))
                 else:
                     places[buffer] = self._place(buffer, start)
-            if kernel.scratch > 0:
-                self._place(Buffer(kernel.scratch), start)
+            if kernel.scratch > 0 and kernel.writes:
+                self._place(
+                    Buffer(kernel.scratch, kernel.writes[0].value, None, kernel.writes[0].op), start
+                )
         return places
 
     def _add_body(self, body: Kernels) -> None:

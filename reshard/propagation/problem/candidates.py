@@ -11,31 +11,19 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import attrs
-
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Value
 from reshard.propagation.problem.dims import Dims
-from reshard.propagation.problem.kinds import Asked, Kind, Kinds
+from reshard.propagation.problem.kinds import Asked, Candidates, kinds_of
 from reshard.propagation.problem.nodes import Loop, Node, Nodes, Role, flattened
 from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_after
 from reshard.propagation.problem.prices import Prices
 from reshard.propagation.problem.ranking import Context, Offer, Priced, Ranker, Ranking
-from reshard.propagation.rule import Strategy
 
 _SMALL_STACK = 1 << 14
 """A stack of no more elements may move as a whole."""
 _MOST_TURNS = 3
 """How often a loop's body is visited for the layouts of its carries to settle."""
-
-
-@attrs.frozen(eq=False)
-class Candidates:
-    """A node's strategies, the likeliest first. Equal ones are one object."""
-
-    kind: Kind
-    strategies: tuple[Strategy, ...]
-    asked: tuple[Asked, ...]
 
 
 class _Change(NamedTuple):
@@ -82,11 +70,7 @@ class _Search:
     ) -> None:
         self._guard, self._unasked, self._strict = guard, unasked, strict
         self._ranker, self._repeats = Ranker(prices, strict), nodes.repeats
-        kind_of = Kinds(nodes.mesh, prices)
-        self._kinds = {
-            node: kind_of(node, tuple([nodes.repeats.get(value, 0) for value in node.reads]))
-            for node in flattened(nodes.items)
-        }
+        self._kinds = kinds_of(nodes, prices)
         # To move a large stack is to copy it. Its rows move inside the loop instead.
         stacks = [n.reads[0] for n in self._kinds if n.role is Role.ROWS]
         stacks += [n.writes[0] for n in self._kinds if n.role is Role.STACK]

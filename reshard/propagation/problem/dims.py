@@ -11,37 +11,40 @@ from reshard.propagation.factors import Factor, Regrouped, Seed, chains_of, plai
 from reshard.propagation.graph import Value
 from reshard.propagation.problem.nodes import Node
 
-_Dim: TypeAlias = tuple[Value, int]
+Dim: TypeAlias = tuple[Value, int]
 
 
 class Dims:
-    """Knows how the user has cut any dim that runs together with a given one."""
+    """Knows how the user has cut any dim that runs together with a given one.
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        self._parents: dict[_Dim, _Dim] = {}
-        given: list[tuple[_Dim, Chain]] = []
+    Args:
+        through: The kind of factor whose dims count as running together.
+    """
+
+    def __init__(self, nodes: Iterable[Node], through: type[Factor] = Factor) -> None:
+        self._parents: dict[Dim, Dim] = {}
+        given: list[tuple[Dim, Chain]] = []
         for node in nodes:
             values = (*node.reads, *node.writes)
-            for factor in node.rule.factors:
+            for factor in (factor for factor in node.rule.factors if isinstance(factor, through)):
                 first, *others = ((values[tensor], dim) for tensor, dim in _together(factor))
                 for other in others:
                     self._join(first, other)
-            if node.rule.only:
-                specs = (*node.rule.only.operands, *node.rule.only.results)
-                for value, spec in zip(values, specs, strict=True):
-                    given += [((value, dim), c) for dim, c in enumerate(chains_of(spec)) if c]
-        self._chains: dict[_Dim, dict[Chain, None]] = collections.defaultdict(dict)
+            for value, spec in node.given:
+                given += [((value, dim), c) for dim, c in enumerate(chains_of(spec)) if c]
+        self._chains: dict[Dim, dict[Chain, None]] = collections.defaultdict(dict)
         for dim, chain in given:
-            self._chains[self._root(dim)][plainly(chain)] = None
+            self._chains[self.root(dim)][plainly(chain)] = None
 
     def seeds(self, node: Node) -> Iterator[Seed]:
         """Yield each such cut of each dim of a node's operands."""
         for number, value in enumerate(node.reads):
             for dim in range(value.ndim):
-                for chain in self._chains.get(self._root((value, dim)), ()):
+                for chain in self._chains.get(self.root((value, dim)), ()):
                     yield number, tuple(chain if d == dim else () for d in range(value.ndim))
 
-    def _root(self, dim: _Dim) -> _Dim:
+    def root(self, dim: Dim) -> Dim:
+        """Return the one dim that stands for all those that run together with this."""
         path = []
         while dim in self._parents:
             path.append(dim)
@@ -49,8 +52,8 @@ class Dims:
         self._parents.update(dict.fromkeys(path, dim))
         return dim
 
-    def _join(self, first: _Dim, second: _Dim) -> None:
-        if (first := self._root(first)) != (second := self._root(second)):
+    def _join(self, first: Dim, second: Dim) -> None:
+        if (first := self.root(first)) != (second := self.root(second)):
             self._parents[second] = first
 
 

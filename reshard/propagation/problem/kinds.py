@@ -6,13 +6,14 @@ import enum
 import functools
 from collections.abc import Hashable, Sequence
 
+import attrs
+
 from reshard.layout.changes import change_between
-from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.problem.nodes import Node, Role
+from reshard.propagation.problem.nodes import Node, Nodes, Role, flattened
 from reshard.propagation.problem.prices import Prices, calls_between, last_resort
 from reshard.propagation.problem.work import calls_of, flops_of, is_product, work_seconds
-from reshard.propagation.rule import Strategy
+from reshard.propagation.rule import GIVEN_RULE, Strategy
 from reshard.propagation.strategies import blank_of
 
 
@@ -57,24 +58,31 @@ class Kind:
         seconds += work_seconds(node.op, node.rule, at, machine)
         calls = calls_of(node.op, node.rule, at)
         talk = sum(self._prices.of_call(call, specs[0].process_mesh) for call in calls)
-        talk = last_resort(talk) if talk and strict and not node.rule.only else talk
+        talk = last_resort(talk) if talk and strict and GIVEN_RULE not in node.op.params else talk
         return node.repeats * self._prices.of_work(seconds) + node.repeats * talk
 
 
-class Kinds:
-    """Returns the kind of a node."""
+@attrs.frozen(eq=False)
+class Candidates:
+    """The strategies to choose among for the nodes of a kind, the likeliest first."""
 
-    def __init__(self, mesh: ProcessMesh, prices: Prices) -> None:
-        self._mesh, self._prices = mesh, prices
-        self._known: dict[Hashable, Kind] = {}
+    kind: Kind
+    strategies: tuple[Strategy, ...]
+    asked: tuple[Asked, ...]
 
-    def __call__(self, node: Node, repeats: tuple[int, ...]) -> Kind:
+
+def kinds_of(nodes: Nodes, prices: Prices) -> dict[Node, Kind]:
+    known: dict[Hashable, Kind] = {}
+    found = {}
+    for node in flattened(nodes.items):
+        repeats = tuple([nodes.repeats.get(value, 0) for value in node.reads])
         shapes = tuple([(value.shape, value.dtype) for value in (*node.reads, *node.writes)])
         key = node.role, node.rule, node.bend, node.repeats, repeats, shapes, _parameters(node)
-        if (kind := self._known.get(key)) is None:
-            blank = blank_of(node.reads, node.writes, self._mesh)
-            kind = self._known[key] = Kind(node, blank, repeats, self._prices)
-        return kind
+        if (kind := known.get(key)) is None:
+            blank = blank_of(node.reads, node.writes, nodes.mesh)
+            kind = known[key] = Kind(node, blank, repeats, prices)
+        found[node] = kind
+    return found
 
 
 def _parameters(node: Node) -> Hashable:

@@ -55,6 +55,13 @@ class Node:
     op: Op | None = None
     bend: Bend | None = None
 
+    @property
+    def given(self) -> list[tuple[Value, TensorSpec]]:
+        """Its values with their layouts, if the user has decided those."""
+        if (only := self.rule.only) is None:
+            return []
+        return [*zip((*self.reads, *self.writes), (*only.operands, *only.results), strict=True)]
+
 
 class Loop(NamedTuple):
     carries: list[Node]

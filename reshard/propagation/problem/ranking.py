@@ -20,8 +20,9 @@ from reshard.propagation.problem.kinds import Asked, Kind
 from reshard.propagation.problem.nodes import Role
 from reshard.propagation.problem.pending import Axes
 from reshard.propagation.problem.prices import Prices, only_narrows
+from reshard.propagation.problem.work import is_reduction
 from reshard.propagation.rule import Strategy
-from reshard.propagation.strategies import Pending, laid, strategies
+from reshard.propagation.strategies import Pending, settled, strategies
 
 _WIDTH = 4
 """How many layouts of a value, and how many strategies of a node, are kept at a time."""
@@ -44,10 +45,12 @@ class Offer(NamedTuple):
 
     Attributes:
         natural: The one that it has if every op keeps its operands' cuts, whatever that costs.
+        shared: That of a copy which its readers are likely to have made in any case.
     """
 
     natural: TensorSpec
     priced: Priced
+    shared: TensorSpec | None = None
 
 
 class Context(NamedTuple):
@@ -158,7 +161,7 @@ class Ranker:
         node, blank = context.kind.node, context.kind.blank
         if node.bend:
             known = itertools.chain(made[0] or blank.operands, *wanted)
-            specs = dict.fromkeys(map(node.bend, known))
+            specs = dict.fromkeys(node.bend(s) for spec in known for s in (spec, settled(spec)))
             return [Strategy((spec,), (spec,) * len(node.writes)) for spec in specs]
         seeds: dict[Seed, None] = {}
         pending: dict[Pending, None] = {}
@@ -210,13 +213,8 @@ class Ranker:
         return self._priced(sorted(rows, key=lambda row: row[1]))
 
     def _shared(self, offer: Offer, wanted: Priced) -> Offer:
-        """Return an offer with the copy that its readers are likely to have made in any case."""
-        return offer._replace(priced=self._same((*offer.priced.layouts, (wanted.layouts[0][0], 0))))
-
-
-def settled(spec: TensorSpec) -> TensorSpec:
-    """Return the layout with the same cuts and no Partial."""
-    return laid(spec, chains_of(spec)) if _is_partial(spec) else spec
+        copy = wanted.layouts[0][0]
+        return Offer(offer.natural, self._same((*offer.priced.layouts, (copy, 0))), copy)
 
 
 def _is_partial(spec: TensorSpec) -> bool:
@@ -232,12 +230,22 @@ def _as_finely_cut(
 ) -> Iterator[Strategy]:
     """Leave out what would save communication by undoing the user's cuts.
 
-    A product stays shared among as many devices. What a loop or a remat holds stays as small, and
-    so it is gathered or reduced inside, a layer at a time.
+    A product or a reduction stays shared among as many devices. What a loop or a remat holds stays
+    as small, and so it is gathered or reduced inside, a layer at a time. And no result is made
+    Partial just so that its sum falls to the caller.
     """
-    kind, role = context.kind, context.kind.node.role
+    kind, node, role = context.kind, context.kind.node, context.kind.node.role
     if kind.is_product:
         yield from (at for at in found if kind.flops(at) <= _SLACK * kind.flops(natural))
+    elif node.op and is_reduction(node.op):
+        copy, most = (
+            context.offers[0] and context.offers[0].shared,
+            _SLACK * _largest_block(natural),
+        )
+        yield from (at for at in found if at.operands[0] == copy or _largest_block(at) <= most)
+    elif node.bend and not node.writes:
+        axes = {*natural.operands[0].geometry.partial_axes}
+        yield from (at for at in found if axes.issuperset(at.operands[0].geometry.partial_axes))
     elif role in _LONG_LIVED:
         wanted = context.wants[0].layouts if context.wants[0] else ()
         cut_later = axes_of([chain for spec, _ in wanted for chain in spec.geometry.chains])

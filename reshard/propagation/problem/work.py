@@ -34,6 +34,10 @@ def is_product(op: Op, rule: Rule) -> bool:
     )
 
 
+def is_reduction(op: Op) -> bool:
+    return op.name.startswith(("reduce_", "argm")) and "axes" in op.params
+
+
 def calls_of(op: Op, rule: Rule, at: Strategy) -> Sequence[Call]:
     return rule.calls(op, at) if rule.calls else ()
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from reshard.functions.edges import Edge
-from reshard.options import Options
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
 from reshard.planner.waves import form_waves
-from reshard.propagation.graph import Op, Value
+from reshard.propagation.graph import Op
 from reshard.propagation.markers import pin_p
 from reshard.propagation.memory.kernels import Buffer
-from reshard.propagation.memory.peak import peak_of
+from reshard.propagation.memory.peak import Peak, peak_of
 from reshard.propagation.partition import Partition
 from reshard.propagation.passage import only_relabels
 from reshard.propagation.problem.prices import seconds_of
@@ -22,46 +24,68 @@ from reshard.propagation.report.explanation import (
     LiveValue,
 )
 from reshard.propagation.report.names import names_of
+from reshard.propagation.rule import GIVEN_RULE
 from reshard.propagation.schedule.schedule import Schedule
 from reshard.propagation.schedule.steps import Compute, Move, communicates
 
 
-def explained(
-    partition: Partition, options: Options, arguments: Sequence[str], results: Sequence[str]
-) -> Explanation:
-    """Return the report of a program and of the moves around it, given its leaves' paths."""
-    account = _Account(partition, options, names_of(partition.schedule, arguments, results))
+class Names(NamedTuple):
+    """What the caller calls the arguments and the results, for messages."""
+
+    arguments: Sequence[str] = ()
+    results: Sequence[str] = ()
+    argument_paths: Sequence[str] = ()
+    """With dots, as `Rules` spell them."""
+    result_paths: Sequence[str] = ()
+
+
+def explained(partition: Partition, names: Names) -> Explanation:
+    """Return the report of a program, and of the moves to its mesh and from it."""
+    mesh = partition.refinement.mesh if partition.refinement else partition.mesh
+    account = _Account(partition.schedule, mesh, names)
     account.add_passage(partition.arrivals, "argument")
     account.add_schedule(partition.schedule, None, 1)
     account.add_passage(partition.departures, "result")
-    peak = peak_of(partition.schedule, partition.donated)
-    held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
-    return Explanation(
-        moves=tuple(account.moves),
-        local_moves=tuple(account.local_moves),
-        collectives=tuple(account.collectives),
-        replicated=tuple(account.replicated),
-        inner_collectives=tuple(account.inner),
-        peak_bytes=peak.size,
-        live=tuple(map(account.described, held)),
-        memory_bytes=options.machine.memory_bytes,
-        flops=account.flops,
-        seconds=account.seconds,
-    )
+    return account.explanation(partition.arguments, peak_of(partition.schedule, partition.donated))
+
+
+def explained_schedule(
+    schedule: Schedule, mesh: ProcessMesh, peak: Peak, names: Names
+) -> Explanation:
+    account = _Account(schedule, mesh, names)
+    account.add_schedule(schedule, None, 1)
+    return account.explanation([spec for _, spec in schedule.inputs], peak)
 
 
 class _Account:
-    def __init__(self, partition: Partition, options: Options, names: Mapping[Value, str]) -> None:
-        self._mesh = partition.refinement.mesh if partition.refinement else partition.mesh
-        self._options, self._names = options, names
+    def __init__(self, schedule: Schedule, mesh: ProcessMesh, names: Names) -> None:
+        self._mesh, self._options, self._paths = mesh, schedule.options, names.argument_paths
+        self._names = names_of(schedule, names.argument_paths, names.result_paths)
         self.moves: list[InsertedMove] = []
         self.local_moves: list[InsertedMove] = []
         self.inner: list[InnerCollective] = []
         self.collectives: list[str] = []
         self.replicated: dict[tuple[str, str], None] = {}
-        self.flops, self.seconds = 0, 0.0
+        self.flops, self.computing, self.communicating = 0, 0.0, 0.0
 
-    def described(self, buffer: Buffer) -> LiveValue:
+    def explanation(self, arguments: Sequence[TensorSpec], peak: Peak) -> Explanation:
+        held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
+        return Explanation(
+            moves=tuple(self.moves),
+            local_moves=tuple(self.local_moves),
+            collectives=tuple(self.collectives),
+            replicated=tuple(self.replicated),
+            inner_collectives=tuple(self.inner),
+            arguments=tuple(zip(self._paths, arguments, strict=False)),
+            peak_bytes=peak.size,
+            live=tuple(map(self._described, held)),
+            memory_bytes=self._options.machine.memory_bytes,
+            flops=self.flops,
+            seconds=self.computing + self.communicating,
+            compute_seconds=self.computing,
+        )
+
+    def _described(self, buffer: Buffer) -> LiveValue:
         name = self._names.get(buffer.value, "") if buffer.value else ""
         return LiveValue(name, buffer.op.source if buffer.op else "", buffer.spec, buffer.size)
 
@@ -98,17 +122,17 @@ class _Account:
         if step.lacks_a_rule:
             self.replicated[op.name, op.source] = None
         self.flops += repeats * flops_of(op, rule, at)
-        self.seconds += repeats * work_seconds(op, rule, at, machine)
+        self.computing += repeats * work_seconds(op, rule, at, machine)
         for call in calls_of(op, rule, at):
             times, axes = repeats * call.repeats, [self._mesh.dim_names[a] for a in call.axes]
-            size, requested = times * call.received_bytes, rule.only is not None
+            size, requested = times * call.received_bytes, GIVEN_RULE in op.params
             self.inner.append(
                 InnerCollective(
                     op.source, op.name, call.collective, (*axes,), times, size, requested
                 )
             )
             self.collectives.append(call.collective)
-            self.seconds += times * seconds_of(call, self._mesh, machine)
+            self.communicating += times * seconds_of(call, self._mesh, machine)
         for body in step.bodies:
             self.add_schedule(body, op, repeats * op.turns)
 
@@ -120,7 +144,7 @@ class _Account:
                 self.collectives += _collectives(first)
                 seconds = sum(edge.cost.seconds(options.machine) for edge in (first, *others))
                 seconds -= sum(edge.cost.waiting for edge in others)
-                self.seconds += repeats * wave.routes[0].chunks * seconds
+                self.communicating += repeats * wave.routes[0].chunks * seconds
 
 
 def _collectives(edge: Edge) -> list[str]:

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import attrs
 
+from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.planner.plan import TensorPlan
 from reshard.planner.route import busiest_inbox
@@ -72,15 +73,26 @@ class LiveValue:
     held_bytes: int
 
 
+class Choice(NamedTuple):
+    """What `auto_parallel` adds: its mesh, and by what share a better plan is not ruled out."""
+
+    mesh: ProcessMesh
+    gap: float
+
+
 class _Table(NamedTuple):
     """Its rows come with their bytes."""
 
     title: str
     header: tuple[str, ...]
     rows: Sequence[tuple[tuple[str, ...], int]]
+    notes: Sequence[str] = ()
 
     def __str__(self) -> str:
         return format_table([self.header, *(row for row, _ in self.rows)])
+
+    def lines(self) -> list[str]:
+        return [self.title, *[str(self)] * bool(self.rows), *(f"  {note}" for note in self.notes)]
 
 
 @attrs.frozen(repr=False)
@@ -93,11 +105,14 @@ class Explanation:
         collectives: The name of each collective in the program, after moves are combined.
         replicated: The name and source line of each op that has no rule, and so runs replicated.
         inner_collectives: Those of the collectives that belong to an op, and not to a move.
+        arguments: The path and the spec of each.
         peak_bytes: Arguments, results and temporaries at their most, less what is donated.
         live: What is held then, the largest first.
         memory_bytes: The memory that the machine has.
         flops: The floating-point operations of a call.
         seconds: Its modelled time, in which computing and communicating do not overlap.
+        compute_seconds: The part of that which is computing.
+        choice: What is known of layouts that `auto_parallel` chose.
     """
 
     moves: tuple[InsertedMove, ...] = ()
@@ -105,11 +120,14 @@ class Explanation:
     collectives: tuple[str, ...] = ()
     replicated: tuple[tuple[str, str], ...] = ()
     inner_collectives: tuple[InnerCollective, ...] = ()
+    arguments: tuple[tuple[str, TensorSpec], ...] = ()
     peak_bytes: int = 0
     live: tuple[LiveValue, ...] = ()
     memory_bytes: int = 0
     flops: int = 0
     seconds: float = 0
+    compute_seconds: float = 0
+    choice: Choice | None = None
 
     @property
     def received_bytes(self) -> int:
@@ -118,17 +136,12 @@ class Explanation:
         return moved + sum(inner.received_bytes for inner in self.inner_collectives)
 
     def __repr__(self) -> str:
-        moves, held = self._tables()
-        notes = [f"  {note}" for note in self._notes()]
-        lines = [moves.title, *[str(moves)] * bool(moves.rows), *notes]
-        return "\n".join([*lines, *((held.title, str(held)) if held.rows else ())])
+        return "\n".join(line for table in self._tables() for line in table.lines())
 
     def _repr_html_(self) -> str:
-        moves, held = self._tables()
-        notes = "".join(f"<div>{html.escape(note)}</div>" for note in self._notes())
-        return f"<div>{_as_html(moves)}{notes}{_as_html(held) if held.rows else ''}</div>"
+        return f"<div>{''.join(map(_as_html, self._tables()))}</div>"
 
-    def _tables(self) -> tuple[_Table, _Table]:
+    def _tables(self) -> list[_Table]:
         moves = _table_of_moves(self.moves, self.inner_collectives)
         if moves.rows:
             words = [counted(len(self.moves), "move")] if self.moves else []
@@ -138,10 +151,19 @@ class Explanation:
         peak, memory = format_bytes(self.peak_bytes), format_bytes(self.memory_bytes)
         excess = f", which exceeds the machine's {memory}" * (self.peak_bytes > self.memory_bytes)
         title = (
-            f"{format_flops(self.flops)} per device, about {format_seconds(self.seconds)}. "
-            f"Peak memory is {peak} per device{excess}. The most is held by:"
+            f"{format_flops(self.flops)} per device. A call takes about "
+            f"{format_seconds(self.seconds)}, of which {format_seconds(self.compute_seconds)} is "
+            f"computing.\nPeak memory is {peak} per device{excess}. The most is held by:"
         )
-        return moves, _table_of_values(self.live)._replace(title=title)
+        tables = [moves._replace(notes=self._notes())]
+        tables += [table_of_values(self.live)._replace(title=title)] * bool(self.live)
+        if self.choice:
+            title = (
+                f"Layouts on the mesh {describe_mesh(self.choice.mesh)}, within {memory} per "
+                f"device. The gap to the solver's bound is {self.choice.gap:.1%}."
+            )
+            tables.insert(0, _table_of_arguments(self.arguments)._replace(title=title))
+        return tables
 
     def _notes(self) -> list[str]:
         notes = [f"no rule, runs replicated: {n} at {_short(at)}" for n, at in self.replicated]
@@ -204,7 +226,18 @@ def _table_of_moves(moves: Sequence[InsertedMove], inner: Sequence[InnerCollecti
     )
 
 
-def _table_of_values(live: Sequence[LiveValue]) -> _Table:
+def _table_of_arguments(arguments: Sequence[tuple[str, TensorSpec]]) -> _Table:
+    rows = []
+    for name, group in _folded((s, LiveValue(path, "", s, s.block_bytes)) for path, s in arguments):
+        spec, size = group[0].spec, sum(value.held_bytes for value in group)
+        assert spec is not None
+        rows.append(
+            ((name, _kind(spec), str(spec.dist_attr), str(len(group)), format_bytes(size)), size)
+        )
+    return _Table("", ("argument", "tensor", "layout", "count", "held"), rows)
+
+
+def table_of_values(live: Sequence[LiveValue]) -> _Table:
     rows = []
     for name, group in _folded(((value.line, value.spec), value) for value in live):
         spec, size = group[0].spec, sum(value.held_bytes for value in group)
@@ -231,4 +264,6 @@ def _as_html(table: _Table) -> str:
     bar = "background:linear-gradient(to right,#8886 {0}%,transparent {0}%)".format
     lines = [f"<tr>{cells('td', row, bar(100 * size // most))}</tr>" for row, size in table.rows]
     grid = f"<table><tr>{cells('th', table.header)}</tr>{''.join(lines)}</table>"
-    return f"<div><b>{html.escape(table.title)}</b></div>{grid if table.rows else ''}"
+    titles = (f"<div><b>{html.escape(line)}</b></div>" for line in table.title.splitlines())
+    notes = (f"<div>{html.escape(note)}</div>" for note in table.notes)
+    return "".join([*titles, grid * bool(table.rows), *notes])

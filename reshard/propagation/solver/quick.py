@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from reshard.propagation.problem.problem import Floats, Problem
+from reshard.propagation.problem.problem import Answer, Floats, Problem
 
 Scope: TypeAlias = tuple[int, ...]
 """The choices that the dims of a table stand for, in rising order."""
@@ -23,8 +23,8 @@ _MANY_TABLES = 24
 """A choice with more tables, such as that of a mask which all layers read, waits for its turn."""
 
 
-def solve(problem: Problem) -> list[int]:
-    """Return the number of one candidate for each choice."""
+def solve(problem: Problem) -> Answer:
+    """Return cheap picks. It takes no notice of limits."""
     tables = _Tables(problem)
     queue = [(tables.weight(choice), choice) for choice in tables.scopes]
     weights = {choice: weight for weight, choice in queue}
@@ -41,26 +41,26 @@ def solve(problem: Problem) -> list[int]:
                 weights[other] = weight
                 heapq.heappush(queue, (weight, other))
 
-    picks = [0] * len(problem.costs)
+    picks = [0] * len(problem.cost.vectors)
     for choice, own in reversed(taken):
         rows = (
             table[tuple([slice(None) if other == choice else picks[other] for other in scope])]
             for scope, table in own.items()
         )
         picks[choice] = int(np.argmin(sum(rows)))
-    return picks
+    return Answer(picks)
 
 
 class _Tables:
     """What is left of a problem. Choices with a single candidate are in none of its tables."""
 
     def __init__(self, problem: Problem) -> None:
-        self._sizes = sizes = [*map(len, problem.costs)]
+        self._sizes = sizes = problem.sizes
         self._tables: dict[Scope, Floats] = {}
         self.scopes: dict[int, dict[Scope, None]] = {c: {} for c, n in enumerate(sizes) if n > 1}
         for choice in self.scopes:
-            self._add((choice,), problem.costs[choice])
-        for first, second, prices in problem.tables:
+            self._add((choice,), problem.cost.vectors[choice])
+        for first, second, prices in problem.cost.tables:
             scope = tuple([choice for choice in sorted((first, second)) if sizes[choice] > 1])
             self._add(scope, (prices if first < second else prices.T).squeeze())
 

@@ -1,0 +1,1 @@
+"""Choosing the layouts of the arguments too, within a budget of memory."""

@@ -1,0 +1,93 @@
+"""`ChosenLayouts`: the layouts of every op, in a form that another trace or host can take up."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.spec import with_layout
+from reshard.propagation.choosing import Chooser
+from reshard.propagation.graph import Value
+from reshard.propagation.problem.nodes import Node, Nodes, flattened
+from reshard.propagation.rule import Strategy
+from reshard.propagation.schedule.keeping import Keeping
+from reshard.propagation.schedule.schedule import Schedule
+from reshard.propagation.strategies import whole
+
+
+class ChosenLayouts(NamedTuple):
+    """It holds only numbers and text.
+
+    Attributes:
+        code: Stands for the nodes that they were chosen for.
+        layouts: Those of each node's operands and results.
+        ends: Those of the function's results.
+        kept: The nodes whose results keep their gathered copies, by their numbers.
+    """
+
+    code: str
+    layouts: list[list[str]]
+    ends: list[str]
+    kept: list[int]
+
+    def schedule(self, chooser: Chooser, donated: Collection[int]) -> Schedule:
+        """Return the schedule with these layouts, or the quick solver's if the code is another."""
+        nodes = _inner(chooser.nodes)
+        if _code(nodes) != self.code:
+            warnings.warn(
+                "auto_parallel chose its layouts for other shapes, dtypes or static arguments. "
+                "This call runs as under spmd, and may not keep to the budget.",
+                stacklevel=1,
+            )
+            return chooser.quickest(donated)
+        attrs = {
+            text: TensorDistAttr(chooser.mesh, text)
+            for text in set().union(self.ends, *self.layouts)
+        }
+        chosen = {}
+        for node, texts in zip(nodes, self.layouts, strict=True):
+            pairs = zip((*node.reads, *node.writes), texts, strict=True)
+            specs = tuple(with_layout(whole(v, chooser.mesh), attrs[text]) for v, text in pairs)
+            count = len(node.reads)
+            chosen[node] = node.rule.only or Strategy(specs[:count], specs[count:])
+        ends = []
+        for number, (value, text) in enumerate(zip(chooser.graph.outputs, self.ends, strict=True)):
+            ends.append(spec := with_layout(whole(value, chooser.mesh), attrs[text]))
+            if node := chooser.nodes.results.get(number):
+                ends[-1] = node.bend(spec) if node.bend else node.given[0][1]
+        kept = {value for number in self.kept for value in nodes[number].writes}
+        return chooser.schedule(chosen, Keeping.THROUGH_LOOPS, kept, ends)
+
+
+def chosen_layouts(
+    nodes: Nodes, chosen: Mapping[Node, Strategy], kept: Collection[Value], schedule: Schedule
+) -> ChosenLayouts:
+    inner = _inner(nodes)
+    specs = [(*chosen[node].operands, *chosen[node].results) for node in inner]
+    texts = {spec: str(spec.dist_attr) for spec in set().union(*specs)}
+    return ChosenLayouts(
+        _code(inner),
+        [[texts[spec] for spec in row] for row in specs],
+        [str(spec.dist_attr) for _, spec in schedule.outputs],
+        [number for number, node in enumerate(inner) if any(v in kept for v in node.writes)],
+    )
+
+
+def _inner(nodes: Nodes) -> list[Node]:
+    results = set(nodes.results.values())
+    return [node for node in flattened(nodes.items) if node not in results]
+
+
+def _code(nodes: list[Node]) -> str:
+    """Return a digest of all that decides whether a strategy is right for each node."""
+    digest, texts = hashlib.sha256(), {}
+    for node in nodes:
+        values = tuple([(value.shape, value.dtype) for value in (*node.reads, *node.writes)])
+        key = node.op and node.op.name, values, node.rule.factors, node.rule.reduce
+        if key not in texts:
+            texts[key] = repr(key).encode()
+        digest.update(texts[key])
+    return digest.hexdigest()

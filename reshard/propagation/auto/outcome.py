@@ -1,0 +1,96 @@
+"""The best layouts of a traced function on one mesh: the search's, or else the quick solver's."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from reshard.layout.changes import without_trivial_axes
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.options import Options
+from reshard.propagation.auto.layouts import chosen_layouts
+from reshard.propagation.auto.search import Search
+from reshard.propagation.choosing import Chooser
+from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.partition import entry_of, graph_on, partitioned
+from reshard.propagation.report.accounts import Names, explained, explained_schedule
+from reshard.propagation.report.explanation import Explanation
+from reshard.propagation.strategies import settled
+from reshard.propagation.traced import Traced
+
+
+class Outcome(NamedTuple):
+    """The layouts of the arguments, and the `ChosenLayouts` unless the quick solver does better."""
+
+    arguments: Sequence[str]
+    layouts: Sequence[Any] | None
+    gap: float
+    report: Explanation
+
+    def rank(self, budget: int) -> tuple[float, ...]:
+        return max(self.report.peak_bytes, budget), self.report.seconds, self.report.peak_bytes
+
+
+def outcome_of(
+    traced: Traced,
+    mesh: ProcessMesh,
+    undecided: Collection[int],
+    follows: Mapping[int, int],
+    donated: Collection[int],
+    names: Names,
+    options: Options,
+    seconds: float,
+    on_solve: Callable[[], object],
+) -> Outcome:
+    """Return the fastest outcome that fits the machine's memory, or else the leanest.
+
+    Args:
+        undecided: The arguments whose layouts are to be chosen.
+        follows: For each result that is to lie as an argument does, the number of that argument.
+    """
+    budget, deadline = options.machine.memory_bytes, time.monotonic() + seconds
+    graph = graph_on(mesh, traced.graph, mesh, [])
+    given = [entry_of(v, a, mesh)[0] for v, a in zip(graph.inputs, traced.arguments, strict=True)]
+    inputs = [None if n in undecided else without_trivial_axes(s) for n, s in enumerate(given)]
+    pairs = ((graph.outputs[r], graph.inputs[a]) for r, a in follows.items() if a in undecided)
+    returned = {result: value for result, value in pairs if result.shape == value.shape}
+    pinned = {op.outputs[0] for op in graph.ops if op.params.get("is_result")}
+    ends = [None if value in pinned else settled for value in graph.outputs]
+    chooser = Chooser(graph, mesh, options, inputs, ends)
+    search = Search(chooser, returned, donated, on_solve)
+    found = search.best(budget, deadline)
+    if found.peak.size > budget:
+        # This does not depend on the budget, so a budget of its peak will be met.
+        found = search.best(0, max(deadline, time.monotonic() + seconds / 2))
+
+    specs = [
+        a if n in undecided else b
+        for n, ((_, a), b) in enumerate(zip(found.schedule.inputs, given, strict=True))
+    ]
+    texts = [str(spec.dist_attr) for spec in specs]
+    layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
+    report = explained_schedule(found.schedule, mesh, found.peak, names)
+    arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
+    targets = dict(zip(graph.inputs, specs, strict=True))
+    pinned_graph = _with_results(traced.graph, {r: targets[v] for r, v in returned.items()})
+    quick = partitioned(pinned_graph, arguments, mesh, options, donated=donated)
+    outcomes = [
+        Outcome(texts, layouts, found.gap, report),
+        Outcome(texts, None, found.gap, explained(quick, names)),
+    ]
+    return min(outcomes, key=lambda outcome: outcome.rank(budget))
+
+
+def _with_results(graph: Graph, specs: Mapping[Value, TensorSpec]) -> Graph:
+    """Return the graph with some results pinned anew."""
+
+    def pinned(op: Op) -> Op:
+        if not (op.params.get("is_result") and op.outputs[0] in specs):
+            return op
+        return attrs.evolve(op, params=op.params | {"target": specs[op.outputs[0]].dist_attr})
+
+    return attrs.evolve(graph, ops=tuple(map(pinned, graph.ops)))

@@ -1,0 +1,98 @@
+"""Arguments of which only the shapes are known, and the layouts that the user has decided."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from reshard.arrays import is_key
+from reshard.flat_tree import FlatTree
+from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, replicated
+from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.layout.patterns import PatternIndex
+from reshard.layout.rules import Rules
+from reshard.layout.spec import TensorSpec
+from reshard.leaves import about
+from reshard.transforms.calls import flattened
+from reshard.transforms.flat_function import parameters_of
+
+
+class AbstractArguments:
+    """The positional arguments of a function, on a mesh.
+
+    Attributes:
+        call: Has each array in the layout that `in_attrs` gives it, or else replicated.
+        undecided: The numbers of the latter in `call`.
+    """
+
+    def __init__(
+        self, f: Callable[..., Any], args: Sequence[Any], in_attrs: Any, mesh: ProcessMesh
+    ) -> None:
+        self.mesh, self._flat = mesh, FlatTree(tuple(args), jax.ShapeDtypeStruct)
+        targets = self._targets(parameters_of(f), in_attrs)
+        specs = [
+            *map(
+                about, self._flat.names, [self._spec] * len(targets), self._flat.described, targets
+            )
+        ]
+        self.call, arrays = flattened(self._flat.rebuilt(specs), {}, with_places=True)
+        numbers = {id(x): number for number, x in enumerate(arrays)}
+        self._numbers = [numbers.get(id(spec)) for spec in specs]
+        rows = zip(self._numbers, specs, targets, strict=True)
+        self.undecided = {
+            number
+            for number, spec, target in rows
+            if number is not None and target is None and isinstance(spec, TensorSpec)
+        }
+
+    def placed(self, layouts: Sequence[str]) -> tuple[Any, ...]:
+        """Return the arguments as specs, given a layout for each array of `call`."""
+        return self._flat.rebuilt([*map(self._spec, self._flat.described, self._attrs(layouts))])
+
+    def in_attrs(self, layouts: Sequence[str]) -> tuple[Any, ...]:
+        """Return the arguments with a layout in place of each array."""
+        return self._flat.rebuilt(self._attrs(layouts))
+
+    def _attrs(self, layouts: Sequence[str]) -> list[TensorDistAttr]:
+        return [
+            TensorDistAttr(self.mesh, layouts[n] if n is not None else "R") for n in self._numbers
+        ]
+
+    def _targets(self, parameters: Sequence[str], in_attrs: Any) -> list[Any]:
+        flat = self._flat
+        if not isinstance(in_attrs, Rules):
+            try:
+                tree = tuple(in_attrs) if isinstance(in_attrs, list) else in_attrs
+                wanted = flat.matched(tree, self.mesh.dim_names)
+            except ValueError as error:
+                raise ValueError(f"in_attrs does not fit args. {error}") from None
+            return [wanted[number] for number in flat.numbers]
+        patterns = in_attrs.patterns
+        index, found = PatternIndex([pattern for pattern, _ in patterns]), []
+        for name in flat.names:
+            number, dot, rest = name.partition(".")
+            path = (
+                (parameters[int(number)] if int(number) < len(parameters) else number) + dot + rest
+            )
+            found.append(min(index.matches(path), default=None))
+        if unused := [p for n, (p, _) in enumerate(patterns) if n not in found]:
+            raise ValueError(
+                f"In in_attrs, the pattern {unused[0]!r} decides no argument. Their paths begin "
+                f"with the function's parameters: {', '.join(parameters)}."
+            )
+        return [None if number is None else patterns[number][1] for number in found]
+
+    def _spec(self, leaf: Any, target: Any) -> Any:
+        """Random keys are whole on every device, and so stay plain arrays."""
+        if is_key(leaf.dtype):
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        target = getattr(target, "dist_attr", target)
+        layout = replicated(self.mesh) if target is None else as_dist_attr(target, self.mesh)
+        if layout.process_mesh != self.mesh:
+            raise ValueError(
+                f"in_attrs puts it on the mesh {describe_mesh(layout.process_mesh)}, but the "
+                f"layouts are chosen on {describe_mesh(self.mesh)}. Pass the first as `mesh`."
+            )
+        return TensorSpec(leaf.shape, leaf.dtype, layout)
