@@ -86,7 +86,7 @@ def _code(nodes: list[Node]) -> str:
     digest, texts = hashlib.sha256(), {}
     for node in nodes:
         values = tuple([(value.shape, value.dtype) for value in (*node.reads, *node.writes)])
-        key = node.op and node.op.name, values, node.rule.factors, node.rule.reduce
+        key = values, node.op and (node.op.name, node.rule.factors, node.rule.reduce)
         if key not in texts:
             texts[key] = repr(key).encode()
         digest.update(texts[key])
