@@ -1,10 +1,12 @@
 """Linear algebra, FFT and the other ops that are cut only along their batch dims."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from jax.lax import linalg
+from jax.scipy.linalg import lu_factor, lu_solve
 
 from tests.propagation.offers import assert_offers_match, integers, traffic
 
@@ -46,6 +48,11 @@ def test_batches_match_one_device(names):
 
 def test_batches_move_nothing():
     def f(x):
-        return [FUNCTIONS[names](x) for names in FUNCTIONS], lax.empty(x.shape, np.float32) + x
+        solved = jax.vmap(lambda a: lu_solve(lu_factor(a), a))(x)
+        return (
+            [FUNCTIONS[names](x) for names in FUNCTIONS],
+            solved,
+            lax.empty(x.shape, np.float32) + x,
+        )
 
     assert traffic(f, [((10, 3, 3), "S0")], "S0") == (set(), 0)

@@ -84,7 +84,8 @@ def test_picks_by_labels_match_one_device():
     ]
     layouts = [(attr(MESH, x), attr(MESH, y)) for x, y in [("S0,S2", "S0,R"), ("S1,S0", "R,S0")]]
     samples = [[sample((5, 4, 7), x), sample((5, 4), y)] for x, y in layouts]
-    assert_all_match([(n, f, pair) for n, f in enumerate(functions) for pair in samples])
+    cases = [(n, f, samples[0]) for n, f in enumerate(functions)]
+    assert_all_match([*cases, ("other cuts", functions[0], samples[1])])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Random numbers are made block by block, and are those of one device to the bit."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +20,23 @@ from tests.support import assert_every_block_matches, attr
 def test_bits_of_every_width_match_one_device(width):
     with jax.enable_x64(width == 64):
         key = random.key(3)
-        assert_offers_match(lambda k: random.bits(k, (5, 7), f"uint{width}"), [key], "random_bits")
+        assert_offers_match(
+            lambda k: random.bits(k, (5, 7), f"uint{width}"),
+            [key],
+            "random_bits",
+            each=5 if width == 32 else 1,
+        )
+
+
+@pytest.mark.skipif(
+    "num_streams" not in inspect.signature(random.bits).parameters, reason="needs a later JAX"
+)
+@pytest.mark.parametrize("count", [2, 4])
+def test_several_streams_match_one_device(count):
+    def draw(key):
+        return random.bits(key, (5,), num_streams=count)
+
+    assert_offers_match(draw, [random.key(3)], "random_bits", each=1)
 
 
 def test_a_batch_of_keys_is_cut_with_its_bits():

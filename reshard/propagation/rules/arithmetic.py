@@ -31,8 +31,8 @@ NONLINEAR = """
     abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
     cbrt ceil clamp clz complex cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
     expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
-    lgamma log log1p log2 log2p1 logistic lt lt_to mulhi ne nextafter not one_minus_square
-    philox2x32 philox4x32 polygamma polynomial population_count pow real reduce_precision
+    lgamma log log1p log2 log2p1 logistic lt lt_to ne nextafter not one_minus_square philox2x32
+    philox4x32 polygamma polynomial population_count pow real reduce_precision
     regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi threefry2x32 threefry4x32 xor
     zeta
@@ -162,6 +162,7 @@ RULES: dict[str, Callable[[Op], Rule]] = {
     **dict.fromkeys(EXTREMES, _arg_extreme),
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"], _cumulative),
     "mul": _multiply,
+    "mulhi": _elementwise,
     "div": _divide,
     "select_n": _select,
     "bitcast_convert_type": _bitcast,

@@ -90,7 +90,7 @@ def _block(op: Op, at: Strategy, left: Array, right: Array, sizes: Array) -> Seq
     left = moved(left, dims.left, starts, packed)
     if _GROUP in dims.result:
         return op.bind(left, moved(right, dims.right, starts, packed), sizes)
-    return [moved(*op.bind(left, right, sizes), dims.result, packed, starts)]
+    return [moved(op.bind(left, right, sizes)[0], dims.result, packed, starts)]
 
 
 def _flops(op: Op, at: Strategy) -> int:

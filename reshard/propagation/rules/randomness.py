@@ -94,8 +94,16 @@ def flat_indices(indices: Sequence[Array], shape: Sequence[int]) -> tuple[Array,
         along = along.astype(np.uint32)
         low += (step := spread(along * lower))
         if math.prod(shape) > _WORD:
-            high += spread(along * upper + lax.mulhi(along, lower)) + (low < step).astype(np.uint32)
+            carry = (low < step).astype(np.uint32)
+            high += spread(along * upper + _high_word(along, lower)) + carry
     return high, low
+
+
+def _high_word(x: Array, y: np.uint32) -> Array:
+    """Return the high word of a product. With `lax.mulhi`, JAX 0.10 cannot compile for a mesh."""
+    (x1, x0), (y1, y0) = (x >> 16, x & 0xFFFF), map(np.uint32, divmod(int(y), 1 << 16))
+    middle = x1 * y0 + (x0 * y0 >> 16)
+    return x1 * y1 + (middle >> 16) + (x0 * y1 + (middle & 0xFFFF) >> 16)
 
 
 RULES: dict[str, Callable[[Op], Rule]] = {
