@@ -88,7 +88,8 @@ def test_every_elementwise_primitive_runs_on_blocks():
         """Apply a primitive through the first of these signatures that it takes."""
         f = getattr(lax, {"not": "bitwise_not", "xor": "bitwise_xor"}.get(primitive, primitive))
         y, n = (x % 4 + 1) / 8, (x % 4).astype(int)
-        for operands in [y], [y, y], [n], [n, n], [y, y, y], [y + 1j], [y, 3], [y, 5, 3]:
+        signatures = [y], [y, y], [n], [n, n], [y, y, y], [y + 1j], [y, 3], [y, 5, 3], [y, [y, y]]
+        for operands in signatures:
             try:
                 return f(*operands)
             except (TypeError, ValueError):
