@@ -108,16 +108,30 @@ def run_together(
     collective: Collective, payloads: Sequence[Sequence[Array]]
 ) -> Sequence[Sequence[Array]]:
     """Run one collective for the payloads of several tensors, and return each one's result."""
+    shapes = [[x.shape for x in payload] for payload in payloads]
+    return taken_apart(collective, collective.run(*put_together(collective, payloads)), shapes)
+
+
+def put_together(collective: Collective, payloads: Sequence[Sequence[Array]]) -> Sequence[Array]:
+    """Return the payloads of several tensors as one."""
     if len(payloads) == 1 and collective.takes_any_shape:
-        return [collective.run(*payloads[0])]
+        return payloads[0]
     rows = int(collective.takes_rows)
-    parts = list(zip(*payloads, strict=True))
-    joined = [
-        _joined([x.reshape(*x.shape[:rows], -1) for x in part], collective.links) for part in parts
+    return [
+        _joined([x.reshape(*x.shape[:rows], -1) for x in part], collective.links)
+        for part in zip(*payloads, strict=True)
     ]
+
+
+def taken_apart(
+    collective: Collective, joint: Sequence[Array], sent: Sequence[Sequence[tuple[int, ...]]]
+) -> Sequence[Sequence[Array]]:
+    """Return each tensor's share of a result. `sent` has the shapes of each one's payload."""
+    if len(sent) == 1 and collective.takes_any_shape:
+        return [joint]
     results = []
-    for part, result in zip(parts, collective.run(*joined), strict=True):
-        shapes = [x.shape[rows:] for x in part]
+    for part, result in zip(zip(*sent, strict=True), joint, strict=True):
+        shapes = [shape[int(collective.takes_rows) :] for shape in part]
         pieces = _pieces(result, list(map(math.prod, shapes)), collective.links)
         results.append([x.reshape(x.shape[:-1] + s) for x, s in zip(pieces, shapes, strict=True)])
     return list(zip(*results, strict=True))

@@ -21,7 +21,7 @@ from reshard.functions.blocks import rearranged
 from reshard.functions.delivery import Delivery
 from reshard.layout.bound import source_positions
 from reshard.layout.cuts import Copies, Ints, grouping
-from reshard.layout.mesh import union_mesh
+from reshard.layout.mesh import ProcessMesh, union_mesh
 from reshard.layout.messages import Parts
 from reshard.layout.spec import TensorSpec
 
@@ -38,11 +38,21 @@ class _Boxes(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Assembly:
-    """Both ends of every message of one exchange."""
+    """Both ends of every message of one exchange.
+
+    Attributes:
+        site: The mesh that the code runs on, if that is not the union of both. Where the two
+            share no device, packing needs only the source's and unpacking only the target's.
+    """
 
     source: TensorSpec
     target: TensorSpec
     delivery: Delivery
+    site: ProcessMesh | None = None
+
+    @property
+    def message_shapes(self) -> list[tuple[int, ...]]:
+        return [shape for shape, *_ in self._rounds()]
 
     def pack(self, block: Array) -> list[Array]:
         """Return what this device sends in each round."""
@@ -52,8 +62,8 @@ class Assembly:
             for shape, parts, senders, _ in self._rounds()
         ]
 
-    def unpack(self, received: Sequence[Array], block: Array) -> Array:
-        """Return this device's new block."""
+    def unpack(self, received: Sequence[Array], block: Array | None) -> Array:
+        """Return this device's new block. The old one is needed only if some of it is kept."""
         arrivals = []
         for message, (shape, parts, _, origins) in zip(received, self._rounds(), strict=True):
             boxes = self._boxes(shape, parts)
@@ -63,11 +73,13 @@ class Assembly:
             for row, origin in zip(message, origins, strict=True):
                 arrivals.append((row, _Boxes(*(column[origin] for column in boxes))))
         if len((kept := self.delivery.kept).receiver):
+            assert block is not None
             shape = tuple(kept.shape.max(axis=0).tolist())
             own = self._window(self._grouped(block), shape, kept, kept.receiver)
             arrivals.append((own, self._boxes(shape, kept)))
 
         if not arrivals:
+            assert block is not None
             return jnp.zeros(self.target.block_shape, block.dtype)
         result = self._started(*arrivals[0])
         for message, boxes in arrivals[1:]:
@@ -165,9 +177,16 @@ class Assembly:
         start = self._own_row(before - distances)
         return lax.dynamic_slice(padded, start, x.shape, allow_negative_indices=False)
 
+    def _look_up(self, table: Ints) -> Array:
+        if self.site is None:
+            return self._everyone.look_up(table)
+        return whole_mesh(self.site).look_up(
+            table[source_positions(self._everyone.mesh, self.site)]
+        )
+
     def _own_row(self, table: Ints) -> list[Any]:
         """Return this device's row. A column that is the same for all is a constant."""
-        mine = self._everyone.look_up(table)
+        mine = self._look_up(table)
         return [
             mine[number] if np.ptp(column) else mine.dtype.type(column[0])
             for number, column in enumerate(table.T)
@@ -186,7 +205,7 @@ class Assembly:
 
     def _own_piece(self, spec: TensorSpec, dim: int) -> Array:
         positions = source_positions(spec.process_mesh, self._everyone.mesh)
-        return self._everyone.look_up(spec.geometry.piece_numbers(dim)[positions])
+        return self._look_up(spec.geometry.piece_numbers(dim)[positions])
 
 
 def _room(block_shape: Sequence[int], shape: Sequence[int]) -> Ints:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+import attrs
+
 from reshard.functions.assembly import Assembly
 from reshard.functions.base import Described, ReshardFunction, change_of, specs_of
 from reshard.functions.delivery import cheapest_delivery
@@ -18,6 +20,13 @@ from reshard.machine import wants_fewest_bytes
 
 MAX_MESSAGES = 1 << 21
 MAX_SENDERS = 32
+
+
+@attrs.frozen(eq=False)
+class ExchangeStep(Step):
+    """A step whose two ends can also run apart, each on its own mesh."""
+
+    assembly: Assembly = attrs.field(kw_only=True)
 
 
 class ExchangeReshardFunction(ReshardFunction):
@@ -67,7 +76,8 @@ class ExchangeReshardFunction(ReshardFunction):
         delivery = cheapest_delivery(move.source, move.target, links_in(move))
         assembly = Assembly(move.source, move.target, delivery)
         copied, scratch = assembly.memory_work()
-        return Step(delivery.call, assembly.pack, assembly.unpack, copied, scratch, as_bits=True)
+        code = assembly.pack, assembly.unpack
+        return ExchangeStep(delivery.call, *code, copied, scratch, as_bits=True, assembly=assembly)
 
 
 def _terms(spec: TensorSpec) -> tuple[object, int]:

@@ -106,3 +106,7 @@ def choose_reshard_function(
         return suitable[0]
     move = Move(source, target, chosen)
     return min(suitable, key=lambda function: edge_of(function, move).cost.score(chosen.machine))
+
+
+def is_built_in(function: ReshardFunction) -> bool:
+    return any(function is ours for ours in BUILT_IN)

@@ -20,7 +20,7 @@ from reshard.planner.waves import ARRIVAL, DEPARTURE, Wave
 from reshard.runtime.per_device import Blocks, Legs, legs_of
 
 
-class _Site(NamedTuple):
+class Site(NamedTuple):
     """Where a piece of a wave's code runs, and how its arguments and results lie there."""
 
     mesh: ProcessMesh
@@ -46,28 +46,28 @@ class _Site(NamedTuple):
         )
 
 
-def _sites(wave: Wave) -> dict[str, _Site]:
+def sites_of(wave: Wave) -> dict[str, Site]:
     old, new = wave.routes[0].source.process_mesh, wave.routes[0].target.process_mesh
     union = union_mesh(old, new)
     sources = tuple(partition_spec(route.source) for route in wave.routes)
     targets = tuple(partition_spec(route.target) for route in wave.routes)
     on_old, on_union, on_new = (PartitionSpec(mesh.dim_names) for mesh in (old, union, new))
     return {
-        "depart": _Site(old, (sources,), on_old),
-        "cross": _Site(union, on_union, on_union),
-        "arrive": _Site(new, on_new, targets),
-        "first": _Site(old, (), on_old),
-        "take": _Site(old, (sources, on_old), on_old),
-        "blank": _Site(new, (), on_new),
-        "put": _Site(new, on_new, on_new),
-        "finish": _Site(new, on_new, targets),
+        "depart": Site(old, (sources,), on_old),
+        "cross": Site(union, on_union, on_union),
+        "arrive": Site(new, on_new, targets),
+        "first": Site(old, (), on_old),
+        "take": Site(old, (sources, on_old), on_old),
+        "blank": Site(new, (), on_new),
+        "put": Site(new, on_new, on_new),
+        "finish": Site(new, on_new, targets),
     }
 
 
 def mapped_legs(wave: Wave) -> Legs:
     """Return the legs as parts of one program, for two meshes with the same device list."""
     bodies = legs_of(wave)._asdict()
-    return Legs(**{name: site.mapped(bodies[name]) for name, site in _sites(wave).items()})
+    return Legs(**{name: site.mapped(bodies[name]) for name, site in sites_of(wave).items()})
 
 
 class Crossing:
@@ -79,7 +79,7 @@ class Crossing:
     def __init__(self, wave: Wave, shardings: Sequence[Sharding]) -> None:
         self.wave, self.route, self.shardings = wave, wave.routes[0], shardings
         self.is_limited = self.route.options.max_scratch_bytes is not None
-        sites, bodies = _sites(wave), legs_of(wave)
+        sites, bodies = sites_of(wave), legs_of(wave)
         # A leg with no steps needs no program, unless a scalar has to gain or lose a dim.
         is_plain = all(route.source.shape and not route.chunking for route in wave.routes)
         idle = {DEPARTURE, ARRIVAL} - {stage.leg for stage in wave.stages} if is_plain else set()

@@ -19,7 +19,7 @@ from reshard.devices import (
     outside_set_mesh,
     partition_spec,
 )
-from reshard.functions.registry import BUILT_IN
+from reshard.functions.registry import is_built_in
 from reshard.functions.step import links_in
 from reshard.planner.waves import Wave
 from reshard.runtime.crossing import Crossing, mapped_legs
@@ -67,7 +67,7 @@ def _built(wave: Wave, shardings: tuple[Sharding, ...]) -> Program:
 def trace_foreign_steps(wave: Wave) -> None:
     """Raise whatever the steps of users' functions would raise when the wave is compiled."""
     for edge in {edge for route in wave.routes for edge in route.edges}:
-        if not any(edge.function is function for function in BUILT_IN):
+        if not is_built_in(edge.function):
             mesh, run = jax_mesh(links_in(edge.move).mesh), functools.partial(run_edges, [edge])
             mapped = jax.shard_map(
                 run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False

@@ -136,11 +136,8 @@ def plan_of_batches(
                 waves.append(([len(routes)], wave))
                 add(job, wave.routes[0])
     sizes = sorted(batch.shape.scratch_bytes for batch in batches)
-    scratch = sum(sizes[-1:])
-    if options.max_scratch_bytes is None:
-        # Two batches may be on their way while a third is made ready.
-        held = (sum(kind.held_bytes for kind in batch.shape.kinds) for batch in batches)
-        scratch = sum(sizes[-2:]) + (max(held) if len(batches) > 2 else 0)
+    # Without a limit, a batch starts before the last one has ended.
+    scratch = sum(sizes[-2:] if options.max_scratch_bytes is None else sizes[-1:])
     plan = tree_plan_of(labels, routes, options, waves)
     return attrs.evolve(plan, scratch_bytes=scratch, peak_bytes=data_bytes + scratch)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -25,9 +26,11 @@ from reshard.devices import (
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.planner.route import Route
+from reshard.planner.waves import ARRIVAL, DEPARTURE
 from reshard.propagation.lowering import run_schedule
 from reshard.propagation.program import as_shard
 from reshard.runtime.prepared import Handover, PreparedMove
+from reshard.runtime.shipment import Assembled, Parcels, Shipment, can_ship
 from reshard.runtime.windows import Window
 from reshard.transfer.batches import Shape
 from reshard.transfer.kinds import Input, Kind, is_direct
@@ -35,34 +38,85 @@ from reshard.transfer.sides import Side
 
 Reads = Sequence[Sequence[Array]]
 """For each job, the storage of each of its reads."""
+Starts = Callable[[ProcessMesh], Array]
+"""Gives the places of all picks of a batch as one array on a mesh, job after job."""
 
 
-class BatchPrograms:
-    """Runs any batch of one shape, whose results have `shardings`.
-
-    `starts(mesh)` gives the places of all its picks as one array on that mesh, job after job.
-    """
+class BatchPrograms(abc.ABC):
+    """Runs any batch of one shape, whose results have `shardings`."""
 
     def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
         self.kinds, self.shardings = shape.kinds, shardings
-        self.move = PreparedMove(shape.routes, shape.move_options, Handover(waits_for_sends=True))
         counts = [sum(len(one.picked_dims) for one in kind.inputs) for kind in self.kinds]
         self._first_starts = [0, *itertools.accumulate(counts)]
-        self._departures = functools.cache(self._departure_program)
+        self._mesh = self.kinds[0].split.arrival.mesh
+        self._made = [[*kind.split.arrival.results] for kind in self.kinds]
+        self._blank = _blank(self._mesh, self._made, [[one] for one in shardings])
+
+    @abc.abstractmethod
+    def send(self, reads: Reads, starts: Starts) -> Any:
+        """Start to make and to move what crosses, and return what `arrive` needs of it."""
+
+    @abc.abstractmethod
+    def arrive(
+        self, reads: Reads, received: Any, starts: Starts, out: Sequence[Array | None]
+    ) -> list[Array]:
+        """Return the results. Each takes over the memory of its entry in `out`, if it has one."""
+
+    def _traced(self, sides: dict[int, Side]) -> Callable[[Reads, Array], list[list[Array]]]:
+        """Return the sides of some jobs as one function of what they read, and of the starts."""
+        functions = {side: _mapped(side, self.kinds[job].inputs) for job, side in sides.items()}
+
+        def apply(given: Reads, starts: Array) -> list[list[Array]]:
+            return [
+                functions[side](
+                    arrays, starts[self._first_starts[job] : self._first_starts[job + 1]]
+                )
+                for (job, side), arrays in zip(sides.items(), given, strict=True)
+            ]
+
+        return apply
+
+    def _arrival_program(
+        self, unpack: Callable[[Any], Sequence[Array]], communicates: bool
+    ) -> Callable[[Reads, Any, Starts, Sequence[Array | None]], list[Array]]:
         sides = [kind.split.arrival for kind in self.kinds]
-        self._mesh, specs = sides[0].mesh, [side.results for side in sides]
-        self._arrival = self._program(dict(enumerate(sides)), [[one] for one in shardings])
-        self._blank = _blank(self._mesh, specs, [[one] for one in shardings])
+        apply = self._traced(dict(enumerate(sides)))
+        at_hand = [[n for n in k.split.arrival.reads if n < len(k.inputs)] for k in self.kinds]
+
+        def arrive(own: Reads, received: Any, starts: Array, out: Any) -> list[list[Array]]:
+            rest = iter(unpack(received))
+            pairs = zip(own, self.kinds, strict=True)
+            return apply([[*x, *itertools.islice(rest, len(k.routes))] for x, k in pairs], starts)
+
+        types = _types(self._made, [[one] for one in self.shardings])
+        communicates = communicates or any(side.moves for side in sides)
+        program = _compiled(arrive, self._mesh, types, donated="out", communicates=communicates)
+
+        def run(reads: Reads, received: Any, starts: Starts, out: Any) -> list[Array]:
+            own = [[x[n] for n in numbers] for x, numbers in zip(reads, at_hand, strict=True)]
+            if any(x is None for x in out):
+                pairs = zip(out, self._blank(), strict=True)
+                out = [zeros if x is None else x for x, (zeros,) in pairs]
+            return [result for (result,) in program(own, received, starts(self._mesh), [*out])]
+
+        return run
+
+
+class MovingPrograms(BatchPrograms):
+    """A program on each mesh of the sources, a move like any other, and one for the results."""
+
+    def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
+        super().__init__(shape, shardings)
+        self._move = PreparedMove(shape.routes, shape.move_options, Handover(waits_for_sends=True))
+        self._departures = functools.cache(self._departure_program)
+        self._arrival = self._arrival_program(list, communicates=False)
         self._may_skip_arrival = False
 
-    def depart(self, reads: Reads, starts: Callable[[ProcessMesh], Any]) -> list[Array]:
-        """Start to make what is sent, in the order of the shape's routes."""
+    def send(self, reads: Reads, starts: Starts) -> list[Array]:
         sent: list[list[Array]] = [[] for _ in self.kinds]
         for turn, first in enumerate(self.kinds[0].split.departures):
-            sides = [kind.split.departures[turn] for kind in self.kinds]
-            given = [
-                [arrays[n] for n in side.reads] for arrays, side in zip(reads, sides, strict=True)
-            ]
+            given = _given([kind.split.departures[turn] for kind in self.kinds], reads)
             jobs, program = self._departures(turn)
             for job, made in zip(
                 jobs,
@@ -72,55 +126,67 @@ class BatchPrograms:
                 given[job] = made
             for arrays, more in zip(sent, given, strict=True):
                 arrays += more
-        return [x for arrays in sent for x in arrays]
+        return self._move.run([x for arrays in sent for x in arrays])
 
     def arrive(
-        self,
-        reads: Reads,
-        received: Sequence[Array],
-        starts: Callable[[ProcessMesh], Any],
-        out: Sequence[Array | None],
+        self, reads: Reads, received: Any, starts: Starts, out: Sequence[Array | None]
     ) -> list[Array]:
-        """Return the results. Each takes over the memory of its entry in `out`, if it has one."""
-        rest, given = iter(received), []
-        for kind, arrays in zip(self.kinds, reads, strict=True):
-            known = [*arrays, *itertools.islice(rest, len(kind.routes))]
-            given.append([known[n] for n in kind.split.arrival.reads])
-        is_new = all(x is None for x in out)
-        if is_new and self._may_skip_arrival:
+        if self._may_skip_arrival and all(x is None for x in out):
             return [with_sharding(x, one) for x, one in zip(received, self.shardings, strict=True)]
-        if any(x is None for x in out):
-            out = [
-                zeros if x is None else x for x, (zeros,) in zip(out, self._blank(), strict=True)
-            ]
         # The first call always comes here, so that a later one with `out` compiles nothing.
         self._may_skip_arrival = all(map(_arrives_whole, self.kinds))
-        return [result for (result,) in self._arrival(given, starts(self._mesh), [*out])]
+        return self._arrival(reads, received, starts, out)
 
     def _departure_program(self, turn: int) -> tuple[list[int], Any]:
-        sides = [kind.split.departures[turn] for kind in self.kinds]
-        jobs = [n for n, side in enumerate(sides) if not is_direct(side, self.kinds[n].inputs)]
-        shardings = [[*map(storage_sharding, sides[job].results)] for job in jobs]
-        return jobs, self._program({job: sides[job] for job in jobs}, shardings)
-
-    def _program(self, sides: dict[int, Side], shardings: list[list[Any]]) -> Any:
+        pairs = enumerate((kind.split.departures[turn], kind.inputs) for kind in self.kinds)
+        sides = {job: side for job, (side, inputs) in pairs if not is_direct(side, inputs)}
         if not sides:
-            return None
-        functions = {side: _mapped(side, self.kinds[job].inputs) for job, side in sides.items()}
-
-        def transform(given: Reads, starts: Array, out: Any = None) -> list[list[Array]]:
-            return [
-                functions[side](
-                    arrays, starts[self._first_starts[job] : self._first_starts[job + 1]]
-                )
-                for (job, side), arrays in zip(sides.items(), given, strict=True)
-            ]
-
+            return [], None
         mesh, communicates = next(iter(sides.values())).mesh, any(s.moves for s in sides.values())
-        specs = [side.results for side in sides.values()]
-        return _compiled(
-            transform, mesh, specs, shardings, donated="out", communicates=communicates
+        types = _types([side.results for side in sides.values()])
+        return [*sides], _compiled(self._traced(sides), mesh, types, communicates=communicates)
+
+
+class ShippingPrograms(BatchPrograms):
+    """Between separate devices, the senders' program also packs what it makes."""
+
+    def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
+        super().__init__(shape, shardings)
+        self._shipment = shipment = Shipment(shape.waves)
+        self._sides = [kind.split.departures[0] for kind in self.kinds]
+        apply = self._traced(dict(enumerate(self._sides)))
+
+        def depart(given: Reads, starts: Array) -> Parcels:
+            return shipment.pack([x for made in apply(given, starts) for x in made])
+
+        talks = DEPARTURE in shipment.talking_legs or any(side.moves for side in self._sides)
+        self._departure = _compiled(
+            depart, self._sides[0].mesh, shipment.packed_types(), communicates=talks
         )
+        self._arrival = self._arrival_program(shipment.finish, ARRIVAL in shipment.talking_legs)
+
+    def send(self, reads: Reads, starts: Starts) -> Assembled:
+        given = _given(self._sides, reads)
+        return self._shipment.send(self._departure(given, starts(self._sides[0].mesh)))
+
+    def arrive(
+        self, reads: Reads, received: Any, starts: Starts, out: Sequence[Array | None]
+    ) -> list[Array]:
+        return self._arrival(reads, received, starts, out)
+
+
+def programs_of(shape: Shape, shardings: tuple[Sharding, ...]) -> BatchPrograms | StreamPrograms:
+    first = shape.kinds[0]
+    if first.is_streamed:
+        return StreamPrograms(first, shardings[0])
+    # A memory limit is kept by running a batch's waves one after the other.
+    is_free = shape.options.max_scratch_bytes is None and len(first.split.departures) == 1
+    ships = is_free and can_ship([wave for _, wave in shape.waves])
+    return (ShippingPrograms if ships else MovingPrograms)(shape, shardings)
+
+
+def _given(sides: Sequence[Side], reads: Reads) -> list[list[Array]]:
+    return [[arrays[n] for n in side.reads] for side, arrays in zip(sides, reads, strict=True)]
 
 
 def _arrives_whole(kind: Kind) -> bool:
@@ -155,12 +221,12 @@ class StreamPrograms:
             self.prepare = _compiled(
                 lambda arrays, starts: [whole([arrays[n] for n in departure.reads], starts)],
                 old,
-                [departure.results],
+                _types([departure.results]),
                 communicates=bool(departure.moves),
             )
         communicates = bool(kind.chunkwise and kind.chunkwise.side.moves)
-        self.take = _compiled(self._take, old, [[self.leaving]], communicates=communicates)
-        self.put = _compiled(self._put, new, [[self.result]], [[sharding]], donated="out")
+        self.take = _compiled(self._take, old, _types([[self.leaving]]), communicates=communicates)
+        self.put = _compiled(self._put, new, _types([[self.result]], [[sharding]]), donated="out")
         self.blank = _blank(new, [[self.result]], [[sharding]])
 
     def _take(self, arrays: Sequence[Array], starts: Array, number: Array) -> list[list[Array]]:
@@ -251,31 +317,36 @@ def _blank(
     def zeros() -> list[list[Array]]:
         return [[jnp.zeros(s.geometry.storage_shape, s.dtype) for s in row] for row in specs]
 
-    return _compiled(zeros, mesh, specs, shardings)
+    return _compiled(zeros, mesh, _types(specs, shardings))
+
+
+def _types(
+    specs: Sequence[Sequence[TensorSpec]], shardings: list[list[Any]] | None = None
+) -> list[list[jax.ShapeDtypeStruct]]:
+    shardings = shardings or [[*map(storage_sharding, row)] for row in specs]
+    return [
+        [
+            jax.ShapeDtypeStruct(spec.geometry.storage_shape, spec.dtype, sharding=sharding)
+            for spec, sharding in zip(*row, strict=True)
+        ]
+        for row in zip(specs, shardings, strict=True)
+    ]
 
 
 def _compiled(
     function: Callable[..., Any],
     mesh: ProcessMesh,
-    specs: Sequence[Sequence[TensorSpec]],
-    shardings: list[list[Any]] | None = None,
+    types: Sequence[Sequence[jax.ShapeDtypeStruct]],
     *,
     donated: str | tuple[()] = (),
     communicates: bool = False,
 ) -> Callable[..., Any]:
     """Return a program. In a Python process with no device on its mesh, it makes no shards."""
-    shardings = shardings or [[*map(storage_sharding, row)] for row in specs]
     if not local_devices(mesh):
-        return lambda *_: [
-            [
-                absent(spec.geometry.storage_shape, spec.dtype, s)
-                for spec, s in zip(*row, strict=True)
-            ]
-            for row in zip(specs, shardings, strict=True)
-        ]
+        return lambda *_: [[absent(x.shape, x.dtype, x.sharding) for x in row] for row in types]
     program = jax.jit(
         function,
-        out_shardings=shardings,
+        out_shardings=[[x.sharding for x in row] for row in types],
         donate_argnames=donated,
         keep_unused=True,
         # Otherwise XLA may skip a rounding that the transform asks for.

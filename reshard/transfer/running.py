@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,18 +18,11 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.progress import progress_bar
-from reshard.transfer.batches import Batch, Shape
+from reshard.transfer.batches import Batch
 from reshard.transfer.jobs import Read
-from reshard.transfer.programs import BatchPrograms, StreamPrograms
+from reshard.transfer.programs import BatchPrograms, Reads, StreamPrograms, programs_of
 
 _LONG_BYTES = 32 << 20
-
-
-class _Departed(NamedTuple):
-    """The storages that each job of a batch reads, and what is about to be sent."""
-
-    reads: list[list[Array]]
-    sent: list[Array]
 
 
 class Runner:
@@ -58,7 +51,7 @@ class Runner:
         }
         """For each array, the last batch that needs it."""
         self._numbers = functools.cache(_on_devices)
-        shared = functools.cache(_programs)
+        shared = functools.cache(programs_of)
         self.programs = [
             shared(shape, tuple(shardings[job.result].with_memory_kind("device") for job in jobs))
             for jobs, shape in batches
@@ -92,43 +85,35 @@ class Runner:
                 if on_done:
                     on_done(number)
 
-        departed: dict[int, _Departed] = {}
         with progress_bar(sum(self.sizes), "transfer", wanted=sum(self.sizes) > _LONG_BYTES) as bar:
             for number, programs in enumerate(self.programs):
-                for soon in self._due(number):
-                    if soon not in departed:
-                        departed[soon] = self._depart(soon, source, results)
-                go_on = self._stream if isinstance(programs, StreamPrograms) else self._arrive
-                go_on(number, departed.pop(number), results)
+                reads = self._reads(self.batches[number], source, results)
+                if isinstance(programs, StreamPrograms):
+                    self._stream(number, programs, reads[0], results)
+                else:
+                    self._batch(number, programs, reads, results)
+                del reads
                 in_flight.append(number)
                 finish(keep=0 if self.is_limited else 1)
             finish(keep=0)
 
-    def _due(self, number: int) -> list[int]:
-        """Return a batch, and the next one if that may get ready while this one travels."""
-        following = self.batches[number + 1 : number + 2]
-        is_ahead = following and not self.is_limited and not following[0].jobs[0].is_late
-        return [number, number + 1] if is_ahead else [number]
-
-    def _depart(self, number: int, source: Callable[[int], Array], results: list[Any]) -> _Departed:
-        reads, programs = self._reads(self.batches[number], source, results), self.programs[number]
-        is_stream = isinstance(programs, StreamPrograms)
-        return _Departed(reads, [] if is_stream else programs.depart(reads, self._starts[number]))
-
-    def _arrive(self, number: int, departed: _Departed, results: list[Any]) -> None:
-        jobs, programs = self.batches[number].jobs, self.programs[number]
-        received = programs.move.run(departed.sent)
+    def _batch(
+        self, number: int, programs: BatchPrograms, reads: Reads, results: list[Any]
+    ) -> None:
+        jobs, starts = self.batches[number].jobs, self._starts[number]
+        received = programs.send(reads, starts)
         out = [self._lent(results, job.result) for job in jobs]
-        made = programs.arrive(departed.reads, received, self._starts[number], out)
-        for job, result in zip(jobs, made, strict=True):
+        for job, result in zip(jobs, programs.arrive(reads, received, starts, out), strict=True):
             results[job.result] = self._at_home(result, job.result)
 
-    def _stream(self, number: int, departed: _Departed, results: list[Any]) -> None:
-        (job,), programs = self.batches[number].jobs, self.programs[number]
+    def _stream(
+        self, number: int, programs: StreamPrograms, reads: list[Array], results: list[Any]
+    ) -> None:
+        (job,) = self.batches[number].jobs
         old, new = programs.meshes
         if self._lent(results, job.result) is None:
             ((results[job.result],),) = programs.blank()
-        (reads,) = programs.prepare(departed.reads[0], self._starts[number](old))
+        (reads,) = programs.prepare(reads, self._starts[number](old))
         for chunk in range(programs.route.chunks):
             (sent,) = programs.take(reads, self._starts[number](old), self._numbers(chunk, old))
             received = programs.move.run(sent)
@@ -165,12 +150,6 @@ class Runner:
 
     def _at_home(self, result: Array, number: int) -> Array:
         return in_memory(result, host_memory_of(self.shardings[number]))
-
-
-def _programs(shape: Shape, shardings: tuple[Sharding, ...]) -> Any:
-    if shape.kinds[0].is_streamed:
-        return StreamPrograms(shape.kinds[0], shardings[0])
-    return BatchPrograms(shape, shardings)
 
 
 @outside_set_mesh

@@ -7,6 +7,7 @@ import pytest
 
 import reshard as rs
 from reshard.runtime.prepared import PreparedMove
+from reshard.runtime.shipment import Shipment
 from tests.cluster import run_workers
 from tests.shardings import EXPLICIT, assert_lies_as, named
 from tests.support import assert_every_block_matches, attr, counting, mesh_of
@@ -126,10 +127,14 @@ def test_a_tree_that_does_not_match_is_refused_before_out_is_touched(change, mes
 
 
 @pytest.mark.parametrize("target", [lambda: attr(SERVER, "S1"), lambda: named("tp", ids=[5, 6])])
+@pytest.mark.parametrize(
+    ("limit", "mover", "method"), [(None, Shipment, "send"), (1 << 20, PreparedMove, "run")]
+)
 def test_after_a_failure_each_result_is_old_or_new_and_the_call_can_be_repeated(
-    target, monkeypatch
+    target, limit, mover, method, monkeypatch
 ):
-    push, real, calls = rs.Transfer(params(), target(), options=ONE_BY_ONE), PreparedMove.run, []
+    options = rs.Options(combine_count=0, max_scratch_bytes=limit)
+    push, real, calls = rs.Transfer(params(), target(), options=options), getattr(mover, method), []
     served, new = push(params()), params(1)
 
     def run(*arguments):
@@ -138,7 +143,7 @@ def test_after_a_failure_each_result_is_old_or_new_and_the_call_can_be_repeated(
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(PreparedMove, "run", run)
+    monkeypatch.setattr(mover, method, run)
     with pytest.raises(KeyboardInterrupt) as failure:
         push(new, out=served)
     assert_step(failure.value.tree, 1, "a")
