@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, get_abstract_mesh, use_abstract
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 
 CPU_COLLECTIVES_MUST_BLOCK = _VERSION < (0, 12)
-"""Whether the CPU backend deadlocks when many programs with collectives are queued."""
+"""Whether the CPU backend deadlocks when many collectives are queued on several local devices."""
 
 CLOSED_CALL = "closed_call" if _VERSION < (0, 12) else "eval_jaxpr"
 """The primitive that only calls its parameter `call_jaxpr`."""

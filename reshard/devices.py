@@ -151,7 +151,8 @@ _LAUNCH = threading.RLock()
 
 def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., Any]:
     """Return `program`, made safe to call in a loop and from threads although it communicates."""
-    wait = compat.CPU_COLLECTIVES_MUST_BLOCK and jax_mesh(mesh).devices.flat[0].platform == "cpu"
+    is_cpu = jax_mesh(mesh).devices.flat[0].platform == "cpu"
+    wait = compat.CPU_COLLECTIVES_MUST_BLOCK and is_cpu and jax.local_device_count() > 1
 
     def launch(*arguments: Any) -> Any:
         if not get_abstract_mesh().empty:

@@ -86,3 +86,17 @@ def cross_slow_links():
 
 def test_relays_two_levels_and_the_bench_work_over_gloo():
     assert [worker.status for worker in run_workers(cross_slow_links, 3, devices_each=2)] == [0] * 3
+
+
+def move_without_waiting():
+    mesh, wholes = mesh_of(jax.device_count()), [counting(4, 8), counting(256, 256)]
+    chained, apart = (rs.DistTensor(whole, attr(mesh, "S0")) for whole in wholes)
+    for turn in range(120):
+        chained, gathered = chained.reshard(f"S{1 - turn % 2}"), apart.reshard("R")
+    for tensor, whole in zip((chained, gathered), wholes, strict=True):
+        np.testing.assert_array_equal(tensor.numpy(), whole)
+
+
+@pytest.mark.parametrize("devices_each", [1, 2])
+def test_a_long_loop_of_moves_does_not_deadlock(devices_each):
+    run_workers(move_without_waiting, 2, devices_each)
