@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -65,7 +66,10 @@ class FlatTree:
     @functools.cached_property
     def described(self) -> tuple[Leaf, ...]:
         try:
-            return tuple(map(described, self.arrays))
+            # In a large tree of specs, a few objects stand for all leaves.
+            distinct = {id(x): x for x in self.arrays}
+            found = {key: described(x) for key, x in distinct.items()}
+            return tuple([found[id(x)] for x in self.arrays])
         except (TypeError, ValueError):
             for name, array in zip(self.names, self.arrays, strict=True):
                 about(name, described, array)
@@ -76,6 +80,15 @@ class FlatTree:
         self.arrays = []
         for number in self.numbers:
             self.leaves[number] = None
+
+    def with_arrays(self, arrays: Sequence[Any]) -> FlatTree:
+        """Return the same tree with other things in the place of its arrays."""
+        other = copy.copy(self)
+        vars(other).pop("described", None)
+        other.arrays, other.leaves = [*arrays], [*self.leaves]
+        for number, array in zip(self.numbers, arrays, strict=True):
+            other.leaves[number] = array
+        return other
 
     def rebuilt(self, arrays: Sequence[Any]) -> Any:
         leaves = list(self.leaves)
@@ -148,18 +161,23 @@ def _by_rules(
     ndims = [(name, leaf.ndim) for name, leaf in zip(names, leaves, strict=True)]
     choices, warning = choose_rules(rules, ndims, variables)
     numbers = {pattern: number for number, (pattern, _) in enumerate(rules.patterns)}
-    places = []
-    for name, leaf, (pattern, layout) in zip(names, leaves, choices, strict=True):
+
+    @functools.cache
+    def place_by(pattern: str, layout: TensorDistAttr, leaf: Leaf) -> Place:
         number = numbers[pattern]
         target: Any = on_explicit_axes(layout, explicit_axes[number])
         if (sharding := rules.shardings[number]) is not None:
             is_uncut = layout != rules.patterns[number][1] or layout.is_replicated()
             target = sharding.update(spec=jax.P()) if is_uncut and not leaf.ndim else sharding
+        place = place_for(target, leaf)
+        assert place is not None
+        spec_at(leaf.shape, leaf.dtype, place)
+        return place
+
+    places = []
+    for name, leaf, (pattern, layout) in zip(names, leaves, choices, strict=True):
         try:
-            place = place_for(target, leaf)
-            assert place is not None
-            spec_at(leaf.shape, leaf.dtype, place)
+            places.append(place_by(pattern, layout, leaf))
         except (TypeError, ValueError) as error:
             raise misfit(error, pattern, name, leaf.shape) from None
-        places.append(place)
     return tuple(places), warning

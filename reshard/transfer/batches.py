@@ -59,11 +59,12 @@ class Batch(NamedTuple):
 
 def batches_of(jobs: Sequence[Job], options: Options) -> list[Batch]:
     """Return the batches in the order in which they run."""
-    families: dict[object, dict[Kind, list[Job]]] = {}
-    family_of = functools.cache(_family)
-    for job in sorted(jobs, key=lambda job: job.is_late):
-        family = families.setdefault((job.is_late, family_of(job.kind)), {})
-        family.setdefault(job.kind, []).append(job)
+    alike: dict[tuple[bool, Kind], list[Job]] = collections.defaultdict(list)
+    for job in jobs:
+        alike[job.is_late, job.kind].append(job)
+    families: dict[object, dict[Kind, list[Job]]] = collections.defaultdict(dict)
+    for is_late, kind in sorted(alike, key=lambda key: key[0]):
+        families[is_late, _family(kind)][kind] = alike[is_late, kind]
     shapes = functools.cache(lambda kinds: Shape(kinds, options))
     return [
         Batch(tuple(run), shapes(tuple(job.kind for job in run)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ Picks: TypeAlias = tuple[tuple[int, int], ...]
 """Dims in rising order, each with the one index that is kept of it."""
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Node:
     """A value. Equal expressions are one object.
 
@@ -61,7 +61,7 @@ class Expressions:
             return node
         op = self._makers.get(value)
         if value in self._sources:
-            form = "source", tuple(dim for dim, _ in picks)
+            form = "source", picked_dims(picks)
             node = self._node(_picked(value, picks), form, source=self._sources[value], picks=picks)
         elif op is None:
             node = self._constant(value, picks)
@@ -69,6 +69,8 @@ class Expressions:
             node = self.of(op.inputs[0], picks)
         elif op.name in ("slice", "split", "unstack"):
             node = self._part(op, value, picks)
+        elif not picks:
+            node = self._applied(op, value, (), [()] * len(op.inputs))
         elif (passed := self._passed(op, picks)) is not None:
             node = self._applied(op, value, picks, passed)
         else:
@@ -77,13 +79,20 @@ class Expressions:
         return node
 
     def _node(
-        self, value: Value, form: Hashable, operands: tuple[Node, ...] = (), **rest: Any
+        self,
+        value: Value,
+        form: Hashable,
+        operands: tuple[Node, ...] = (),
+        op: Op | None = None,
+        output: int = 0,
+        source: int | None = None,
+        picks: Picks = (),
     ) -> Node:
         number = self._forms.setdefault((form, value.shape, value.dtype), len(self._forms))
-        key = number, operands, rest.get("source"), rest.get("picks")
+        key = number, operands, source, picks
         if (node := self._by_content.get(key)) is None:
             node = self._by_content[key] = Node(
-                len(self._by_content), value, number, operands, **rest
+                len(self._by_content), value, number, operands, op, output, source, picks
             )
         return node
 
@@ -168,6 +177,10 @@ class Expressions:
         return self._result(Op(lax.slice_p, params, (), (result,), source_info), (node,))
 
 
+def picked_dims(picks: Picks) -> tuple[int, ...]:
+    return tuple([dim for dim, _ in picks])
+
+
 def _picked(value: Value, picks: Picks) -> Value:
     if not picks:
         return value
@@ -194,20 +207,19 @@ def _part_bounds(op: Op, part: Value) -> list[tuple[int, int, int]]:
     return bounds
 
 
-@attrs.frozen(cache_hash=True)
-class Template:
-    """An expression without the names of what it reads. Equal layers have equal templates."""
+class Template(NamedTuple):
+    """An expression without the names of what it reads. Equal layers have equal keys."""
 
     key: tuple[Hashable, ...]
-    nodes: tuple[Node, ...] = attrs.field(eq=False)
+    nodes: tuple[Node, ...]
     """Those of one such expression, each after its operands."""
-    inputs: tuple[Node, ...] = attrs.field(eq=False)
+    inputs: tuple[Node, ...]
 
     def graph(self) -> Graph:
         values = {node: attrs.evolve(node.value) for node in self.nodes}
-        ops = []
+        ops, given = [], set(self.inputs)
         for node in self.nodes:
-            if node.op and node not in self.inputs:
+            if node.op and node not in given:
                 outputs = [attrs.evolve(value) for value in node.op.outputs]
                 outputs[node.output] = values[node]
                 operands = tuple(values[operand] for operand in node.operands)
@@ -220,17 +232,25 @@ def template_of(root: Node, given: Mapping[Node, object]) -> Template:
     """Return the template of an expression. Its inputs are sources, and the nodes in `given`."""
     numbers: dict[Node, int] = {}
     key: list[Hashable] = []
-    inputs = []
-
-    def visit(node: Node) -> int:
-        if node not in numbers:
-            if node in given or node.source is not None:
-                inputs.append(node)
-                key.append((node.value.shape, node.value.dtype) if node in given else node.form)
-            else:
-                key.append((node.form, *map(visit, node.operands)))
-            numbers[node] = len(numbers)
-        return numbers[node]
-
-    visit(root)
+    inputs: list[Node] = []
+    _visit(root, given, numbers, key, inputs)
     return Template(tuple(key), tuple(numbers), tuple(inputs))
+
+
+def _visit(
+    node: Node,
+    given: Mapping[Node, object],
+    numbers: dict[Node, int],
+    key: list[Hashable],
+    inputs: list[Node],
+) -> None:
+    """As a closure this would be a cycle, which keeps all that it sees until a collection."""
+    if node in given or node.source is not None:
+        inputs.append(node)
+        key.append((node.value.shape, node.value.dtype) if node in given else node.form)
+    else:
+        for operand in node.operands:
+            if operand not in numbers:
+                _visit(operand, given, numbers, key, inputs)
+        key.append((node.form, *map(numbers.get, node.operands)))
+    numbers[node] = len(numbers)

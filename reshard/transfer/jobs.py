@@ -15,7 +15,7 @@ from reshard.options import Options
 from reshard.planner.memory import ScratchLimitError
 from reshard.planner.planning import Context
 from reshard.propagation.graph import Graph
-from reshard.transfer.expressions import Expressions, Node, Picks, template_of
+from reshard.transfer.expressions import Expressions, Node, Picks, picked_dims, template_of
 from reshard.transfer.kinds import Input, Kind, kind_of
 
 
@@ -68,27 +68,29 @@ def jobs_of(
     kinds: dict[object, Kind | None] = {}
     made: dict[tuple[int, ...], dict[Node, int]] = {}
     """For each list of devices, the expressions that earlier jobs make there."""
-    jobs, refusals = [], []
+    made_on = functools.cache(lambda mesh: made.setdefault(mesh.process_ids, {}))
+    jobs, refusals, fetching = [], [], any(end.is_offloaded for end in ends)
     for number in sorted(range(len(roots)), key=lambda n: roots[n].number):
         root, target = roots[number], results[number].spec
-        given = made.setdefault(target.process_mesh.process_ids, {})
+        given = made_on(target.process_mesh)
         template = template_of(root, given)
-        is_late = bool(template.inputs) and all(node in given for node in template.inputs)
-        if is_late:
+        reads_results = not given.keys().isdisjoint(template.inputs)
+        if is_late := reads_results and all(node in given for node in template.inputs):
             reads = tuple(Read(given[node], ends[given[node]].spec) for node in template.inputs)
         else:
-            if any(node in given for node in template.inputs):
-                template = template_of(root, {})
-            reads = tuple(_read(node, sources) for node in template.inputs)
-            if template.inputs and not target.geometry.partial_axes:
+            template = template_of(root, {}) if reads_results else template
+            reads = tuple([_read(node, sources) for node in template.inputs])
+            if reads and not target.geometry.partial_axes:
                 given[root] = len(sources) + number
-        dims = [() if is_late else tuple(dim for dim, _ in node.picks) for node in template.inputs]
-        inputs = tuple(Input(read.part, own) for read, own in zip(reads, dims, strict=True))
-        fetched = sum(ends[array].fetched_bytes for array in {read.array for read in reads})
-        key = template, inputs, target, fetched + results[number].fetched_bytes
+        arrays = {len(sources) + number, *(read.array for read in reads)} if fetching else ()
+        fetched = sum([ends[array].fetched_bytes for array in arrays])
+        # The template's key says which dims are picked.
+        key = template.key, target, fetched, *[read.part for read in reads]
         if key not in kinds:
+            pairs = zip(reads, template.inputs, strict=True)
+            inputs = tuple(Input(r.part, () if is_late else picked_dims(n.picks)) for r, n in pairs)
             try:
-                kinds[key] = kind_of(template.graph(), *key[1:], options, now)
+                kinds[key] = kind_of(template.graph(), inputs, target, fetched, options, now)
             except ScratchLimitError as error:
                 kinds[key] = None
                 refusals.append((error.least, results[number].name))
@@ -122,7 +124,7 @@ def _holders(spec: TensorSpec, picks: Picks) -> tuple[TensorSpec, tuple[int, ...
                 where = np.unravel_index(number, [geometry.mesh.shape[axis] for axis in axes])
                 coordinates |= dict(zip(axes, map(int, where), strict=True))
                 break
-    return _part(spec, tuple(dim for dim, _ in picks), tuple(coordinates.items())), tuple(starts)
+    return _part(spec, picked_dims(picks), tuple(coordinates.items())), tuple(starts)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,6 +30,18 @@ from reshard.transfer.sources import Sources, firsts_among, freeing
 from reshard.transfer.tracing import traced_transform
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Preparing makes millions of objects that stay, which the collector would scan many times."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Transfer:
     """A transform and a move of a whole tree, prepared once and run often.
 
@@ -39,6 +53,7 @@ class Transfer:
         options: How the moves are planned. `max_scratch_bytes` covers the transform too.
     """
 
+    @_without_collection()
     def __init__(
         self,
         sources: Any,

@@ -1,5 +1,7 @@
 """Calling a transfer: memory that is filled, kept apart and freed, and what is refused."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -159,6 +161,26 @@ def test_code_that_cannot_be_a_transform_is_refused():
         rs.Transfer(sources, target, transform=lambda t: {"w": sources["a"]})
     with pytest.raises(TypeError, match=r"outside jax\.jit"):
         jax.jit(rs.Transfer(sources, target))(sources)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_preparing_leaves_the_garbage_collector_as_it_was_even_if_it_fails(is_on):
+    (gc.enable if is_on else gc.disable)()
+    try:
+        with pytest.raises(KeyError):
+            rs.Transfer(params(), attr(SERVER, "R"), transform=lambda tree: tree["d"])
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()
+
+
+def test_a_transform_need_not_read_its_sources_or_return_anything():
+    target = attr(SERVER, "S0")
+    for sources in (params(), {}):
+        push = rs.Transfer(sources, target, transform=lambda _: [jnp.arange(6), WHOLE])
+        for result, whole in zip(push(sources), [np.arange(6, dtype="int32"), WHOLE], strict=True):
+            assert_every_block_matches(result, whole)
+        assert rs.Transfer(sources, target, transform=lambda _: {})(sources) == {}
 
 
 def push_between_hosts():
