@@ -115,7 +115,7 @@ class Shipment:
         """A host that only sends waits until it has, or it could run far ahead of the links."""
         union, receivers = self._sites["cross"].mesh, self._sites["arrive"].mesh
         arrays, structure = jax.tree.flatten(parcels)
-        moved = self._cross(structure.unflatten(stacked_on(union, arrays)))
+        moved = self._cross(jax.tree.unflatten(structure, stacked_on(union, arrays)))
         if not local_devices(receivers):
             jax.block_until_ready(moved)
             return []
