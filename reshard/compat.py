@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, get_abstract_mesh, use_abstract
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 
 CPU_COLLECTIVES_MUST_BLOCK = _VERSION < (0, 12)
-"""Whether the CPU backend deadlocks when many programs with collectives are queued."""
+"""Whether the CPU backend deadlocks when many collectives are queued on several local devices."""
 
 CPU_DROPS_BARRIERS = _VERSION < (0, 12)
 """Whether the CPU backend drops optimization barriers before it merges and orders ops."""

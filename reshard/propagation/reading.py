@@ -56,6 +56,8 @@ class _Caller(NamedTuple):
 
     def within(self, eqn: Any) -> _Caller:
         """Return what the jaxprs inside an equation inherit."""
+        if not eqn.source_info.name_stack.stack:
+            return self
         names = str(eqn.source_info.name_stack)
         is_backward = self.is_backward or "transpose(" in names
         return _Caller(
@@ -127,23 +129,14 @@ class Reader:
 
         for eqn in jaxpr.eqns:
             source_info, inner = caller.source_info(eqn), caller.within(eqn)
-            inputs = self._hinted([*map(read, eqn.invars)], operand_hints(eqn), ops, source_info)
+            inputs = [*map(read, eqn.invars)]
+            if self.is_program:
+                inputs = _hinted(inputs, operand_hints(eqn), ops, source_info)
             results = self._equation(eqn, inputs, ops, source_info, inner)
-            results = self._hinted(results, result_hints(eqn, inner.is_backward), ops, source_info)
+            if self.is_program:
+                results = _hinted(results, result_hints(eqn, inner.is_backward), ops, source_info)
             known.update(zip(eqn.outvars, results, strict=True))
         return [*map(read, jaxpr.outvars)]
-
-    def _hinted(
-        self, values: list[Value], hints: Sequence[Hint | None], ops: list[Op], source_info: Any
-    ) -> list[Value]:
-        found = [*values]
-        for number, hint in enumerate(hints if self.is_program else ()):
-            if hint:
-                found[number] = attrs.evolve(values[number], constant=None)
-                ops.append(
-                    Op(hint_p, {"hint": hint}, (values[number],), (found[number],), source_info)
-                )
-        return found
 
     def _equation(
         self, eqn: Any, inputs: list[Value], ops: list[Op], source_info: Any, inner: _Caller
@@ -206,6 +199,17 @@ class Reader:
         if name == "cond":
             return inputs, tuple(self._graph(branch, (), at) for branch in params["branches"])
         return inputs, ()
+
+
+def _hinted(
+    values: list[Value], hints: Sequence[Hint | None], ops: list[Op], source_info: Any
+) -> list[Value]:
+    found = [*values]
+    for number, hint in enumerate(hints):
+        if hint:
+            found[number] = attrs.evolve(values[number], constant=None)
+            ops.append(Op(hint_p, {"hint": hint}, (values[number],), (found[number],), source_info))
+    return found
 
 
 def _value(atom: Any, constant: Any = None) -> Value:

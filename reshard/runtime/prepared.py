@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import Tracer
 from jax.sharding import Sharding
 
+from reshard import compat
 from reshard.agreement import Fact, check_hosts_agree, option_facts
 from reshard.arrays import host_memory_of, in_memory, with_sharding
 from reshard.devices import jax_mesh, local_devices, partition_spec, storage_sharding
@@ -99,7 +99,7 @@ class PreparedMove:
             results[number] = with_sharding(source, sharding)
             if donation and source.sharding.memory_kind != sharding.memory_kind:
                 donation.replace([number], [results[number]])
-        is_long = self.is_long and not any(isinstance(x, Tracer) for x in storages)
+        is_long = self.is_long and not any(isinstance(x, compat.Tracer) for x in storages)
         traced_last: tuple[Array, TensorSpec] | None = None
         with progress_bar(self.bytes, "reshard", wanted=is_long) as bar:
             for numbers, wave, program in self.waves:
@@ -117,7 +117,7 @@ class PreparedMove:
                 else:
                     moved = program(*sources)
                     bar.update(_written_bytes(wave))
-                if isinstance(moved[0], Tracer):
+                if isinstance(moved[0], compat.Tracer):
                     traced_last = (moved[0], route.target) if moved[0].size else traced_last
                 elif donation:
                     donation.replace(numbers, moved)

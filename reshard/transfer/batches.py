@@ -59,11 +59,12 @@ class Batch(NamedTuple):
 
 def batches_of(jobs: Sequence[Job], options: Options) -> list[Batch]:
     """Return the batches in the order in which they run."""
-    families: dict[object, dict[Kind, list[Job]]] = {}
-    family_of = functools.cache(_family)
-    for job in sorted(jobs, key=lambda job: job.is_late):
-        family = families.setdefault((job.is_late, family_of(job.kind)), {})
-        family.setdefault(job.kind, []).append(job)
+    alike: dict[tuple[bool, Kind], list[Job]] = collections.defaultdict(list)
+    for job in jobs:
+        alike[job.is_late, job.kind].append(job)
+    families: dict[object, dict[Kind, list[Job]]] = collections.defaultdict(dict)
+    for is_late, kind in sorted(alike, key=lambda key: key[0]):
+        families[is_late, _family(kind)][kind] = alike[is_late, kind]
     shapes = functools.cache(lambda kinds: Shape(kinds, options))
     return [
         Batch(tuple(run), shapes(tuple(job.kind for job in run)))
@@ -136,11 +137,8 @@ def plan_of_batches(
                 waves.append(([len(routes)], wave))
                 add(job, wave.routes[0])
     sizes = sorted(batch.shape.scratch_bytes for batch in batches)
-    scratch = sum(sizes[-1:])
-    if options.max_scratch_bytes is None:
-        # Two batches may be on their way while a third is made ready.
-        held = (sum(kind.held_bytes for kind in batch.shape.kinds) for batch in batches)
-        scratch = sum(sizes[-2:]) + (max(held) if len(batches) > 2 else 0)
+    # Without a limit, a batch starts before the last one has ended.
+    scratch = sum(sizes[-2:] if options.max_scratch_bytes is None else sizes[-1:])
     plan = tree_plan_of(labels, routes, options, waves)
     return attrs.evolve(plan, scratch_bytes=scratch, peak_bytes=data_bytes + scratch)
 

@@ -1,5 +1,7 @@
 """Calling a transfer: memory that is filled, kept apart and freed, and what is refused."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import reshard as rs
 from reshard.runtime.prepared import PreparedMove
+from reshard.runtime.shipment import Shipment
 from tests.cluster import run_workers
 from tests.shardings import EXPLICIT, assert_lies_as, named
 from tests.support import assert_every_block_matches, attr, counting, mesh_of
@@ -126,10 +129,14 @@ def test_a_tree_that_does_not_match_is_refused_before_out_is_touched(change, mes
 
 
 @pytest.mark.parametrize("target", [lambda: attr(SERVER, "S1"), lambda: named("tp", ids=[5, 6])])
+@pytest.mark.parametrize(
+    ("limit", "mover", "method"), [(None, Shipment, "send"), (1 << 20, PreparedMove, "run")]
+)
 def test_after_a_failure_each_result_is_old_or_new_and_the_call_can_be_repeated(
-    target, monkeypatch
+    target, limit, mover, method, monkeypatch
 ):
-    push, real, calls = rs.Transfer(params(), target(), options=ONE_BY_ONE), PreparedMove.run, []
+    options = rs.Options(combine_count=0, max_scratch_bytes=limit)
+    push, real, calls = rs.Transfer(params(), target(), options=options), getattr(mover, method), []
     served, new = push(params()), params(1)
 
     def run(*arguments):
@@ -138,7 +145,7 @@ def test_after_a_failure_each_result_is_old_or_new_and_the_call_can_be_repeated(
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(PreparedMove, "run", run)
+    monkeypatch.setattr(mover, method, run)
     with pytest.raises(KeyboardInterrupt) as failure:
         push(new, out=served)
     assert_step(failure.value.tree, 1, "a")
@@ -154,6 +161,26 @@ def test_code_that_cannot_be_a_transform_is_refused():
         rs.Transfer(sources, target, transform=lambda t: {"w": sources["a"]})
     with pytest.raises(TypeError, match=r"outside jax\.jit"):
         jax.jit(rs.Transfer(sources, target))(sources)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_preparing_leaves_the_garbage_collector_as_it_was_even_if_it_fails(is_on):
+    (gc.enable if is_on else gc.disable)()
+    try:
+        with pytest.raises(KeyError):
+            rs.Transfer(params(), attr(SERVER, "R"), transform=lambda tree: tree["d"])
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()
+
+
+def test_a_transform_need_not_read_its_sources_or_return_anything():
+    target = attr(SERVER, "S0")
+    for sources in (params(), {}):
+        push = rs.Transfer(sources, target, transform=lambda _: [jnp.arange(6), WHOLE])
+        for result, whole in zip(push(sources), [np.arange(6, dtype="int32"), WHOLE], strict=True):
+            assert_every_block_matches(result, whole)
+        assert rs.Transfer(sources, target, transform=lambda _: {})(sources) == {}
 
 
 def push_between_hosts():

@@ -8,6 +8,7 @@ dim. Terms that the caller passed, or pinned as Partial, are scaled as they are.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -69,7 +70,7 @@ class Guard:
         strict: bool,
         plain_results: Iterable[Value],
     ) -> None:
-        self._rule_of, self._magnitudes = rule_of, Magnitudes(graph)
+        self._graph, self._rule_of = graph, rule_of
         self._every_axis = frozenset(range(mesh.ndim))
         self._sources: dict[Value, list[Value]] = collections.defaultdict(list)
         self._needed: dict[Value, Axes] = collections.defaultdict(frozenset)
@@ -91,6 +92,10 @@ class Guard:
                         self._need(value, self._every_axis)
         for value in () if strict else graph.outputs:
             self._need(value, self._every_axis)
+
+    @functools.cached_property
+    def _magnitudes(self) -> Magnitudes:
+        return Magnitudes(self._graph)
 
     def blocked_axes(self, op: Op, operand: int, unasked: Axes) -> Axes:
         """Return those of an operand's unasked axes that must be reduced before `op`."""

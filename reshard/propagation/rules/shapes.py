@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from reshard.collectives.wire import from_bits, to_bits
 from reshard.functions.blocks import with_padding
 from reshard.propagation.factors import Factor, Regrouped, Same, Windows
 from reshard.propagation.graph import Op
@@ -195,11 +196,11 @@ def _concatenate_blocks(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]
     (dim, windows), (spec,) = _parts(op), at.results
     if not any(part.geometry.cuts[dim].is_padded for part in at.operands):
         return op.bind(*blocks)
-    joined = jnp.zeros(spec.block_shape, spec.dtype)
+    joined = to_bits(jnp.zeros(spec.block_shape, spec.dtype))
     # In rising order, so that each part overwrites the padding of the one before.
     for window, block in zip(windows, blocks, strict=True):
-        joined = put_window(joined, block, spec, dim, window.start)
-    return [joined]
+        joined = put_window(joined, to_bits(block), spec, dim, window.start)
+    return [from_bits(joined, spec.dtype)]
 
 
 RULES: dict[str, Callable[[Op], Rule]] = {
