@@ -25,6 +25,7 @@ SECTIONS = {
     "train_step": "A training step",
     "first_call": "The first call of a training step",
     "step_memory": "The memory of a program",
+    "auto": "Choosing layouts",
     "calibrate": "CPU devices",
 }
 

@@ -1,10 +1,7 @@
 """The first call of a deep training step, which traces, chooses layouts and compiles."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import reshard as rs
-from benchmarks.timing import MESH, table
+from benchmarks.timing import MESH, in_a_fresh_process, table
 from benchmarks.train_step import Trainer, gpt2_case
 
 LAYERS = 32
@@ -21,11 +18,9 @@ def first_call(parallelism, contender):
 def measure():
     rows = []
     for parallelism in "tensor", "fully-sharded":
-        seconds = []
-        for contender in "under_spmd", "under_jit":
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds.append(pool.submit(first_call, parallelism, contender).result())
-        ours, peer = seconds
+        ours, peer = (
+            in_a_fresh_process(first_call, parallelism, c) for c in ("under_spmd", "under_jit")
+        )
         rows.append([parallelism, f"{ours:.0f} s", f"{peer:.0f} s", f"**{ours / peer:.2f}**"])
     method = (
         f"GPT-2's adamw step with {LAYERS} unrolled layers on 2x4, from the call to its result. "

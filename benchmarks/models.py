@@ -1,9 +1,8 @@
-"""A Llama whose layers are scanned and rematted, and a training step for any loss."""
+"""The shapes and the layouts of a Llama, and a training step for any loss."""
 
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -16,59 +15,12 @@ LLAMA_8B = llama.Config(
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4, eps=1e-6))
 
 
-def _as_it_is(x):
-    return x
-
-
-def llama_loss(params, tokens, config, *, scan=True, remat=True, hint=_as_it_is):
-    """Return the loss of predicting each next token. `hint` sees the activations between blocks."""
-    tokens, labels = tokens[:, :-1], tokens[:, 1:]
-    half = config.head_size // 2
-    positions = np.arange(tokens.shape[1])[:, None, None]
-    angles = positions / config.rope_base ** (np.arange(half) / half)
-    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-
-    def normalized(x, scale):
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.epsilon) * scale
-
-    def heads(x, weight):
-        return (x @ weight.T).reshape(*tokens.shape, -1, config.head_size)
-
-    def rotated(x):
-        a, b = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
-
-    def layer(x, weights):
-        h = hint(normalized(x, weights["attention_norm"]))
-        q, k, v = (heads(h, weights[name]) for name in "qkv")
-        mixed = jax.nn.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
-        x = hint(x + mixed.reshape(x.shape) @ weights["o"].T)
-        h = hint(normalized(x, weights["mlp_norm"]))
-        hidden = jax.nn.silu(h @ weights["gate"].T) * (h @ weights["up"].T)
-        return hint(x + hidden @ weights["down"].T), None
-
-    layer = jax.checkpoint(layer) if remat else layer
-    x = hint(params["embedding"][tokens])
-    if scan:
-        x, _ = jax.lax.scan(layer, x, params["layers"])
-    else:
-        for weights in params["layers"]:
-            x, _ = layer(x, weights)
-    logits = hint(normalized(x, params["final_norm"])) @ params["embedding"].T
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-
-
 def llama_shapes(config, scan=True):
     """Return the weights' shapes, with the layers stacked or as a list."""
     shapes = llama.training_shapes(config)
-    stacked = {name: shapes.pop(name) for name in llama.NAMES_IN_CHECKPOINT}
-    one = {name: shape[1:] for name, shape in stacked.items()}
-    shapes["layers"] = stacked if scan else [one] * config.layers
-    return jax.tree.map(
-        lambda shape: jax.ShapeDtypeStruct(shape, np.float32),
-        shapes,
-        is_leaf=lambda x: isinstance(x, tuple),
-    )
+    params = llama.with_layers({n: jax.ShapeDtypeStruct(s, np.float32) for n, s in shapes.items()})
+    one = {n: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for n, x in params["layers"].items()}
+    return params if scan else params | {"layers": [one] * config.layers}
 
 
 def llama_rules(parallelism):
@@ -99,7 +51,7 @@ def state_shapes(params):
 
 
 def llama_step(config, **settings):
-    return training_step(functools.partial(llama_loss, config=config, **settings))
+    return training_step(functools.partial(llama.loss, config=config, **settings))
 
 
 def random_state(shapes):

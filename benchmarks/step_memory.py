@@ -72,7 +72,7 @@ def cases():
         rules = rs.Rules(MESH, models.llama_rules(rules))
         params = models.specs_of({"params": models.llama_shapes(config)}, rules)["params"]
         tokens = rs.TensorSpec((16, 65), "int32", rules.match("tokens"))
-        loss = functools.partial(models.llama_loss, config=config)
+        loss = functools.partial(llama.loss, config=config)
         yield f"Llama with 2 KV heads, {name}", _descending(loss), params, tokens
 
 

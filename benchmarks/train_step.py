@@ -26,6 +26,7 @@ class Case(NamedTuple):
 
     ours: Callable[..., Any]
     peer: Callable[..., Any]
+    on_one_device: Callable[..., Any]
     state: Any
     tokens: Any
     rules: dict[str, str]
@@ -35,8 +36,9 @@ class Case(NamedTuple):
         state = rs.reshard(self.state | {"tokens": self.tokens}, rs.Rules(self.mesh, rules))
         return state, state.pop("tokens")
 
-    def under_spmd(self):
-        return rs.spmd(self.ours, (rs.like(0), "R"), donate_argnums=0), *self.placed(self.rules)
+    def under_spmd(self, options=None):
+        step = rs.spmd(self.ours, (rs.like(0), "R"), options=options, donate_argnums=0)
+        return step, *self.placed(self.rules)
 
     def under_jit(self):
         """JAX has no sharding for a fused cut, and keeps the plain one."""
@@ -50,10 +52,10 @@ def _is_tensor(x):
     return isinstance(x, rs.DistTensor)
 
 
-def _steps(loss, rules):
-    by_batch = sharding_of(rs.Rules(MESH, rules).match("tokens"), 3)
+def _steps(loss, rules, mesh=MESH):
+    by_batch = sharding_of(rs.Rules(mesh, rules).match("tokens"), 3)
     hint = functools.partial(jax.lax.with_sharding_constraint, shardings=by_batch)
-    return models.training_step(loss), models.training_step(functools.partial(loss, hint=hint))
+    return map(models.training_step, (loss, functools.partial(loss, hint=hint), loss))
 
 
 def gpt2_case(parallelism, **changes):
@@ -62,15 +64,11 @@ def gpt2_case(parallelism, **changes):
     return Case(*_steps(loss, rules), gpt2.initial_state(params), tokens, rules)
 
 
-def llama_case(parallelism):
+def llama_case(parallelism, mesh=MESH):
     tokens = np.random.default_rng(0).integers(LLAMA.vocabulary, size=(8, 129), dtype=np.int32)
-    loss, rules = (
-        functools.partial(models.llama_loss, config=LLAMA),
-        models.llama_rules(parallelism),
-    )
-    return Case(
-        *_steps(loss, rules), models.random_state(models.llama_shapes(LLAMA)), tokens, rules
-    )
+    loss, rules = functools.partial(llama.loss, config=LLAMA), models.llama_rules(parallelism)
+    state = models.random_state(models.llama_shapes(LLAMA))
+    return Case(*_steps(loss, rules, mesh), state, tokens, rules, mesh)
 
 
 def experts_case():
@@ -81,7 +79,7 @@ def experts_case():
     mapped = jax.shard_map(per_device, mesh=cut.mesh, in_specs=cut.spec, out_specs=cut.spec)
     steps = (
         models.training_step(functools.partial(experts.loss, config=EXPERTS, dispatch=dispatch))
-        for dispatch in (experts.in_parallel(EXPERTS), mapped)
+        for dispatch in (experts.in_parallel(EXPERTS), mapped, experts.on_one_device(EXPERTS))
     )
     rules = {"tokens": "S0", "*.up": "S1", "*.down": "S1", "*": "R"}
     return Case(*steps, gpt2.initial_state(params), tokens, rules, mesh)

@@ -105,6 +105,50 @@ def training_rules(mesh):
     return rs.Rules(mesh, {"o": "S1", "down": "S1", "*": "S-1"})
 
 
+def with_layers(params):
+    """Return the trainer's weights with the stacked ones under "layers", as `loss` takes them."""
+    layers = {name: params[name] for name in NAMES_IN_CHECKPOINT}
+    return {name: x for name, x in params.items() if name not in layers} | {"layers": layers}
+
+
+def loss(params, tokens, config, *, scan=True, remat=True, hint=lambda x: x):
+    """Return the loss of predicting each next token. `hint` sees the activations between blocks."""
+    tokens, labels = tokens[:, :-1], tokens[:, 1:]
+    half = config.head_size // 2
+    positions = np.arange(tokens.shape[1])[:, None, None]
+    angles = positions / config.rope_base ** (np.arange(half) / half)
+    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+
+    def normalized(x, scale):
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.epsilon) * scale
+
+    def heads(x, weight):
+        return (x @ weight.T).reshape(*tokens.shape, -1, config.head_size)
+
+    def rotated(x):
+        a, b = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+    def layer(x, weights):
+        h = hint(normalized(x, weights["attention_norm"]))
+        q, k, v = (heads(h, weights[name]) for name in "qkv")
+        mixed = jax.nn.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+        x = hint(x + mixed.reshape(x.shape) @ weights["o"].T)
+        h = hint(normalized(x, weights["mlp_norm"]))
+        hidden = jax.nn.silu(h @ weights["gate"].T) * (h @ weights["up"].T)
+        return hint(x + hidden @ weights["down"].T), None
+
+    layer = jax.checkpoint(layer) if remat else layer
+    x = hint(params["embedding"][tokens])
+    if scan:
+        x, _ = jax.lax.scan(layer, x, params["layers"])
+    else:
+        for weights in params["layers"]:
+            x, _ = layer(x, weights)
+    logits = hint(normalized(x, params["final_norm"])) @ params["embedding"].T
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], axis=-1).mean()
+
+
 def serving_rules(mesh, config):
     """Tensor parallelism: each device has whole heads, and its part of each fused weight."""
     return rs.Rules(

@@ -22,6 +22,7 @@ from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p
 from reshard.propagation.pins import pinned_spec
 from reshard.propagation.problem.nodes import Node
+from reshard.propagation.rule import GIVEN_RULE
 from reshard.propagation.strategies import whole
 
 
@@ -74,7 +75,7 @@ def refinements(nodes: Iterator[Node], naturals: Mapping[Value, TensorSpec]) -> 
     """Return the refinements that would let some reshape keep the natural cuts of its operand."""
     found: dict[Refinement, None] = {}
     for node in nodes:
-        if node.op and node.rule.only:
+        if node.op and GIVEN_RULE in node.op.params:
             # Per-device code names the axes as they are.
             return []
         for factor in node.rule.factors:

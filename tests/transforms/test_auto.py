@@ -1,0 +1,248 @@
+"""`auto_parallel`: what it chooses, that it fits, and that it runs."""
+
+import functools
+import itertools
+import re
+import xml.etree.ElementTree
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import reshard as rs
+from reshard.agreement import from_first_host
+from reshard.tensor import is_tensor
+from tests.cluster import run_workers
+from tests.propagation.test_memory import xla_peak
+from tests.propagation.test_programs import STEPS
+from tests.support import attr, layouts, mesh_of
+
+LINE, GRID = mesh_of(4, names=["x"]), mesh_of(2, 2, names=["a", "b"])
+H100 = rs.Options(machine=rs.Machine.named("h100"))
+SLOW = rs.Options(machine=rs.Machine(flops=1e3, memory_bandwidth=1e3))
+"""On such devices, even tiny tensors are worth cutting."""
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def filled(shapes):
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 8, shapes)
+
+
+def block(x, w):
+    return x + jnp.tanh(x @ w["up"]) @ w["down"], None
+
+
+def train(params, x):
+    def loss(params):
+        if isinstance(params, dict):
+            return jnp.square(lax.scan(jax.checkpoint(block), x, params)[0]).mean()
+        return jnp.square(functools.reduce(lambda x, w: block(x, w)[0], params, x)).mean()
+
+    value, grads = jax.value_and_grad(loss)(params)
+    return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), value
+
+
+def model(width, hidden, rows, layers=2, scanned=False):
+    lead = (layers,) * scanned
+    one = {"up": floats(*lead, width, hidden), "down": floats(*lead, hidden, width)}
+    return one if scanned else [one] * layers, floats(rows, width)
+
+
+def chosen(args, mesh=LINE, f=train, **settings):
+    return rs.auto_parallel(
+        f, args, mesh, out_attrs=(rs.like(0), None), donate_argnums=0, **settings
+    )
+
+
+def texts(tree):
+    return jax.tree.map(str, tree)
+
+
+def assert_matches(found, expected):
+    for a, b in zip(jax.tree.leaves(found, is_tensor), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(np.asarray(a), b, rtol=1e-4, atol=1e-5)
+
+
+def least_memory(args, **settings):
+    with pytest.raises(ValueError, match=r"(?s)No layouts.*1 B per device.*held by.*line") as error:
+        chosen(args, memory_bytes=1, **settings)
+    return int(re.search(r"memory_bytes=(\d+)", str(error.value))[1])
+
+
+def test_many_rows_are_cut_by_data_and_large_weights_by_tensor():
+    assert texts(chosen(model(64, 64, 1 << 16)).in_attrs[1]) == "S0"
+    step = chosen(model(1024, 8192, 64))
+    assert texts(step.in_attrs[0]) == [{"up": "S1", "down": "S0"}] * 2
+    assert step.explain().choice.gap < 0.01
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_less_memory_takes_longer_and_gives_the_values_of_one_device(scanned):
+    args = model(128, 256, 1024, layers=6, scanned=scanned)
+    free = chosen(args).explain()
+    step = chosen(args, memory_bytes=(budget := least_memory(args)))
+    report = step.explain()
+    assert report.peak_bytes <= budget < free.peak_bytes
+    assert report.seconds > free.seconds
+    assert xla_peak(step) <= 1.1 * budget
+    values = filled(args)
+    params, x = rs.reshard(values, step.in_attrs)
+    results = step(params, x)
+    assert_matches(results, jax.jit(train)(*values))
+    found = jax.tree.map(lambda t: t.dist_attr, results[0], is_leaf=is_tensor)
+    assert found == step.in_attrs[0]
+
+
+@pytest.mark.parametrize("mesh", [LINE, mesh_of(1, 2, 3), mesh_of(2, 2, 2)], ids=str)
+def test_programs_of_uneven_shapes_match_one_device(mesh):
+    steps = STEPS[mesh.ndim + mesh.size % 3 :: 3]
+
+    def f(x, y):
+        chained = functools.reduce(lambda x, step: step(x, y), steps, x)
+        return chained, jax.grad(lambda y: jnp.sin(steps[0](chained, y)).sum())(y)
+
+    values = filled((floats(5, 5),) * 2)
+    step = rs.auto_parallel(f, values, mesh, options=SLOW)
+    assert step.explain().moves
+    results = step(*rs.reshard(values, step.in_attrs))
+    assert not any(tensor.dist_attr.is_partial() for tensor in results)
+    assert_matches(results, jax.jit(f)(*values))
+
+
+def test_no_layouts_of_the_arguments_do_better_under_spmd():
+    def f(x, up, down):
+        return jnp.tanh(x @ up) @ down
+
+    args = floats(512, 256), floats(256, 2048), floats(2048, 256)
+    seconds = [
+        rs.spmd(f, "R")
+        .explain(*(rs.TensorSpec(x.shape, x.dtype, a) for x, a in zip(args, attrs, strict=True)))
+        .seconds
+        for attrs in itertools.product(layouts(LINE, 2), repeat=3)
+    ]
+    found = rs.auto_parallel(f, args, LINE, out_attrs="R").explain().seconds
+    assert found == pytest.approx(min(seconds), rel=0.02)
+
+
+@pytest.mark.parametrize(("heads", "cut"), [(8, "split=3"), (7, "split=3,unit=64")])
+def test_a_fused_weight_gets_a_fused_cut(heads, cut):
+    def attention(x, qkv, out):
+        q, k, v = (part.reshape(1, len(x), heads, 64) for part in jnp.split(x @ qkv, 3, axis=1))
+        return jax.nn.dot_product_attention(q, k, v).reshape(len(x), -1) @ out
+
+    args = floats(64, 4096), floats(4096, 3 * heads * 64), floats(heads * 64, 4096)
+    settings = {"in_attrs": ("R", None, None), "out_attrs": "R"}
+    slow_links = rs.Options(topology=rs.Topology(latency=0.02))
+    step = rs.auto_parallel(attention, args, LINE, options=slow_links, **settings)
+    assert str(step.in_attrs[1]) == f"S1({cut})"
+
+
+@pytest.mark.parametrize(
+    "in_attrs",
+    [([None, {"up": "S0", "down": None}], "R"), rs.Rules(LINE, {"params.1.up": "S0", "x": "R"})],
+    ids=["tree", "rules"],
+)
+def test_what_the_user_has_decided_stays(in_attrs):
+    params, x = texts(chosen(model(1024, 8192, 64), in_attrs=in_attrs).in_attrs)
+    assert (params[1]["up"], params[0]["up"], x) == ("S0", "S1", "R")
+
+
+def test_a_constraint_and_per_device_code_keep_their_layouts():
+    def f(x, w):
+        rows = rs.local_map(lambda x: x - lax.pmean(x, "x"), "S0", in_attrs="S0")(x @ w)
+        return rs.constrain(rows @ w, "S1")
+
+    values = filled((floats(8, 4), floats(4, 4)))
+    step = rs.auto_parallel(f, values, LINE, options=SLOW)
+    found, blocks = step(*values), (values[0] @ values[1]).reshape(4, 2, 4)
+    assert found.dist_attr == attr(LINE, "S1")
+    assert_matches(found, (blocks - blocks.mean(0)).reshape(8, 4) @ values[1])
+    with pytest.raises(ValueError, match="has no layout yet"):
+        rs.auto_parallel(rs.local_map(jnp.tanh, "S0"), values[:1], LINE)
+
+
+def test_keys_numbers_and_static_arguments_pass():
+    def f(x, key, scale, name):
+        return {name: x * scale * jax.random.bernoulli(key, 0.5, x.shape)}
+
+    args = filled(floats(8, 6)), jax.random.key(0), 2.0, "y"
+    step = rs.auto_parallel(f, args, GRID, options=SLOW)
+    assert not step.in_attrs[0].is_replicated()
+    assert_matches(step(*rs.reshard(args, step.in_attrs)), f(*args))
+
+
+def test_in_attrs_serve_an_initialiser_and_a_checkpoint(tmp_path):
+    args = model(16, 32, 8, scanned=True)
+    step = chosen(args, GRID, options=SLOW)
+    params = rs.spmd(lambda: jax.tree.map(jnp.ones_like, args[0]), step.in_attrs[0])()
+    rs.save(params, tmp_path / "model.safetensors")
+    loaded = rs.load(tmp_path / "model.safetensors", step.in_attrs[0])
+    assert {name: tensor.dist_attr for name, tensor in loaded.items()} == step.in_attrs[0]
+
+
+def test_a_count_of_devices_gets_a_mesh_that_suits_the_hosts():
+    step = chosen(model(4096, 16384, 8192, layers=1), 32, options=H100)
+    assert (step.mesh.size, step.mesh.dim_names) == (32, ("outer", "inner"))
+    assert 8 % step.mesh.shape[1] == 0
+    assert chosen(model(4, 4, 4, layers=1), 1).mesh.size == 1
+
+
+def test_the_explanation_folds_layers_and_draws_itself():
+    step = chosen(model(1024, 8192, 64, layers=3), mesh_of(4, names=["<b>"]))
+    assert re.search(r"params\.\*\.up +float32\[1024, 8192\] +S1 +3 ", str(step.explain()))
+    text = "".join(xml.etree.ElementTree.fromstring(step._repr_html_()).itertext())
+    assert "<b>=4" in text
+    assert "gap to the solver's bound" in text
+
+
+def test_other_shapes_warn_and_run():
+    step = chosen(model(8, 8, 8, layers=1), options=SLOW)
+    values = filled(model(8, 8, 12, layers=1))
+    with pytest.warns(UserWarning, match="other shapes"):
+        assert_matches(step(*rs.reshard(values, step.in_attrs)), jax.jit(train)(*values))
+
+
+def test_a_search_with_no_time_still_gives_layouts():
+    assert chosen(model(64, 64, 1 << 16), GRID, time_limit=1e-9).explain().peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"f": None}, "takes a function"),
+        ({"args": floats(4)}, "tuple of the function's arguments"),
+        ({"mesh": 0}, "mesh"),
+        ({"mesh": mesh_of(2, 2, 2, 2)}, "up to 3 mesh axes"),
+        ({"memory_bytes": "16GiB"}, "memory_bytes"),
+        ({"time_limit": 0}, "time_limit"),
+        ({"in_attrs": ("S0", "S0")}, "does not fit args"),
+        ({"in_attrs": ("S3",)}, "Leaf '0'"),
+        ({"in_attrs": (attr(GRID, "S0,R"),)}, "puts it on the mesh"),
+        ({"in_attrs": rs.Rules(LINE, {"y": "S0"})}, "'y' decides no argument.*: x"),
+    ],
+)
+def test_bad_input_is_refused(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rs.auto_parallel(**{"f": lambda x: x, "args": (floats(4),), "mesh": LINE} | changes)
+
+
+def choose_together():
+    """The second host has no time to search."""
+    args = model(16, 32, 8)
+    limits = {"time_limit": 1e-9} if jax.process_index() else {}
+    step = chosen(args, GRID, options=SLOW, **limits)
+    values = filled(args)
+    assert_matches(step(*rs.reshard(values, step.in_attrs)), jax.jit(train)(*values))
+    text = f"from host {jax.process_index()}" * (1 + 9 * jax.process_index())
+    assert from_first_host(text, [GRID]) == "from host 0"
+
+
+@pytest.mark.slow
+def test_all_hosts_end_with_the_same_layouts():
+    run_workers(choose_together, processes=2, devices_each=2)
