@@ -212,11 +212,11 @@ def between_hosts():
     ]
     alike = sorted(seconds, key=seconds.get) == sorted(seconds, key=measured.get)
     return (
-        f"That Llama's step on a 2x2 mesh of {HOSTS} real hosts, which are network namespaces whose "
+        f"That Llama's step on a 2x2 mesh of {HOSTS} real hosts: network namespaces whose "
         "links carry 200 Mbit/s each way. The hand-written layouts run under `spmd`, and under "
         "`jax.jit` with constraints.\n\n"
         + table(["Layouts", "Modelled", "Measured", "Over the chosen"], rows)
-        + f"\n\nThe model {'ranks' if alike else 'does not rank'} the four plans as they are measured."
+        + f"\n\nThe model {'ranks' if alike else 'does not rank'} the plans as measured."
     )
 
 

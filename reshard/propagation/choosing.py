@@ -113,8 +113,8 @@ class Chooser:
         return builder.schedule(self.graph, ends)
 
 
-Scheduler: TypeAlias = Callable[[Chooser, Collection[int]], Schedule]
-"""Returns the schedule of a graph, given the arguments that are donated."""
+Scheduler: TypeAlias = Callable[[Chooser], Schedule | None]
+"""Returns the schedule of a graph, or None to leave that to the quick solver."""
 
 
 class _Builder:

@@ -76,7 +76,7 @@ def partitioned(
     all_plain: bool = False,
     unasked: Sequence[int] = (),
     donated: Collection[int] = (),
-    scheduler: Scheduler = Chooser.quickest,
+    scheduler: Scheduler | None = None,
 ) -> Partition:
     """Choose every layout. Most keywords are those of `Program`.
 
@@ -122,18 +122,22 @@ def partitioned(
         plain_results=itertools.compress(graph.outputs, plain),
         unasked=sums,
     )
-    schedule = scheduler(chooser, donated)
-    finished = [spec for _, spec in schedule.outputs]
-
+    chosen = scheduler(chooser) if scheduler else None
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
-    schedule = _entering_as_read(schedule, hidden)
+    schedule = _entering_as_read(chosen or chooser.quickest(donated), hidden)
     for number in hidden:
         specs[number] = schedule.inputs[number][1]
-    rows = zip(finished, results_with_unit_axes(schedule, specs), plain, strict=True)
-    results = tuple(f if is_plain else r for f, r, is_plain in rows)
     refinement = None
-    if scheduler is Chooser.quickest:
-        refinement, schedule = _refined(chooser, schedule, donated)
+    if not chosen and (refined := _refined(chooser, specs, ends)):
+        refinement, schedule = refined[0], refined[1].quickest(donated)
+    made = [spec for _, spec in schedule.outputs]
+    marked = results_with_unit_axes(
+        schedule, [*map(refinement.spec, specs)] if refinement else specs
+    )
+    results = tuple(
+        a if is_plain else b for a, b, is_plain in zip(made, marked, plain, strict=True)
+    )
+    results = tuple(map(refinement.coarse_spec, results)) if refinement else results
     ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
     departures = {
         number: Move(v, results[number], asked[v], None, 0)
@@ -160,26 +164,26 @@ def graph_on(mesh: ProcessMesh, graph: Graph, first_mesh: ProcessMesh, ignored: 
 
 
 def _refined(
-    coarse: Chooser, schedule: Schedule, donated: Collection[int]
-) -> tuple[Refinement | None, Schedule]:
-    """Return the cheapest schedule with the same arguments and results, on any finer mesh too."""
-    found: dict[Refinement, Chooser] = {}
+    coarse: Chooser, arguments: Sequence[TensorSpec], ends: Sequence[TensorSpec | Bend | None]
+) -> tuple[Refinement, Chooser] | None:
+    """Return the finer mesh on which the function is cheapest, if it is cheaper on any."""
+    best, least = None, coarse.solution.price
     for refinement in refinements(flattened(coarse.nodes.items), coarse.solution.naturals):
+        # Two axes cannot make every cut that one does.
         with contextlib.suppress(ValueError):
-            found[refinement] = Chooser(
+            fine = Chooser(
                 refinement.graph(coarse.graph),
                 refinement.mesh,
-                schedule.options,
-                [refinement.spec(spec) for _, spec in schedule.inputs],
-                [refinement.spec(spec) for _, spec in schedule.outputs],
+                coarse.prices.options,
+                [without_trivial_axes(refinement.spec(spec)) for spec in arguments],
+                [*map(refinement.end, ends)],
                 strict=coarse.strict,
                 plain_results=coarse.plain_results,
                 unasked={value: refinement.axes(axes) for value, axes in coarse.unasked.items()},
             )
-    best = min(found, key=lambda refinement: found[refinement].solution.price, default=None)
-    if best is None or coarse.solution.price <= found[best].solution.price:
-        return None, schedule
-    return best, found[best].quickest(donated)
+            if fine.solution.price < least:
+                best, least = (refinement, fine), fine.solution.price
+    return best
 
 
 def _gathers_without_a_rule(schedule: Schedule) -> Iterator[str]:

@@ -23,7 +23,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.propagation.arguments import Argument, Plain, as_it_lies, placed
-from reshard.propagation.choosing import Chooser, Scheduler
+from reshard.propagation.choosing import Scheduler
 from reshard.propagation.compiling import jitted
 from reshard.propagation.facts import code_facts, move_facts, tensor_facts
 from reshard.propagation.markers import pin
@@ -56,7 +56,7 @@ class Program:
         wants_arrays: Whether the results that are given layouts become JAX arrays. If no argument
             is a tensor, the other results are then plain arrays too.
         meshes: The mesh to run on and the one that bare placements lie on, if they are known.
-        scheduler: Chooses the layouts.
+        scheduler: Chooses the layouts, in place of the quick solver.
 
     Attributes:
         results: The spec of each result, or None for one that is a plain array.
@@ -76,7 +76,7 @@ class Program:
         unasked: tuple[int, ...] = (),
         wants_arrays: bool = False,
         meshes: tuple[ProcessMesh, ProcessMesh] | None = None,
-        scheduler: Scheduler = Chooser.quickest,
+        scheduler: Scheduler | None = None,
     ) -> None:
         self._options, self._strict, self._names, self._unasked = options, strict, names, unasked
         traced = Traced(function, arguments, strict, options)

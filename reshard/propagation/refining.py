@@ -6,6 +6,7 @@ Sixteen heads on 8 devices may be reshaped to 2 groups of 8, as with 2 KV heads.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -14,16 +15,17 @@ import attrs
 from jax.sharding import PartitionSpec
 
 from reshard.layout.changes import with_axis_split, with_placement
+from reshard.layout.dist_attr import TensorDistAttr, replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.propagation.factors import Regrouped, chains_of
+from reshard.propagation.factors import Regrouped, chains_of, without
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p
 from reshard.propagation.pins import pinned_spec
-from reshard.propagation.problem.nodes import Node
+from reshard.propagation.problem.nodes import Bend, Node
 from reshard.propagation.rule import GIVEN_RULE
-from reshard.propagation.strategies import whole
+from reshard.propagation.strategies import laid, whole
 
 
 class Refinement(NamedTuple):
@@ -47,6 +49,26 @@ class Refinement(NamedTuple):
             raise ValueError(f"Two axes would cut {spec} otherwise than one does.")
         return split
 
+    def coarse_spec(self, spec: TensorSpec) -> TensorSpec:
+        """Undo `spec`. Where the two axes do not act as one, the result is replicated along it."""
+        pair = self.axis, self.axis + 1
+        with contextlib.suppress(ValueError):
+            placements = [p for axis, p in enumerate(spec.placements) if axis != pair[1]]
+            found = with_layout(spec, TensorDistAttr(self.coarse, placements))
+            if self.spec(found) == spec:
+                return found
+        geometry, chains = spec.geometry, without(chains_of(spec), frozenset(pair))
+        terms = tuple(axis for axis in geometry.partial_axes if axis not in pair)
+        with contextlib.suppress(ValueError):
+            return self.coarse_spec(laid(spec, chains, terms, geometry.reduce_type))
+        return with_layout(spec, replicated(self.coarse))
+
+    def end(self, end: TensorSpec | Bend | None) -> TensorSpec | Bend | None:
+        """Return what a result is held to on the finer mesh."""
+        if isinstance(end, TensorSpec):
+            return self.spec(end)
+        return end and _RefinedBend(self, end)
+
     def axes(self, axes: frozenset[int]) -> frozenset[int]:
         return frozenset(a + n for a in axes for n in {a > self.axis, a >= self.axis})
 
@@ -69,6 +91,15 @@ class Refinement(NamedTuple):
             return attrs.evolve(op, params=op.params | {"target": target})
 
         return attrs.evolve(graph, ops=tuple(map(refined, graph.ops)))
+
+
+@attrs.frozen
+class _RefinedBend:
+    refinement: Refinement
+    bend: Bend
+
+    def __call__(self, spec: TensorSpec) -> TensorSpec:
+        return self.refinement.spec(self.bend(self.refinement.coarse_spec(spec)))
 
 
 def refinements(nodes: Iterator[Node], naturals: Mapping[Value, TensorSpec]) -> list[Refinement]:

@@ -90,7 +90,7 @@ def strategies(
     tensors, count = (*blank.operands, *blank.results), len(blank.operands)
     mesh, reduced = tensors[0].process_mesh.shape if tensors else (), rule.reduced(count)
     displaced = _displaced(rule, [seed for seed in seeds if seed[0] < count], tensors)
-    if len(axes_of([chain for _, cuts in seeds for chain in cuts])) > FEW_AXES:
+    if sum(length > 1 for length in mesh) > FEW_AXES:
         ways = _led_by_seeds(rule.factors, seeds, displaced, mesh)
     else:
         options = [_options(factor, seeds, displaced, mesh) for factor in rule.factors]

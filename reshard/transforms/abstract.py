@@ -14,7 +14,8 @@ from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.patterns import PatternIndex
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import about
+from reshard.leaves import about, described
+from reshard.tensor import DistTensor
 from reshard.transforms.calls import flattened
 from reshard.transforms.flat_function import parameters_of
 
@@ -49,13 +50,14 @@ class AbstractArguments:
 
     def placed(self, layouts: Sequence[str]) -> tuple[Any, ...]:
         """Return the arguments as specs, given a layout for each array of `call`."""
-        return self._flat.rebuilt([*map(self._spec, self._flat.described, self._attrs(layouts))])
+        return self._flat.rebuilt([*map(self._spec, self._flat.described, self.layouts(layouts))])
 
     def in_attrs(self, layouts: Sequence[str]) -> tuple[Any, ...]:
         """Return the arguments with a layout in place of each array."""
-        return self._flat.rebuilt(self._attrs(layouts))
+        return self._flat.rebuilt(self.layouts(layouts))
 
-    def _attrs(self, layouts: Sequence[str]) -> list[TensorDistAttr]:
+    def layouts(self, layouts: Sequence[str]) -> list[TensorDistAttr]:
+        """Return the layout of each array among the arguments."""
         return [
             TensorDistAttr(self.mesh, layouts[n] if n is not None else "R") for n in self._numbers
         ]
@@ -96,3 +98,41 @@ class AbstractArguments:
                 f"layouts are chosen on {describe_mesh(self.mesh)}. Pass the first as `mesh`."
             )
         return TensorSpec(leaf.shape, leaf.dtype, layout)
+
+
+def with_plain_arrays_placed(
+    args: tuple[Any, ...], layouts: Sequence[TensorDistAttr], place: Callable[..., list[Any]]
+) -> tuple[Any, ...]:
+    """Return the arguments, with what `place` makes of the arrays that have no layout yet."""
+    flat = FlatTree(args, jax.ShapeDtypeStruct)
+    if len(flat.arrays) != len(layouts):
+        raise TypeError(
+            f"The layouts were chosen for {len(layouts)} arrays in the positional arguments, but "
+            f"this call has {len(flat.arrays)}."
+        )
+    plain = [
+        number
+        for number, x in enumerate(flat.arrays)
+        if not isinstance(x, DistTensor | TensorSpec) and not is_key(x.dtype)
+    ]
+    if not plain:
+        return args
+    if place is not as_specs and flat.outline.variables.intersection(
+        flat.numbers[n] for n in plain
+    ):
+        raise TypeError(
+            "A model that is updated in place must be placed first. Call reshard.reshard on it, "
+            "with its part of in_attrs."
+        )
+    arrays = [*flat.arrays]
+    placed = place([arrays[n] for n in plain], [layouts[n] for n in plain])
+    for number, x in zip(plain, placed, strict=True):
+        arrays[number] = x
+    # An argument without a plain array stays the very object that it is.
+    changed = {flat.outline.paths[flat.numbers[number]][0].idx for number in plain}
+    return tuple(new if n in changed else args[n] for n, new in enumerate(flat.rebuilt(arrays)))
+
+
+def as_specs(arrays: Sequence[Any], layouts: Sequence[TensorDistAttr]) -> list[TensorSpec]:
+    pairs = zip(map(described, arrays), layouts, strict=True)
+    return [TensorSpec(leaf.shape, leaf.dtype, layout) for leaf, layout in pairs]

@@ -22,12 +22,13 @@ from reshard.progress import step_bar
 from reshard.propagation.auto.layouts import ChosenLayouts
 from reshard.propagation.auto.outcome import Outcome, outcome_of
 from reshard.propagation.auto.search import MOST_AXES
-from reshard.propagation.choosing import Chooser
+from reshard.propagation.markers import is_inside_spmd
 from reshard.propagation.report.explanation import Choice, Explanation, table_of_values
 from reshard.propagation.traced import Traced
-from reshard.transforms.abstract import AbstractArguments
+from reshard.transforms.abstract import AbstractArguments, as_specs, with_plain_arrays_placed
 from reshard.transforms.flat_function import FlatFunction
 from reshard.transforms.spmd import SpmdFunction, argnums_of
+from reshard.tree import reshard
 from reshard.units import format_bytes
 
 AXIS_NAMES = ("outer", "inner")
@@ -50,22 +51,27 @@ class AutoFunction(SpmdFunction):
         arguments: AbstractArguments,
         outcome: Outcome,
     ) -> None:
-        scheduler = (
-            ChosenLayouts(*outcome.layouts).schedule if outcome.layouts else Chooser.quickest
-        )
-        super().__init__(f, out_attrs, False, options, donate_argnums, (), scheduler)
+        super().__init__(f, out_attrs, False, options, donate_argnums, (), outcome.layouts.schedule)
         self.mesh, self._gap = arguments.mesh, outcome.gap
         self.in_attrs = arguments.in_attrs(outcome.arguments)
+        self._layouts = arguments.layouts(outcome.arguments)
         self._specs = arguments.placed(outcome.arguments)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_inside_spmd():
+            args = with_plain_arrays_placed(args, self._layouts, reshard)
+        return super().__call__(*args, **kwargs)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Return what was chosen, and why. It needs neither arguments nor devices."""
-        args = args if args or kwargs else self._specs
-        report = super().explain(*args, **kwargs)
+        report = super().explain(*self._abstract(args), **kwargs)
         return attrs.evolve(report, choice=Choice(self.mesh, self._gap))
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return super().lower(*(args if args or kwargs else self._specs), **kwargs)
+        return super().lower(*self._abstract(args), **kwargs)
+
+    def _abstract(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return with_plain_arrays_placed(args, self._layouts, as_specs) if args else self._specs
 
     def _repr_html_(self) -> str:
         return self.explain()._repr_html_()
@@ -128,7 +134,9 @@ def auto_parallel(
     best, refusal, *chosen = json.loads(from_first_host(text, [tried[0].mesh]))
     if refusal:
         raise ValueError(refusal)
-    outcome = outcome._replace(arguments=chosen[0], layouts=chosen[1], gap=chosen[2])
+    outcome = outcome._replace(
+        arguments=chosen[0], layouts=ChosenLayouts(*chosen[1]), gap=chosen[2]
+    )
     return AutoFunction(f, out_attrs, options, donated, tried[best], outcome)
 
 

@@ -18,7 +18,7 @@ from reshard.layout.dist_attr import Placements, TensorDistAttr
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import NUMBERS
 from reshard.options import Options, options_or_default
-from reshard.propagation.choosing import Chooser, Scheduler
+from reshard.propagation.choosing import Scheduler
 from reshard.propagation.known_layouts import note_layout
 from reshard.propagation.markers import is_inside_spmd, outer_settings, pin
 from reshard.propagation.program import Program
@@ -62,7 +62,7 @@ class SpmdFunction:
         options: Options,
         donate_argnums: tuple[int, ...],
         static_argnums: tuple[int, ...],
-        scheduler: Scheduler = Chooser.quickest,
+        scheduler: Scheduler | None = None,
     ) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._out_attrs, self._strict = f, out_attrs, strict

@@ -99,9 +99,11 @@ def test_less_memory_takes_longer_and_gives_the_values_of_one_device(scanned):
     assert found == step.in_attrs[0]
 
 
-@pytest.mark.parametrize("mesh", [LINE, mesh_of(1, 2, 3), mesh_of(2, 2, 2)], ids=str)
+@pytest.mark.parametrize(
+    "mesh", [mesh_of(3), mesh_of(1, 2, 3), mesh_of(2, 2, 2)], ids=lambda m: m.size
+)
 def test_programs_of_uneven_shapes_match_one_device(mesh):
-    steps = STEPS[mesh.ndim + mesh.size % 3 :: 3]
+    steps = STEPS[[3, 6, 8].index(mesh.size) :: 3]
 
     def f(x, y):
         chained = functools.reduce(lambda x, step: step(x, y), steps, x)

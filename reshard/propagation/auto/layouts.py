@@ -23,7 +23,7 @@ class ChosenLayouts(NamedTuple):
 
     Attributes:
         code: Stands for the nodes that they were chosen for.
-        layouts: Those of each node's operands and results.
+        layouts: Those of each node's operands and results. Without any, the quick solver chooses.
         ends: Those of the function's results.
         kept: The nodes whose results keep their gathered copies, by their numbers.
     """
@@ -33,8 +33,8 @@ class ChosenLayouts(NamedTuple):
     ends: list[str]
     kept: list[int]
 
-    def schedule(self, chooser: Chooser, donated: Collection[int]) -> Schedule:
-        """Return the schedule with these layouts, or the quick solver's if the code is another."""
+    def schedule(self, chooser: Chooser) -> Schedule | None:
+        """Return the schedule with these layouts, if there are any and the code is the same."""
         nodes = _inner(chooser.nodes)
         if _code(nodes) != self.code:
             warnings.warn(
@@ -42,7 +42,9 @@ class ChosenLayouts(NamedTuple):
                 "This call runs as under spmd, and may not keep to the budget.",
                 stacklevel=1,
             )
-            return chooser.quickest(donated)
+            return None
+        if not self.layouts:
+            return None
         attrs = {
             text: TensorDistAttr(chooser.mesh, text)
             for text in set().union(self.ends, *self.layouts)

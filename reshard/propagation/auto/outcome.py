@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
@@ -12,7 +12,7 @@ from reshard.layout.changes import without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
-from reshard.propagation.auto.layouts import chosen_layouts
+from reshard.propagation.auto.layouts import ChosenLayouts, chosen_layouts
 from reshard.propagation.auto.search import Search
 from reshard.propagation.choosing import Chooser
 from reshard.propagation.graph import Graph, Op, Value
@@ -24,10 +24,10 @@ from reshard.propagation.traced import Traced
 
 
 class Outcome(NamedTuple):
-    """The layouts of the arguments, and the `ChosenLayouts` unless the quick solver does better."""
+    """The layouts of the arguments and of the ops, and what they lead to."""
 
     arguments: Sequence[str]
-    layouts: Sequence[Any] | None
+    layouts: ChosenLayouts
     gap: float
     report: Explanation
 
@@ -80,7 +80,7 @@ def outcome_of(
     quick = partitioned(pinned_graph, arguments, mesh, options, donated=donated)
     outcomes = [
         Outcome(texts, layouts, found.gap, report),
-        Outcome(texts, None, found.gap, explained(quick, names)),
+        Outcome(texts, layouts._replace(layouts=[]), found.gap, explained(quick, names)),
     ]
     return min(outcomes, key=lambda outcome: outcome.rank(budget))
 

@@ -87,7 +87,8 @@ class Search:
             found += self._stage(
                 fixed, chosen, moments, None if fixed and not number else budget, until
             )
-        return min(found, key=rank)
+        # Where an earlier schedule wins, the bound of the last solve holds for it too.
+        return min(found, key=rank)._replace(gap=found[-1].gap)
 
     def _fixed_axes(self) -> Iterator[Sequence[int]]:
         axes = [axis for axis, length in enumerate(self._chooser.mesh.shape) if length > 1]

@@ -89,8 +89,9 @@ class _Search:
         context, ranking = self._visit(node)
         old = [self.offers.get(value) for value in node.writes]
         for value, offer, wanted in zip(node.writes, ranking.offers, context.wants, strict=True):
-            is_shared = wanted and len(self._wants[value]) > 1
-            self.offers[value] = self._ranker.shared(offer, wanted) if is_shared else offer
+            if wanted and len(self._wants[value]) > 1:
+                offer = self._ranker.shared(offer, wanted, self._repeats[value])
+            self.offers[value] = offer
         before = tuple([self._unasked.get(value, NO_AXES) for value in node.reads])
         has_grown = False
         for value, axes in zip(

@@ -212,8 +212,13 @@ class Ranker:
         rows = [(s, sum(self._departure(w, s, repeats) for w in (first, second))) for s in specs]
         return self._priced(sorted(rows, key=lambda row: row[1]))
 
-    def _shared(self, offer: Offer, wanted: Priced) -> Offer:
-        copy = wanted.layouts[0][0]
+    def _shared(self, offer: Offer, wanted: Priced, repeats: int) -> Offer:
+        """Return an offer with the copy that its readers are likely to share."""
+
+        def price(row: tuple[TensorSpec, float]) -> float:
+            return row[1] + self._arrival(offer.priced, row[0], repeats, Asked.ANYTHING)
+
+        copy = min(wanted.layouts, key=price)[0]
         return Offer(offer.natural, self._same((*offer.priced.layouts, (copy, 0))), copy)
 
 
