@@ -44,6 +44,25 @@ def mixer(params, x):
     return jnp.square(x).mean()
 
 
+def vision(params, images):
+    x = images.reshape(len(images), 8, 8, 8, 8, 3).swapaxes(2, 3).reshape(len(images), 64, -1)
+    for qkv, out, up, down in params:
+        parts = jnp.split(jax.nn.standardize(x) @ qkv, 3, axis=-1)
+        heads = (part.reshape(*x.shape[:2], 4, -1) for part in parts)
+        x += jax.nn.dot_product_attention(*heads).reshape(x.shape) @ out
+        x += jax.nn.relu(jax.nn.standardize(x) @ up) @ down
+    return jax.nn.logsumexp(x.mean(1), axis=1).mean()
+
+
+def contrastive(params, pairs):
+    towers = (
+        functools.reduce(lambda x, w: jnp.tanh(x @ w), *side)
+        for side in zip(params, pairs, strict=True)
+    )
+    left, right = (x / jnp.linalg.norm(x, axis=1, keepdims=True) for x in towers)
+    return -jnp.trace(jax.nn.log_softmax(left @ right.T))
+
+
 def _spec(layout, *shape, dtype="float32"):
     return rs.TensorSpec(shape, dtype, rs.TensorDistAttr(MESH, layout))
 
@@ -67,6 +86,16 @@ def cases():
     yield "Recurrent, tensor", _descending(recurrent), cell, _spec("S1,R", 32, 64, 256)
     blocks = [(_spec("R,R", 128, 128), _spec("R,S1", 256, 1024), _spec("R,S0", 1024, 256))] * 2
     yield "Mixer with dropout", _descending(mixer), blocks, _spec("S0,R", 8, 128, 256)
+    cuts = {
+        "R,S1(split=3)": (192, 576),
+        "S1,S0": (192, 192),
+        "S0,S1": (192, 768),
+        "R,S0": (768, 192),
+    }
+    blocks = [[_spec(layout, *shape) for layout, shape in cuts.items()]] * 2
+    yield "Vision transformer", _descending(vision), blocks, _spec("S0,R", 32, 64, 64, 3)
+    towers, pairs = [[_spec("S0,R", 384, 384)] * 3] * 2, [_spec("S0,S0", 2048, 384)] * 2
+    yield "Two towers", _descending(contrastive), towers, pairs
     config = llama.Config(layers=6, width=384, hidden=1024, heads=12, kv_heads=2, vocabulary=1000)
     for name, rules in ("fully sharded", "fully-sharded"), ("FSDP x tensor", "tensor"):
         rules = rs.Rules(MESH, models.llama_rules(rules))
@@ -83,7 +112,7 @@ def _steps():
 
 
 def whole_layers_held():
-    """Return the peak of Llama 8B on 64 devices, and how many layers of it are whole weights."""
+    """Return the peak of Llama 8B on 64 devices, and the whole layers that one turn holds."""
     config, mesh = models.LLAMA_8B, rs.ProcessMesh(np.arange(64).reshape(8, 8))
     rules = rs.Rules(mesh, models.llama_rules("fully-sharded"))
     state = models.specs_of(models.state_shapes(models.llama_shapes(config)), rules)
@@ -91,10 +120,14 @@ def whole_layers_held():
     options = rs.Options(machine=rs.Machine.named("h100"))
     step = rs.spmd(models.llama_step(config), (state, "R"), options=options, donate_argnums=0)
     report = step.explain(state, tokens)
-    rows = [x.shape[1:] for x in jax.tree.leaves(models.llama_shapes(config)["layers"])]
-    shapes = {*rows, *(row[::-1] for row in rows)}
-    held = [v.held_bytes for v in report.live if v.spec and v.spec.block_shape[-2:] in shapes]
-    return report.peak_bytes, sum(held) / sum(4 * np.prod(row) for row in rows)
+    layer = sum(4 * np.prod(x.shape[1:]) for x in jax.tree.leaves(state["params"]["layers"]))
+    plans = [move.plan for move in report.moves if ".layers." in move.name]
+    # The forward and the backward loop each gather a layer.
+    gathered = sum(
+        plan.target.block_bytes for plan in plans if not plan.source.dist_attr.is_partial()
+    )
+    summed = sum(plan.source.block_bytes for plan in plans if plan.source.dist_attr.is_partial())
+    return report.peak_bytes, gathered / 2 / layer, summed / layer
 
 
 def measure():
@@ -105,14 +138,16 @@ def measure():
         sizes = (f"{size / 2**20:.1f} MiB" for size in (ours, theirs))
         rows.append([*itertools.chain([name], sizes), f"{theirs / ours:.2f}"])
         print(*rows[-1], flush=True)
-    peak, layers = whole_layers_held()
+    peak, weights, gradients = whole_layers_held()
     return "\n\n".join(
         [
-            "Training steps on 8 devices. The estimate was fitted to the GPT-2 and the Llama of "
-            "[a training step](#a-training-step), and to none of these.",
+            "Training steps on 8 devices. The estimate was built on the GPT-2 and the Llama of "
+            "[a training step](#a-training-step), and its constants were fitted to those alone. "
+            "The convolutional model, the Llama and the mixture each showed a rule that it lacked. "
+            "The other six rows are out of sample.",
             table(["Model", "`peak_bytes`", "XLA", "XLA over ours"], rows),
             "Llama 8B in float32, scanned, rematted and fully sharded over 64 H100s with 2,048 "
-            f"tokens each, is planned at {peak / 2**30:.1f} GiB. At that peak, a device holds "
-            f"{layers:.1f} layers' worth of whole weights and gradients.",
+            f"tokens each, is planned at {peak / 2**30:.1f} GiB. A turn of a loop holds the whole "
+            f"weights of at most {weights:.1f} layers, and the whole gradients of {gradients:.1f}.",
         ]
     )

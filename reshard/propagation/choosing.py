@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from reshard.layout.changes import change_between
 from reshard.layout.mesh import ProcessMesh
@@ -113,8 +113,12 @@ class Chooser:
         return builder.schedule(self.graph, ends)
 
 
-Scheduler: TypeAlias = Callable[[Chooser], Schedule | None]
-"""Returns the schedule of a graph, or None to leave that to the quick solver."""
+class Scheduler(NamedTuple):
+    """What has been decided for a function: its mesh, and that no result is left Partial."""
+
+    mesh: ProcessMesh
+    schedule: Callable[[Chooser], Schedule | None] = lambda _: None
+    """Returns the schedule of its graph, or None to leave that to the quick solver."""
 
 
 class _Builder:

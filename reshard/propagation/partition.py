@@ -106,6 +106,8 @@ def partitioned(
             return whole(value, mesh)
         if value in placed:
             return None
+        if scheduler:
+            return settled
         return _as_jax_array if all_plain else _as_made if keeps_products else _without_product
 
     ends = [*map(end, graph.outputs, plain)]
@@ -122,7 +124,7 @@ def partitioned(
         plain_results=itertools.compress(graph.outputs, plain),
         unasked=sums,
     )
-    chosen = scheduler(chooser) if scheduler else None
+    chosen = scheduler.schedule(chooser) if scheduler else None
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
     schedule = _entering_as_read(chosen or chooser.quickest(donated), hidden)
     for number in hidden:

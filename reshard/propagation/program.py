@@ -56,7 +56,7 @@ class Program:
         wants_arrays: Whether the results that are given layouts become JAX arrays. If no argument
             is a tensor, the other results are then plain arrays too.
         meshes: The mesh to run on and the one that bare placements lie on, if they are known.
-        scheduler: Chooses the layouts, in place of the quick solver.
+        scheduler: Gives the mesh and the layouts, if those are chosen already.
 
     Attributes:
         results: The spec of each result, or None for one that is a plain array.
@@ -92,12 +92,15 @@ class Program:
 
         # Where only JAX's own arrays name the mesh, the results are JAX's own arrays too.
         is_placed, named = bool(placed_results(graph)), named_specs(graph, self._arguments)
-        if wants_arrays and is_placed:
+        if scheduler:
+            all_plain = False
+        elif wants_arrays and is_placed:
             all_plain = not any(isinstance(a, TensorSpec) for a in self._arguments)
         else:
             all_plain = not named and not is_placed
         spread = spread_arrays(graph, self._arguments) if all_plain or not named else []
-        self._meshes = meshes or meshes_for(named or [spec for spec, _ in spread])
+        decided = (scheduler.mesh, scheduler.mesh) if scheduler else meshes
+        self._meshes = decided or meshes_for(named or [spec for spec, _ in spread])
         if self._meshes is None and is_placed:
             raise ValueError(
                 "out_attrs gives placements, but nothing names a mesh. Pass a DistTensor, or give "

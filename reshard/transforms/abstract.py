@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -50,13 +50,16 @@ class AbstractArguments:
 
     def placed(self, layouts: Sequence[str]) -> tuple[Any, ...]:
         """Return the arguments as specs, given a layout for each array of `call`."""
-        return self._flat.rebuilt([*map(self._spec, self._flat.described, self.layouts(layouts))])
+        return self._flat.rebuilt([*map(self._spec, self._flat.described, self._layouts(layouts))])
 
     def in_attrs(self, layouts: Sequence[str]) -> tuple[Any, ...]:
         """Return the arguments with a layout in place of each array."""
-        return self._flat.rebuilt(self.layouts(layouts))
+        return self._flat.rebuilt(self._layouts(layouts))
 
-    def layouts(self, layouts: Sequence[str]) -> list[TensorDistAttr]:
+    def by_path(self, layouts: Sequence[str]) -> dict[str, TensorDistAttr]:
+        return dict(zip(self._flat.names, self._layouts(layouts), strict=True))
+
+    def _layouts(self, layouts: Sequence[str]) -> list[TensorDistAttr]:
         """Return the layout of each array among the arguments."""
         return [
             TensorDistAttr(self.mesh, layouts[n] if n is not None else "R") for n in self._numbers
@@ -101,19 +104,14 @@ class AbstractArguments:
 
 
 def with_plain_arrays_placed(
-    args: tuple[Any, ...], layouts: Sequence[TensorDistAttr], place: Callable[..., list[Any]]
+    args: tuple[Any, ...], layouts: Mapping[str, TensorDistAttr], place: Callable[..., list[Any]]
 ) -> tuple[Any, ...]:
     """Return the arguments, with what `place` makes of the arrays that have no layout yet."""
     flat = FlatTree(args, jax.ShapeDtypeStruct)
-    if len(flat.arrays) != len(layouts):
-        raise TypeError(
-            f"The layouts were chosen for {len(layouts)} arrays in the positional arguments, but "
-            f"this call has {len(flat.arrays)}."
-        )
     plain = [
         number
-        for number, x in enumerate(flat.arrays)
-        if not isinstance(x, DistTensor | TensorSpec) and not is_key(x.dtype)
+        for number, (name, x) in enumerate(zip(flat.names, flat.arrays, strict=True))
+        if name in layouts and not isinstance(x, DistTensor | TensorSpec) and not is_key(x.dtype)
     ]
     if not plain:
         return args
@@ -125,7 +123,7 @@ def with_plain_arrays_placed(
             "with its part of in_attrs."
         )
     arrays = [*flat.arrays]
-    placed = place([arrays[n] for n in plain], [layouts[n] for n in plain])
+    placed = place([arrays[n] for n in plain], [layouts[flat.names[n]] for n in plain])
     for number, x in zip(plain, placed, strict=True):
         arrays[number] = x
     # An argument without a plain array stays the very object that it is.

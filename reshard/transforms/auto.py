@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import numbers
 import time
@@ -22,11 +23,12 @@ from reshard.progress import step_bar
 from reshard.propagation.auto.layouts import ChosenLayouts
 from reshard.propagation.auto.outcome import Outcome, outcome_of
 from reshard.propagation.auto.search import MOST_AXES
+from reshard.propagation.choosing import Scheduler
 from reshard.propagation.markers import is_inside_spmd
 from reshard.propagation.report.explanation import Choice, Explanation, table_of_values
 from reshard.propagation.traced import Traced
 from reshard.transforms.abstract import AbstractArguments, as_specs, with_plain_arrays_placed
-from reshard.transforms.flat_function import FlatFunction
+from reshard.transforms.flat_function import FlatFunction, parameters_of
 from reshard.transforms.spmd import SpmdFunction, argnums_of
 from reshard.tree import reshard
 from reshard.units import format_bytes
@@ -51,27 +53,34 @@ class AutoFunction(SpmdFunction):
         arguments: AbstractArguments,
         outcome: Outcome,
     ) -> None:
-        super().__init__(f, out_attrs, False, options, donate_argnums, (), outcome.layouts.schedule)
+        scheduler = Scheduler(arguments.mesh, outcome.layouts.schedule)
+        super().__init__(f, out_attrs, False, options, donate_argnums, (), scheduler)
         self.mesh, self._gap = arguments.mesh, outcome.gap
         self.in_attrs = arguments.in_attrs(outcome.arguments)
-        self._layouts = arguments.layouts(outcome.arguments)
+        self._layouts, self._parameters = arguments.by_path(outcome.arguments), parameters_of(f)
         self._specs = arguments.placed(outcome.arguments)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_inside_spmd():
-            args = with_plain_arrays_placed(args, self._layouts, reshard)
+            args, kwargs = self._placed(args, kwargs, reshard)
         return super().__call__(*args, **kwargs)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Return what was chosen, and why. It needs neither arguments nor devices."""
-        report = super().explain(*self._abstract(args), **kwargs)
-        return attrs.evolve(report, choice=Choice(self.mesh, self._gap))
+        args, kwargs = self._placed(args if args or kwargs else self._specs, kwargs, as_specs)
+        return attrs.evolve(super().explain(*args, **kwargs), choice=Choice(self.mesh, self._gap))
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return super().lower(*self._abstract(args), **kwargs)
+        args, kwargs = self._placed(args if args or kwargs else self._specs, kwargs, as_specs)
+        return super().lower(*args, **kwargs)
 
-    def _abstract(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return with_plain_arrays_placed(args, self._layouts, as_specs) if args else self._specs
+    def _placed(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], place: Callable[..., list[Any]]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """An argument that was positional when the layouts were chosen may come by its name."""
+        names = self._parameters[len(args) : len(self._specs)]
+        args += tuple(map(kwargs.pop, itertools.takewhile(kwargs.__contains__, names)))
+        return with_plain_arrays_placed(args, self._layouts, place), kwargs
 
     def _repr_html_(self) -> str:
         return self.explain()._repr_html_()

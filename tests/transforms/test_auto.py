@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import warnings
 import xml.etree.ElementTree
 
 import jax
@@ -208,6 +209,45 @@ def test_other_shapes_warn_and_run():
     values = filled(model(8, 8, 12, layers=1))
     with pytest.warns(UserWarning, match="other shapes"):
         assert_matches(step(*rs.reshard(values, step.in_attrs)), jax.jit(train)(*values))
+
+
+@pytest.mark.parametrize("shape", [(4, 2), (8,)])
+def test_a_tensor_from_another_mesh_is_moved_to_the_chosen_one(shape):
+    def f(x):
+        return jnp.tanh(x)[:, :10]
+
+    x, mesh = filled(floats(2, 12)), mesh_of(2, 4)
+    step = rs.auto_parallel(f, (x,), mesh, out_attrs="S0,S1", options=SLOW)
+    found = step(rs.DistTensor(x, attr(mesh_of(*shape), "R")))
+    assert found.dist_attr == attr(mesh, "S0,S1")
+    assert_matches(found, f(x))
+
+
+def test_an_initialiser_of_only_a_key_runs_on_the_mesh_within_its_budget():
+    def init(key):
+        return jax.random.normal(key, (64, 64))
+
+    step = rs.auto_parallel(init, (key := jax.random.key(0),), GRID, memory_bytes=12_000)
+    assert step.explain().peak_bytes <= 12_000
+    assert step(key).process_mesh == GRID
+    assert_matches(step(key), init(key))
+
+
+@pytest.mark.parametrize("rows", [64, 1 << 16])
+def test_no_result_is_left_partial(rows):
+    step = rs.auto_parallel(lambda x: (x.T @ x, x.sum()), (floats(rows, 2),), LINE, options=SLOW)
+    assert texts([t.dist_attr for t in step(np.ones((rows, 2), "float32"))]) == ["R", "R"]
+
+
+@pytest.mark.parametrize("scale", [0.5, floats()])
+def test_a_scalar_may_come_as_a_number_or_an_array_and_an_argument_by_name(scale):
+    x = filled(floats(8, 4))
+    step = rs.auto_parallel(lambda scale, x: x * scale, (scale, x), LINE, options=SLOW)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*other shapes")
+        for found in step(0.5, x), step(jnp.float32(0.5), x=x), step(x=x, scale=0.5):
+            assert not found.dist_attr.is_replicated()
+            assert_matches(found, x / 2)
 
 
 def test_a_search_with_no_time_still_gives_layouts():

@@ -14,7 +14,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.propagation.auto.layouts import ChosenLayouts, chosen_layouts
 from reshard.propagation.auto.search import Search
-from reshard.propagation.choosing import Chooser
+from reshard.propagation.choosing import Chooser, Scheduler
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.partition import entry_of, graph_on, partitioned
 from reshard.propagation.report.accounts import Names, explained, explained_schedule
@@ -77,7 +77,9 @@ def outcome_of(
     arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
     targets = dict(zip(graph.inputs, specs, strict=True))
     pinned_graph = _with_results(traced.graph, {r: targets[v] for r, v in returned.items()})
-    quick = partitioned(pinned_graph, arguments, mesh, options, donated=donated)
+    quick = partitioned(
+        pinned_graph, arguments, mesh, options, donated=donated, scheduler=Scheduler(mesh)
+    )
     outcomes = [
         Outcome(texts, layouts, found.gap, report),
         Outcome(texts, layouts._replace(layouts=[]), found.gap, explained(quick, names)),

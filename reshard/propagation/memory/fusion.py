@@ -60,9 +60,22 @@ class Fusion:
         for step in reversed(steps):
             self._add(step)
 
+    def origin(self, copy: Copy) -> Copy:
+        """Return the first copy that has the very bytes of this one."""
+        while (maker := self._makers.get(copy)) and self.ways[maker] is Way.ALIAS:
+            copy = maker.reads[0]
+        return copy
+
     def is_rearranged(self, step: Compute | Move, number: int) -> bool:
         """Whether a product takes an operand as a copy with its dims in another order."""
-        if not self._uses_libraries or isinstance(step, Move) or step.op.name != "dot_general":
+        if not self._uses_libraries or isinstance(step, Move):
+            return False
+        if step.op.name == "conv_general_dilated":
+            # The library wants the features last, and a kernel's output features after those.
+            first, features, *spatial = step.op.params["dimension_numbers"][number]
+            order = [*spatial, features, first] if number else [first, *spatial, features]
+            return order != sorted(order)
+        if step.op.name != "dot_general":
             return False
         summed, batch = (tuple(dims[number]) for dims in step.op.params["dimension_numbers"])
         shape = step.strategy.operands[number].block_shape

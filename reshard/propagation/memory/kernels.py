@@ -6,14 +6,16 @@ A step that is fused writes no buffer of its own. What it reads is read by each 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
+from jax import lax
 
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import BARRIER, REGION, Op, Value
 from reshard.propagation.memory.fusion import Fusion, Way
 from reshard.propagation.problem.work import WRITES_A_PART
+from reshard.propagation.rule import Rule, Strategy
 from reshard.propagation.schedule.schedule import Schedule, as_it_stands
 from reshard.propagation.schedule.steps import AFTER, Compute, Copy, Move, Step
 
@@ -67,14 +69,19 @@ class Kernels:
         self._made = {copy: _Made((_buffer(copy, None),), True) for copy in schedule.free}
         for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):
             self._made[copy] = _Made((buffer,), carried is None or number < carried)
-        steps = [one for step in schedule.steps for one in _members(step)]
-        self._fusion = Fusion(steps, schedule, carried)
-        for step in schedule.steps:
+        steps = [*_inlined(schedule)]
+        self._fusion = Fusion([one for step in steps for one in _members(step)], schedule, carried)
+        for step in steps:
             self._add(step)
         self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
-        # A row is written straight into its stack.
-        for copy in schedule.outputs[len(self.outputs) :]:
-            self.kernels.append(Kernel(self._buffers([copy]), ()))
+        # A row is written straight into its stack. One that is handed on as it is needs none.
+        sources = {copy: number for number, copy in enumerate(schedule.inputs)}
+        self.handed_on: dict[int, int] = {}
+        for number, copy in enumerate(schedule.outputs[len(self.outputs) :], len(self.outputs)):
+            if (source := sources.get(self._fusion.origin(copy), -1)) >= len(self.outputs):
+                self.handed_on[number] = source
+            else:
+                self.kernels.append(Kernel(self._buffers([copy]), ()))
 
     def _add(self, step: Step) -> None:
         first, *_ = members = _members(step)
@@ -128,9 +135,6 @@ class Kernels:
             kernel.scratch = step.plan(self._options).peak_bytes - own
         elif step.bodies:
             self._add_bodies(step, kernel)
-        elif REGION in step.op.params and writes:
-            mesh = writes[0][1].process_mesh
-            kernel.bodies = [Kernels(as_it_stands(step.op.params[REGION], mesh, self._options))]
         elif step.op.name in WRITES_A_PART:
             kernel.reads = [table := self._store(reads[0]), *self._buffers(reads)]
             kernel.in_place = [table]
@@ -157,7 +161,9 @@ class Kernels:
             kernel.bodies = [*map(Kernels, step.bodies)]
             return
         count = step.op.carried
-        kernel.bodies = [Kernels(step.bodies[-1], count)]
+        kernel.bodies = [body := Kernels(step.bodies[-1], count)]
+        for number in body.handed_on:
+            kernel.writes[number].size = 0
         # A stack is made of zeros before the loop, which then fills it.
         blanks = [attrs.evolve(buffer) for buffer in kernel.writes[count:]]
         self.kernels += [Kernel((), [blank]) for blank in blanks]
@@ -179,6 +185,24 @@ class Kernels:
             self.kernels.append(Kernel(made.buffers, [buffer], in_place=alike))
             made = self._made[copy] = _Made((buffer,), True)
         return made.buffers[0]
+
+
+def _inlined(schedule: Schedule) -> Iterator[Step]:
+    """Yield the steps, with those of per-device code in its place."""
+    for step in schedule.steps:
+        if not isinstance(step, Compute) or REGION not in step.op.params or not step.writes:
+            yield step
+            continue
+        mesh = step.writes[0][1].process_mesh
+        inner = as_it_stands(step.op.params[REGION], mesh, schedule.options)
+        yield from (_alias(a, b, step.op) for a, b in zip(step.reads, inner.inputs, strict=True))
+        yield from _inlined(inner)
+        yield from (_alias(a, b, step.op) for a, b in zip(inner.outputs, step.writes, strict=True))
+
+
+def _alias(old: Copy, new: Copy, at: Op) -> Compute:
+    op = Op(lax.copy_p, {}, (old[0],), (new[0],), at.source_info)
+    return Compute(op, Rule(), Strategy((old[1],), (new[1],)))
 
 
 def _members(step: Step) -> Sequence[Compute | Move]:

@@ -61,6 +61,9 @@ def peak_of(schedule: Schedule, donated: Collection[int] = ()) -> Peak:
             hosts.append((buffer.size, 0, first))
         elif (free := timeline.last_reads.get(spare[buffer.size].pop(0), 0) + 1) < first:
             hosts.append((buffer.size, free, first))
+        elif place and place.buffers[1:]:
+            # What the result is made of cannot lie in an argument that is still to be read.
+            timeline.places[_Place(place.buffers[:-1], first, place.buffers[-1][0])] = None
     temporaries = [*_not_hosted(timeline.places, hosts)]
     changes = [0] * (timeline.now + 2)
     for place in temporaries:
