@@ -42,6 +42,7 @@ def surface():
             "register_reshard_function()": handle,
             "spmd().explain()": report,
             "spmd().explain().moves[]": report.moves[0],
+            "spmd().explain().live[]": report.live[0],
         }
     for name, result in results.items():
         yield from describe(name, type(result), is_built=False)

@@ -61,10 +61,8 @@ def _calls(source: TensorSpec, target: TensorSpec) -> Iterator[Call]:
     # A device that is to hold a term pads its own block, and needs no other.
     joined = [axis for axis in joined if axis not in change.deferred]
     gathered = [axis for axis in joined if axis not in change.split_axes]
-    if gathered == joined:
-        yield received("all_gather", gathered, old.count(gathered))
-    else:
-        yield received("all_to_all", joined, old.count(gathered))
+    yield received("all_to_all", [axis for axis in joined if axis not in gathered], 1)
+    yield received("all_gather", gathered, old.count(gathered))
 
 
 def _copied_bytes(source: TensorSpec, target: TensorSpec) -> float:
@@ -76,8 +74,19 @@ def _copied_bytes(source: TensorSpec, target: TensorSpec) -> float:
         # A slice fuses with its reader. It costs only so much that none is made in vain.
         return target.block_bytes / 256
     # A collective takes and gives rows, so a cut in any later dim has the block rearranged.
-    is_rearranged = any(change.joined[1:]) or any(change.split[1:])
-    return max(source.block_bytes, target.block_bytes) / 4 if is_rearranged else 0
+    packed = source.block_bytes if any(change.split[1:]) else 0
+    return packed + (target.block_bytes if any(change.joined[1:]) else 0)
+
+
+def can_share(source: TensorSpec, target: TensorSpec, options: Options) -> bool:
+    """Whether a move is worth packing into one collective with others."""
+    machine, old, new = options.machine, source.geometry, target.geometry
+    if not options.combine_count or target.block_bytes > options.combine_bytes:
+        return False
+    # A large gather or scatter goes alone: packing it row by row costs more than a round.
+    is_all_reduce = bool(old.partial_axes) and old.chains == new.chains
+    copying = (source.block_bytes + target.block_bytes) / copy_rate(machine)
+    return is_all_reduce or wants_fewest_bytes(machine) or copying <= machine.topology.latency
 
 
 def seconds_of(call: Call, mesh: ProcessMesh, machine: Machine) -> float:
@@ -124,6 +133,13 @@ class Prices:
         if (price := self._known.get((source, target))) is None:
             price = self._known[source, target] = self._of_move(source, target)
         return price
+
+    def saved_by_sharing(self, source: TensorSpec, target: TensorSpec) -> float:
+        """Return the part of a move's price that falls away if it has companions."""
+        if not can_share(source, target, self.options):
+            return 0
+        calls, mesh = calls_between(source, target), source.process_mesh
+        return sum(self.of_call(c._replace(received_bytes=0), mesh) for c in calls) * 7 // 8
 
     def of_call(self, call: Call, mesh: ProcessMesh) -> float:
         waiting, timed, counted = _link(call.axes, call.collective, mesh, self._machine)
