@@ -21,7 +21,12 @@ from reshard.propagation.problem.prices import Prices
 from reshard.propagation.problem.problem import Problem
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules.registry import rule_for
-from reshard.propagation.schedule.keeping import Keeping, gathered_bytes, gathering_again
+from reshard.propagation.schedule.keeping import (
+    Keeping,
+    gathered_bytes,
+    gathering_again,
+    of_one_layer,
+)
 from reshard.propagation.schedule.schedule import Compute, Schedule, scheduled
 from reshard.propagation.solver import quick
 from reshard.propagation.strategies import laid, whole
@@ -84,13 +89,13 @@ class Chooser:
         schedule = self.schedule(chosen, Keeping.ALWAYS)
         if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:
             return schedule
-        schedule = self.schedule(chosen, Keeping.THROUGH_LOOPS)
-        if not any(op.bodies for op in self.graph.ops):
-            return schedule
-        if (peak := peak_of(schedule, donated).size) <= memory:
-            return schedule
-        leanest = self.schedule(chosen, Keeping.BRIEFLY)
-        return leanest if peak_of(leanest, donated).size < peak else schedule
+        peaks = {}
+        for keeping in Keeping.BY_LAYER, Keeping.THROUGH_LOOPS, Keeping.BRIEFLY:
+            schedule = self.schedule(chosen, keeping)
+            peaks[schedule] = peak_of(schedule, donated).size
+            if peaks[schedule] <= memory:
+                break
+        return min(peaks, key=peaks.__getitem__)
 
     def schedule(
         self,
@@ -144,10 +149,13 @@ class _Builder:
         """Return the layout in which a value is made."""
         return self._homes.get(value) or whole(value, self._chooser.mesh)
 
-    def schedule(self, graph: Graph, ends: Sequence[TensorSpec]) -> Schedule:
+    def schedule(
+        self, graph: Graph, ends: Sequence[TensorSpec], rows: Sequence[Value] = ()
+    ) -> Schedule:
         inputs, computes = [*map(self.home, graph.inputs)], [*map(self._compute, graph.ops)]
         if self._keeping is not Keeping.ALWAYS:
-            left = {*self._kept, *(graph.free if self._keeping is Keeping.THROUGH_LOOPS else ())}
+            left = {*self._kept, *(() if self._keeping is Keeping.BRIEFLY else graph.free)}
+            left |= of_one_layer(graph, rows) if self._keeping is Keeping.BY_LAYER else set()
             computes = gathering_again(
                 computes, lambda v: None if v in left else self._homes.get(v), graph.outputs
             )
@@ -166,7 +174,9 @@ class _Builder:
         *tests, body = op.bodies
         operands = map(self._along, op.inputs, inside)
         checks = [self.schedule(test, [whole(test.outputs[0], mesh)]) for test in tests]
-        turn = self.schedule(body, [*map(self._along, body.outputs, results)])
+        turn = self.schedule(
+            body, [*map(self._along, body.outputs, results)], body.inputs[op.carried :]
+        )
         return Compute(op, rule, Strategy((*operands,), results), (*checks, turn))
 
     def _along(self, value: Value, other: TensorSpec) -> TensorSpec:

@@ -1,5 +1,6 @@
 """What a program holds and computes, and how `explain` reports that."""
 
+import functools
 import warnings
 
 import jax
@@ -54,6 +55,16 @@ def test_a_scan_gathers_and_reduces_one_layer_at_a_time():
     whole = [v for v in report.live if v.spec and v.spec.block_shape[-2:] == (SIDE, SIDE)]
     assert sum(value.held_bytes for value in whole) <= 2 * WEIGHT
     assert 0.8 <= xla_peak(step, *args) / report.peak_bytes <= 1.1
+
+
+def test_a_rematted_turn_gathers_each_weight_once_however_many_it_has():
+    def loss(ws, x):
+        turn = jax.checkpoint(lambda x, ws: (functools.reduce(layer, ws, x), None))
+        return lax.scan(turn, x, ws)[0].sum()
+
+    args = [spec((4, SIDE, SIDE), "S1")] * 7, spec((2048, SIDE), "S0")
+    report = rs.spmd(jax.grad(loss), "S1", options=with_memory(64 << 20)).explain(*args)
+    assert gathers(report) == 2 * 4 * 7
 
 
 def test_a_gradient_that_a_loop_accumulates_stays_cut():

@@ -22,7 +22,7 @@ class _Holding(NamedTuple):
     """So many copies of a value: as it is made, as its readers share it, or as one reads it."""
 
     value: Value
-    count: float
+    copies: float
     is_shared: bool = False
     reader: tuple[Node, int] | None = None
 
@@ -36,8 +36,8 @@ class Holdings:
         origins = dict(_origins(schedule))
         readers = collections.defaultdict(list)
         for node in choices.reads:
-            for number, value in enumerate(node.reads):
-                readers[value].append((node, number))
+            for number, read in enumerate(node.reads):
+                readers[read].append((node, number))
         self._holdings: list[_Holding] = []
         self._rest = peak.size
         for buffer in peak.held:
@@ -51,7 +51,7 @@ class Holdings:
             spec = buffer.spec or max(specs, key=lambda spec: spec.block_bytes)
             if spec in specs:
                 count = buffer.size / spec.block_bytes
-                self._holdings.append(ways[specs.index(spec)]._replace(count=count))
+                self._holdings.append(ways[specs.index(spec)]._replace(copies=count))
                 self._rest -= buffer.size
 
     def limit(self, choices: Choices, budget: int) -> Limit:
@@ -62,10 +62,10 @@ class Holdings:
             home, end = choices.homes[one.value], _end(one, choices)
             if one.value in at_home and end.choice != home.choice:
                 # A copy in the very layout that is held anyway takes no memory.
-                entries = _sizes_if_other(home.layouts, end.layouts, one.count)
+                entries = _sizes_if_other(home.layouts, end.layouts, one.copies)
                 tables.append(Table(home.choice, end.choice, entries))
             else:
-                vectors[end.choice] = vectors.get(end.choice, 0) + one.count * _sizes(end.layouts)
+                vectors[end.choice] = vectors.get(end.choice, 0) + one.copies * _sizes(end.layouts)
         return Limit(Sum(vectors, tables), budget - self._rest)
 
 

@@ -58,8 +58,8 @@ class ChosenLayouts(NamedTuple):
         ends = []
         for number, (value, text) in enumerate(zip(chooser.graph.outputs, self.ends, strict=True)):
             ends.append(spec := with_layout(whole(value, chooser.mesh), attrs[text]))
-            if node := chooser.nodes.results.get(number):
-                ends[-1] = node.bend(spec) if node.bend else node.given[0][1]
+            if end := chooser.nodes.results.get(number):
+                ends[-1] = end.bend(spec) if end.bend else end.given[0][1]
         kept = {value for number in self.kept for value in nodes[number].writes}
         return chooser.schedule(chosen, Keeping.THROUGH_LOOPS, kept, ends)
 

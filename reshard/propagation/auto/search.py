@@ -72,9 +72,8 @@ class Search:
         found: list[Found] = []
 
         def rank(one: Found) -> tuple[float, ...]:
-            return max(one.peak.size, budget), one.price * (
-                1 + _WORTH_OF_MEMORY * one.peak.size / found[0].peak.size
-            )
+            share = one.peak.size / max(found[0].peak.size, 1)
+            return max(one.peak.size, budget), one.price * (1 + _WORTH_OF_MEMORY * share)
 
         stages = [*self._fixed_axes()]
         for number, fixed in enumerate(stages):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.graph import BARRIER, Op, Value
+from reshard.propagation.graph import BARRIER, Graph, Op, Value
 from reshard.propagation.problem.work import VIEWS, is_product
 from reshard.propagation.rule import Rule, Strategy
 from reshard.propagation.schedule.schedule import Schedule
@@ -30,6 +30,8 @@ class Keeping(enum.IntEnum):
     """For how long gathered copies are kept. Each way holds less than the one before."""
 
     ALWAYS = enum.auto()
+    BY_LAYER = enum.auto()
+    """As the next, but what a turn of a scan or a remat gathers is kept until that ends."""
     THROUGH_LOOPS = enum.auto()
     """Within a run of readers. What a loop reads is gathered once, before it."""
     BRIEFLY = enum.auto()
@@ -44,6 +46,15 @@ def gathered_bytes(schedule: Schedule) -> int:
     """Return the size of all gathered copies, with those of a loop counted for one turn."""
     own = sum(m.target.block_bytes for m in schedule.moves if is_gathered(m.source, m.target))
     return own + sum(gathered_bytes(body) for c in schedule.computes for body in c.bodies)
+
+
+def of_one_layer(graph: Graph, rows: Sequence[Value]) -> set[Value]:
+    """Return some rows of stacks and what remats take in, with the views of those."""
+    found = set(rows)
+    for op in graph.ops:
+        if op.name == BARRIER or (op.name in _REMADE and found.intersection(op.inputs)):
+            found.update(op.outputs)
+    return found
 
 
 def gathering_again(

@@ -26,7 +26,8 @@ _PRICE_OF_EXCESS = 100
 
 def solve(problem: Problem, seconds: float = math.inf, gap: float = _GAP) -> Answer:
     """Return the best picks that are found in so many seconds, within `gap` of the optimum."""
-    from scipy import optimize, sparse
+    # It takes a second to import, which only `auto_parallel` should pay.
+    from scipy import optimize, sparse  # type: ignore[import-untyped]
 
     start = quick.solve(problem)
     sums = [problem.cost, *(limit.held for limit in problem.limits)]
