@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Value
 from reshard.propagation.problem.dims import Dims
-from reshard.propagation.problem.kinds import Asked, Candidates, Kind, kinds_of
+from reshard.propagation.problem.kinds import Asked, Candidates, kinds_of
 from reshard.propagation.problem.nodes import Loop, Node, Nodes, Role, flattened
 from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_after
 from reshard.propagation.problem.prices import Prices
@@ -22,8 +22,6 @@ from reshard.propagation.problem.ranking import Context, Offer, Priced, Ranker, 
 
 _SMALL_STACK = 1 << 14
 """A stack of no more elements may move as a whole."""
-_MANY_PRODUCTS = 8
-"""With fewer, a move is unlikely to find companions."""
 _MOST_TURNS = 3
 """How often a loop's body is visited for the layouts of its carries to settle."""
 
@@ -66,25 +64,6 @@ def _sweep(items: Sequence[Node | Loop], visit: Callable[[Node], _Change], step:
             is_settled = not any(c.sums or (c.layouts and turns < _MOST_TURNS) for c in changes)
 
 
-def _unhurried(kinds: Mapping[Node, Kind]) -> set[Value]:
-    """Return the values before every product, as weights are, or after, as gradients are."""
-    if sum(kind.is_product for kind in kinds.values()) < _MANY_PRODUCTS:
-        return set()
-    after: set[Value] = set()
-    before: set[Value] = set()
-    for node, kind in kinds.items():
-        if kind.is_product or node.role is Role.CARRY or after.intersection(node.reads):
-            after.update(node.writes)
-    for node, kind in reversed([*kinds.items()]):
-        if kind.is_product or node.role is Role.CARRY or before.intersection(node.writes):
-            before.update(node.reads)
-    carried = {value for node in kinds if node.role is Role.CARRY for value in node.reads}
-    for node in reversed([*kinds]):
-        if node.role is not Role.ROWS and carried.intersection(node.writes):
-            carried.update(node.reads)
-    return {v for node in kinds for v in node.writes} - (after & (before | carried))
-
-
 class _Search:
     def __init__(
         self, nodes: Nodes, guard: Guard, unasked: dict[Value, Axes], prices: Prices, strict: bool
@@ -96,7 +75,6 @@ class _Search:
         stacks = [n.reads[0] for n in self._kinds if n.role is Role.ROWS]
         stacks += [n.writes[0] for n in self._kinds if n.role is Role.STACK]
         self._stacks = {v for v in stacks if v.size > _SMALL_STACK and not strict}
-        self._unhurried = set() if strict else _unhurried(self._kinds)
         dims = Dims(self._kinds)
         # A product gains so much from a good cut that it tries those from far away too.
         self._seeds = {n: (*dims.seeds(n),) for n, kind in self._kinds.items() if kind.is_product}
@@ -162,8 +140,6 @@ class _Search:
     def _asked(self, node: Node, value: Value, blocked: Axes) -> Asked:
         if value in self._stacks:
             return Asked.NOTHING
-        if value in self._unhurried:
-            return Asked.ANYTIME
         if not self._strict or node.role is Role.PIN:
             return Asked.ANYTHING
         is_early = blocked and node.op and self._guard.pin_after(node.op)

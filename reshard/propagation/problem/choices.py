@@ -133,9 +133,8 @@ class Choices:
         """Return the layouts that a shared copy may have, and the prices of making it."""
         wanted = (spec for layouts, _ in readers for spec in layouts.specs)
         copies = self._same((*dict.fromkeys([*home.specs, *wanted]),))
-        if (kinds := {asked for _, asked in readers}) <= {Asked.ANYTHING, Asked.ANYTIME}:
-            asked = Asked.ANYTHING if Asked.ANYTHING in kinds else Asked.ANYTIME
-            return copies, self._table(home, copies, asked, times, False)
+        if all(asked is Asked.ANYTHING for _, asked in readers):
+            return copies, self._table(home, copies, Asked.ANYTHING, times, False)
         found = self._table(home, copies, Asked.NOTHING, times, False)
         for layouts, asked in readers:
             # A copy that one reader asks for serves the others too.

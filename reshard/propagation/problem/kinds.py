@@ -23,13 +23,9 @@ class Asked(enum.Enum):
     NOTHING = enum.auto()
     SUMS = enum.auto()
     ANYTHING = enum.auto()
-    ANYTIME = enum.auto()
-    """Any move, and it can wait for others to share its collective."""
 
     def price(self, prices: Prices, source: TensorSpec, target: TensorSpec) -> float:
         price = prices(source, target)
-        if self is Asked.ANYTIME:
-            return price - prices.saved_by_sharing(source, target)
         if self is Asked.ANYTHING or not calls_between(source, target):
             return price
         is_sum = self is Asked.SUMS and not change_between(source, target).joined_axes

@@ -78,17 +78,6 @@ def _copied_bytes(source: TensorSpec, target: TensorSpec) -> float:
     return packed + (target.block_bytes if any(change.joined[1:]) else 0)
 
 
-def can_share(source: TensorSpec, target: TensorSpec, options: Options) -> bool:
-    """Whether a move is worth packing into one collective with others."""
-    machine, old, new = options.machine, source.geometry, target.geometry
-    if not options.combine_count or target.block_bytes > options.combine_bytes:
-        return False
-    # A large gather or scatter goes alone: packing it row by row costs more than a round.
-    is_all_reduce = bool(old.partial_axes) and old.chains == new.chains
-    copying = (source.block_bytes + target.block_bytes) / copy_rate(machine)
-    return is_all_reduce or wants_fewest_bytes(machine) or copying <= machine.topology.latency
-
-
 def seconds_of(call: Call, mesh: ProcessMesh, machine: Machine) -> float:
     """Return the time of a collective each time that it runs."""
     waiting, per_byte, _ = _link(call.axes, call.collective, mesh, machine)
@@ -133,13 +122,6 @@ class Prices:
         if (price := self._known.get((source, target))) is None:
             price = self._known[source, target] = self._of_move(source, target)
         return price
-
-    def saved_by_sharing(self, source: TensorSpec, target: TensorSpec) -> float:
-        """Return the part of a move's price that falls away if it has companions."""
-        if not can_share(source, target, self.options):
-            return 0
-        calls, mesh = calls_between(source, target), source.process_mesh
-        return sum(self.of_call(c._replace(received_bytes=0), mesh) for c in calls) * 7 // 8
 
     def of_call(self, call: Call, mesh: ProcessMesh) -> float:
         waiting, timed, counted = _link(call.axes, call.collective, mesh, self._machine)

@@ -8,9 +8,10 @@ import heapq
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from reshard.layout.spec import TensorSpec
+from reshard.machine import copy_rate, wants_fewest_bytes
 from reshard.options import Options
 from reshard.planner.plan import plan_move
-from reshard.propagation.problem.prices import can_share, only_narrows
+from reshard.propagation.problem.prices import only_narrows
 from reshard.propagation.schedule.steps import Compute, Move, Step, communicates
 
 
@@ -84,7 +85,18 @@ def _with_companions(first: int, held: Mapping[int, Move], options: Options) -> 
 @functools.lru_cache(maxsize=4096)
 def _kinds(source: TensorSpec, target: TensorSpec, options: Options) -> frozenset[Hashable]:
     """Return the collectives of a move that others may share."""
-    if not can_share(source, target, options):
+    if not _can_share(source, target, options):
         return frozenset()
     steps = plan_move(source, target, options).steps
     return frozenset((s.collective, s.mesh_axes, source.dtype) for s in steps if s.rounds)
+
+
+def _can_share(source: TensorSpec, target: TensorSpec, options: Options) -> bool:
+    """Whether a move is worth packing into one collective with others."""
+    machine, old, new = options.machine, source.geometry, target.geometry
+    if not options.combine_count or target.block_bytes > options.combine_bytes:
+        return False
+    # A large gather or scatter goes alone: packing it row by row costs more than a round.
+    is_all_reduce = bool(old.partial_axes) and old.chains == new.chains
+    copying = (source.block_bytes + target.block_bytes) / copy_rate(machine)
+    return is_all_reduce or wants_fewest_bytes(machine) or copying <= machine.topology.latency
