@@ -80,7 +80,13 @@ class Chooser:
         )
         choices = Choices(candidates, {}, self.nodes.repeats, self.prices, self.strict)
         picks = quick.solve(Problem(choices.cost)).picks
-        return Solution(choices.chosen(picks), choices.cost.at(picks), naturals)
+        chosen = choices.chosen(picks)
+        for node in self.nodes.results.values():
+            # A result stays as it is made, although another reader's copy may cost as little.
+            if node.bend and (home := choices.homes.get(node.reads[0])):
+                at = Strategy((node.bend(home.at(picks)),), ())
+                chosen[node] = at if at in candidates[node].strategies else chosen[node]
+        return Solution(chosen, choices.cost.at(picks), naturals)
 
     def quickest(self, donated: Collection[int] = ()) -> Schedule:
         """Return the schedule of the quick solver, given the arguments that are donated."""

@@ -112,7 +112,7 @@ def test_rules_are_for_primitives_that_jax_has():
     def unexported(x):
         key = jax.random.clone(jax.random.wrap_key_data(jax.random.key_data(jax.random.key(0))))
         grouped = lax.ragged_dot(x, x[None], np.int32([2]))
-        return key, grouped, jnp.linalg.qr(x, "raw"), lax.empty((2,), x.dtype)
+        return key, grouped, jnp.linalg.qr(x, "raw")
 
     modules = lax, lax.linalg, primitives
     known = {p.name for m in modules for p in vars(m).values() if hasattr(p, "bind")}

@@ -10,7 +10,7 @@ import attrs
 
 from reshard.layout.changes import without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import TensorSpec
+from reshard.layout.spec import MAX_BYTES, TensorSpec
 from reshard.options import Options
 from reshard.propagation.auto.layouts import ChosenLayouts, chosen_layouts
 from reshard.propagation.auto.search import Search
@@ -62,29 +62,34 @@ def outcome_of(
     ends = [None if value in pinned else settled for value in graph.outputs]
     chooser = Chooser(graph, mesh, options, inputs, ends)
     search = Search(chooser, returned, donated, on_solve)
-    found = search.best(budget, deadline)
-    if found.peak.size > budget:
-        # This does not depend on the budget, so a budget of its peak will be met.
-        found = search.best(0, max(deadline, time.monotonic() + seconds / 2))
 
-    specs = [
-        a if n in undecided else b
-        for n, ((_, a), b) in enumerate(zip(found.schedule.inputs, given, strict=True))
+    def best(limit: int, until: float) -> Outcome:
+        found = search.best(limit, until)
+        pairs = enumerate(zip(found.schedule.inputs, given, strict=True))
+        specs = [chosen if n in undecided else spec for n, ((_, chosen), spec) in pairs]
+        texts = [str(spec.dist_attr) for spec in specs]
+        layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
+        report = explained_schedule(found.schedule, mesh, found.peak, names)
+
+        arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
+        targets = dict(zip(graph.inputs, specs, strict=True))
+        placed = _with_results(traced.graph, {r: targets[v] for r, v in returned.items()})
+        quick = partitioned(
+            placed, arguments, mesh, options, donated=donated, scheduler=Scheduler(mesh)
+        )
+        outcomes = [
+            Outcome(texts, layouts, found.gap, report),
+            Outcome(texts, layouts._replace(layouts=[]), found.gap, explained(quick, names)),
+        ]
+        return min(outcomes, key=lambda outcome: outcome.rank(budget))
+
+    if (outcome := best(budget, deadline)).report.peak_bytes <= budget:
+        return outcome
+    # Neither of these depends on the budget, so a budget of the lesser peak will be met.
+    extremes = [
+        best(limit, max(deadline, time.monotonic() + seconds / 4)) for limit in (0, MAX_BYTES)
     ]
-    texts = [str(spec.dist_attr) for spec in specs]
-    layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
-    report = explained_schedule(found.schedule, mesh, found.peak, names)
-    arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
-    targets = dict(zip(graph.inputs, specs, strict=True))
-    pinned_graph = _with_results(traced.graph, {r: targets[v] for r, v in returned.items()})
-    quick = partitioned(
-        pinned_graph, arguments, mesh, options, donated=donated, scheduler=Scheduler(mesh)
-    )
-    outcomes = [
-        Outcome(texts, layouts, found.gap, report),
-        Outcome(texts, layouts._replace(layouts=[]), found.gap, explained(quick, names)),
-    ]
-    return min(outcomes, key=lambda outcome: outcome.rank(budget))
+    return min(extremes, key=lambda outcome: outcome.rank(budget))
 
 
 def _with_results(graph: Graph, specs: Mapping[Value, TensorSpec]) -> Graph:

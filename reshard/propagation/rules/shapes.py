@@ -208,7 +208,6 @@ RULES: dict[str, Callable[[Op], Rule]] = {
     **dict.fromkeys(["split", "concatenate"], _split_or_concatenate),
     "broadcast_in_dim": _broadcast,
     "iota": lambda op: Rule(aligned(op), local=_iota_block),
-    "empty": lambda op: Rule(aligned(op), local=_SHAPE),
     "reshape": _reshape,
     "transpose": _transpose,
     "tile": _tile,

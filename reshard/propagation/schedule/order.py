@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import heapq
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 from reshard.layout.spec import TensorSpec
 from reshard.machine import copy_rate, wants_fewest_bytes
@@ -58,7 +58,7 @@ def ordered(computes: Sequence[Compute], moves: Sequence[Move], options: Options
             if ready:
                 first = max(sums, key=lambda number: sums[number].source.block_bytes)
             else:
-                first = min(held, key=lambda number: held[number].need)
+                first = _most_urgent(held, sums, options)
             done = _with_companions(first, held, options)
             yield [held.pop(number) for number in done]
             sums = {number: move for number, move in sums.items() if number in held}
@@ -68,6 +68,13 @@ def ordered(computes: Sequence[Compute], moves: Sequence[Move], options: Options
                 waits[follower].remove(number)
                 if not waits[follower]:
                     release(follower)
+
+
+def _most_urgent(held: Mapping[int, Move], sums: Container[int], options: Options) -> int:
+    """Return the move that is needed first. A sum lets small moves pass, to gain companions."""
+    first, *others = sorted(held, key=lambda number: held[number].need)
+    small = (n for n in others if n not in sums and _kinds(held[n].source, held[n].target, options))
+    return next(small, first) if first in sums else first
 
 
 def _with_companions(first: int, held: Mapping[int, Move], options: Options) -> list[int]:
