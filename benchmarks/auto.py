@@ -108,9 +108,7 @@ def _cost_of_choosing(shape, layers, gib):
     start = time.process_time()
     _chosen(f, args, _mesh(shape) if layers else shape, gib and gib << 30)
     seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    start = time.process_time()
-    jax.make_jaxpr(lambda *args: f(*args))(*args)
-    return f"**{seconds:.0f} s**", f"{time.process_time() - start:.0f} s", f"{peak / 2**20:.2f} GiB"
+    return f"**{seconds:.0f} s**", f"{peak / 2**20:.2f} GiB"
 
 
 def choosing():
@@ -124,8 +122,8 @@ def choosing():
     for name, case in cases.items():
         rows.append([name, *in_a_fresh_process(_cost_of_choosing, *case)])
         print(*rows[-1], flush=True)
-    header = ["Model", "`auto_parallel`", "One trace by JAX", "Memory of the process"]
-    return f"What choosing costs, in CPU seconds, each in a fresh process:\n\n{table(header, rows)}"
+    header = ["Model", "`auto_parallel`", "Memory of the process"]
+    return f"What choosing costs, in CPU seconds with tracing, each in a fresh process:\n\n{table(header, rows)}"
 
 
 def _least_memory(case, machine):
