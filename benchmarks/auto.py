@@ -123,7 +123,8 @@ def choosing():
         rows.append([name, *in_a_fresh_process(_cost_of_choosing, *case)])
         print(*rows[-1], flush=True)
     header = ["Model", "`auto_parallel`", "Memory of the process"]
-    return f"What choosing costs, in CPU seconds with tracing, each in a fresh process:\n\n{table(header, rows)}"
+    method = "What choosing costs, in CPU seconds with tracing, each in a fresh process:"
+    return f"{method}\n\n{table(header, rows)}"
 
 
 def _least_memory(case, machine):

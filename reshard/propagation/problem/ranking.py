@@ -141,13 +141,14 @@ class Ranker:
 
         def rank(at: Strategy) -> tuple[float, ...]:
             return (
-                not all(only_narrows(*pair) for pair in pairs(at)),
-                kind.flops(at),
-                _largest_block(at),
+                0 if kind.is_product else _largest_block(at),
                 sum(spec.block_bytes for spec in at.results),
                 sum(self._prices(*pair) for pair in pairs(at)),
             )
 
+        found = [at for at in found if all(only_narrows(*pair) for pair in pairs(at))] or found
+        most = _SLACK * min(map(kind.flops, found))
+        found = [at for at in found if kind.flops(at) <= most]
         return min(found, key=rank) if found[1:] else found[0]
 
     def _strategies(
