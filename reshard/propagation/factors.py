@@ -45,7 +45,7 @@ def chains_of(spec: TensorSpec) -> Chains:
 
 
 def axes_of(chains: Sequence[Chain]) -> frozenset[int]:
-    return frozenset(axis for chain in chains for axis, _ in chain)
+    return frozenset([axis for chain in chains for axis, _ in chain])
 
 
 def without(chains: Sequence[Chain], axes: frozenset[int]) -> Chains:

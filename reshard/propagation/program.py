@@ -19,6 +19,7 @@ from jax.sharding import NamedSharding, Sharding
 from reshard.agreement import Fact, check_hosts_agree
 from reshard.arrays import has_devices, memory_of, with_sharding
 from reshard.devices import launcher, outside_set_mesh, storage_sharding
+from reshard.garbage import without_collection
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
@@ -63,6 +64,7 @@ class Program:
         unasked_results: The results that are Partial although nobody asked for that.
     """
 
+    @without_collection()
     def __init__(
         self,
         function: Callable[..., Sequence[Any]],
@@ -141,6 +143,7 @@ class Program:
             warnings.warn(sentence, stacklevel=1)
 
     @functools.cached_property
+    @without_collection()
     def explanation(self) -> Explanation:
         if self._refusal:
             raise self._refusal

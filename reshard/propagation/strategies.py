@@ -94,15 +94,16 @@ def strategies(
         ways = _led_by_seeds(rule.factors, seeds, displaced, mesh)
     else:
         options = [_options(factor, seeds, displaced, mesh) for factor in rule.factors]
-        ways = _disjoint(options, frozenset())
+        ways = _disjoint(options)
     found: dict[Strategy, None] = {}
+    is_reduced = [factor in reduced for factor in rule.factors]
     for picks in ways:
         chains: list[list[Chain]] = [[()] * spec.ndim for spec in tensors]
         summed: list[int] = []
-        for factor, pick in zip(rule.factors, picks, strict=True):
+        for factor, pick, is_summed in zip(rule.factors, picks, is_reduced, strict=True):
             for (tensor, dim), chain in zip(factor.slots, pick, strict=True):
                 chains[tensor][dim] = chain
-            summed += axes_of(pick) if factor in reduced else ()
+            summed += axes_of(pick) if is_summed else ()
         busy = axes_of([chain for pick in picks for chain in pick])
         for kind, passing in _passings(rule, blank, pending, busy):
             if summed and kind not in (None, rule.reduce):
@@ -152,15 +153,18 @@ def _options(
     return [*dict.fromkeys([*found, ((),) * len(factor.slots)])]
 
 
-def _disjoint(options: Sequence[list[Chains]], used: frozenset[int]) -> Iterator[list[Chains]]:
-    """Yield an option for each factor, such that no mesh axis serves two."""
-    if not options:
-        yield []
-        return
-    for pick in options[0]:
-        if not used & axes_of(pick):
-            for rest in _disjoint(options[1:], used | axes_of(pick)):
-                yield [pick, *rest]
+def _disjoint(options: Sequence[list[Chains]]) -> list[list[Chains]]:
+    """Return each way to take an option for every factor, such that no mesh axis serves two."""
+    ways: list[tuple[list[Chains], frozenset[int]]] = [([], frozenset())]
+    for picks in options:
+        pairs = [(pick, axes_of(pick)) for pick in picks]
+        ways = [
+            ([*way, pick], used | axes)
+            for way, used in ways
+            for pick, axes in pairs
+            if used.isdisjoint(axes)
+        ]
+    return [way for way, _ in ways]
 
 
 def _led_by_seeds(

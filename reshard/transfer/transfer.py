@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
-import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +12,7 @@ import jax
 from reshard import models
 from reshard.agreement import Fact, check_hosts_agree, option_facts
 from reshard.flat_tree import FlatTree
+from reshard.garbage import without_collection
 from reshard.layout.mesh import ProcessMesh
 from reshard.leaves import about
 from reshard.options import Options, options_or_default
@@ -30,18 +29,6 @@ from reshard.transfer.sources import Sources, firsts_among, freeing
 from reshard.transfer.tracing import traced_transform
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Preparing makes millions of objects that stay, which the collector would scan many times."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class Transfer:
     """A transform and a move of a whole tree, prepared once and run often.
 
@@ -53,7 +40,7 @@ class Transfer:
         options: How the moves are planned. `max_scratch_bytes` covers the transform too.
     """
 
-    @_without_collection()
+    @without_collection()
     def __init__(
         self,
         sources: Any,

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from reshard.agreement import from_first_host
+from reshard.garbage import without_collection
 from reshard.layout.checks import integer
 from reshard.layout.mesh import ProcessMesh
 from reshard.links import links_of
@@ -129,7 +130,7 @@ def auto_parallel(
     tried = [AbstractArguments(f, args, in_attrs, one) for one in _meshes(mesh, options.machine)]
 
     outcomes = []
-    with step_bar("Choosing layouts", "solve") as on_solve:
+    with without_collection(), step_bar("Choosing layouts", "solve") as on_solve:
         for number, arguments in enumerate(tried):
             flat = FlatFunction(f, out_attrs, arguments.call, donated, arguments.undecided)
             traced = Traced(flat, arguments.call.arguments, False, options)

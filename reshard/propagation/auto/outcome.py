@@ -22,6 +22,9 @@ from reshard.propagation.report.explanation import Explanation
 from reshard.propagation.strategies import settled
 from reshard.propagation.traced import Traced
 
+_FAR_SLOWER = 1.25
+"""If the quick solver's price is so many times the search's, its plan is not worked out."""
+
 
 class Outcome(NamedTuple):
     """The layouts of the arguments and of the ops, and what they lead to."""
@@ -71,17 +74,20 @@ def outcome_of(
         layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
         report = explained_schedule(found.schedule, mesh, found.peak, names)
 
-        arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
+        own = Outcome(texts, layouts, found.gap, report)
+
         targets = dict(zip(graph.inputs, specs, strict=True))
-        placed = _with_results(traced.graph, {r: targets[v] for r, v in returned.items()})
-        quick = partitioned(
-            placed, arguments, mesh, options, donated=donated, scheduler=Scheduler(mesh)
-        )
-        outcomes = [
-            Outcome(texts, layouts, found.gap, report),
-            Outcome(texts, layouts._replace(layouts=[]), found.gap, explained(quick, names)),
-        ]
-        return min(outcomes, key=lambda outcome: outcome.rank(budget))
+        results = {result: targets[value] for result, value in returned.items()}
+        if report.peak_bytes <= budget:
+            entries = [*map(without_trivial_axes, specs)]
+            rival = Chooser(_with_results(graph, results), mesh, options, entries, ends)
+            if rival.solution.price > _FAR_SLOWER * found.price:
+                return own
+        arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
+        placed, scheduler = _with_results(traced.graph, results), Scheduler(mesh)
+        quick = partitioned(placed, arguments, mesh, options, donated=donated, scheduler=scheduler)
+        other = own._replace(layouts=layouts._replace(layouts=[]), report=explained(quick, names))
+        return min(own, other, key=lambda outcome: outcome.rank(budget))
 
     if (outcome := best(budget, deadline)).report.peak_bytes <= budget:
         return outcome

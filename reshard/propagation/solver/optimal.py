@@ -2,13 +2,16 @@
 
 Each candidate is a variable that is 0 or 1. The tables of two choices become a transport plan,
 whose rows and columns add up to the variables of their candidates. Without a limit that binds, the
-linear relaxation is nearly always whole already.
+linear relaxation is nearly always whole already. With one, the relaxation says how much each variable
+would add to the cost at least. So the integer program is first solved without those that add much,
+and with more of them only while they could still improve on its answer.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,11 +20,14 @@ from numpy.typing import NDArray
 from reshard.propagation.problem.problem import Answer, Floats, Problem, Sum
 from reshard.propagation.solver import quick
 
-_GAP = 1e-3
+_GAP = 5e-3
 _SCALE = 1e3
 """The size that the cost and the limits are scaled to, which suits the solver's tolerances."""
 _PRICE_OF_EXCESS = 100
 """A limit that cannot be kept is exceeded. Each percent beyond it costs as much as all else."""
+_FIRST_MARGIN = 5e-4
+"""At first, a variable that adds more than this share to the cost is left out."""
+_TOLERANCE = 1e-6
 
 
 def solve(problem: Problem, seconds: float = math.inf, gap: float = _GAP) -> Answer:
@@ -29,29 +35,52 @@ def solve(problem: Problem, seconds: float = math.inf, gap: float = _GAP) -> Ans
     # It takes a second to import, which only `auto_parallel` should pay.
     from scipy import optimize, sparse  # type: ignore[import-untyped]
 
-    start = quick.solve(problem)
+    deadline, start = time.monotonic() + seconds, quick.solve(problem)
     sums = [problem.cost, *(limit.held for limit in problem.limits)]
     scales = np.array([_SCALE / max(one.at(start.picks), 1) for one in sums])
     program = _Program(problem.sizes, sums)
-    cost, *held = np.concatenate(program.weights, axis=1) * scales[:, None]
+    weights = np.concatenate(program.weights, axis=1) * scales[:, None]
     # The last variable is the excess over the limits.
-    width, firsts = len(cost) + 1, program.firsts
-    equations = sparse.coo_array(program.matrix(), shape=(len(program.totals), width))
-    constraints = [optimize.LinearConstraint(equations, program.totals, program.totals)]
-    for row, limit, scale in zip(held, problem.limits, scales[1:], strict=True):
-        constraints.append(
-            optimize.LinearConstraint(np.append(row, -scale / scales[1]), ub=limit.most * scale)
-        )
-    result = optimize.milp(
-        np.append(np.minimum(cost, _SCALE * _PRICE_OF_EXCESS**2), _PRICE_OF_EXCESS),
-        constraints=constraints,
-        integrality=np.arange(width) < firsts[-1],
-        options={"time_limit": max(seconds, 0.0), "mip_rel_gap": gap},
+    cost = np.append(np.minimum(weights[0], _SCALE * _PRICE_OF_EXCESS**2), _PRICE_OF_EXCESS)
+    held = np.column_stack([weights[1:], -scales[1:] / scales[1:2]])
+    most = np.array([limit.most for limit in problem.limits]) * scales[1:]
+    totals, is_pick = program.totals, np.arange(len(cost)) < program.firsts[-1]
+    equations = sparse.csc_array(program.matrix(), shape=(len(totals), len(cost)))
+
+    def settings(**more: float) -> dict[str, float]:
+        return {"time_limit": max(deadline - time.monotonic(), 0.0), **more}
+
+    relaxed = optimize.linprog(
+        cost, held, most, equations, totals, method="highs-ds", options=settings(presolve=False)
     )
-    if result.x is None:
+    if not relaxed.success:
         return start
-    picks = [int(result.x[first:end].argmax()) for first, end in itertools.pairwise(firsts)]
-    return Answer(picks, max(result.mip_dual_bound, 0) / scales[0])
+    added, bound = relaxed.lower.marginals, relaxed.fun
+    is_whole = np.allclose(relaxed.x[is_pick], relaxed.x[is_pick].round(), atol=_TOLERANCE)
+    best, least = (relaxed.x, bound) if is_whole else (None, math.inf)
+    added[-1], margin = 0, _FIRST_MARGIN * bound + _TOLERANCE
+    while least * (1 - gap) > bound + _TOLERANCE and time.monotonic() < deadline:
+        kept = added <= margin
+        found = optimize.milp(
+            cost[kept],
+            constraints=[(equations[:, kept], totals, totals), (held[:, kept], -np.inf, most)],
+            integrality=is_pick[kept],
+            options=settings(mip_rel_gap=gap / 2),
+        )
+        if found.x is not None:
+            beyond = relaxed.fun + added[~kept].min(initial=math.inf)
+            bound = max(bound, min(found.mip_dual_bound, beyond))
+            if found.fun < least:
+                best, least = np.zeros(len(cost)), found.fun
+                best[kept] = found.x
+        if kept.all():
+            break
+        enough = least * (1 - gap) - relaxed.fun
+        margin = max(min(4 * margin, enough), added[~kept].min())
+    if best is None:
+        return start
+    picks = [int(best[first:end].argmax()) for first, end in itertools.pairwise(program.firsts)]
+    return Answer(picks, max(bound, 0) / scales[0])
 
 
 class _Program:
