@@ -1,4 +1,4 @@
-"""Move JAX tensors between any two layouts, in the fewest bytes, by a plan that you can read."""
+"""Move JAX tensors between layouts, push weights to a server, and parallelise a training step."""
 
 from reshard import functions
 from reshard.checkpoint.loading import load
