@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-upgrades lint notebook bench wheel
 .PRECIOUS: $(VENV)/has-%
 
-demo: $(VENV)/has-checkpoint
+demo: $(VENV)/has-package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
@@ -30,17 +30,23 @@ notebook: $(VENV)/has-notebook $(VENV)/has-examples
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Builds the wheel, and runs the main job from it outside the checkout.
+# Builds the wheel, and runs the demo's three jobs and the command from it, outside the checkout.
 wheel: $(VENV)/has-lint
 	rm -rf build dist
 	$(BIN)/python -m build --quiet
 	set -e; place=$$(mktemp -d); trap 'rm -rf "$$place"' EXIT; \
-	$(PYTHON) -m venv "$$place"; "$$place/bin/pip" install --quiet dist/*.whl; cd "$$place"; \
+	$(PYTHON) -m venv "$$place"; "$$place/bin/pip" install --quiet dist/*.whl; \
+	cp examples/demo.py "$$place"; cd "$$place"; unset PYTHONPATH; \
 	test -f lib/*/site-packages/reshard/py.typed; \
+	bin/python demo.py; \
 	bin/reshard run --shape 301,64 --mesh dp=2,tp=4 S0,P R,S1
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-package: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable . $(PINS)
+	touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]" $(PINS)

@@ -10,7 +10,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 @pytest.mark.parametrize(
     ("name", "ending"),
     [
-        ("demo", "20 tensors, 1 bucket"),
+        ("demo", "The trained weights are those of one device"),
         ("reshard_gpt2", "All 17 tensors match bit for bit"),
         ("push_weights", "All 8 tokens are those of one device"),
         ("train_to_serve", "Heads of Q, K and V on each: [1, 1, 1]"),
