@@ -1,6 +1,7 @@
 """The public surface is pinned: public_api.txt may gain lines and keywords, but lose none."""
 
 import inspect
+import re
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,10 @@ def test_the_public_surface_is_as_pinned():
     assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 
-def test_the_manual_names_everything_public():
-    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
-    assert [name for name in (*rs.__all__, *rs.functions.__all__) if name not in manual] == []
+def test_the_api_page_names_everything_public():
+    """A name counts where it is the subject of a code span: `rs.load`, or `rs.plan(shape)`."""
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    spans = re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", page, flags=re.DOTALL))
+    named = {span.partition("(")[0] for span in spans}
+    wanted = [f"rs.{name}" for name in rs.__all__] + rs.functions.__all__
+    assert [name for name in wanted if name not in named] == []
