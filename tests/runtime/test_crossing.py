@@ -1,5 +1,8 @@
 """Moves between meshes."""
 
+import functools
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -30,14 +33,22 @@ def test_a_move_lands_on_the_target_devices_only(old, new, source, target):
     assert_every_block_matches(tensor.reshard(padded(new, target)), whole, rtol=1e-6)
 
 
-def test_a_move_leaves_no_program_that_the_bounded_caches_cannot_drop():
-    def names():
-        programs = jax.devices()[0].client.live_executables()
-        return [program.hlo_modules()[0].name for program in programs]
+def programs_outside_bounded_caches():
+    """Empty the package's bounded caches, and return every compiled program that is still alive."""
+    cache_type = type(functools.lru_cache(print))
+    for cache in [thing for thing in gc.get_objects() if type(thing) is cache_type]:
+        if cache.__module__.startswith("reshard.") and cache.cache_info().maxsize is not None:
+            cache.cache_clear()
+    gc.collect()
+    return jax.devices()[0].client.live_executables()
 
-    before = names().count("jit_broadcast_in_dim")
+
+def test_a_move_leaves_no_program_that_the_bounded_caches_cannot_drop():
+    before = programs_outside_bounded_caches()
     rs.DistTensor(counting(37, 41), attr(mesh_of(2), "S0")).reshard(attr(mesh_of(3, first=4), "S1"))
-    assert names().count("jit_broadcast_in_dim") <= before
+    assert len(jax.devices()[0].client.live_executables()) > len(before)
+    left = [program for program in programs_outside_bounded_caches() if program not in before]
+    assert [program.hlo_modules()[0].name for program in left] == []
 
 
 def test_other_devices_are_refused_under_jit():
