@@ -37,7 +37,7 @@ def programs_outside_bounded_caches():
     """Empty the package's bounded caches, and return every compiled program that is still alive."""
     cache_type = type(functools.lru_cache(print))
     for cache in [thing for thing in gc.get_objects() if type(thing) is cache_type]:
-        if cache.__module__.startswith("reshard.") and cache.cache_info().maxsize is not None:
+        if str(cache.__module__).startswith("reshard.") and cache.cache_info().maxsize is not None:
             cache.cache_clear()
     gc.collect()
     return jax.devices()[0].client.live_executables()
