@@ -78,6 +78,7 @@ def modelled():
         gain = 1 - free.seconds / min(report.seconds for report in by_hand)
         rows.append(
             ["x".join(map(str, shape)), *map(_figures, (*by_hand, tight, free)), f"**{gain:.0%}**"]
+            + [f"{free.compute_seconds * 1e3:.0f}", f"{free.choice.gap:.1%}"]
         )
         print(*rows[-1], flush=True)
     small = _chosen(*_large_gpt2((8, 8)), _mesh((8, 8)), 12 << 30).explain()
@@ -85,6 +86,7 @@ def modelled():
     with mock.patch("reshard.propagation.solver.ties._numbered", lambda keys: range(len(keys))):
         untied = _chosen(*_large_gpt2((8, 8), 4), _mesh((8, 8))).explain()
     header = ["Mesh", *gpt2.RULES, "Chosen within the least of those peaks", "Chosen", "Time saved"]
+    header += ["Of the chosen time, computing", "Gap to the solver's bound"]
     return (
         "The example's GPT-2 and its adamw step, with 12 layers, a width of 4096 and 1,024 tokens, "
         "in batches of 16 on 2x4 and else of 64. A device does 400 TFLOP/s and reads 2 TB/s. Links "
@@ -141,7 +143,7 @@ def _assert_close(expected, tensor):
 def budgets():
     rs.simulate_devices(MESH.size)
     cases = {
-        "GPT-2": gpt2_case("data", layers=1),
+        "GPT-2": gpt2_case("data", layers=4, vocabulary=512),
         "Llama": llama_case("data"),
         "Experts": experts_case(),
     }
@@ -166,9 +168,10 @@ def budgets():
             )
             print(*rows[-1], flush=True)
     return (
-        "The models of [a training step](#a-training-step), GPT-2 with one layer, on 8 simulated "
-        "devices. The budgets are the peak of the fastest plan, the least that fits, and halfway "
-        "between. In each, the loss and the new weights are those of one device.\n\n"
+        "The models of [a training step](#a-training-step) on 8 simulated devices. GPT-2 has 4 "
+        "layers here and a vocabulary of 512, so that its weights count. The three budgets are the "
+        "peak of the fastest plan, the least that fits, and halfway between. "
+        "In each, the loss and the new weights are those of one device.\n\n"
         + table(["Model", "Budget", "Modelled time", "XLA's peak over the budget"], rows)
     )
 

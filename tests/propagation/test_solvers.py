@@ -34,7 +34,7 @@ def test_a_solver_equals_brute_force(solver, seed):
     assert answer.bound - 1e-6 <= least == problem.cost.at(answer.picks)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(24))
 def test_the_optimal_solver_equals_brute_force_within_limits(seed):
     rng = np.random.default_rng(seed)
     sizes = rng.integers(2, 5, size=5)
@@ -42,9 +42,22 @@ def test_the_optimal_solver_equals_brute_force_within_limits(seed):
     known = rng.integers(sizes)
     problem = Problem(cost, [Limit(one, one.at(known)) for one in held])
     fitting = [p for p in every_pick(problem) if all(h.at(p) <= most for h, most in problem.limits)]
-    picks = tuple(optimal.solve(problem).picks)
-    assert picks in fitting
-    assert cost.at(picks) == min(map(cost.at, fitting))
+    answer = optimal.solve(problem)
+    assert tuple(answer.picks) in fitting
+    assert cost.at(answer.picks) == min(map(cost.at, fitting)) == pytest.approx(answer.bound)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_answer_that_stops_early_has_a_true_bound(monkeypatch, seed):
+    monkeypatch.setattr(optimal, "_FEW_VARIABLES", 0)
+    monkeypatch.setattr(optimal, "_GAP", 0.1)
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(2, 5, size=5)
+    cost, held = (random_sum(rng, sizes, tables) for tables in (8, 2))
+    most = np.quantile([*map(held.at, every_pick(Problem(cost)))], 0.1)
+    least = min(cost.at(picks) for picks in every_pick(Problem(cost)) if held.at(picks) <= most)
+    answer = optimal.solve(Problem(cost, [Limit(held, most)]))
+    assert 0.9 * cost.at(answer.picks) - 1e-3 <= answer.bound <= least + 1e-3
 
 
 def test_a_limit_that_cannot_be_kept_is_exceeded_the_least():

@@ -7,6 +7,7 @@ again. On three mesh axes, it frees two at a time.
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -26,8 +27,10 @@ from reshard.propagation.solver import optimal, quick
 from reshard.propagation.solver.ties import Ties
 
 MOST_AXES = 3
-_MOST_LIMITS = 6
+_MOST_LIMITS = 8
 """How many moments are added in a row, before the search gives up."""
+_PATIENCE = 2
+"""Where nothing can fit, so many solves in a row may fail to lower the peak."""
 _WORTH_OF_MEMORY = 0.02
 """The share of the time that is given up to do without all of the memory."""
 
@@ -114,7 +117,7 @@ class Search:
             moments.append(Holdings(first.schedule, first.peak, choices, answer.picks))
         if budget is None:
             return
-        least = None
+        peaks: list[int] = []
         for _ in range(_MOST_LIMITS):
             limits = [moment.limit(choices, budget) for moment in moments]
             held = limits[0].held
@@ -126,11 +129,12 @@ class Search:
             answer = ties.untied(optimal.solve(ties.tied(problem), seconds))
             gap = 1 - answer.bound / max(problem.cost.at(answer.picks), 1)
             yield (found := self._found(choices, answer, max(gap, 0)))
+            peaks.append(found.peak.size)
             is_hopeless = any(limit.held.at(answer.picks) > limit.most for limit in limits)
-            is_stuck = is_hopeless and least is not None and found.peak.size > 0.98 * least
+            earlier = min(peaks[:-_PATIENCE], default=math.inf)
+            is_stuck = is_hopeless and min(peaks) > 0.98 * earlier
             if found.peak.size <= budget or is_stuck or time.monotonic() > deadline:
                 return
-            least = min(found.peak.size, least or found.peak.size)
             moments.append(Holdings(found.schedule, found.peak, choices, answer.picks))
 
     def _found(self, choices: Choices, answer: Answer, gap: float) -> Found:

@@ -17,7 +17,7 @@ from reshard.propagation.problem.prices import Prices, only_narrows
 from reshard.propagation.rule import Strategy
 from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule.order import ordered
-from reshard.propagation.schedule.steps import Compute, Copy, Move, Step
+from reshard.propagation.schedule.steps import AFTER, Compute, Copy, Move, Step
 from reshard.propagation.strategies import blank_of, laid
 
 
@@ -102,7 +102,8 @@ def _readers(
         for (value, spec), op in (*own, *inner):
             op = op or compute.op
             reader, first = found[value].get(spec, (op, place))
-            found[value][spec] = op if op.primitive is pin_p else reader, first
+            is_clearer = op.primitive is pin_p or (reader and reader.name == AFTER)
+            found[value][spec] = op if is_clearer else reader, first
     for value, spec in results:
         found[value].setdefault(spec, (None, len(computes)))
     return found

@@ -21,6 +21,8 @@ from reshard.propagation.problem.problem import Answer, Floats, Problem, Sum
 from reshard.propagation.solver import quick
 
 _GAP = 5e-3
+"""An answer this close to the optimum will do, unless the program has few variables."""
+_FEW_VARIABLES = 2000
 _SCALE = 1e3
 """The size that the cost and the limits are scaled to, which suits the solver's tolerances."""
 _PRICE_OF_EXCESS = 100
@@ -30,8 +32,8 @@ _FIRST_MARGIN = 5e-4
 _TOLERANCE = 1e-6
 
 
-def solve(problem: Problem, seconds: float = math.inf, gap: float = _GAP) -> Answer:
-    """Return the best picks that are found in so many seconds, within `gap` of the optimum."""
+def solve(problem: Problem, seconds: float = math.inf) -> Answer:
+    """Return the best picks that are found in so many seconds."""
     # It takes a second to import, which only `auto_parallel` should pay.
     from scipy import optimize, sparse  # type: ignore[import-untyped]
 
@@ -58,6 +60,7 @@ def solve(problem: Problem, seconds: float = math.inf, gap: float = _GAP) -> Ans
     added, bound = relaxed.lower.marginals, relaxed.fun
     is_whole = np.allclose(relaxed.x[is_pick], relaxed.x[is_pick].round(), atol=_TOLERANCE)
     best, least = (relaxed.x, bound) if is_whole else (None, math.inf)
+    gap = _GAP if len(cost) > _FEW_VARIABLES else 0
     added[-1], margin = 0, _FIRST_MARGIN * bound + _TOLERANCE
     while least * (1 - gap) > bound + _TOLERANCE and time.monotonic() < deadline:
         kept = added <= margin
