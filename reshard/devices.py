@@ -23,6 +23,7 @@ from reshard import compat
 from reshard.layout.checks import integer
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.units import counted
 
 MAX_SIMULATED_DEVICES = 256
 Arguments = ParamSpec("Arguments")
@@ -48,8 +49,9 @@ def simulate_devices(count: int) -> None:
     except RuntimeError:
         if jax.device_count() < count:
             raise RuntimeError(
-                f"JAX has already started with {jax.device_count()} devices, so it cannot have "
-                f"{count}. Call simulate_devices({count}) first, in a new process or kernel."
+                f"JAX has already started with {counted(jax.device_count(), 'device')}, so it "
+                f"cannot have {count}. Call simulate_devices({count}) first, in a new process or "
+                "kernel."
             ) from None
     else:
         jax.config.update("jax_platforms", "cpu")
@@ -60,8 +62,8 @@ def jax_mesh(mesh: ProcessMesh) -> Mesh:
     devices, needed = jax.devices(), max(mesh.process_ids) + 1
     if needed > len(devices):
         raise ValueError(
-            f"The mesh names process {needed - 1}, but JAX has {len(devices)} devices. Call "
-            f"reshard.simulate_devices({needed}) before JAX starts, or use a smaller mesh."
+            f"The mesh names process {needed - 1}, but JAX has {counted(len(devices), 'device')}. "
+            f"Call reshard.simulate_devices({needed}) before JAX starts, or use a smaller mesh."
         )
     return Mesh(np.array(devices, object)[mesh.mesh], mesh.dim_names)
 

@@ -19,12 +19,22 @@ def format_bytes(count: float) -> str:
 def format_seconds(seconds: float) -> str:
     """Return a duration in the unit that suits it.
 
-    >>> format_seconds(0.00025), format_seconds(2)
-    ('250 us', '2 s')
+    >>> format_seconds(0.00025), format_seconds(0.0009999), format_seconds(2), format_seconds(3600)
+    ('250 us', '1 ms', '2 s', '3,600 s')
     """
-    if seconds >= 1 or seconds == 0:
-        return f"{seconds:.3g} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} us"
+    for unit, scale in (("us", 1e6), ("ms", 1e3)):
+        if 0 < seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
+
+
+def format_ratio(ratio: float) -> str:
+    """Return how many times as much one figure is as another.
+
+    >>> format_ratio(1.875), format_ratio(38001.25)
+    ('1.88x', '38,001x')
+    """
+    return f"{ratio:.2f}x" if ratio < 100 else f"{ratio:,.0f}x"
 
 
 def format_flops(count: float) -> str:
@@ -47,10 +57,10 @@ def format_table(rows: Sequence[Sequence[object]], indent: str = "  ") -> str:
     return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def counted(count: int, noun: str) -> str:
-    """Return a count with its noun.
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a count with its noun. Give the plural unless it just adds an s.
 
-    >>> counted(1, "round"), counted(2048, "round")
-    ('1 round', '2,048 rounds')
+    >>> counted(1, "round"), counted(2048, "round"), counted(2, "axis", "axes")
+    ('1 round', '2,048 rounds', '2 axes')
     """
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -19,6 +19,7 @@ from reshard.layout.checks import lengths
 from reshard.layout.dtypes import DType
 from reshard.layout.spec import MAX_BYTES, Box
 from reshard.storage.host import HostArray
+from reshard.units import counted
 
 SUFFIX = ".safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pdparams")
@@ -130,7 +131,9 @@ def read_header(path: Path) -> Header:
                 raise ValueError(f"the data of {name!r} overlaps its neighbour or leaves a gap")
             end += size
         if end < status.st_size:
-            raise ValueError(f"{status.st_size - end:,} bytes after the last tensor belong to none")
+            raise ValueError(
+                f"it has {counted(status.st_size - end, 'byte')} after the last tensor"
+            )
     except _UnknownTypeError as error:
         raise ValueError(
             f"Cannot read the header of {path}: {error}. Upgrade reshard if that is a new type of "
@@ -168,7 +171,7 @@ def _not_safetensors(path: Path, opening: bytes) -> ValueError:
 def _check_size(path: Path, size: int, needed: int) -> None:
     if size < needed:
         raise ValueError(
-            f"{path} is truncated: it has {size:,} bytes but needs at least {needed:,}. "
+            f"{path} is truncated: it has {counted(size, 'byte')} but needs at least {needed:,}. "
             "If nothing is still writing it, copy or download it again."
         )
 
@@ -190,5 +193,7 @@ def _entry(blank: Entry, name: str, fields: Mapping[str, Any]) -> Entry:
         raise ValueError(f"{name!r} is past the limit of {MAX_DIMS} dims or 256 TiB")
     start, stop = lengths(fields.get("data_offsets"), f"the offsets of {name!r}")
     if 8 * (stop - start) != math.prod(shape) * elements.code_bits(code):
-        raise ValueError(f"{name!r} is {code} of shape {shape}, but has {stop - start:,} bytes")
+        raise ValueError(
+            f"{name!r} is {code} of shape {shape}, but has {counted(stop - start, 'byte')}"
+        )
     return blank._replace(offset=blank.offset + start, shape=shape, code=code)

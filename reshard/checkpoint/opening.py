@@ -25,6 +25,7 @@ from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
+from reshard.units import counted
 
 _NUMBER = re.compile(r"[0-9]+")
 _SHARD = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
@@ -165,8 +166,9 @@ def _numbered_files(folder: Path, mesh: ProcessMesh) -> list[Path]:
     gaps = [c for c in counters if c[0] > 1 or c[-1] - c[0] >= len(c)]
     if len(files) != mesh.size or (gaps and gaps != [sorted(mesh.process_ids)]):
         raise ValueError(
-            f"The source mesh {describe_mesh(mesh)} needs {mesh.size} files numbered in a row, but "
-            f"{folder} holds {len(files)}: {_listed([f.relative_to(folder) for f in files])}. "
+            f"The source mesh {describe_mesh(mesh)} needs {counted(mesh.size, 'file')} numbered in "
+            f"a row, but {folder} holds {len(files)}: "
+            f"{_listed([f.relative_to(folder) for f in files])}. "
             "Add the missing rank's file, or give the mesh that they were saved on."
         )
     return files

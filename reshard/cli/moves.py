@@ -17,7 +17,7 @@ from reshard.layout.text import parse_mesh, parse_shape
 from reshard.machine import PRESETS, Machine, Topology
 from reshard.options import Options
 from reshard.planner.plan import TensorPlan, plan
-from reshard.units import format_seconds
+from reshard.units import counted, format_seconds
 from reshard.views.plans import plan_picture
 
 _UNITS = {
@@ -91,6 +91,7 @@ def _run(arguments: argparse.Namespace) -> None:
     else:
         print(found)
         print(
-            f"verified all {found.target.process_mesh.size} blocks; took {format_seconds(warm)} "
-            f"({format_seconds(first)} for the first call, which compiles)"
+            f"verified all blocks on {counted(found.target.process_mesh.size, 'device')}; "
+            f"took {format_seconds(warm)} ("
+            f"{format_seconds(first)} for the first call, which compiles)"
         )

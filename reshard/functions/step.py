@@ -27,6 +27,7 @@ from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.links import Links, links_of
 from reshard.options import Options
+from reshard.units import counted
 
 Axes: TypeAlias = Sequence[str | int]
 Shape: TypeAlias = Sequence[int] | None
@@ -186,5 +187,6 @@ def _check_payload(step: Step, payload: Sequence[Array], block: Array) -> None:
     }:
         raise ValueError(
             f"A step's pack returned {payload}. Its collective takes a list with an array of "
-            f"{block.dtype} that has {min(sizes)} elements. Name another size by its `shape`."
+            f"{block.dtype} that has {counted(min(sizes), 'element')}. "
+            "Name another size by its `shape`."
         )

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reshard.layout.placements import Shard
+from reshard.units import counted
 
 Ints: TypeAlias = NDArray[np.int64]
 Piece: TypeAlias = tuple[range, ...]
@@ -158,8 +159,9 @@ def _spans(shard: Shard, length: int, parts: int) -> tuple[Ints, Ints]:
         if len(shard.sizes) != parts or sum(shard.sizes) != int(sections[0]):
             what = "a length" if len(sections) == 1 else f"{len(sections)} sections"
             raise ValueError(
-                f"{shard} cuts {what} of {sections[0]} for {parts} processes. "
-                f"Give {parts} sizes that add up to {sections[0]}."
+                f"{shard} cuts {what} of {sections[0]} for "
+                f"{counted(parts, 'process', 'processes')}. "
+                f"Give {counted(parts, 'size')}, which must add up to {sections[0]}."
             )
         sizes = np.array(shard.sizes, np.int64)
         inside, takers = (sizes.cumsum() - sizes)[sizes > 0], np.flatnonzero(sizes)

@@ -21,6 +21,7 @@ from reshard.layout.placements import (
     shard_on,
 )
 from reshard.layout.text import parse_placements
+from reshard.units import counted
 
 Placements: TypeAlias = str | Placement | Iterable[Any]
 """One for each mesh axis, or their text; a dict by axis name; or a `PartitionSpec`."""
@@ -123,9 +124,9 @@ class TensorDistAttr(Pictured):
     def __attrs_post_init__(self) -> None:
         if len(self.placements) != self.process_mesh.ndim:
             raise ValueError(
-                f"Got {len(self.placements)} placement{'s' * (len(self.placements) != 1)} "
-                f"({self}) for the "
-                f"{self.process_mesh.ndim} mesh axes {self.process_mesh.dim_names}. "
+                f"Got {counted(len(self.placements), 'placement')} ({self}) for the "
+                f"{counted(self.process_mesh.ndim, 'mesh axis', 'mesh axes')} "
+                f"{self.process_mesh.dim_names}. "
                 "Give one per axis; use Replicated() for an axis that splits nothing."
             )
         types = {p.reduce_type for p in self.placements if isinstance(p, Partial)}
@@ -260,7 +261,7 @@ def resolved(attr: TensorDistAttr, ndim: int) -> TensorDistAttr:
             way_out = f"Use a dim from {-ndim} to {ndim - 1}" if ndim else "Use R or P"
             raise ValueError(
                 f"The layout {attr} cuts dim {dim}, which is out of range for a tensor of "
-                f"{ndim} dims. {way_out}."
+                f"{counted(ndim, 'dim')}. {way_out}."
             )
     if min(dims, default=0) >= 0:
         return attr

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from reshard.display import Printed
 from reshard.layout.checks import integer
 from reshard.layout.jax_types import is_jax_mesh
+from reshard.units import counted
 
 MAX_PROCESSES = 32_768
 
@@ -237,7 +238,8 @@ def _checked_names(dim_names: Sequence[str] | None, ndim: int) -> tuple[str, ...
         raise TypeError(f"dim_names must be non-empty strings, got {names}.")
     if len(names) != ndim or len(set(names)) != ndim:
         raise ValueError(
-            f"Got dim_names {names} for a mesh of {ndim} axes. Give each axis its own name."
+            f"Got dim_names {names} for a mesh of {counted(ndim, 'axis', 'axes')}. "
+            "Give each axis its own name."
         )
     return tuple(map(str, names))
 

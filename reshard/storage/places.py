@@ -14,6 +14,7 @@ from reshard.devices import storage_sharding
 from reshard.layout.dist_attr import TensorDistAttr, as_layout, on_explicit_axes, resolved
 from reshard.layout.spec import TensorSpec
 from reshard.storage import native
+from reshard.units import counted
 
 
 @attrs.frozen(cache_hash=True)
@@ -49,8 +50,8 @@ def place_of_sharding(sharding: Sharding, ndim: int) -> Place:
     is_named = isinstance(sharding, NamedSharding) and sharding.mesh.axis_names
     if is_named and len(spec := sharding.spec.partitions) > ndim:  # type: ignore[attr-defined]
         raise ValueError(
-            f"Its sharding has an entry for each of {len(spec)} dims, {spec}, but it has {ndim}. "
-            "Give it a shorter PartitionSpec."
+            f"Its sharding has an entry for {counted(len(spec), 'dim')}, {spec}, but it has "
+            f"{ndim}. Give it a shorter PartitionSpec."
         )
     layout = as_layout(sharding) if is_named else native.layout_of(sharding, ndim)
     return Place(layout, layout.process_mesh.explicit_axes, host_memory_of(sharding), sharding)

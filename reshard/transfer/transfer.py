@@ -28,6 +28,7 @@ from reshard.transfer.results import leaves_of_out, lent_storages, results_of
 from reshard.transfer.running import Runner
 from reshard.transfer.sources import Sources, firsts_among, freeing
 from reshard.transfer.tracing import traced_transform
+from reshard.units import counted
 
 
 @contextlib.contextmanager
@@ -128,7 +129,8 @@ class Transfer:
         return tree()
 
     def __repr__(self) -> str:
-        return f"Transfer({len(self._sources.specs)} sources, {len(self._results)} results)"
+        sources = counted(len(self._sources.specs), "source")
+        return f"Transfer({sources}, {counted(len(self._results), 'result')})"
 
     def _planned(self, firsts: tuple[int, ...]) -> list[Batch]:
         flat = self._sources.flat

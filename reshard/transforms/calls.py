@@ -18,6 +18,7 @@ from reshard.leaves import ARRAYS, NUMBERS, Leaf, described, mesh_for_specs
 from reshard.propagation.arguments import Argument, plain_argument
 from reshard.storage.native import is_traced
 from reshard.tensor import DistTensor, is_tensor, storage_of
+from reshard.units import counted
 
 _PLAIN = (*ARRAYS, jax.ShapeDtypeStruct)
 
@@ -69,7 +70,9 @@ class Call:
         """Return the numbers of the arrays within some of the positional arguments."""
         count = len(self.structure.children()[0].children())
         if missing := [n for n in argnums if n not in range(count)]:
-            raise ValueError(f"{option} names {missing}, but got {count} positional arguments.")
+            raise ValueError(
+                f"{option} names {missing}, but got {counted(count, 'positional argument')}."
+            )
         starts = ((path[0].idx, getattr(path[1], "idx", None)) for path in self.paths)
         return tuple(n for n, (side, at) in enumerate(starts) if not side and at in argnums)
 

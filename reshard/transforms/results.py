@@ -25,6 +25,7 @@ from reshard.tensor import handed, is_tensor, wrap
 from reshard.transforms.calls import Call
 from reshard.transforms.like import Like, Namesakes, path_of
 from reshard.tree import reshard
+from reshard.units import counted
 
 PLAIN = "a replicated jax.Array on whatever mesh the program runs on"
 """The target of a result that follows an argument which lies nowhere in particular."""
@@ -166,8 +167,8 @@ def _followed(
             else:
                 raise ValueError(
                     f"Result {keystr(path) or 0} of shape {leaf.shape} is to lie {target!r}, but "
-                    f"that argument has no array of {leaf.ndim} dims at the same path. Give this "
-                    "result a layout of its own, or None."
+                    f"that argument has no array of {counted(leaf.ndim, 'dim')} at the same path. "
+                    "Give this result a layout of its own, or None."
                 )
     return found, follows
 

@@ -48,7 +48,7 @@ def test_an_axis_comes_to_the_front():
         (([[0, 1], [2]],), "ragged"),
         (([],), "non-empty"),
         (([0.5],), "integers"),
-        (([0, 1], ["a", "b"]), "mesh of 1 axes"),
+        (([0, 1], ["a", "b"]), "mesh of 1 axis"),
         (([[0], [1]], ["a", "a"]), "its own name"),
         ((np.arange(40_000),), "limit of 32,768"),
         ((range(10**12),), "limit of 32,768"),
