@@ -14,9 +14,10 @@ from reshard.drawing.holdings import Look, Owners
 from reshard.drawing.model import Grid, Layout
 from reshard.drawing.page import Picture
 from reshard.drawing.svg import Figure
+from reshard.drawing.tables import Table
+from reshard.units import counted
 
 _SPACE, _GAP_SIZE, _PADDING, _LINE = 4, 18, 8, 13
-_BAND_WIDTH = 780
 _NO_COLOUR = Look(len(svg.COLOURS) - 1)
 
 
@@ -28,7 +29,7 @@ class Card(NamedTuple):
     numbers: Sequence[str] = ()
 
 
-class Table(NamedTuple):
+class FlatMesh(NamedTuple):
     """A mesh in two dims: its last axis across and the others down. None is a part left out."""
 
     rows: list[int | None]
@@ -37,7 +38,7 @@ class Table(NamedTuple):
     column_names: list[str]
 
 
-def table_of(grid: Grid, whole_up_to: int, side: int) -> Table:
+def table_of(grid: Grid, whole_up_to: int, side: int) -> FlatMesh:
     """Return all of a mesh of up to `whole_up_to` processes, or about `side` rows and columns."""
     *leading, across = grid.ids.shape
     most = grid.ids.size if grid.ids.size <= whole_up_to else side
@@ -48,7 +49,7 @@ def table_of(grid: Grid, whole_up_to: int, side: int) -> Table:
         coordinates = np.unravel_index(row, leading) if leading else ()
         return " ".join(f"{name}={at}" for name, at in zip(names, coordinates, strict=True))
 
-    return Table(
+    return FlatMesh(
         rows,
         columns,
         [GAP if row is None else clipped(row_name(row), 48) for row in rows],
@@ -62,7 +63,7 @@ def mesh_picture(grid: Grid) -> Picture:
 
 
 def mesh_title(grid: Grid) -> str:
-    return f"mesh {grid.title}: {grid.ids.size:,} process{'es' * (grid.ids.size > 1)}"
+    return f"mesh {grid.title}: {counted(grid.ids.size, 'process', 'processes')}"
 
 
 def layout_picture(layout: Layout) -> Picture:
@@ -82,10 +83,10 @@ def layout_title(layout: Layout) -> str:
     return f"{clipped(','.join(layout.placements), 120)} on {layout.grid.title}"
 
 
-def axes_table(layout: Layout) -> list[tuple[str, ...]]:
+def axes_table(layout: Layout) -> Table:
     sizes = map(str, layout.grid.ids.shape)
     rows = zip(layout.grid.names, sizes, layout.placements, layout.meanings, strict=True)
-    return [("axis", "size", "placement", "what it does"), *rows]
+    return Table(("axis", "size", "placement", "what it does"), list(rows))
 
 
 def legend(marks: Look) -> list[Figure]:
@@ -105,7 +106,7 @@ def key(swatch: str, words: str) -> Figure:
     )
 
 
-def cards_figure(grid: Grid, table: Table, card_at: Callable[[int], Card]) -> Figure:
+def cards_figure(grid: Grid, table: FlatMesh, card_at: Callable[[int], Card]) -> Figure:
     """Return the devices in their places. Columns that do not fit go on in a band below."""
     across = grid.ids.shape[-1]
     places = {
@@ -143,8 +144,10 @@ def cards_figure(grid: Grid, table: Table, card_at: Callable[[int], Card]) -> Fi
             x += wide + _SPACE
         return Figure(x - _SPACE, y - _SPACE, "".join(drawn))
 
-    count = len(table.columns)
-    fitting = count if None in table.columns else max((_BAND_WIDTH - left) // (width + _SPACE), 1)
+    count, room = len(table.columns), svg.CELL_WIDTH - left + _SPACE
+    gaps = table.columns.count(None)
+    is_one_band = (count - gaps) * (width + _SPACE) + gaps * (_GAP_SIZE + _SPACE) <= room
+    fitting = count if is_one_band else max(room // (width + _SPACE), 1)
     bands = np.array_split(np.arange(count), math.ceil(count / fitting))
     return svg.column([band(columns.tolist()) for columns in bands], 10)
 

@@ -59,13 +59,18 @@ class Tensor(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """In each row of `members`, every process sends `size` bytes to every other."""
+    """In each row of `members`, every process receives `received` bytes from all the others."""
 
     members: Ints
-    size: int
+    received: int
+
+    @property
+    def share(self) -> float:
+        """What it receives from each of them, if the bytes are spread evenly."""
+        return self.received / (self.members.shape[1] - 1)
 
     def times(self, repeats: int) -> Groups:
-        return self._replace(size=self.size * repeats)
+        return self._replace(received=self.received * repeats)
 
 
 class Pairs(NamedTuple):
@@ -81,8 +86,8 @@ class Pairs(NamedTuple):
 
 class Step(NamedTuple):
     function: str
-    collective: str
-    axes: tuple[str, ...]
+    action: str
+    """Its collective, and where that runs."""
     rounds: int
     received: int
     sources: Ints
@@ -98,7 +103,9 @@ class Totals(NamedTuple):
     received: int
     bound: int
     cross_host: int
-    scratch: int
+    likely_scratch: int
+    """The part of `peak` that is neither the source nor the target."""
+    most_scratch: int
     peak: int
     seconds: float
     limit_seconds: float

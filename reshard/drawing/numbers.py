@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from reshard.drawing.elision import GAP, shown
+
 MOST_ELEMENTS = 256
 MOST_PER_DIM = 32
 MOST_MATRICES = 12
@@ -30,11 +32,27 @@ def written(values: NDArray[Any]) -> NDArray[np.str_]:
     return np.array([word.rjust(width) for word in words], str).reshape(values.shape)
 
 
-def lines_of(words: NDArray[np.str_]) -> list[str]:
-    """Return a line for each row, and an empty one between the matrices of a higher rank."""
-    if words.ndim <= 2:
-        return [" ".join(row) for row in np.atleast_2d(words)]
-    return [line for part in words for line in ("", *lines_of(part))][1:]
+def lines_of(words: NDArray[np.str_], most: int = MOST_PER_DIM) -> list[str]:
+    """Return a line for each row, and an empty one between the matrices of a higher rank.
+
+    A line has at most `most` numbers.
+
+    >>> lines_of(written(np.arange(12).reshape(2, 6)), 3)
+    [' 0  1 ..  5', ' 6  7 .. 11']
+    """
+    if words.ndim > 2:
+        return [line for part in words for line in ("", *lines_of(part, most))][1:]
+    rows = np.atleast_2d(words)
+    columns = shown(rows.shape[1], most)
+    return [" ".join(GAP if n is None else row[n] for n in columns) for row in rows]
+
+
+def lines_within(words: NDArray[np.str_], characters: int) -> list[str]:
+    """Return lines with as many numbers as fit into `characters`, and at least two."""
+    each, across = len(words.flat[0]) + 1, words.shape[-1] if words.ndim else 1
+    if across * each - 1 <= characters:
+        return lines_of(words)
+    return lines_of(words, max((characters - len(GAP)) // each, 2))
 
 
 def _word(value: bool | int | float | complex) -> str:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import html
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from reshard.drawing import svg
 from reshard.drawing.elision import clipped
 from reshard.drawing.svg import Figure
-
-Table: TypeAlias = Sequence[Sequence[str | Figure]]
-"""A header and rows. A row of one cell spans the table."""
+from reshard.drawing.tables import Table, table_html
+from reshard.drawing.wrapping import with_units_attached
 
 _INK = f'font-family="{svg.FONT}" font-size="{svg.NORMAL}" fill="currentColor"'
 _MARGIN = 16
@@ -22,17 +21,23 @@ class Picture(NamedTuple):
     panels: Sequence[Figure] = ()
     legend: Sequence[Figure] = ()
     tables: Sequence[Table] = ()
+    notes: Sequence[str] = ()
 
 
 def to_html(picture: Picture) -> str:
-    """Return a fragment that takes its colours from the page around it."""
-    title = f'<div style="font-weight:bold">{html.escape(clipped(picture.title, 400))}</div>'
-    parts = _wrapping(picture.panels, "14px 28px"), _wrapping(picture.legend, "4px 20px")
+    """Return a fragment that takes its colours from the page around it, and wraps to its width."""
+    parts = [
+        _line(picture.title, "font-weight:bold"),
+        _wrapping(picture.panels, "18px 20px"),
+        _wrapping(picture.legend, "4px 20px"),
+        *map(table_html, picture.tables),
+        *(_line(note, "font-size:12px") for note in picture.notes),
+    ]
     # The classes keep MathJax from typesetting a name that has dollar signs in it.
     return (
         '<div class="tex2jax_ignore mathjax_ignore" style="display:grid;gap:10px;padding:4px 0;'
-        f'overflow-x:auto;justify-items:start;font:13px/1.4 {svg.FONT}">'
-        f"{title}{''.join(parts)}{''.join(map(_table, picture.tables))}</div>"
+        "grid-template-columns:minmax(0,1fr);justify-items:start;overflow-x:auto;"
+        f'font:13px/1.4 {svg.FONT}">{"".join(parts)}</div>'
     )
 
 
@@ -40,6 +45,7 @@ def to_page(picture: Picture) -> str:
     """Return a whole HTML file, which follows the browser's light or dark theme."""
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta name="color-scheme" content="light dark">'
         f"<title>{html.escape(picture.title)}</title></head>\n"
         f'<body style="margin:{_MARGIN}px">{to_html(picture)}</body></html>\n'
@@ -61,28 +67,17 @@ def to_svg(picture: Picture) -> str:
     )
 
 
+def _line(text: str, style: str) -> str:
+    words = html.escape(with_units_attached(clipped(text, 400)))
+    return f'<div style="overflow-wrap:anywhere;{style}">{words}</div>'
+
+
 def _inline(figure: Figure) -> str:
     size = f'width="{figure.width}" height="{figure.height}"'
-    style = "flex:none;max-width:none;overflow:visible;vertical-align:middle"
+    style = "flex:none;max-width:none;overflow:visible"
     return f'<svg {size} {_INK} style="{style}">{figure.markup}</svg>'
 
 
 def _wrapping(figures: Sequence[Figure], gap: str) -> str:
     opening = f'<div style="display:flex;flex-wrap:wrap;align-items:flex-start;gap:{gap}">'
     return f"{opening}{''.join(map(_inline, figures))}</div>" if figures else ""
-
-
-def _table(table: Table) -> str:
-    def line(cells: Sequence[str | Figure], tag: str) -> str:
-        inner = (
-            _inline(c) if isinstance(c, Figure) else html.escape(clipped(c, 120)) for c in cells
-        )
-        style = 'style="text-align:left;padding:2px 12px 2px 4px"'
-        style += f' colspan="{len(table[0])}"' * (len(cells) == 1)
-        return "<tr>" + "".join(f"<{tag} {style}>{c}</{tag}>" for c in inner) + "</tr>"
-
-    body = "".join(line(cells, "td") for cells in table[1:])
-    return (
-        '<table style="border-collapse:collapse;table-layout:auto;margin:0;font-size:12px">'
-        f"<thead>{line(table[0], 'th')}</thead><tbody>{body}</tbody></table>"
-    )

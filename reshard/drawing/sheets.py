@@ -7,7 +7,7 @@ ranges; with numbers, every leading index has a sheet, as when NumPy prints an a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,15 +45,17 @@ class Sheet(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """How much is shown in full. `characters` bounds the labels along one row."""
+    """The most that is shown of a tensor, if there is the width for it."""
 
     sheets: int
     rows: int
-    characters: int
+    columns: int
+    numbers: int = MOST_PER_DIM
+    """In one line of one block."""
 
 
 _NO_DIM = Span(0, 1, 0, False)
-_KEPT, _MOST_COLUMNS = 4, 24
+_KEPT = 4
 _MOST_LABEL_LINES = 256
 """Bounds the size of a picture. Hatching takes about as many bytes as one more line."""
 
@@ -67,8 +69,45 @@ def face_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple(dims[-2:])
 
 
-def sheets_of(blocks: Blocks, face: Sequence[int], limits: Limits) -> tuple[list[Sheet], int]:
-    """Return the sheets to show, and how many more there are. An empty tensor has none."""
+def sheets_of(
+    blocks: Blocks, face: Sequence[int], limits: Limits, fits: Callable[[Sheet], bool]
+) -> tuple[list[Sheet], int]:
+    """Return the fullest sheets that are narrow enough to fit, and how many more there are.
+
+    With numbers, blocks that do not fit go on in a band below, and a block that is too wide by
+    itself leaves out its middle columns. Without numbers, the middle blocks are left out.
+    """
+    if blocks.tensor.numbers:
+        across = blocks.padded_shape[-1] if blocks.padded_shape else 1
+        attempts = [limits._replace(numbers=n) for n in range(across, 0, -1)]
+    else:
+        attempts = [limits, *(limits._replace(columns=n) for n in range(_KEPT, 0, -1))]
+    for attempt in attempts:
+        sheets, more = _sheets(blocks, face, attempt)
+        if blocks.tensor.numbers:
+            sheets = [band for sheet in sheets for band in _bands(sheet, fits)]
+        if all(map(fits, sheets)):
+            break
+    return sheets, more
+
+
+def _bands(sheet: Sheet, fits: Callable[[Sheet], bool]) -> list[Sheet]:
+    """Return a sheet's columns in the fewest even bands that fit, or else one by one."""
+    for count in range(1, len(sheet.columns) + 1):
+        runs = np.array_split(np.arange(len(sheet.columns)), count)
+        bands = [_band(sheet, int(run[0]), int(run[-1]) + 1) for run in runs]
+        if all(map(fits, bands)):
+            break
+    return bands
+
+
+def _band(sheet: Sheet, start: int, stop: int) -> Sheet:
+    cells = {(r, c - start): cell for (r, c), cell in sheet.cells.items() if start <= c < stop}
+    return sheet._replace(columns=sheet.columns[start:stop], cells=cells)
+
+
+def _sheets(blocks: Blocks, face: Sequence[int], limits: Limits) -> tuple[list[Sheet], int]:
+    """An empty tensor has none."""
     dims, numbers = blocks.tensor.dims, blocks.tensor.numbers
     if 0 in blocks.padded_shape:
         return [], 0
@@ -85,10 +124,8 @@ def sheets_of(blocks: Blocks, face: Sequence[int], limits: Limits) -> tuple[list
         return [None if at is None else _span(dims[n], starts[n], at) for at in chosen]
 
     last = blocks.label(blocks.pieces_at(int(blocks.layout.grid.ids.argmax())))
-    tick = "" if column_dim is None else str(dims[column_dim].length)
-    most_columns = max(limits.characters // (max(map(len, [*last, tick])) + 2), 3)
     most_cells = _MOST_LABEL_LINES // (len(last) + bool(blocks.layout.operator))
-    columns = spans(column_dim, min(most_columns, _MOST_COLUMNS))
+    columns = spans(column_dim, limits.columns)
     rows = spans(row_dim, min(limits.rows, max(most_cells // len(columns), _KEPT)))
 
     others = [n for n in range(len(dims)) if n not in face]
@@ -107,7 +144,7 @@ def sheets_of(blocks: Blocks, face: Sequence[int], limits: Limits) -> tuple[list
                 box = [fixed.get(n) or on_face[n] for n in range(len(dims))]
                 pieces = {n: span.piece for n, span in enumerate(box)}
                 inside = tuple(slice(span.start, span.stop) for span in box)
-                lines = [] if words is None else lines_of(np.asarray(words[inside]))
+                lines = [] if words is None else lines_of(np.asarray(words[inside]), limits.numbers)
                 cells[r, c] = Cell(blocks.label(pieces), lines, blocks.look(pieces))
         sheets.append(Sheet(_heading(dims, fixed), row_dim, column_dim, rows, columns, cells))
     return sheets, total - len(sheets)

@@ -7,15 +7,22 @@ Nothing has an id or a style sheet, which would reach the other outputs of a not
 from __future__ import annotations
 
 import html
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from reshard.drawing.holdings import Look
+from reshard.drawing.wrapping import columns_of, wrapped
 
 FONT = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
 NORMAL, SMALL = 12, 10
 LINE = 15
+CELL_WIDTH = 780
+"""The widest that a figure may be. A JupyterLab cell shows 813 px in a window of 1280 px."""
+PHONE_WIDTH = 356
+"""The same for a figure of a plan, which a page must also show on a screen of 390 px."""
+TEXT_WIDTH = 252
+"""Where the words under a figure wrap. Three such columns fit into a cell."""
+_CHARACTER_WIDTH = 0.61
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 COLOURS = ("#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#0072b2", "#d55e00", "#999")
 
@@ -31,8 +38,7 @@ class Figure(NamedTuple):
 
 def width_of(lines: Iterable[str], size: int = NORMAL) -> int:
     """Return the width of the longest line in a monospaced font."""
-    cells = (sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in line) for line in lines)
-    return round(max(cells, default=0) * size * 0.61)
+    return round(max(map(columns_of, lines), default=0) * size * _CHARACTER_WIDTH)
 
 
 def text(
@@ -57,6 +63,12 @@ def label(*lines: str, size: int = NORMAL, bold: bool = False) -> Figure:
     step = size + 3
     drawn = (text(0, n * step + step // 2, s, size=size, bold=bold) for n, s in enumerate(lines))
     return Figure(width_of(lines, size), step * len(lines), "".join(drawn))
+
+
+def paragraph(*sentences: str, size: int = NORMAL, bold: bool = False) -> Figure:
+    """Return a label in which each sentence starts a line, and wraps at `TEXT_WIDTH`."""
+    most = int(TEXT_WIDTH / (size * _CHARACTER_WIDTH))
+    return label(*(line for s in sentences for line in wrapped(s, most)), size=size, bold=bold)
 
 
 def stroke(path: str, opacity: float = 1, width: int = 1, dashed: bool = False) -> str:

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import itertools
-import textwrap
 from collections.abc import Sequence
 
 from reshard.drawing import meshes, svg
 from reshard.drawing.elision import GAP, listed
 from reshard.drawing.holdings import Blocks, Look, shape_text
 from reshard.drawing.model import Tensor
-from reshard.drawing.numbers import lines_of, written
+from reshard.drawing.numbers import lines_within, written
 from reshard.drawing.page import Picture
 from reshard.drawing.sheets import Cell, Limits, Sheet, Span, edge_indices, face_of, sheets_of
 from reshard.drawing.svg import Figure
+from reshard.drawing.wrapping import wrapped
 from reshard.units import counted, format_bytes
 
-LIMITS = Limits(sheets=8, rows=24, characters=144)
+LIMITS = Limits(sheets=8, rows=24, columns=24)
 _MOST_CARD_LINES, _MOST_CARD_CHARACTERS = 16, 10_000
+_CARD_LINE = 60
+"""The characters in a line of numbers, which make a card about half as wide as a cell."""
 _SPACE, _SECTION_SPACE, _GAP_SIZE = 2, 9, 22
 
 
 def tensor_picture(tensor: Tensor) -> Picture:
     blocks = Blocks(tensor)
-    size = (0, 0) if tensor.numbers else (280, 160)
-    whole = blocks_figure(blocks, face_of([tensor]), LIMITS, size, 760)
+    whole = blocks_figure(blocks, face_of([tensor]), LIMITS, (280, 160), svg.CELL_WIDTH)
     panels = [
         svg.column([svg.label("The tensor, and who holds each block"), whole], 6),
         svg.column([svg.label("The mesh, and what each process holds"), _cards(blocks)], 6),
@@ -52,14 +53,14 @@ def blocks_figure(
     blocks: Blocks, face: Sequence[int], limits: Limits, size: tuple[int, int], width: int
 ) -> Figure:
     """Return a tensor's sheets within `width`, each about `size` unless its labels need more."""
-    sheets, more = sheets_of(blocks, face, limits)
+    sheets, more = sheets_of(blocks, face, limits, lambda s: _sheet(s, size).width <= width)
     if not sheets:
         return svg.label("no elements", size=svg.SMALL)
     if len(sheets) > 1:
         size = (size[0] // 2, size[1] // 3)
     figures = [svg.flow([_sheet(sheet, size) for sheet in sheets], width, 18)]
     if notes := remarks(blocks, more):
-        figures.append(svg.label(*notes, size=svg.SMALL))
+        figures.append(svg.paragraph(*notes, size=svg.SMALL))
     return svg.column(figures, 6)
 
 
@@ -78,6 +79,8 @@ def remarks(blocks: Blocks, more_sheets: int) -> list[str]:
 
 
 def _sheet(sheet: Sheet, size: tuple[int, int]) -> Figure:
+    if any(cell.numbers for cell in sheet.cells.values()):
+        size = (0, 0)
     widths, heights = [_GAP_SIZE] * len(sheet.columns), [_GAP_SIZE] * len(sheet.rows)
     for (r, c), cell in sheet.cells.items():
         widths[c] = max(widths[c], svg.width_of([*cell.owners, *cell.numbers]) + 12)
@@ -119,7 +122,7 @@ def _sheet(sheet: Sheet, size: tuple[int, int]) -> Figure:
     overhang = svg.width_of(across.values(), svg.SMALL) // 2
     figure = Figure(right + overhang, bottom + 5, "".join(drawn))
     if sheet.heading:
-        figure = svg.column([svg.label(sheet.heading, size=svg.SMALL, bold=True), figure], 0)
+        figure = svg.column([svg.paragraph(sheet.heading, size=svg.SMALL, bold=True), figure], 0)
     return figure._replace(markup=f'<g class="sheet">{figure.markup}</g>')
 
 
@@ -161,7 +164,8 @@ def _cards(blocks: Blocks) -> Figure:
     table = meshes.table_of(grid, 32, 4)
     local = {}
     if numbers and grid.ids.size <= 32:
-        local = {p: lines_of(written(block)) for p, block in numbers.blocks.items() if block.size}
+        filled = {p: block for p, block in numbers.blocks.items() if block.size}
+        local = {p: lines_within(written(block), _CARD_LINE) for p, block in filled.items()}
     characters = sum(len(line) for lines in local.values() for line in lines)
     if characters > _MOST_CARD_CHARACTERS or any(len(x) > _MOST_CARD_LINES for x in local.values()):
         local = {}
@@ -171,7 +175,7 @@ def _cards(blocks: Blocks) -> Figure:
         look, shape = blocks.look(pieces), f"shape {shape_text(blocks.shape(pieces))}"
         if look.empty:
             return meshes.Card(look, ["empty", shape])
-        index = textwrap.wrap(blocks.index(pieces), 22)
+        index = wrapped(blocks.index(pieces), 22)
         lines = [*([*index, shape] if blocks.tensor.dims else ["scalar"]), *blocks.roles(position)]
         return meshes.Card(look, lines, local.get(int(grid.ids.flat[position]), ()))
 

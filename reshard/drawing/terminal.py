@@ -11,11 +11,12 @@ from reshard.drawing.elision import GAP, clipped, shown
 from reshard.drawing.holdings import Blocks, shape_text
 from reshard.drawing.model import Grid, Step, Tensor
 from reshard.drawing.numbers import lines_of, written
-from reshard.drawing.plans import Ranking
 from reshard.drawing.sheets import Limits, Sheet, edge_indices, face_of, sheets_of
-from reshard.units import format_bytes, format_table
+from reshard.drawing.tables import Table
+from reshard.units import format_table
 
-_LIMITS = Limits(sheets=4, rows=12, characters=80)
+_LIMITS = Limits(sheets=4, rows=12, columns=24)
+_MOST_CHARACTERS = 96
 
 
 def mesh_text(grid: Grid) -> str:
@@ -35,9 +36,10 @@ def mesh_text(grid: Grid) -> str:
 
 def tensor_text(tensor: Tensor) -> str:
     blocks = Blocks(tensor)
-    sheets, more = sheets_of(blocks, face_of([tensor]), _LIMITS)
+    sheets, more = sheets_of(blocks, face_of([tensor]), _LIMITS, _fits)
     lines = [line for sheet in sheets for line in _sheet(sheet)] + tensors.remarks(blocks, more)
-    axes = [[clipped(cell, 100) for cell in row] for row in meshes.axes_table(tensor.layout)]
+    table = meshes.axes_table(tensor.layout)
+    axes = [[clipped(cell, 100) for cell in row] for row in (table.header, *table.rows)]
     parts = format_table(axes), textwrap.indent("\n".join(lines), "  "), _holdings(blocks)
     return tensors.tensor_title(tensor) + "\n" + "\n\n".join(parts)
 
@@ -52,12 +54,16 @@ def traffic_text(steps: Sequence[Step]) -> list[str]:
     return lines
 
 
-def ranking_text(ranking: Ranking) -> list[str]:
+def ranking_text(ranking: Table) -> list[str]:
     if not ranking.rows:
         return []
-    rows = [(*(clipped(c, 60) for c in cells), format_bytes(size)) for cells, size in ranking.rows]
-    table = format_table([(*ranking.header, "received"), *rows])
+    rows = [[clipped(cell, 60) for cell in row] for row in ranking.rows]
+    table = format_table([ranking.header, *rows])
     return [table, f"  ... and {ranking.rest}"] if ranking.rest else [table]
+
+
+def _fits(sheet: Sheet) -> bool:
+    return max(map(len, _sheet(sheet))) <= _MOST_CHARACTERS
 
 
 def _sheet(sheet: Sheet) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import textwrap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,12 +29,18 @@ def summary(step: Step) -> str:
         count, size = traffic.members.shape
         groups = [f"{{{listed(members)}}}" for members in traffic.members[: 4 if count <= 4 else 2]]
         others = f" and {count - 2:,} more groups" if count > 4 else ""
-        whom = "the other" if size == 2 else f"each of the other {size - 1:,}"
-        return f"in {' '.join(groups)}{others}, each sends {format_bytes(traffic.size)} to {whom}"
+        return f"in {' '.join(groups)}{others}, each {_exchange(traffic, size - 1)}"
     _, receivers, sizes = _merged(traffic)
     amounts = " to ".join(dict.fromkeys(map(format_bytes, (sizes.min(), sizes.max()))))
     senders = counted(int(np.bincount(receivers).max()), "sender")
     return f"{amounts} in {counted(len(sizes), 'pair')}; at most {senders} to a process"
+
+
+def _exchange(groups: Groups, others: int) -> str:
+    if not groups.share.is_integer():
+        return f"receives {format_bytes(groups.received)} in all from the other {others:,}"
+    whom = "the other" if others == 1 else f"each of the other {others:,}"
+    return f"sends {format_bytes(groups.share)} to {whom}"
 
 
 def sends(step: Step) -> list[str]:
@@ -58,12 +63,16 @@ def sends(step: Step) -> list[str]:
 
 
 def traffic_figure(step: Step) -> Figure:
-    words = svg.label(*textwrap.wrap(summary(step), 42), size=svg.SMALL)
-    if step.traffic is None or not step.received:
+    """Return the matrix and the summary. Less than a byte for each pair makes no matrix."""
+    words = svg.paragraph(summary(step), size=svg.SMALL)
+    is_too_little = isinstance(step.traffic, Groups) and step.traffic.share < 1
+    if step.traffic is None or not step.received or is_too_little:
         return words
     sides = step.sources, step.targets
     if max(map(len, sides)) <= _MOST_WITH_NUMBERS:
-        return svg.column([_numbers(_binned(step.traffic, *sides, 1), *sides), words], 6)
+        numbers = _numbers(_binned(step.traffic, *sides, 1), *sides)
+        if numbers.width <= svg.PHONE_WIDTH:
+            return svg.column([numbers, words], 6)
     per_bin = math.ceil(max(map(len, sides)) / _MOST_BINS)
     sent = _binned(step.traffic, *sides, per_bin)
     key = [f"a row or column is {per_bin} processes"] * (per_bin > 1)
@@ -90,14 +99,14 @@ def _binned(traffic: Groups | Pairs, sources: Ints, targets: Ints, per_bin: int)
     bins = np.searchsorted(sources, traffic.members) // per_bin
     members = np.zeros((len(bins), rows))
     np.add.at(members, (np.arange(len(bins))[:, None], bins), 1)
-    return (members.T @ members - np.diag(members.sum(axis=0))) * traffic.size
+    return (members.T @ members - np.diag(members.sum(axis=0))) * traffic.share
 
 
 def _numbers(sent: _Matrix, sources: Ints, targets: Ints) -> Figure:
     unit = format_bytes(sent.max()).split()[1]
     scale = 1024 ** "BKMGT".index(unit[0])
     words = {(r, c): _amount(sent[r, c] / scale) for r, c in np.argwhere(sent).tolist()}
-    width = max(svg.width_of([*words.values(), *map(str, targets)], svg.SMALL) + 8, 24)
+    width = max(svg.width_of([*words.values(), *map(str, targets)], svg.SMALL) + 6, 20)
     boxes = "".join(svg.box(c * width + 0.5, r * 16 + 0.5, width, 16) for r, c in words)
     amounts = (
         svg.text(c * width + width // 2, r * 16 + 9, word, "middle", svg.SMALL)
@@ -115,7 +124,7 @@ def _amount(value: float) -> str:
 
 def _squares(sent: _Matrix, sources: Ints, targets: Ints) -> Figure:
     """Return a matrix in which area stands for bytes."""
-    side, paths = 192 // max(sent.shape), []
+    side, paths = min(192 // max(sent.shape), 24), []
     for r, c in np.argwhere(sent).tolist():
         size = max(round((side - 1) * math.sqrt(sent[r, c] / sent.max()), 1), 1.5)
         inset = round((side + 1 - size) / 2, 1)

@@ -165,10 +165,13 @@ def axis_number(mesh: ProcessMesh, dim: str | int) -> int:
     raise ValueError(f"The mesh has no axis {dim!r}. Its axes are {mesh.dim_names}.")
 
 
+def describe_axes(mesh: ProcessMesh) -> str:
+    return ",".join(f"{name}={n}" for name, n in zip(mesh.dim_names, mesh.shape, strict=True))
+
+
 def describe_mesh(mesh: ProcessMesh) -> str:
     """Return a one-line name for a mesh: its axes, and its ids unless they count from 0."""
-    axes = ",".join(f"{name}={n}" for name, n in zip(mesh.dim_names, mesh.shape, strict=True))
-    ids = mesh.process_ids
+    axes, ids = describe_axes(mesh), mesh.process_ids
     if ids == tuple(range(ids[0], ids[0] + mesh.size)):
         return axes if ids[0] == 0 else f"{axes} (processes {ids[0]}-{ids[-1]})"
     return f"{axes} (processes {','.join(map(str, ids[:8]))}{',...' if mesh.size > 8 else ''})"

@@ -50,6 +50,16 @@ class TreePlan(Plan):
         }
 
 
+@attrs.frozen(eq=False, repr=False)
+class TransferPlan(TreePlan):
+    """The plan of a `Transfer`. If a result `qkv` takes a second move, its key is `qkv#2`.
+
+    `asked` has the result that each key leads to. It is no part of the public interface.
+    """
+
+    asked: dict[str, tuple[str, TensorSpec]]
+
+
 def tree_plan_of(
     names: Sequence[str],
     routes: Sequence[Route],

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import attrs
 
+from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.plan import plan_move
 from reshard.planner.route import Route
-from reshard.planner.tree_plan import TreePlan, tree_plan_of
+from reshard.planner.tree_plan import TransferPlan, tree_plan_of
 from reshard.planner.waves import Wave, form_waves, shared_scratch
 from reshard.transfer.jobs import Job
 from reshard.transfer.kinds import Kind
@@ -114,16 +115,18 @@ def _runs(family: dict[Kind, list[Job]], options: Options) -> Iterator[list[Job]
 
 def plan_of_batches(
     batches: Sequence[Batch], names: Sequence[str], data_bytes: int, options: Options
-) -> TreePlan:
+) -> TransferPlan:
     """Return the plan. A result's first move has its name, and any further ones are numbered."""
     routes: list[Route] = []
     labels: list[str] = []
+    asked: dict[str, tuple[str, TensorSpec]] = {}
     waves: list[tuple[list[int], Wave]] = []
     counts: collections.Counter[str] = collections.Counter()
 
     def add(job: Job, route: Route) -> None:
         counts[name := names[job.result]] += 1
         labels.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
+        asked[labels[-1]] = name, job.kind.target
         routes.append(route)
 
     others = functools.cache(_other_routes)
@@ -139,8 +142,9 @@ def plan_of_batches(
     sizes = sorted(batch.shape.scratch_bytes for batch in batches)
     # Without a limit, a batch starts before the last one has ended.
     scratch = sum(sizes[-2:] if options.max_scratch_bytes is None else sizes[-1:])
-    plan = tree_plan_of(labels, routes, options, waves)
-    return attrs.evolve(plan, scratch_bytes=scratch, peak_bytes=data_bytes + scratch)
+    figures = attrs.asdict(tree_plan_of(labels, routes, options, waves), recurse=False)
+    figures |= {"scratch_bytes": scratch, "peak_bytes": data_bytes + scratch}
+    return TransferPlan(**figures, asked=asked)
 
 
 def _other_routes(kind: Kind) -> list[Wave]:

@@ -22,7 +22,9 @@ class Tile(NamedTuple):
 
 
 def parsed(thing):
-    return ElementTree.fromstring(thing._repr_html_())
+    """Where a line may or may not break makes no difference to what it says."""
+    plain = thing._repr_html_().replace("<wbr/>", "").replace("\N{NO-BREAK SPACE}", " ")
+    return ElementTree.fromstring(plain)
 
 
 def words_in(element):
@@ -53,9 +55,8 @@ def tiles(element, name):
         texts = group.findall("text")
         bold = "".join(text.text for text in texts if text.get("font-weight"))
         lines = [text.text for text in texts if not text.get("font-weight")]
-        numbers = [
-            float(word) for text in group.findall("g/text") for word in (text.text or "").split()
-        ]
+        words = [word for text in group.findall("g/text") for word in (text.text or "").split()]
+        numbers = [word if word == ".." else float(word) for word in words]
         found.append(Tile(x, y, width, height, bold, lines, numbers, marks))
     return found
 

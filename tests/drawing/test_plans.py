@@ -4,16 +4,19 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import reshard as rs
+from reshard.drawing.wrapping import wrapped
 from reshard.units import format_bytes
 from tests.drawing import reading
 from tests.drawing.reading import parsed, words_in
 from tests.support import FEWEST_BYTES, attr, holdings, layouts, mesh_of
 
 GRID = rs.ProcessMesh([[5, 0, 7, 2], [1, 6, 3, 4]], ["dp", "tp"])
+H100 = rs.Options(machine=rs.Machine.named("h100"))
 MOVES = [
     *list(itertools.product(layouts(GRID, 2, ["P"]), repeat=2))[::7],
     (attr(GRID, "S0,R"), attr(mesh_of(3, first=6), "S1")),
@@ -144,3 +147,96 @@ def test_a_tree_lists_its_costliest_tensors_and_counts_the_rest():
     assert rest == ["3 other tensors, 6 B in all; 1 tensor with nothing to send"]
     assert "lower bound 104 B" in words_in(parsed(plan))
     assert "w13 (+1 alike)" in str(plan)
+
+
+def both_forms(plan):
+    """Return the words of the picture and those of the text, each on one line."""
+    return " ".join(words_in(parsed(plan))), " ".join(str(plan).split())
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("size", [16, 17, 512])
+def test_a_scalar_all_reduce_tells_what_each_receives_and_has_no_empty_matrix(size, dtype):
+    plan = rs.plan((), dtype, attr(mesh_of(size), "P"), "R")
+    assert not reading.groups(parsed(plan), "traffic")
+    for words in both_forms(plan):
+        assert f"each receives {plan.received_bytes} B in all from the other {size - 1}" in words
+        assert " 0 B" not in words
+
+
+@pytest.mark.parametrize("backend", ["cpu", "h100"])
+@pytest.mark.parametrize("shape", [(), (3,), (40,)], ids=str)
+def test_no_pair_is_said_to_send_nothing_between_hosts(shape, backend):
+    machine = rs.Machine(topology=rs.Topology(devices_per_host=8))
+    options = H100 if backend == "h100" else rs.Options(machine=machine)
+    for words in both_forms(rs.plan(shape, "int8", attr(mesh_of(32), "P"), "R", options=options)):
+        assert re.search(r"(sends|receives) \d+ B|\d+ B in \d+ pairs", words)
+        assert " 0 B" not in words
+
+
+def test_the_picture_and_the_text_give_both_the_likely_scratch_and_the_most():
+    plan = rs.plan((1024, 768), "float32", attr(GRID, "S0,P"), "R,S1")
+    data = plan.source.block_bytes + plan.target.block_bytes
+    sizes = data, plan.peak_bytes - data, plan.scratch_bytes
+    assert 0 < sizes[1] < sizes[2]
+    wanted = "{} data + {} likely scratch (at most {} scratch)".format(*map(format_bytes, sizes))
+    assert all(wanted in words for words in both_forms(plan))
+
+
+def test_the_peak_of_a_tree_says_that_it_counts_the_most_scratch():
+    plan = rs.plan_tree([rs.TensorSpec((64, 64), "int8", attr(GRID, "S0,P"))], attr(GRID, "R,S1"))
+    wanted = f"data + at most {format_bytes(plan.scratch_bytes)} scratch"
+    assert all(wanted in words for words in both_forms(plan))
+
+
+def test_a_step_between_meshes_names_no_axis_that_the_user_does_not_have():
+    spec, target = rs.TensorSpec((8, 8), "int8", attr(GRID, "S0,S1")), mesh_of(3, first=7)
+    alone = rs.plan(spec.shape, spec.dtype, spec.dist_attr, attr(target, "S0"))
+    report = rs.spmd(lambda x: x, attr(target, "S0")).explain(spec)
+    for thing in (alone, rs.plan_tree([spec], attr(target, "S0")), report):
+        for words in both_forms(thing):
+            assert re.search(r"ppermute[ (]between meshes", words)
+            assert "union" not in words
+
+
+@pytest.mark.parametrize("names", [["union", "tp"], ["tp_host", "tp"]])
+def test_a_users_axes_keep_their_names_even_if_the_planner_uses_those_too(names):
+    spec = rs.TensorSpec((8, 8), "int8", attr(mesh_of(2, 4, names=names), "S0,R"))
+    tree = rs.plan_tree({"w": spec, "w#2": spec}, attr(spec.process_mesh, "R,R"))
+    for plan in (tree, tree.tensors["w"]):
+        assert all(re.search(f"all_gather (on )?{names[0]} ", words) for words in both_forms(plan))
+    assert all(words.startswith("2 tensors") for words in both_forms(tree))
+
+
+def test_an_axis_that_is_split_by_hosts_is_named_after_the_users():
+    source, target = attr(mesh_of(16), "S0"), attr(mesh_of(16, first=16, names=["tp"]), "S1")
+    plan = rs.plan((4096, 4096), "float32", source, target, options=H100)
+    for words in both_forms(plan):
+        assert "S1,S0 on tp.outer=2,tp.inner=8" in words
+        assert re.search("all_to_all (on )?tp.inner", words)
+        assert "tp_host" not in words
+
+
+def test_a_transfer_shows_the_users_names_for_results_and_axes():
+    def fused(weights):
+        q, kv = weights
+        return {"qkv": jnp.concatenate([q, jnp.repeat(kv.reshape(2, 8, 32), 2, 0).reshape(32, 32)])}
+
+    sources = [rs.TensorSpec((rows, 32), "float32", attr(mesh_of(4), "S0")) for rows in (64, 16)]
+    target = attr(mesh_of(4, first=4, names=["tp"]), "S0(sections=(64,32),unit=8)")
+    plan = rs.Transfer(sources, target, transform=fused).plan
+    assert list(plan.tensors) == ["qkv", "qkv#2"]
+    for words in both_forms(plan):
+        assert words.startswith("1 tensor,")
+        assert "qkv (move 2)" in words
+        assert "tp.outer=2,tp.inner=2" in words
+        assert not re.search("#|tp_host|union", words)
+
+
+@pytest.mark.parametrize("width", range(9, 40))
+def test_wrapping_keeps_a_number_with_its_unit(width):
+    sentence = "in {0,1,2,3}, each sends 1.125 MiB or 96 B in 12 us to each of the other 3"
+    lines = wrapped(sentence, width)
+    assert "".join(lines).replace(" ", "") == sentence.replace(" ", "")
+    assert max(map(len, lines)) <= width
+    assert all(any(part in line for line in lines) for part in ("1.125 MiB", "96 B", "12 us"))

@@ -76,6 +76,35 @@ def test_a_small_tensor_shows_its_value_and_each_devices_own_numbers(shape, layo
         assert card.numbers == np.asarray(tensor.local(process)).ravel().tolist()
 
 
+def assert_rows_keep_their_ends(numbers, block):
+    """Each row is whole, or has its first few numbers, two dots and its last."""
+    rows = np.array(numbers, object).reshape(len(block), -1).tolist()
+    for row, wanted in zip(rows, block.tolist(), strict=True):
+        assert row in (wanted, [*wanted[: len(row) - 2], "..", wanted[-1]])
+        assert row[0] == wanted[0]
+
+
+@pytest.mark.parametrize("placements", ["R,R", "S0,R", "R,S1", "S0,S1", "S1,S1", "R,S1(split=2)"])
+@pytest.mark.parametrize("shape", [(6, 32), (8, 16)], ids=str)
+def test_a_wide_tensor_keeps_every_block_and_owner_and_true_numbers(shape, placements):
+    whole = -1e6 - np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    tensor = rs.DistTensor(whole, attr(GRID, placements))
+    picture = parsed(tensor)
+    assert (reading.assert_blocks_are_true(picture, shape, tensor.dist_attr) == 1).all()
+    for tile, box in reading.blocks_in(picture, shape):
+        assert_rows_keep_their_ends(tile.numbers, whole[tuple(slice(*span) for span in box)])
+        assert (".." in tile.numbers) == ("S1" not in placements)
+    for process in GRID.process_ids:
+        numbers = cards_of(picture)[process].numbers
+        assert_rows_keep_their_ends(numbers, np.asarray(tensor.local(process)))
+    assert max(map(len, str(tensor).splitlines())) <= 100
+
+
+def test_the_width_of_the_numbers_decides_and_not_their_count():
+    digits = rs.DistTensor(np.ones((6, 32), np.float32), attr(GRID, "S0,R"))
+    assert [tile.numbers for tile in reading.tiles(parsed(digits), "block")] == [[1] * 96] * 2
+
+
 @pytest.mark.parametrize(
     ("placements", "borders"),
     [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import os
 import re
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,8 +9,11 @@ from typing import NamedTuple, TypeVar
 
 import attrs
 
+from reshard.drawing.page import Picture, to_html
+from reshard.drawing.tables import Table
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
+from reshard.planner.axis_names import axes_in_words
 from reshard.planner.plan import TensorPlan
 from reshard.planner.route import busiest_inbox
 from reshard.units import counted, format_bytes, format_flops, format_seconds, format_table
@@ -94,6 +96,10 @@ class _Table(NamedTuple):
     def lines(self) -> list[str]:
         return [self.title, *[str(self)] * bool(self.rows), *(f"  {note}" for note in self.notes)]
 
+    def picture(self) -> Picture:
+        grid = Table(self.header, [row for row, _ in self.rows], [size for _, size in self.rows])
+        return Picture(self.title, tables=[grid] * bool(self.rows), notes=self.notes)
+
 
 @attrs.frozen(repr=False)
 class Explanation:
@@ -139,7 +145,7 @@ class Explanation:
         return "\n".join(line for table in self._tables() for line in table.lines())
 
     def _repr_html_(self) -> str:
-        return f"<div>{''.join(map(_as_html, self._tables()))}</div>"
+        return f"<div>{''.join(to_html(table.picture()) for table in self._tables())}</div>"
 
     def _tables(self) -> list[_Table]:
         moves = _table_of_moves(self.moves, self.inner_collectives)
@@ -213,7 +219,11 @@ def _table_of_moves(moves: Sequence[InsertedMove], inner: Sequence[InnerCollecti
 
     for name, group in _folded(((m.line, m.plan.source, m.plan.target), m) for m in moves):
         plan = group[0].plan
-        steps = [f"{s.collective}({','.join(s.mesh_axes)})" for s in plan.steps if s.rounds]
+        steps = [
+            f"{edge.collective_name}({axes_in_words(edge, plan.target.process_mesh)})"
+            for edge in plan.route.edges
+            if edge.cost.rounds
+        ]
         route = f"{plan.source.dist_attr} -> {plan.target.dist_attr}"
         for move in group:
             add((f"{_kind(plan.source)} {name}".strip(), route, " ".join(steps)), move)
@@ -248,22 +258,3 @@ def table_of_values(live: Sequence[LiveValue]) -> _Table:
         rows.append((row, size))
     rows.sort(key=lambda row: -row[1])
     return _Table("", ("line", "tensor", "layout", "count", "held"), rows[:_SHOWN_VALUES])
-
-
-def _as_html(table: _Table) -> str:
-    """Cells wrap, so that the table is no wider than its box. A bar lies behind the bytes."""
-
-    def cells(tag: str, row: Sequence[str], last: str = "") -> str:
-        common = "text-align:left;padding:2px 8px;"
-        styles = [common + "overflow-wrap:anywhere"] * (len(row) - 2)
-        styles += [common + "white-space:nowrap", f"{common}white-space:nowrap;{last}"]
-        pairs = zip(styles, map(html.escape, row), strict=True)
-        return "".join(f'<{tag} style="{style}">{text}</{tag}>' for style, text in pairs)
-
-    most = max((size for _, size in table.rows), default=0) or 1
-    bar = "background:linear-gradient(to right,#8886 {0}%,transparent {0}%)".format
-    lines = [f"<tr>{cells('td', row, bar(100 * size // most))}</tr>" for row, size in table.rows]
-    grid = f"<table><tr>{cells('th', table.header)}</tr>{''.join(lines)}</table>"
-    titles = (f"<div><b>{html.escape(line)}</b></div>" for line in table.title.splitlines())
-    notes = (f"<div>{html.escape(note)}</div>" for note in table.notes)
-    return "".join([*titles, grid * bool(table.rows), *notes])

@@ -1,0 +1,56 @@
+"""Breaking text into lines, without parting a number from its unit."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+NO_BREAK = "\N{NO-BREAK SPACE}"
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:[KMGT]iB|B|[um]?s|[kMGTP]?FLOP|rounds?|pairs?)\b)")
+_AFTER_PUNCTUATION = re.compile(r"(?<=[,_/])|(?<=[.:])(?!\d+\b(?![._]))|(?<=\w)(?=[(\[])")
+
+
+def columns_of(line: str) -> int:
+    """Return how many columns a line takes in a monospaced font. A Chinese character takes two."""
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in line)
+
+
+def with_units_attached(text: str) -> str:
+    r"""Return text in which no line can end between a number and its unit.
+
+    >>> with_units_attached("sends 4 MiB in 2 us")
+    'sends 4\xa0MiB in 2\xa0us'
+    """
+    return _BEFORE_A_UNIT.sub(NO_BREAK, text)
+
+
+def pieces_of(word: str) -> list[str]:
+    """Return the pieces that a long name is best broken into.
+
+    >>> pieces_of("layers.0.up_proj"), pieces_of("all_gather(dp,tp)")
+    (['layers.', '0.', 'up_', 'proj'], ['all_', 'gather', '(dp,', 'tp)'])
+    """
+    return [piece for piece in _AFTER_PUNCTUATION.split(word) if piece]
+
+
+def wrapped(text: str, most: int) -> list[str]:
+    """Return lines of at most `most` columns. Only a word that no line can hold is broken.
+
+    >>> wrapped("each sends 512 KiB", 14), wrapped("on data=2,model=4", 12)
+    (['each sends', '512 KiB'], ['on data=2,', 'model=4'])
+    """
+    lines = [""]
+    for word in with_units_attached(text).split(" "):
+        space = " "
+        for piece in _fitting_pieces(word, most):
+            if lines[-1] and columns_of(lines[-1] + space + piece) > most:
+                lines.append("")
+            lines[-1] += space + piece if lines[-1] else piece
+            space = ""
+    return [line.replace(NO_BREAK, " ") for line in lines]
+
+
+def _fitting_pieces(word: str, most: int) -> list[str]:
+    if columns_of(word) <= most:
+        return [word]
+    return [part for p in pieces_of(word) for part in ([p] if columns_of(p) <= most else p)]
