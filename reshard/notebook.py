@@ -70,6 +70,8 @@ class _Side:
         on_change: Callable[[], None],
     ) -> None:
         self._name, self._whole, self._on_change, self._following = name, whole, on_change, False
+        self._placements = list(placements)
+        """The last that had one placement for each axis."""
         self._choices = ["R", *(f"S{dim}" for dim in range(whole.ndim))]
         self._choices += [str(Partial(kind)) for kind in ReduceType]
         spacing = {"width": "auto", "margin": "2px 2px 2px 16px"}
@@ -92,17 +94,24 @@ class _Side:
 
     def _picked(self, _: object) -> None:
         if not self._following:
-            self._text.value = ",".join(menu.value for menu in self._menus)
+            pairs = zip(self._menus, self._placements, strict=True)
+            self._text.value = ",".join(menu.value or last for menu, last in pairs)
 
     def _typed(self, _: object) -> None:
+        if not self._text.value.strip():
+            self._text.value = ",".join(self._placements)
+            return
         self._draw()
         self._on_change()
 
     def _draw(self) -> None:
+        # Text that gives the menus nothing leaves them blank. Then any pick is a change, which a
+        # menu reports, even that of the placement that it had.
+        shown: Sequence[str | None] = [None] * len(self._menus)
         try:
             placements = parse_placements(self._text.value)
             if len(placements) == len(self._menus):
-                self._follow(list(map(str, placements)))
+                shown = self._placements = list(map(str, placements))
             self.spec = with_layout(
                 self._whole, TensorDistAttr(self._whole.process_mesh, placements)
             )
@@ -111,17 +120,18 @@ class _Side:
         else:
             self._reason.value = ""
             self.view.value = f"<b>{self._name}</b>{self.spec._repr_html_()}"
+        self._follow(shown)
 
-    def _follow(self, placements: Sequence[str]) -> None:
+    def _follow(self, placements: Sequence[str | None]) -> None:
         """Set the menus to what was typed, without their writing it back."""
         self._following = True
         for menu, placement in zip(self._menus, placements, strict=True):
-            if placement not in menu.options:
+            if placement and placement not in menu.options:
                 menu.options = [*self._choices, placement]
             menu.value = placement
         self._following = False
 
 
 def _notice(words: str) -> str:
-    style = "border-left:4px solid #d55e00;padding:2px 8px;line-height:1.4"
+    style = "border-left:4px solid #d55e00;padding:2px 8px;line-height:1.4;overflow-wrap:anywhere"
     return f'<div role="alert" class="mathjax_ignore" style="{style}">{html.escape(words)}</div>'

@@ -73,6 +73,28 @@ def test_an_impossible_choice_shows_its_reason_until_it_is_mended(text, reason):
     assert_shows(widget, (8, 12), "S0,R", "S1,S0")
 
 
+@pytest.mark.parametrize("text", ["", "  "])
+def test_an_emptied_box_goes_back_to_the_layout_of_the_menus(text):
+    widget = rs.explore((8, 12), MESH)
+    parts(widget, ipywidgets.Dropdown)[1].value = "P"
+    box = parts(widget, ipywidgets.Text)[0]
+    box.value = text
+    assert box.value == "S0,P"
+    assert_shows(widget, (8, 12), "S0,P", "R,S1")
+
+
+@pytest.mark.parametrize("text", ["nonsense", "S1", "R,R,R"])
+@pytest.mark.parametrize(("axis", "placement"), [(0, "S0"), (1, "R")])
+def test_picking_what_a_menu_had_before_mends_bad_text(text, axis, placement):
+    widget = rs.explore((8, 12), MESH)
+    menus, box = parts(widget, ipywidgets.Dropdown)[:2], parts(widget, ipywidgets.Text)[0]
+    box.value = text
+    assert "no plan" in shown(widget)
+    menus[axis].value = placement
+    assert (box.value, [menu.value for menu in menus]) == ("S0,R", ["S0", "R"])
+    assert_shows(widget, (8, 12), "S0,R", "R,S1")
+
+
 def test_a_refused_plan_shows_its_reason():
     widget = rs.explore((8, 12), MESH, options=rs.Options(max_scratch_bytes=0))
     assert "within max_scratch_bytes=0" in shown(widget)
