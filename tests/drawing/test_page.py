@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 from pathlib import Path
 from xml.etree import ElementTree
@@ -75,3 +76,13 @@ def test_the_readmes_picture_is_what_the_product_draws():
     drawn = runpy.run_path(str(IMAGES / "plan.py"))["SVG"]
     assert ElementTree.fromstring(drawn).tag == "{http://www.w3.org/2000/svg}svg"
     assert (IMAGES / "plan.svg").read_text("utf-8") == drawn, "Run python docs/images/plan.py"
+
+
+def test_the_manuals_command_writes_the_plan_that_the_manual_shows(tmp_path, monkeypatch):
+    (command,) = re.findall(
+        r"^reshard (.*--html.*)", (IMAGES.parent / "pictures.md").read_text(), re.M
+    )
+    monkeypatch.chdir(tmp_path)
+    assert main(command.split()) == 0
+    shown = runpy.run_path(str(IMAGES / "plan.py"))["plan"]
+    assert shown._repr_html_() in Path("plan.html").read_text("utf-8")
