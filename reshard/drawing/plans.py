@@ -83,7 +83,7 @@ def memory_words(totals: Totals) -> list[str]:
     if not totals.most_scratch:
         return [f"{data} data, no scratch"]
     if totals.likely_scratch == totals.most_scratch:
-        return [f"{data} data + at most {most} scratch"]
+        return [f"{data} data", f"+ at most {most} scratch"]
     return [f"{data} data + {likely} likely scratch", f"(at most {most} scratch)"]
 
 

@@ -42,6 +42,7 @@ class Sheet(NamedTuple):
     rows: list[Span | None]
     columns: list[Span | None]
     cells: dict[tuple[int, int], Cell]
+    has_every_index: bool
 
 
 class Limits(NamedTuple):
@@ -52,6 +53,8 @@ class Limits(NamedTuple):
     columns: int
     numbers: int = MOST_PER_DIM
     """In one line of one block."""
+    has_every_index: bool = True
+    """Whether columns are made wide enough for an index at each of their edges."""
 
 
 _NO_DIM = Span(0, 1, 0, False)
@@ -75,13 +78,15 @@ def sheets_of(
     """Return the fullest sheets that are narrow enough to fit, and how many more there are.
 
     With numbers, blocks that do not fit go on in a band below, and a block that is too wide by
-    itself leaves out its middle columns. Without numbers, the middle blocks are left out.
+    itself leaves out its middle columns. Without numbers, some of the indices along the top go
+    first, and then the middle blocks.
     """
     if blocks.tensor.numbers:
         across = blocks.padded_shape[-1] if blocks.padded_shape else 1
         attempts = [limits._replace(numbers=n) for n in range(across, 0, -1)]
     else:
-        attempts = [limits, *(limits._replace(columns=n) for n in range(_KEPT, 0, -1))]
+        attempts = [limits, limits._replace(has_every_index=False)]
+        attempts += [limits._replace(columns=n) for n in range(_KEPT, 0, -1)]
     for attempt in attempts:
         sheets, more = _sheets(blocks, face, attempt)
         if blocks.tensor.numbers:
@@ -146,7 +151,10 @@ def _sheets(blocks: Blocks, face: Sequence[int], limits: Limits) -> tuple[list[S
                 inside = tuple(slice(span.start, span.stop) for span in box)
                 lines = [] if words is None else lines_of(np.asarray(words[inside]), limits.numbers)
                 cells[r, c] = Cell(blocks.label(pieces), lines, blocks.look(pieces))
-        sheets.append(Sheet(_heading(dims, fixed), row_dim, column_dim, rows, columns, cells))
+        grid = row_dim, column_dim, rows, columns, cells
+        sheets.append(
+            Sheet(_heading(dims, fixed), *grid, limits.has_every_index or None in columns)
+        )
     return sheets, total - len(sheets)
 
 

@@ -87,7 +87,9 @@ def _sheet(sheet: Sheet, size: tuple[int, int]) -> Figure:
         lines, padding = len(cell.owners) + len(cell.numbers), 13 if cell.numbers else 9
         heights[r] = max(heights[r], svg.LINE * lines + padding)
     across, down = edge_indices(sheet.columns), edge_indices(sheet.rows)
-    widths = [max(width, svg.width_of(across.values(), svg.SMALL) + 6) for width in widths]
+    index_width = svg.width_of(across.values(), svg.SMALL) + 6
+    if sheet.has_every_index:
+        widths = [max(width, index_width) for width in widths]
     has_rows, has_columns = sheet.row_dim is not None, sheet.column_dim is not None
     left = svg.width_of(down.values(), svg.SMALL) + 20 if has_rows else 4
     top = 28 * has_columns
@@ -109,7 +111,8 @@ def _sheet(sheet: Sheet, size: tuple[int, int]) -> Figure:
             drawn.append(svg.stroke(f"M{left} {y - _SECTION_SPACE / 2}H{right + 3}", width=3))
     if has_columns:
         edges = _edges(xs)
-        ticks = (svg.text(edges[n], 20, tick, "middle", svg.SMALL) for n, tick in across.items())
+        kept = across if sheet.has_every_index else _spaced(sheet.columns, edges, index_width)
+        ticks = (svg.text(edges[n], 20, across[n], "middle", svg.SMALL) for n in kept)
         drawn.append(f'<g class="columns">{"".join(ticks)}</g>')
         drawn.append(
             svg.text((left + right) // 2, 6, f"dim {sheet.column_dim}", "middle", svg.SMALL)
@@ -146,6 +149,16 @@ def _places(
 def _edges(places: Sequence[tuple[int, int]]) -> list[int]:
     between = ((sum(before) + after[0]) // 2 for before, after in itertools.pairwise(places))
     return [places[0][0], *between, sum(places[-1])]
+
+
+def _spaced(spans: Sequence[Span | None], edges: Sequence[int], space: int) -> list[int]:
+    """Return the edges with room for an index: first the ends, then the borders of sections."""
+    borders = [n for n, span in enumerate(spans) if span and span.opens_section]
+    kept: list[int] = []
+    for n in (0, len(spans), *borders, *range(len(spans))):
+        if all(abs(edges[n] - edges[other]) >= space for other in kept):
+            kept.append(n)
+    return sorted(kept)
 
 
 def _block(cell: Cell, width: int, height: int) -> Figure:

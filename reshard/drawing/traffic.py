@@ -33,7 +33,8 @@ def summary(step: Step) -> str:
     _, receivers, sizes = _merged(traffic)
     amounts = " to ".join(dict.fromkeys(map(format_bytes, (sizes.min(), sizes.max()))))
     senders = counted(int(np.bincount(receivers).max()), "sender")
-    return f"{amounts} in {counted(len(sizes), 'pair')}; at most {senders} to a process"
+    pairs = "each of " * (len(sizes) > 1) + counted(len(sizes), "pair")
+    return f"{amounts} in {pairs}; at most {senders} to a process"
 
 
 def _exchange(groups: Groups, others: int) -> str:

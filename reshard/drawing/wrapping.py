@@ -6,7 +6,8 @@ import re
 import unicodedata
 
 NO_BREAK = "\N{NO-BREAK SPACE}"
-_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:[KMGT]iB|B|[um]?s|[kMGTP]?FLOP|rounds?|pairs?)\b)")
+_UNITS = "[KMGT]iB|B|[um]?s|[kMGTP]?FLOP|rounds?|pairs?|alike|more"
+_BESIDE_A_NUMBER = re.compile(rf"(?<=\d) (?=(?:{_UNITS})\b)|(?<=\(processes) ")
 _AFTER_PUNCTUATION = re.compile(r"(?<=[,_/])|(?<=[.:])(?!\d+\b(?![._]))|(?<=\w)(?=[(\[])")
 
 
@@ -21,7 +22,7 @@ def with_units_attached(text: str) -> str:
     >>> with_units_attached("sends 4 MiB in 2 us")
     'sends 4\xa0MiB in 2\xa0us'
     """
-    return _BEFORE_A_UNIT.sub(NO_BREAK, text)
+    return _BESIDE_A_NUMBER.sub(NO_BREAK, text)
 
 
 def pieces_of(word: str) -> list[str]:

@@ -32,7 +32,7 @@ def renamed(mesh: ProcessMesh, asked: ProcessMesh) -> ProcessMesh:
     >>> renamed(split, split).dim_names
     ('tp_host', 'tp')
     """
-    names = {}
+    names: dict[str, str] = {}
     for outer, inner in itertools.pairwise(mesh.dim_names):
         if outer == f"{inner}_host" and outer not in asked.dim_names and inner in asked.dim_names:
             names |= {outer: f"{inner}.outer", inner: f"{inner}.inner"}

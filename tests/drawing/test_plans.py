@@ -149,6 +149,18 @@ def test_a_tree_lists_its_costliest_tensors_and_counts_the_rest():
     assert "w13 (+1 alike)" in str(plan)
 
 
+def test_narrow_columns_lose_some_indices_before_any_block_is_left_out():
+    target = attr(mesh_of(4, first=4), "S1(split=3)")
+    plan = rs.plan((768, 2304), "float32", attr(mesh_of(8), "S0"), target)
+    sheet, _, _ = reading.groups(parsed(plan), "sheet")[-1]
+    blocks = reading.tiles(sheet, "block")
+    assert [block.bold for block in blocks] == ["4", "5", "6", "7"] * 3
+    ((ticks, left, _),) = reading.groups(sheet, "columns")
+    edges = [*(block.x for block in blocks), blocks[-1].x + blocks[-1].width]
+    assert {0, 768, 1536, 2304} <= {int(tick.text) for tick in ticks}
+    assert all(abs(left + float(t.get("x")) - edges[int(t.text) // 192]) <= 5 for t in ticks)
+
+
 def both_forms(plan):
     """Return the words of the picture and those of the text, each on one line."""
     return " ".join(words_in(parsed(plan))), " ".join(str(plan).split())
@@ -170,7 +182,7 @@ def test_no_pair_is_said_to_send_nothing_between_hosts(shape, backend):
     machine = rs.Machine(topology=rs.Topology(devices_per_host=8))
     options = H100 if backend == "h100" else rs.Options(machine=machine)
     for words in both_forms(rs.plan(shape, "int8", attr(mesh_of(32), "P"), "R", options=options)):
-        assert re.search(r"(sends|receives) \d+ B|\d+ B in \d+ pairs", words)
+        assert re.search(r"(sends|receives) \d+ B|\d+ B in each of \d+ pairs", words)
         assert " 0 B" not in words
 
 
