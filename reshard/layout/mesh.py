@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from reshard.display import Printed
 from reshard.layout.checks import integer
 from reshard.layout.jax_types import is_jax_mesh
+from reshard.units import counted
 
 MAX_PROCESSES = 32_768
 
@@ -164,10 +165,13 @@ def axis_number(mesh: ProcessMesh, dim: str | int) -> int:
     raise ValueError(f"The mesh has no axis {dim!r}. Its axes are {mesh.dim_names}.")
 
 
+def describe_axes(mesh: ProcessMesh) -> str:
+    return ",".join(f"{name}={n}" for name, n in zip(mesh.dim_names, mesh.shape, strict=True))
+
+
 def describe_mesh(mesh: ProcessMesh) -> str:
     """Return a one-line name for a mesh: its axes, and its ids unless they count from 0."""
-    axes = ",".join(f"{name}={n}" for name, n in zip(mesh.dim_names, mesh.shape, strict=True))
-    ids = mesh.process_ids
+    axes, ids = describe_axes(mesh), mesh.process_ids
     if ids == tuple(range(ids[0], ids[0] + mesh.size)):
         return axes if ids[0] == 0 else f"{axes} (processes {ids[0]}-{ids[-1]})"
     return f"{axes} (processes {','.join(map(str, ids[:8]))}{',...' if mesh.size > 8 else ''})"
@@ -237,7 +241,8 @@ def _checked_names(dim_names: Sequence[str] | None, ndim: int) -> tuple[str, ...
         raise TypeError(f"dim_names must be non-empty strings, got {names}.")
     if len(names) != ndim or len(set(names)) != ndim:
         raise ValueError(
-            f"Got dim_names {names} for a mesh of {ndim} axes. Give each axis its own name."
+            f"Got dim_names {names} for a mesh of {counted(ndim, 'axis', 'axes')}. "
+            "Give each axis its own name."
         )
     return tuple(map(str, names))
 
