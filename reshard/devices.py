@@ -165,9 +165,8 @@ def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., An
     is_cpu = jax_mesh(mesh).devices.flat[0].platform == "cpu"
     wait = compat.CPU_COLLECTIVES_MUST_BLOCK and is_cpu and jax.local_device_count() > 1
 
+    @outside_set_mesh
     def launch(*arguments: Any) -> Any:
-        if not get_abstract_mesh().empty:
-            return outside_set_mesh(launch)(*arguments)
         # Devices must see programs in one order, or their collectives wait for each other.
         with _LAUNCH:
             results = program(*arguments)

@@ -20,6 +20,7 @@ from reshard.display import Printed
 from reshard.functions.base import ReshardFunction, moved_by
 from reshard.functions.registry import current_registry
 from reshard.functions.step import Move
+from reshard.jitting import run_jitted
 from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import (
     Placements,
@@ -409,6 +410,7 @@ def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
     spec = _spec(value.shape, value.dtype, dist_attr)
     if isinstance(value, DistTensor):
         source, moved = stored(value)[0], storage_of(value.reshard(dist_attr))[0]
-        return moved.copy() if moved is source and not native.is_traced(moved) else moved, spec
+        is_shared = moved is source and not native.is_traced(moved)
+        return run_jitted(jnp.copy, moved) if is_shared else moved, spec
     whole = with_layout(spec, with_placement(spec.dist_attr, spec.geometry.partial_axes))
     return storage_of(wrap(native.storage_from_array(value, whole), whole).reshard(spec.dist_attr))

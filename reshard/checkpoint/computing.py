@@ -24,6 +24,7 @@ from reshard.checkpoint.regions import (
     whole,
 )
 from reshard.devices import outside_set_mesh
+from reshard.jitting import run_jitted
 from reshard.layout.dtypes import DType
 from reshard.propagation.factors import Same, Slot
 from reshard.propagation.graph import Op
@@ -36,8 +37,6 @@ _UPDATES = {"dynamic_update_slice": 1} | dict.fromkeys(indexing.SCATTERS, 2)
 """The ops that write to a table, each with the number of the operand that holds what is written."""
 _ALIKE_ON_BLOCKS = {"gather", "top_k", *batched.RULES, *convolutions.RULES, *windows.RULES}
 """The ops whose per-device code is only there for padding, and for other factors than `Same`."""
-
-_converted = jax.jit(lax.convert_element_type, static_argnums=1)
 
 
 def computing_recipe(
@@ -77,7 +76,7 @@ def cast(array: HostArray, dtype: DType) -> HostArray:
     if array.dtype == dtype:
         return array
     with jax.default_device(_host_device()), jax.transfer_guard("allow"):
-        return np.asarray(_converted(array, dtype))
+        return np.asarray(run_jitted(lax.convert_element_type, array, dtype))
 
 
 def _regions(op: Op, tensor: int, region: Region) -> list[Region]:

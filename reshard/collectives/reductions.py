@@ -156,7 +156,7 @@ def as_terms(x: Array, reduce_type: ReduceType, rank: Array) -> Array:
     """Return the term of the member with this rank, such that all terms reduce to `x`."""
     if reduce_type not in (SUM, PROD):
         return x
-    return jnp.where(rank == 0, x, identity(reduce_type, x.dtype))
+    return lax.select(rank == 0, x, lax.full_like(x, identity(reduce_type, x.dtype)))
 
 
 def can_scale(dtype: DType) -> bool:

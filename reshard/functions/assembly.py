@@ -145,7 +145,7 @@ class Assembly:
             return self._written(jnp.zeros(block_shape, message.dtype), message, boxes)
         # Repeated until it fills the block, the message lands in its place without a second pass.
         for dim, length in enumerate(block_shape):
-            message = jnp.concatenate([message] * (length // message.shape[dim]), dim)
+            message = lax.concatenate([message] * (length // message.shape[dim]), dim)
         return message
 
     def _written(self, result: Array, message: Array, boxes: _Boxes) -> Array:
@@ -161,11 +161,12 @@ class Assembly:
         at = self._own_row(start)
         old = lax.dynamic_slice(result, at, message.shape, allow_negative_indices=False)
         if not boxes.arrives[source_positions(self._everyone.mesh, self.target.process_mesh)].all():
-            message = jnp.where(self._own_row(boxes.arrives)[0] == 1, message, old)
+            message = lax.select(self._own_row(boxes.arrives)[0] == 1, message, old)
         for dim in np.flatnonzero((boxes.shape != message.shape).any(axis=0)).tolist():
             low, length = self._own_row(np.column_stack([first[:, dim], boxes.shape[:, dim]]))
             index = lax.broadcasted_iota(low.dtype, message.shape, dim)
-            message = jnp.where((index >= low) & (index < low + length), message, old)
+            inside = lax.bitwise_and(lax.ge(index, low), lax.lt(index, low + length))
+            message = lax.select(inside, message, old)
         return lax.dynamic_update_slice(result, message, at, allow_negative_indices=False)
 
     def _shifted(self, x: Array, distances: Ints) -> Array:
@@ -173,7 +174,8 @@ class Assembly:
         if not distances.any():
             return x
         before, after = distances.max(axis=0).clip(0), (-distances).max(axis=0).clip(0)
-        padded = jnp.pad(x, np.column_stack([before, after]))
+        widths = [(int(low), int(high), 0) for low, high in zip(before, after, strict=True)]
+        padded = lax.pad(x, np.zeros((), x.dtype), widths)
         start = self._own_row(before - distances)
         return lax.dynamic_slice(padded, start, x.shape, allow_negative_indices=False)
 

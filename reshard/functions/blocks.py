@@ -142,6 +142,6 @@ def with_padding(block: Array, spec: TensorSpec, value: Any = 0) -> Array:
     for dim, cut in enumerate(spec.geometry.cuts):
         if cut.is_padded:
             size = Group(spec.process_mesh, spec.geometry.dim_axes[dim]).look_up(cut.sizes)
-            inside = lax.broadcasted_iota(size.dtype, block.shape, dim) < size
-            block = jnp.where(inside, block, jnp.asarray(value, block.dtype))
+            inside = lax.lt(lax.broadcasted_iota(size.dtype, block.shape, dim), size)
+            block = lax.select(inside, block, lax.full_like(block, value, block.dtype))
     return block

@@ -1,4 +1,8 @@
-"""A wave as code for one device, to be traced inside `shard_map`."""
+"""A wave as code for one device, to be traced inside `shard_map`.
+
+The code that most moves run, here and in the reshard functions, calls `jax.lax` on whole blocks.
+JAX would keep the trace of a `jax.numpy` function or an operator for every shape, without a bound.
+"""
 
 from __future__ import annotations
 
@@ -70,7 +74,7 @@ def legs_of(wave: Wave) -> Legs:
                 numbers, run_edges(edges, [current[n] for n in numbers]), strict=True
             ):
                 current[number] = block
-        return list(map(jnp.atleast_1d, current)) if is_crossing else current
+        return [x.reshape(x.shape or 1) for x in current] if is_crossing else current
 
     def as_shards(blocks: Blocks) -> Blocks:
         pairs = zip(blocks, wave.routes, strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from reshard.arrays import storage_from_shards
 from reshard.collectives.wire import from_bits, to_bits
 from reshard.devices import local_devices, outside_set_mesh, storage_sharding
 from reshard.functions.blocks import resized
+from reshard.jitting import run_jitted
 from reshard.layout.dist_attr import TensorDistAttr, resolved
 from reshard.layout.mesh import position_of, ranks_along
 from reshard.layout.spec import TensorSpec
@@ -72,10 +72,11 @@ def block_of(storage: Array, spec: TensorSpec, process: int) -> Array:
             f"{list(local_devices(spec.process_mesh))}; use numpy() for the whole value."
         )
     shard = next(shard.data for shard in storage.addressable_shards if shard.device == device)
-    return shard if shard.shape == shape else _reshaped(shard, spec.block_shape, shape, shape)
+    if shard.shape == shape:
+        return shard
+    return run_jitted(_reshaped, shard, spec.block_shape, shape, shape)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _reshaped(
     x: Array, old: tuple[int, ...], new: tuple[int, ...], final: tuple[int, ...]
 ) -> Array:
@@ -92,7 +93,9 @@ def _as_array(block: Any) -> Any:
 
 def _shard(block: Any, spec: TensorSpec, process: int) -> Any:
     if isinstance(block, Array):
-        return _reshaped(block, block.shape, spec.block_shape, spec.geometry.shard_shape)
+        return run_jitted(
+            _reshaped, block, block.shape, spec.block_shape, spec.geometry.shard_shape
+        )
     shard = blank_shard(spec, process)
     shard[tuple(map(slice, block.shape))] = block
     return shard.reshape(spec.geometry.shard_shape)

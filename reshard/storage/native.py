@@ -30,6 +30,7 @@ from reshard.devices import (
     typed_mesh,
 )
 from reshard.functions.blocks import resized
+from reshard.jitting import run_jitted
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.jax_types import placements_by_axis
 from reshard.layout.mesh import ProcessMesh
@@ -159,7 +160,10 @@ def storage_from_array(value: Array, spec: TensorSpec) -> Array:
     if not value.size:
         return empty_storage(spec)
     if not spec.geometry.is_plain:
-        value = (_in_storage_order if is_traced(value) else _bits_in_storage_order)(value, spec)
+        if is_traced(value):
+            value = _in_storage_order(value, spec)
+        else:
+            value = run_jitted(_bits_in_storage_order, value, spec)
     # A weak type would let later arithmetic change the dtype.
     value = lax.convert_element_type(value, spec.dtype)
     storage = copied_to(value, sharding)
@@ -171,7 +175,7 @@ def copied_to(x: Array, sharding: Sharding) -> Array:
     """Return `jax.device_put(x, sharding)`, in memory of its own."""
     # One of several replicas would share the memory of `x`, even where JAX is told not to.
     may_share = not is_traced(x) and sharding.is_fully_replicated
-    return jax.device_put(jnp.copy(x) if may_share else x, sharding, may_alias=False)
+    return jax.device_put(run_jitted(jnp.copy, x) if may_share else x, sharding, may_alias=False)
 
 
 def _in_storage_order(value: Array, spec: TensorSpec) -> Array:
@@ -187,6 +191,5 @@ def _in_storage_order(value: Array, spec: TensorSpec) -> Array:
     return value
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def _bits_in_storage_order(value: Array, spec: TensorSpec) -> Array:
     return from_bits(_in_storage_order(to_bits(value), spec), value.dtype)
