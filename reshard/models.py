@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
 from reshard.tensor import is_tensor
-
-Ties: TypeAlias = tuple[tuple[int, int], ...]
-"""Each repeated appearance of an NNX variable in a tree, with its first."""
+from reshard.ties import Ties, ties_among
 
 VARIABLE = ("flax.nnx", "Variable")
 NNX_OBJECT = ("flax.nnx", "Pytree")
@@ -32,9 +30,7 @@ def nodes_of(tree: Any, name: tuple[str, str]) -> list[Any]:
 
 def ties_in(tree: Any) -> Ties:
     """Return the variables that a tree holds more than once, as a model with a tied head does."""
-    firsts: dict[int, int] = {}
-    pairs = [(n, firsts.setdefault(id(v), n)) for n, v in enumerate(nodes_of(tree, VARIABLE))]
-    return tuple((number, first) for number, first in pairs if number != first)
+    return ties_among(map(id, nodes_of(tree, VARIABLE)))
 
 
 def tied(tree: Any, ties: Ties) -> Any:

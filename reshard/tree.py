@@ -27,6 +27,7 @@ from reshard.storage import gradients, native
 from reshard.storage.host import check_width
 from reshard.storage.places import Place, place_of_sharding, sharding_at, spec_at
 from reshard.tensor import DistTensor, handed, stored, take_over
+from reshard.ties import Ties, ties_among
 
 
 def reshard(
@@ -97,17 +98,12 @@ def _flattened(tree: Any, targets: Any, *other_arrays: type) -> FlatTree:
     return flat
 
 
-def _ties(flat: FlatTree, places: Sequence[Place | None]) -> tuple[tuple[int, int], ...]:
+def _ties(flat: FlatTree, places: Sequence[Place | None]) -> Ties:
     """Return each array that appears again with the same target, and its first appearance."""
     if len(set(map(id, flat.arrays))) == len(flat.arrays):
         return ()
-    firsts: dict[object, int] = {}
-    pairs = [
-        (number, firsts.setdefault((id(x), place), number))
-        for number, (x, place) in enumerate(zip(flat.arrays, places, strict=True))
-        if isinstance(x, DistTensor | Array)
-    ]
-    return tuple((number, first) for number, first in pairs if number != first)
+    pairs = zip(flat.arrays, places, strict=True)
+    return ties_among((id(x), p) if isinstance(x, DistTensor | Array) else None for x, p in pairs)
 
 
 class _Task(NamedTuple):
@@ -134,7 +130,7 @@ def _tasks(
     names: Sequence[str],
     leaves: Sequence[Leaf],
     places: Sequence[Place | None],
-    ties: Sequence[tuple[int, int]],
+    ties: Ties,
 ) -> list[_Task]:
     tasks, firsts = [], dict(ties)
     for number, (name, leaf, place) in enumerate(zip(names, leaves, places, strict=True)):
@@ -167,7 +163,7 @@ class _TreeMove:
         names: tuple[str, ...],
         leaves: tuple[Leaf, ...],
         places: tuple[Place | None, ...],
-        ties: tuple[tuple[int, int], ...],
+        ties: Ties,
         options: Options,
         now: Context,
     ) -> None:

@@ -27,6 +27,7 @@ from reshard.leaves import Leaf, is_target, place_for
 from reshard.propagation.graph import Graph
 from reshard.storage.places import Place, spec_at
 from reshard.tensor import DistTensor
+from reshard.ties import first_appearances
 
 Tensor: TypeAlias = StoredTensor | DerivedTensor
 
@@ -74,12 +75,10 @@ def checked_request(
     flat = flattened(like)
     places = _places_of_like(flat, targets)
     # The state of an NNX model has a tied variable only under its first name.
-    firsts: dict[int, str] = {}
     sources = {}
-    for name, leaf in zip(flat.names, flat.arrays, strict=True):
-        first = firsts.setdefault(id(leaf), name)
+    for name, first in zip(flat.names, first_appearances(map(id, flat.arrays)), strict=True):
         is_tied = flat.ties and name.endswith(VALUE_SUFFIX) and name not in stored
-        sources[name] = _find(stored, first if is_tied else name)
+        sources[name] = _find(stored, flat.names[first] if is_tied else name)
     request = Request({}, {}, {}, flat, sources, dtype)
     for name, leaf in zip(flat.names, flat.arrays, strict=True):
         _add_leaf(request, name, leaf, sources[name], places.get(name))

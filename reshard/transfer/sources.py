@@ -22,6 +22,7 @@ from reshard.storage import native
 from reshard.storage.host import narrowed_dtype
 from reshard.storage.places import place_of_layout, spec_at
 from reshard.tensor import DistTensor, stored
+from reshard.ties import first_appearances
 
 _SMALL_BYTES = 1 << 20
 
@@ -97,11 +98,7 @@ class Sources:
 
 def firsts_among(arrays: Sequence[Any]) -> tuple[int, ...]:
     """Return, for each array, the number of the first that is the same one. Specs never are."""
-    seen: dict[int, int] = {}
-    return tuple(
-        seen.setdefault(id(x), number) if isinstance(x, DistTensor | Array) else number
-        for number, x in enumerate(arrays)
-    )
+    return first_appearances(id(x) if isinstance(x, DistTensor | Array) else None for x in arrays)
 
 
 def freeing(sources: Sequence[Any], last_reads: Mapping[int, int]) -> Callable[[int], None]:

@@ -18,6 +18,7 @@ from reshard.leaves import ARRAYS, NUMBERS, Leaf, described, mesh_for_specs
 from reshard.propagation.arguments import Argument, plain_argument
 from reshard.storage.native import is_traced
 from reshard.tensor import DistTensor, is_tensor, storage_of
+from reshard.ties import Ties
 
 _PLAIN = (*ARRAYS, jax.ShapeDtypeStruct)
 
@@ -44,7 +45,7 @@ class Call:
     structure: Any
     arguments: tuple[Argument, ...]
     static: tuple[tuple[int, Static], ...]
-    ties: models.Ties
+    ties: Ties
     leaves: tuple[Leaf, ...]
     mesh: Any
     explicit_axes: tuple[tuple[ProcessMesh, tuple[str, ...]], ...]
