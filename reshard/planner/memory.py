@@ -49,11 +49,13 @@ def within_limit(best: Route, limit: int, functions: Sequence[ReshardFunction]) 
     raise ScratchLimitError(best, limit, _least_scratch(best, finest, limit, functions))
 
 
-def in_ever_more_chunks(best: Route, limit: int) -> Iterator[Iterator[Route]]:
-    """Yield, for each dim, `best` in more and more chunks, from the first that `limit` can hold."""
-    block = max(best.source.block_bytes, best.target.block_bytes)
-    for dim, counts in _counts(best) if best.edges else ():
-        fewest = min(math.ceil(block / max(limit, 1)), counts[-1])
+def in_ever_more_chunks(best: Route, size: int, limit: int) -> Iterator[Iterator[Route]]:
+    """Yield, for each dim, `best` in more and more chunks.
+
+    The first count is the least that cuts `size` bytes into pieces within `limit`.
+    """
+    for dim, counts in _counts(best):
+        fewest = min(math.ceil(size / max(limit, 1)), counts[-1])
         chunkings = [Chunking(best.source, best.target, dim, n) for n in counts if n >= fewest]
         yield filter(None, (_in_chunks(best, chunking) for chunking in chunkings))
 
@@ -121,13 +123,9 @@ def _counts(best: Route) -> Iterator[tuple[int, list[int]]]:
 
 def _in_fewest_chunks(best: Route, limit: int) -> Iterator[Route]:
     """Yield, for each dim, `best` in the fewest chunks that keep within `limit`."""
-    for dim, counts in _counts(best):
-        fewest = min(math.ceil(best.scratch_bytes / max(limit, 1)), counts[-1])
-        for count in (count for count in counts if count >= fewest):
-            route = _in_chunks(best, Chunking(best.source, best.target, dim, count))
-            if route and route.scratch_bytes <= limit:
-                yield route
-                break
+    for routes in in_ever_more_chunks(best, best.scratch_bytes, limit):
+        if fitting := next((route for route in routes if route.scratch_bytes <= limit), None):
+            yield fitting
 
 
 def _in_chunks(best: Route, chunking: Chunking) -> Route | None:

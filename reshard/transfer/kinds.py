@@ -118,9 +118,11 @@ def _streams(
     if (split := splitter.sending_one()) is None:
         return
     (departure,), target = split.departures, splitter.target
-    for routes in in_ever_more_chunks(
-        route_of(Move(*split.crossings[0], splitter.options), now), limit
-    ):
+    whole = route_of(Move(*split.crossings[0], splitter.options), now)
+    if not whole.edges:
+        return
+    block_bytes = max(whole.source.block_bytes, whole.target.block_bytes)
+    for routes in in_ever_more_chunks(whole, block_bytes, limit):
         kind = None
         for route in routes:
             assert route.chunking
