@@ -12,7 +12,7 @@ import numpy as np
 
 from reshard.checkpoint.computing import cast
 from reshard.checkpoint.evaluation import Evaluator
-from reshard.checkpoint.leaves import device_dtype, is_number
+from reshard.checkpoint.leaves import is_number
 from reshard.checkpoint.regions import Indices, Part, as_array, numpy_index, whole
 from reshard.checkpoint.stored import StoredTensor
 from reshard.collectives.reductions import PROD, SUM, identity
@@ -24,7 +24,7 @@ from reshard.layout.dtypes import DType
 from reshard.layout.mesh import position_of
 from reshard.layout.spec import Box, TensorSpec
 from reshard.propagation.graph import Graph, Value
-from reshard.storage.host import HostArray, blank_shard
+from reshard.storage.host import HostArray, blank_shard, device_dtype
 from reshard.transfer.tracing import traced_transform
 
 

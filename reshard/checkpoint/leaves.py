@@ -10,7 +10,6 @@ import numpy as np
 
 from reshard.arrays import as_numbers, is_key
 from reshard.flat_tree import FlatTree
-from reshard.layout.dtypes import DType
 
 
 def is_number(leaf: Any) -> bool:
@@ -20,11 +19,6 @@ def is_number(leaf: Any) -> bool:
 def is_jax_array(leaf: Any) -> bool:
     """Whether this is a JAX array, or stands for one."""
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-
-
-def device_dtype(dtype: DType) -> DType:
-    """Return what `dtype` becomes on a device: without `jax_enable_x64`, 64 bits become 32."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
 def committed_sharding(leaf: Any) -> jax.sharding.Sharding | None:

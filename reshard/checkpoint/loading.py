@@ -15,7 +15,7 @@ import numpy as np
 from reshard.arrays import is_key
 from reshard.checkpoint.comparing import check_same_load
 from reshard.checkpoint.hosts import loading_hosts
-from reshard.checkpoint.leaves import committed_sharding, device_dtype, is_jax_array, is_number
+from reshard.checkpoint.leaves import committed_sharding, is_jax_array, is_number
 from reshard.checkpoint.opening import open_checkpoint
 from reshard.checkpoint.overwrites import Watch, retried
 from reshard.checkpoint.request import Request, Tensor, Wanted, checked_request
@@ -24,7 +24,7 @@ from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules
 from reshard.layout.spec import Box, TensorSpec
 from reshard.progress import progress_bar
-from reshard.storage.host import HostArray
+from reshard.storage.host import HostArray, device_dtype
 from reshard.tensor import handed
 
 _READERS = 4

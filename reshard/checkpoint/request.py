@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 
 from reshard.arrays import is_key, is_single_device
 from reshard.checkpoint.derived import DerivedTensor, Transformed, transformed, with_floats_as
-from reshard.checkpoint.leaves import as_stored, device_dtype, flattened, is_jax_array, is_number
+from reshard.checkpoint.leaves import as_stored, flattened, is_jax_array, is_number
 from reshard.checkpoint.stored import StoredTensor
 from reshard.devices import local_devices
 from reshard.flat_tree import FlatTree
@@ -25,6 +25,7 @@ from reshard.layout.rules import VALUE_SUFFIX, Rules
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import Leaf, is_target, place_for
 from reshard.propagation.graph import Graph
+from reshard.storage.host import device_dtype
 from reshard.storage.places import Place, spec_at
 from reshard.tensor import DistTensor
 from reshard.ties import first_appearances

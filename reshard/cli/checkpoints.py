@@ -21,7 +21,7 @@ from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules, layouts_by_rules
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.layout.text import parse_mesh
-from reshard.units import format_bytes, format_table
+from reshard.units import counted, format_bytes, format_table
 
 
 def add_commands(commands: Any) -> None:
@@ -143,14 +143,10 @@ def _convert_once(arguments: argparse.Namespace) -> None:
 
 def _summary(tensors: int, size: int, files: int, meshes: Iterable[ProcessMesh]) -> str:
     """Describe a checkpoint in one line. Only per-rank files have meshes."""
-    text = f"{_counted(tensors, 'tensor')}, {format_bytes(size)}, in "
+    text = f"{counted(tensors, 'tensor')}, {format_bytes(size)}, in "
     if names := dict.fromkeys(map(describe_mesh, meshes)):
-        return f"{text}{_counted(files, 'per-rank file')} on {' and '.join(names)}"
-    return text + _counted(files, "file")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+        return f"{text}{counted(files, 'per-rank file')} on {' and '.join(names)}"
+    return text + counted(files, "file")
 
 
 def _in_counting_order(name: str) -> str:

@@ -22,9 +22,14 @@ HostArray: TypeAlias = NDArray[Any]
 _ALIGNMENT = 64
 
 
+def device_dtype(dtype: DType) -> DType:
+    """Return what `dtype` becomes on a device: without `jax_enable_x64`, 64 bits become 32."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
 def narrowed_dtype(value: HostArray) -> DType:
     """Return the dtype that JAX gives `value`, unless an element would overflow in it."""
-    dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtypes.as_dtype(value.dtype)))
+    dtype = device_dtype(dtypes.as_dtype(value.dtype))
     if dtype.itemsize == value.dtype.itemsize or not value.size:
         return dtype
     parts = [value.real, value.imag] if dtype.kind == "c" else [value]
@@ -42,7 +47,7 @@ def narrowed_dtype(value: HostArray) -> DType:
 
 def check_width(dtype: DType) -> None:
     """Refuse a dtype that JAX would narrow silently."""
-    narrow = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    narrow = device_dtype(dtype)
     if narrow != dtype:
         raise ValueError(
             f"JAX would narrow {dtype} to {narrow}. Turn on jax_enable_x64 to keep 64 bits, "
