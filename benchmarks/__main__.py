@@ -2,11 +2,12 @@
 
 import argparse
 import importlib
-import multiprocessing
 import os
 import platform
 import re
-from concurrent.futures import ProcessPoolExecutor
+import sys
+import time
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 
@@ -46,6 +47,22 @@ def rewrite(title, body):
     print(f"## {title}\n\n{body}\n", flush=True)
 
 
+def run(name):
+    """Return a section's seconds, and whether it failed. If it did, its old text stays."""
+    from benchmarks.timing import in_a_fresh_process  # JAX reads its log level on import.
+
+    start, has_failed = time.perf_counter(), False
+    try:
+        body = in_a_fresh_process(importlib.import_module(f"benchmarks.{name}").measure)
+        rewrite(SECTIONS[name], f"{body}\n\nMeasured on {hardware()}")
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        has_failed = True
+    seconds = time.perf_counter() - start
+    print(f"{name} {'failed after' if has_failed else 'took'} {seconds:.0f} s.\n", flush=True)
+    return seconds, has_failed
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all")
@@ -54,7 +71,7 @@ if __name__ == "__main__":
         parser.error(f"there is no benchmark named {', '.join(unknown)}")
     # XLA logs a warning for every tensor that it replicates.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    for name in names:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            measure = importlib.import_module(f"benchmarks.{name}").measure
-            rewrite(SECTIONS[name], f"{pool.submit(measure).result()}\n\nMeasured on {hardware()}")
+    outcomes = {name: run(name) for name in names}
+    for name, (seconds, has_failed) in outcomes.items():
+        print(f"{name:<12} {seconds:5.0f} s{'  FAILED' if has_failed else ''}")
+    sys.exit(any(has_failed for _, has_failed in outcomes.values()))

@@ -63,9 +63,11 @@ def measure():
             rows.append([group, axis_type.name, f"{typical * 1e6:,.0f} µs", *cells])
     return "\n\n".join(
         [
-            "The time of `rs.reshard(array, sharding)` for 16 KiB on 8 simulated devices, and that "
-            "time over the same move of a `DistTensor`. Figures are geometric means over "
-            f"{PAIRS} sampled pairs of layouts each, with the worst in brackets.",
+            "Does it cost more to move a plain `jax.Array` than a `DistTensor`? This is the time "
+            "of `rs.reshard(array, sharding)` for 16 KiB on 8 simulated devices, and that time "
+            "over the same move of a `DistTensor`, so below 1 the array is faster. Axes are the "
+            "`AxisType` of the JAX mesh. Figures are geometric means over "
+            f"{PAIRS} pairs of layouts drawn with a fixed seed, with the worst in brackets.",
             table(["Moves", "Axes", "Time", *(f"Over `{call}`" for call in TENSOR_CALLS)], rows),
         ]
     )

@@ -21,8 +21,10 @@ def measure():
     ]
     return "\n\n".join(
         [
-            "What `reshard bench` finds for each of 8 simulated devices, when all work at once. "
-            "The rates vary by a factor of two from run to run, with the state of the allocator.",
+            "Plans are priced by a description of the machine. This is what `reshard bench` "
+            "measures for each of 8 simulated devices when all work at once, beside the `cpu` "
+            "preset. The rates vary by a factor of two from run to run, with the state of the "
+            "memory allocator.",
             table(["Machine", "Latency", "Link", "Memory", "Arithmetic"], rows),
         ]
     )

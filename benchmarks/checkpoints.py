@@ -1,6 +1,6 @@
 """Loading, saving and converting real checkpoints.
 
-It downloads GPT-2 and SmolLM2-135M, needs 13 GB in the temporary folder, and reads peak memory
+It downloads GPT-2 and SmolLM2-135M, needs 6 GB in the temporary folder, and reads peak memory
 and bytes written from /proc, so it runs on Linux. Every measurement has a fresh process.
 """
 
@@ -37,7 +37,7 @@ MODELS = {"openai-community/gpt2": "gpt2.toml", "HuggingFaceTB/SmolLM2-135M-Inst
 LAYOUTS = {"8, rows": ((1, 8), 0), "8, columns": ((1, 8), -1), "2x4, columns": ((2, 4), -1)}
 OURS, WHOLE, ORBAX = "rs.load", "read whole, device_put", "Orbax"
 SAVE, PER_RANK, LIBRARY = "rs.save", "rs.save, per rank", "device_get, safetensors"
-MIB = 1 << 20
+MIB, COPIES = 1 << 20, 4
 
 
 def measure() -> str:
@@ -53,18 +53,28 @@ def measure() -> str:
         trips = [[m, *_isolated(_round_trip, files[m], r, folder / r)] for m, r in MODELS.items()]
     return "\n\n".join(
         [
-            "GPT-2 is loaded from the page cache onto 8 simulated CPU devices, in even layouts "
-            "that the peers can express too; times are medians of 6 interleaved runs in fresh "
-            "processes, and Orbax reads its own format. Memory is the highest resident size above "
-            "the idle interpreter, and every result is compared bit for bit with the original.",
+            "GPT-2 is loaded onto 8 simulated devices, from a file that the system has cached, in "
+            "even layouts that the peers can express too. One peer reads the whole file and calls "
+            "`jax.device_put`. The other is Orbax, which reads its own format. Times are medians "
+            "of 6 runs that take turns, each in a fresh process. The peak is the most memory that "
+            "the process takes for the load, over the size of all devices' blocks. Every result "
+            "is compared bit for bit with the original.",
             loading,
+            "**The 2x4 row flatters `rs.load`.** There, two devices hold each block. `rs.load` "
+            "reads it once, and simulated devices then share that one buffer in host memory. That "
+            "is why its peak is below 1, and why it gains more than in the other rows. Real "
+            "devices each need a copy.",
             "GPT-2 is saved from 8 devices, cut by rows, to a local disk. Each time includes the "
-            "wait for the disk, and is the median of 8 interleaved runs in fresh processes. Bytes "
-            "are those passed to the system's write calls; Orbax compresses its own.",
+            "wait for the disk, and is the median of 4 runs that take turns, each in a fresh "
+            "process. Written counts the bytes passed to the system's write calls, which Orbax "
+            "compresses first.",
             saving,
+            "`reshard convert` rewrites a checkpoint as a file for each tensor-parallel (TP) rank, "
+            f"or merges those again. With {COPIES} copies of GPT-2 in one checkpoint, its peak "
+            "memory should still be about that of the largest tensor.",
             converting,
-            "Loaded on 2x4, saved, loaded on 3 devices, saved per rank at TP 4, converted to TP 2 "
-            "and merged:",
+            "For a round trip, a model is loaded on 2x4 devices, saved, loaded on 3 devices, saved "
+            "per rank at TP 4, converted to TP 2 and merged:",
             table(["Model", "Tensors", "Bit-identical in plain safetensors"], trips),
         ]
     )
@@ -132,8 +142,8 @@ def _load(file: Path, orbax: Path, layout: str, way: str) -> tuple[float, float]
 def _saving_table(file: Path, folder: Path) -> str:
     ways = (SAVE, PER_RANK, LIBRARY, ORBAX)
     samples: dict[str, list[tuple[float, float, float]]] = {way: [] for way in ways}
-    for turn in range(2 * len(ways)):
-        for way in np.roll(ways[:: 1 if turn < len(ways) else -1], turn).tolist():
+    for turn in range(len(ways)):
+        for way in np.roll(ways[:: -1 if turn % 2 else 1], turn // 2 * 2).tolist():
             samples[way].append(_isolated(_save, file, folder, way))
             shutil.rmtree(folder)
     medians = {way: np.median(found, axis=0) for way, found in samples.items()}
@@ -175,7 +185,7 @@ def _converting_table(file: Path, folder: Path) -> str:
     values, rows = load_file(file), []
     largest, size = max(v.nbytes for v in values.values()), sum(v.nbytes for v in values.values())
     split, merge = {"split to TP 4": "tp=4"}, {"merge": "tp=1"}
-    for copies, steps in ((1, split | {"TP 4 to 2": "tp=2"} | merge), (10, split | merge)):
+    for copies, steps in ((1, split | {"TP 4 to 2": "tp=2"} | merge), (COPIES, split | merge)):
         source = _repeated(values, copies, folder / "source")
         for step, mesh in steps.items():
             peak, seconds = _isolated(_convert, source, folder / mesh, "gpt2.toml", mesh)

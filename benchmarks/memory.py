@@ -1,21 +1,25 @@
 """How well plans predict memory, and whether a long run keeps growing."""
 
 import math
+import multiprocessing
 import random
-import resource
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
 
 import reshard as rs
+from benchmarks.soak import MESHES, soak
 from benchmarks.timing import MESH, table
 
 DTYPES = ["float32", "bfloat16", "float16", "int8", "int32", "uint16", "complex64"]
+DRAWS, NEW_MOVES = 300, range(200, 1401, 200)
 
 
-def predictions(count=600):
+def predictions(seed, count):
     """Return `peak_bytes` over XLA's figure for random moves, by whether any block is padded."""
-    rng, ratios = random.Random(2026), {False: [], True: []}
+    rs.simulate_devices(MESH.size)
+    rng, ratios = random.Random(seed), {False: [], True: []}
     for _ in range(count):
         sizes = rng.choice([(8,), (6,), (2, 4), (4, 2), (3, 2), (2, 2, 2)])
         mesh, ndim = rs.ProcessMesh(np.arange(np.prod(sizes)).reshape(sizes)), rng.randint(1, 4)
@@ -37,26 +41,14 @@ def predictions(count=600):
     return ratios
 
 
-def soak():
-    """Yield the peak resident memory during 10,000 moves, of which every fifth is a new one."""
-    rng, meshes = random.Random(0), [MESH, rs.ProcessMesh([[5, 6, 7]], ["dp", "tp"])]
-
-    def layout():
-        return rs.TensorDistAttr(rng.choice(meshes), rng.choices(["R", "S0", "S1", "P"], k=2))
-
-    for done in range(5, 10_001, 5):
-        whole = np.full((rng.randrange(1, 200), rng.randrange(1, 200)), done, np.float32)
-        tensor, target = rs.DistTensor(whole, layout()), layout()
-        for repeat in range(5):
-            moved = tensor.reshard(target, donate=repeat == 4 and done % 50 == 0)
-        np.testing.assert_array_equal(moved.numpy(), whole)
-        if done % 2000 == 0:
-            yield f"{done:,}", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10:,} MiB"
-
-
 def measure():
-    rs.simulate_devices(MESH.size)
-    moves, memory = zip(*soak(), strict=True)
+    seed = random.SystemRandom().randrange(10**6)
+    # Nothing here is timed, so two parts run at once, each in a fresh process.
+    with ProcessPoolExecutor(
+        2, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        soaks = {name: pool.submit(soak, meshes, NEW_MOVES) for name, meshes in MESHES.items()}
+        ratios = pool.submit(predictions, seed, DRAWS).result()
     rows = [
         [
             "Uneven" if is_padded else "Even",
@@ -64,16 +56,25 @@ def measure():
             sum(0.8 <= r <= 1.25 for r in found),
             f"{min(found):.2f} to {max(found):.2f}",
         ]
-        for is_padded, found in predictions().items()
+        for is_padded, found in ratios.items()
+    ]
+    growth = [
+        [name, *(f"{size >> 20:,} MiB ({programs})" for size, programs in found.result())]
+        for name, found in soaks.items()
     ]
     return "\n\n".join(
         [
-            "`Plan.peak_bytes` over what XLA's `memory_analysis()` gives for the compiled program. "
-            "The moves are drawn at random, with one to four dims, seven dtypes and six meshes, "
-            "from Partial too. The model was not adjusted to them.",
+            "A plan predicts the most memory that a device needs, as `Plan.peak_bytes`. The table "
+            "gives that prediction over what XLA's `memory_analysis()` counts for the compiled "
+            "program, so below 1 the plan says too little. The moves are drawn at random, with one "
+            "to four dims, seven dtypes and six meshes, from Partial too. Every run of this "
+            f"benchmark draws a new seed, this time {seed}, so the prediction cannot have been "
+            "tuned to these moves. Shards are uneven if the devices do not divide a dim.",
             table(["Shards", "Moves", "Within 0.8 to 1.25", "Range"], rows),
-            "In a run of 10,000 moves on and between two meshes, every fifth has a new shape and "
-            "new layouts, and is planned and compiled afresh:",
-            table(["Moves", *moves], [["Peak resident memory", *memory]]),
+            "Does a long run keep growing? Here every move has a shape that the process has not "
+            "seen and random layouts, so each is planned and compiled afresh. It runs twice, the "
+            "second time with `donate=True`. The table gives the resident memory of the process, "
+            "and in brackets the number of compiled programs that are alive.",
+            table(["New moves", *(f"{count:,}" for count in NEW_MOVES)], growth),
         ]
     )

@@ -1,6 +1,6 @@
-"""One tensor between all pairs of layouts on 8 simulated devices, against XLA and device_put."""
+"""One tensor between pairs of layouts on 8 simulated devices, against XLA and device_put."""
 
-import sys
+import random
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -8,10 +8,20 @@ import jax
 import numpy as np
 
 import reshard as rs
-from benchmarks.timing import MESH, interleaved, moving_pairs, sharding_of, table, timed, verify
+from benchmarks.timing import (
+    MESH,
+    DevicePut,
+    interleaved,
+    moving_pairs,
+    sharding_of,
+    table,
+    timed,
+    verify,
+)
 
-SIZES = {"16 KiB": (16, 101), "8 MiB": (128, 21), "64 MiB": (256, 5)}
+SIZES = {"16 KiB": (16, 101), "8 MiB": (128, 21), "64 MiB": (256, 7)}
 """The side of the cube, and how often each contender runs."""
+PAIRS = 70
 PLOT = Path(__file__).parent.parent / "docs" / "images" / "speed.svg"
 
 
@@ -19,13 +29,7 @@ def race(whole, source, target, repeats):
     """Return the peers' times over ours, and our first call's over XLA's."""
     tensor, sharding = rs.DistTensor(whole, source), sharding_of(target, whole.ndim)
     array, identity = tensor.to_jax(), jax.jit(lambda x: x, out_shardings=sharding)
-    shards = [shard.data for shard in array.addressable_shards]
-
-    def device_put():
-        # An array keeps the host copy that device_put makes of it, so each call gets a new one.
-        fresh = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-        return jax.device_put(fresh, sharding).block_until_ready()
-
+    device_put = DevicePut(array, sharding)
     contenders = {
         "ours": lambda: tensor.reshard(target).block_until_ready(),
         "XLA": lambda: identity(array).block_until_ready(),
@@ -35,38 +39,27 @@ def race(whole, source, target, repeats):
     for name, contender in contenders.items():
         first[name], result = timed(contender)
         verify(result.to_jax() if name == "ours" else result, whole, sharding)
-    del result
-
-    def against(peer, repeats):
-        seconds = interleaved({name: contenders[name] for name in ("ours", peer)}, repeats)
-        return seconds[peer] / seconds["ours"]
-
-    xla = against("XLA", repeats)
-    return {
-        "XLA": xla,
-        "settled": xla if xla > 1 / 1.05 else against("XLA", 5 * repeats),
-        "device_put": against("device_put", repeats // 2 + 1),
-        "first": first["ours"] / first["XLA"],
-    }
+        del result
+    seconds = interleaved(contenders, repeats, before=device_put.prepare)
+    ratios = {peer: seconds[peer] / seconds["ours"] for peer in ("XLA", "device_put")}
+    return ratios | {"first": first["ours"] / first["XLA"]}
 
 
 def measure():
     rs.simulate_devices(MESH.size)
-    pairs, results, rows, splits = moving_pairs(MESH, 3), {}, [], []
+    every_pair, results, rows, splits = moving_pairs(MESH, 3), {}, [], []
+    pairs = random.Random(0).sample(every_pair, PAIRS)
     for size, (side, repeats) in SIZES.items():
         whole = np.arange(side**3, dtype=np.float32).reshape((side,) * 3)
-        found = results[size] = {}
-        for source, target in pairs:
-            found[source, target] = race(whole, source, target, repeats)
-            print(size, source, target, found[source, target], file=sys.stderr)
-        xla = {pair: result["settled"] for pair, result in found.items()}
+        found = results[size] = {pair: race(whole, *pair, repeats) for pair in pairs}
+        xla = {pair: result["XLA"] for pair, result in found.items()}
         worst = min(xla, key=xla.get)
         rows.append(
             [
                 size,
                 f"**{mean(found, 'XLA')}**",
                 f"{xla[worst]:.2f}x, `{worst[0]}` to `{worst[1]}`",
-                sum(ratio < 1 / 1.1 for ratio in xla.values()),
+                f"{sum(ratio < 1 / 1.1 for ratio in xla.values())} of {PAIRS}",
                 mean(found, "device_put"),
                 mean(found, "first"),
             ]
@@ -79,18 +72,23 @@ def measure():
     plot(results)
     header = ["Tensor", "Against XLA", "Worst pair", "Pairs over 1.1x XLA's time"]
     kinds = ["target has replicas", "target has none"]
+    counts = ", ".join(f"{repeats} times at {size}" for size, (_, repeats) in SIZES.items())
     return "\n\n".join(
         [
-            f"A float32 cube on a 2x4 mesh, with default options, over all {len(pairs)} pairs of "
-            "layouts of `R`, `S0`, `S1` and `S2` that move data. XLA is `jax.jit(identity, "
-            "out_shardings=...)`. Figures are geometric means of the peer's time over ours, "
-            "Python's dispatch included. The first call plans and compiles. For the two columns "
-            "on single pairs, one that came out over 5% slower is timed again, five times as "
-            "often.",
+            "A float32 cube moves from one layout to another on a 2x4 mesh of simulated devices, "
+            f"with default options. There are {len(every_pair)} pairs of layouts made of `R`, "
+            f"`S0`, `S1` and `S2` between which data has to move, and {PAIRS} of them are drawn at "
+            "random with a fixed seed. XLA is `jax.jit(lambda x: x, out_shardings=...)`.",
+            f"Every pair is timed alike: the three contenders take turns, {counts}. A ratio is the "
+            "other's median time over ours, with Python's overhead, so above 1 we are faster. The "
+            "table gives geometric means over the pairs. The columns on single pairs include the "
+            "noise of single timings. The last column is the other way round: it is the time of "
+            "our first call, which plans and compiles, over that of XLA's.",
             table([*header, "Against `device_put`", "Our first call over XLA's"], rows),
             "![Speed against XLA for each pair of layouts](images/speed.svg)",
-            "On simulated devices, `device_put` builds the tensor once on the host and lets all "
-            "replicas share one buffer, which real devices cannot do. The same runs, by target:",
+            "A target has replicas if several devices hold the same block. On simulated devices, "
+            "`device_put` builds the tensor once on the host, and replicas can then share that "
+            "memory, which real devices cannot do. So here are the same runs, by kind of target:",
             table(
                 ["Tensor", *(f"{p}, {k}" for p in ("XLA", "`device_put`") for k in kinds)], splits
             ),

@@ -139,16 +139,20 @@ def measure():
     header = ["Way", "Busiest device receives", "Lower bound", "Between hosts", "Modelled time"]
     return "\n\n".join(
         [
-            "`rs.plan` for 60 sampled pairs of layouts of a matrix, Partial included, with shapes "
-            "that are in no cache:",
+            "The time of `rs.plan` for a matrix, over 60 pairs of layouts that are drawn with a "
+            "fixed seed, Partial included. Every shape is new, so no cache helps.",
             table(["Devices", "Median", "Slowest"], planning_times()),
-            "Collectives in an 8192x8192 move, lowered for `tpu` / `cuda` on an `AbstractMesh` "
-            "with 8 devices in its second axis. These programs were not compiled or run.",
+            "The number of collectives that move an 8192x8192 matrix, for `tpu` / `cuda`, on a "
+            "mesh with 8 devices in its second axis. They are counted in the program that JAX "
+            "would hand to the compiler. These programs were not compiled or run.",
             table(["Move", "32 devices", "128 devices", "512 devices"], lowerings()),
-            "Planning and compiling on 32x8 simulated devices, for about 50,000 rows of 1,024:",
+            "The time to plan and compile a move of about 50,000 rows of 1,024 on 32x8 simulated "
+            "devices. Rows are even if every device gets equally many.",
             table(["Move", "Even rows", "Uneven rows", "Ratio"], compile_times()),
             "**A model, not a measurement:** a Llama-style model of 70.6B bfloat16 parameters goes "
-            "from FSDP x TP on 64x8 devices to TP on 64 others. The machine is the `h100` preset.",
+            "from fully sharded and tensor-parallel (FSDP x TP) on 64x8 devices to TP alone on 64 "
+            "others. The machine is the `h100` preset. The lower bound is the least that the "
+            "busiest device could receive.",
             table(header, large_model()),
         ]
     )

@@ -16,7 +16,7 @@ from benchmarks.timing import interleaved, moving_pairs, sharding_of, table, ver
 from tests.cluster import run_workers
 
 MESH = rs.ProcessMesh([[0, 1], [2, 3]], ["dp", "tp"])
-SHAPE, PAIRS, REPEATS = (128, 128, 256), 60, 5
+SHAPE, PAIRS, REPEATS = (128, 128, 256), 30, 5
 
 
 def work(folder):
@@ -69,7 +69,7 @@ def work(folder):
 
 def measure():
     with tempfile.TemporaryDirectory() as folder:
-        run_workers(work, MESH.size, arguments=[folder], seconds=1800)
+        run_workers(work, MESH.size, arguments=[folder], seconds=900)
         ranks = [json.loads(path.read_text()) for path in Path(folder).glob("*.json")]
     rows = []
     for peer in list(next(iter(ranks[0].values())))[1:]:
@@ -82,9 +82,11 @@ def measure():
         rows.append([peer, f"**{mean:.2f}x**", f"{ratios[worst]:.2f}x, {worst}"])
     return "\n\n".join(
         [
-            f"A 16 MiB float32 tensor on a 2x2 mesh of 4 processes, over gloo on loopback, for "
-            f"{PAIRS} sampled pairs of layouts. Each call starts after a barrier, and the slowest "
-            "process counts. Figures are geometric means of the peer's time over ours.",
+            "A float32 tensor of 16 MiB moves on a 2x2 mesh of 4 processes on one machine, which "
+            f"talk over gloo on loopback. {PAIRS} pairs of layouts are drawn with a fixed seed. "
+            "All processes start a call together, and the slowest counts. A ratio is the peer's "
+            "time over ours, so above 1 we are faster, and the table gives geometric means. "
+            "Between processes, `jax.device_put` runs XLA's program, so it has no row of its own.",
             table(["Peer", "Ratio", "Worst pair"], rows),
         ]
     )

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import gc
 import json
-import re
 import tempfile
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from jax.experimental.multihost_utils import sync_global_devices
 import reshard as rs
 from benchmarks import network
 from benchmarks.plain_push import PlainPush, cut_on
-from benchmarks.timing import interleaved, table, timed
+from benchmarks.timing import interleaved, resident_bytes, table, timed
 from examples import llama
 from reshard.units import format_bytes
 from tests.cluster import run_workers
@@ -122,20 +121,20 @@ def between_hosts():
         rows.append([name, f"{seconds:.2f} s", f"**{share:.2f}**", f"{carried / least:.2f}"])
     return "\n\n".join(
         [
-            "SmolLM2-135M-Instruct goes as in `examples/push_weights.py`, from "
-            f"{len(TRAINERS)} trainer hosts to {len(SERVERS)} server hosts. They are network "
-            f"namespaces whose links carry {RATE * 8 / 1e6:.0f} Mbit/s each way, over gloo. "
-            f"The limit is {least / RATE:.2f} s, in which each server receives its share of the "
-            f"bfloat16 weights, {format_bytes(int(least))}. Every way casts before it sends, sends "
-            "the tied head once and repeats KV heads on the server. Every block is verified. "
-            "Bytes are read from the busiest link's counters, with all headers.",
+            "The weights of SmolLM2-135M-Instruct go from "
+            f"{len(TRAINERS)} trainer hosts to {len(SERVERS)} server hosts, and take the server's "
+            "form on the way, as in `examples/push_weights.py`. The hosts are network namespaces "
+            f"whose links carry {RATE * 8 / 1e6:.0f} Mbit/s each way, over gloo. Each server must "
+            f"receive {format_bytes(int(least))}, its share of the bfloat16 weights, so no push "
+            f"can take less than {least / RATE:.2f} s. That is the limit.",
+            "Every way casts before it sends, sends the tied output head only once, and repeats "
+            "the key and value heads on the server. Each has pushed once before it is timed, and "
+            f"every block is verified. The first two times are medians of {REPEATS}. The slow "
+            "ways are timed once, since the links decide their time. Bytes are read from the "
+            "busiest link's counters, with all headers.",
             table(["Way", "Warm push", "Share of the limit", "Bytes over the least"], rows),
         ]
     )
-
-
-def resident_bytes(field="VmRSS"):
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def peak_rise(function):
@@ -182,11 +181,13 @@ def memory():
     header = ["Server's devices", "`max_scratch_bytes`", "`plan.scratch_bytes`", "Used", "Ratio"]
     return "\n\n".join(
         [
-            f"A model of {size} in float32 is pushed in the same way from 4 simulated devices, "
-            "with `out=`. Used is the highest rise of resident memory in 5 warm pushes, with the "
-            "allocator's caching turned off. Simulated devices share one memory, so it is the mean "
-            "over the devices that take part, whereas the plan states the busiest one's.",
+            "Scratch is the memory that a push needs beyond its sources and results. Here a model "
+            f"of {size} in float32 is pushed from 4 simulated devices, with `out=`. Used is the "
+            "highest rise of the process's memory in 5 pushes after the first, with the "
+            "allocator's caching turned off. Simulated devices share one memory, so that is "
+            "divided by the number of devices, whereas the plan states the busiest one's scratch.",
             table(header, rows),
+            "The memory of the process, as the same push is repeated:",
             table(["Pushes", *residents], [["Resident memory", *residents.values()]]),
         ]
     )
@@ -251,9 +252,10 @@ def preparation():
     header = ["Model", "Sources", "Moves", "`rs.Transfer(...)`", "Of it, tracing", "Then `.plan`"]
     return "\n\n".join(
         [
-            "Preparing a push from specs, without devices: float32 under FSDP x TP on 64x8 devices "
-            "goes to bfloat16 under TP on 64 others, on the `h100` preset. Tracing is the time of "
-            "`jax.make_jaxpr` on the transform, measured apart.",
+            "Preparing a push needs only shapes and layouts, and no devices. Here float32 weights "
+            "that are fully sharded and tensor-parallel on 64x8 devices go to bfloat16, "
+            "tensor-parallel on 64 others, on the `h100` preset. Tracing is JAX's share of the "
+            "time: that of `jax.make_jaxpr` on the transform, measured apart.",
             table(header, rows),
         ]
     )

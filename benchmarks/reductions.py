@@ -27,21 +27,24 @@ def measure():
     averages, rows = [], []
     for target, name in [("R", "all-reduce"), ("S0", "reduce-scatter")]:
         times = interleaved(
-            {kind: reduction(64 << 20, kind, target) for kind in ("sum", "avg")}, 31
+            {kind: reduction(64 << 20, kind, target) for kind in ("sum", "avg")}, 15
         )
         averages.append([name, *map(ms, times.values()), f"**{times['avg'] / times['sum']:.2f}**"])
     for size in (1 << power for power in range(10, 27, 4)):
         contenders = {name: reduction(size, "sum", "R", name) for name in ALGORITHMS}
-        times = interleaved(contenders, 11 if size > 1 << 22 else 101)
+        times = interleaved(contenders, 7 if size > 1 << 22 else 101)
         best = min(times[name] for name in ALGORITHMS[:-1])
         rows.append(
             [format_bytes(size), *map(ms, times.values()), f"**{times['auto'] / best:.2f}**"]
         )
     return "\n\n".join(
         [
-            "Float32 terms on a line of 8 devices. First the cost of an average, at 64 MiB a term:",
+            "Each of 8 simulated devices holds one float32 term of a Partial tensor. An all-reduce "
+            "gives every device the whole result, and a reduce-scatter gives each an eighth. First "
+            "comes what an average costs over a sum, at 64 MiB a term:",
             table(["Move", "sum", "avg", "avg over sum"], averages),
-            "Then a sum to `R` under each value of `Options.all_reduce`:",
+            "Then the all-reduce of a sum, by each algorithm that `Options.all_reduce` can name. "
+            "`auto` picks one of the other three, so a ratio below 1 is noise.",
             table(["Term", *ALGORITHMS, "auto over the best"], rows),
         ]
     )

@@ -1,11 +1,14 @@
 """Timing contenders side by side, and writing down the result."""
 
+import collections
 import itertools
 import multiprocessing
 import random
+import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -37,6 +40,37 @@ def interleaved(contenders, repeats, before=lambda: None):
     return {name: statistics.median(found) for name, found in seconds.items()}
 
 
+class DevicePut:
+    """`jax.device_put` of a tree as a contender. `prepare` must come before each call, untimed.
+
+    An array keeps the host copy that `device_put` makes of it, so each call gets new arrays around
+    the same buffers.
+    """
+
+    def __init__(self, arrays, shardings):
+        self.arrays, self.shardings, self.unused = arrays, shardings, None
+        self.prepare()
+
+    def prepare(self):
+        def renewed(x):
+            shards = [shard.data for shard in x.addressable_shards]
+            return jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards)
+
+        if self.unused is None:
+            self.unused = jax.tree.map(renewed, self.arrays)
+
+    def __call__(self):
+        arrays, self.unused = self.unused, None
+        return jax.block_until_ready(jax.device_put(arrays, self.shardings))
+
+
+def collectives_in(jitted, *arguments):
+    """Count the collectives of each kind in a compiled program."""
+    kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+    text = jitted.lower(*arguments).compile().as_text()
+    return collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", text))
+
+
 def moving_pairs(mesh, ndim):
     """Return the pairs of plain layouts between which some device needs data."""
     words = ["R", *(f"S{dim}" for dim in range(ndim))]
@@ -61,6 +95,10 @@ def verify(array, whole, sharding):
     for shard in array.addressable_shards:
         if not np.array_equal(np.asarray(shard.data), whole[indices[shard.device]]):
             raise AssertionError(f"{shard.device} holds the wrong block under {sharding}.")
+
+
+def resident_bytes(field="VmRSS"):
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def peak_bytes(compiled):
