@@ -13,7 +13,7 @@ from benchmarks.soak import MESHES, soak
 from benchmarks.timing import MESH, table
 
 DTYPES = ["float32", "bfloat16", "float16", "int8", "int32", "uint16", "complex64"]
-DRAWS, NEW_MOVES = 300, range(200, 1401, 200)
+DRAWS, NEW_MOVES = 300, range(200, 1201, 200)
 
 
 def predictions(seed, count):
