@@ -13,7 +13,9 @@ from benchmarks.soak import MESHES, soak
 from benchmarks.timing import MESH, table
 
 DTYPES = ["float32", "bfloat16", "float16", "int8", "int32", "uint16", "complex64"]
-DRAWS, NEW_MOVES = 300, range(200, 1201, 200)
+DRAWS, COUNTS = 300, (100, 300, 600, 900, 1200, 2100, 2400)
+NEW_MOVES = {"On one mesh": COUNTS, "Between two meshes": COUNTS[:-2]}
+"""When each soak is read. A move between meshes compiles for twice as long."""
 
 
 def predictions(seed, count):
@@ -41,13 +43,21 @@ def predictions(seed, count):
     return ratios
 
 
+def soak_row(name, readings):
+    cells = [f"{size >> 20:,} MiB ({programs})" for size, programs in readings]
+    (before, _), (after, _) = readings[-2:]
+    start, stop = NEW_MOVES[name][-2:]
+    growth = f"{(after - before) / (stop - start) / 1024:.0f} KiB"
+    return [name, *cells, *[""] * (len(COUNTS) - len(cells)), growth]
+
+
 def measure():
     seed = random.SystemRandom().randrange(10**6)
     # Nothing here is timed, so two parts run at once, each in a fresh process.
     with ProcessPoolExecutor(
         2, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
-        soaks = {name: pool.submit(soak, meshes, NEW_MOVES) for name, meshes in MESHES.items()}
+        soaks = {name: pool.submit(soak, MESHES[name], NEW_MOVES[name]) for name in MESHES}
         ratios = pool.submit(predictions, seed, DRAWS).result()
     rows = [
         [
@@ -58,10 +68,7 @@ def measure():
         ]
         for is_padded, found in ratios.items()
     ]
-    growth = [
-        [name, *(f"{size >> 20:,} MiB ({programs})" for size, programs in found.result())]
-        for name, found in soaks.items()
-    ]
+    growth = [soak_row(name, found.result()) for name, found in soaks.items()]
     return "\n\n".join(
         [
             "A plan predicts the most memory that a device needs, as `Plan.peak_bytes`. The table "
@@ -74,7 +81,10 @@ def measure():
             "Does a long run keep growing? Here every move has a shape that the process has not "
             "seen and random layouts, so each is planned and compiled afresh. It runs twice, the "
             "second time with `donate=True`. The table gives the resident memory of the process, "
-            "and in brackets the number of compiled programs that are alive.",
-            table(["New moves", *(f"{count:,}" for count in NEW_MOVES)], growth),
+            "and in brackets the number of compiled programs that are alive. Those take most of "
+            "the memory, until their caches are full. The smaller caches of plans fill for some "
+            "thousands of moves more. The last column is the growth for each new move between "
+            "the last two readings.",
+            table(["New moves", *(f"{count:,}" for count in COUNTS), "Last growth"], growth),
         ]
     )
