@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 
 from reshard.arrays import is_key, is_single_device
 from reshard.checkpoint.derived import DerivedTensor, Transformed, transformed, with_floats_as
-from reshard.checkpoint.leaves import as_stored, device_dtype, flattened, is_jax_array, is_number
+from reshard.checkpoint.leaves import as_stored, flattened, is_jax_array, is_number
 from reshard.checkpoint.stored import StoredTensor
 from reshard.devices import local_devices
 from reshard.flat_tree import FlatTree
@@ -25,8 +25,10 @@ from reshard.layout.rules import VALUE_SUFFIX, Rules
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import Leaf, is_target, place_for
 from reshard.propagation.graph import Graph
+from reshard.storage.host import device_dtype
 from reshard.storage.places import Place, spec_at
 from reshard.tensor import DistTensor
+from reshard.ties import first_appearances
 
 Tensor: TypeAlias = StoredTensor | DerivedTensor
 
@@ -74,12 +76,10 @@ def checked_request(
     flat = flattened(like)
     places = _places_of_like(flat, targets)
     # The state of an NNX model has a tied variable only under its first name.
-    firsts: dict[int, str] = {}
     sources = {}
-    for name, leaf in zip(flat.names, flat.arrays, strict=True):
-        first = firsts.setdefault(id(leaf), name)
+    for name, first in zip(flat.names, first_appearances(map(id, flat.arrays)), strict=True):
         is_tied = flat.ties and name.endswith(VALUE_SUFFIX) and name not in stored
-        sources[name] = _find(stored, first if is_tied else name)
+        sources[name] = _find(stored, flat.names[first] if is_tied else name)
     request = Request({}, {}, {}, flat, sources, dtype)
     for name, leaf in zip(flat.names, flat.arrays, strict=True):
         _add_leaf(request, name, leaf, sources[name], places.get(name))

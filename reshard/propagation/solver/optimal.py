@@ -2,9 +2,9 @@
 
 Each candidate is a variable that is 0 or 1. The tables of two choices become a transport plan,
 whose rows and columns add up to the variables of their candidates. Without a limit that binds, the
-linear relaxation is nearly always whole already. With one, the relaxation says how much each variable
-would add to the cost at least. So the integer program is first solved without those that add much,
-and with more of them only while they could still improve on its answer.
+linear relaxation is nearly always whole already. With one, the relaxation says how much each
+variable would add to the cost at least. So the integer program is first solved without those that
+add much, and with more of them only while they could still improve on its answer.
 """
 
 from __future__ import annotations
