@@ -147,9 +147,9 @@ def is_freed(x: Any) -> bool:
 def check_has_value(x: Any) -> None:
     (array,) = jax.tree.leaves(x)
     if native.is_traced(array) or isinstance(array, TensorSpec | jax.ShapeDtypeStruct):
-        raise TypeError("It has no value. Call a Transfer with real arrays, outside jax.jit.")
+        raise TypeError("The array has no value. Call a Transfer with real arrays, outside jax.jit.")
     if isinstance(array, Array) and array.is_deleted():
-        raise ValueError("It was donated and freed. Use the result of that call.")
+        raise ValueError("The array was donated and freed. Use the result of that call.")
 
 
 def in_words(leaf: Leaf) -> str:

@@ -29,6 +29,7 @@ from reshard.propagation.solver.ties import Ties
 MOST_AXES = 3
 _MOST_LIMITS = 8
 """How many moments are added in a row, before the search gives up."""
+_MARGIN = 0.01
 _PATIENCE = 2
 """Where nothing can fit, so many solves in a row may fail to lower the peak."""
 _WORTH_OF_MEMORY = 0.02
@@ -119,7 +120,9 @@ class Search:
             return
         peaks: list[int] = []
         for _ in range(_MOST_LIMITS):
-            limits = [moment.limit(choices, budget) for moment in moments]
+            # Other picks may hold what no moment knows of, so each further miss aims lower.
+            aim = budget * (1 - _MARGIN * max(len(peaks) - 1, 0) ** 2)
+            limits = [moment.limit(choices, int(aim)) for moment in moments]
             held = limits[0].held
             weight = (
                 _WORTH_OF_MEMORY * choices.cost.at(answer.picks) / max(held.at(answer.picks), 1)
