@@ -86,14 +86,14 @@ def test_explain_gives_the_collectives_and_bytes_of_the_compiled_program(seed):
     arguments = [tensor for tensor, _ in samples], array
     explanation, compiled = step.explain(*arguments), collectives_of(step.lower(*arguments))
     assert sorted(map(KINDS.get, explanation.collectives)) == sorted(kind for kind, *_ in compiled)
-    # A plan rounds each all-reduce's share up to whole bytes.
+    # A plan rounds each all-reduce's share to the nearest byte.
     sums = [
         m.repeats
         for m in explanation.moves
         for s in m.plan.steps
         if KINDS.get(s.collective) == "all-reduce"
     ]
-    assert 0 <= explanation.received_bytes - round(received_bytes(compiled)) <= sum(sums)
+    assert explanation.received_bytes == pytest.approx(received_bytes(compiled), abs=sum(sums) / 2)
 
 
 @jax.custom_vjp
