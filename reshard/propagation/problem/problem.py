@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -64,6 +64,3 @@ class Answer(NamedTuple):
 
     picks: Sequence[int]
     bound: float = 0
-
-
-Solver: TypeAlias = Callable[[Problem], Answer]
