@@ -49,11 +49,15 @@ def solve(problem: Problem, seconds: float = math.inf) -> Answer:
     totals, is_pick = program.totals, np.arange(len(cost)) < program.firsts[-1]
     equations = sparse.csc_array(program.matrix(), shape=(len(totals), len(cost)))
 
+    # HiGHS's presolve can loop for ever, whatever the time limit, on variables that have no upper
+    # bound. So it is off, and since the heuristics run it regardless, the variables get bounds.
+    highest = np.append(np.ones(len(cost) - 1), np.inf)
+
     def settings(**more: float) -> dict[str, float]:
-        return {"time_limit": max(deadline - time.monotonic(), 0.0), **more}
+        return {"time_limit": max(deadline - time.monotonic(), 0.0), "presolve": False, **more}
 
     relaxed = optimize.linprog(
-        cost, held, most, equations, totals, method="highs-ds", options=settings(presolve=False)
+        cost, held, most, equations, totals, method="highs-ds", options=settings()
     )
     if not relaxed.success:
         return start
@@ -68,6 +72,7 @@ def solve(problem: Problem, seconds: float = math.inf) -> Answer:
             cost[kept],
             constraints=[(equations[:, kept], totals, totals), (held[:, kept], -np.inf, most)],
             integrality=is_pick[kept],
+            bounds=(0, highest[kept]),
             options=settings(mip_rel_gap=gap / 2),
         )
         if found.x is not None:
