@@ -147,7 +147,7 @@ def is_freed(x: Any) -> bool:
 def check_has_value(x: Any) -> None:
     (array,) = jax.tree.leaves(x)
     if native.is_traced(array) or isinstance(array, TensorSpec | jax.ShapeDtypeStruct):
-        raise TypeError("The array has no value. Call a Transfer with real arrays, outside jax.jit.")
+        raise TypeError("The array has no value. Give a Transfer real arrays, outside jax.jit.")
     if isinstance(array, Array) and array.is_deleted():
         raise ValueError("The array was donated and freed. Use the result of that call.")
 
