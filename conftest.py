@@ -1,6 +1,15 @@
+import gc
+import os
+
 import hypothesis
 
 import reshard as rs
+
+# The tests compile thousands of tiny programs and run each once, so optimising their machine code
+# costs more than it saves. XLA's own passes still run. `XLA_FLAGS= make test` optimises as usual.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# JAX's caches grow to millions of objects, which Python's collector would scan again and again.
+gc.set_threshold(100_000, 20, 100)
 
 rs.simulate_devices(8)
 
