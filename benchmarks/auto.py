@@ -191,7 +191,7 @@ def work(folder):
     seconds["Chosen"] = step.explain().seconds
     advances = {name: trainer.advance for name, trainer in trainers.items()}
     interleaved(advances, 1)
-    measured = interleaved(advances, 3, lambda: multihost_utils.sync_global_devices("step"))
+    measured = interleaved(advances, 5, lambda: multihost_utils.sync_global_devices("step"))
     for trainer in trainers.values():
         np.testing.assert_allclose(trainer.losses, ours.losses, rtol=1e-3)
     Path(folder, f"{jax.process_index()}.json").write_text(json.dumps([measured, seconds]))

@@ -18,6 +18,8 @@ class Backend:
     """Whether its own all-gather and sums send each byte to a host only once."""
     takes_turns: bool = False
     """Whether two devices on different hosts that send to each other do so one after the other."""
+    scatter_slows_links: bool = False
+    """Whether, under `jax.distributed`, a small `psum_scatter` slows the collectives after it."""
     has_ragged_all_to_all: bool = True
     compiles_each_slice: bool = False
     """Whether every slice with a fixed start of its own is a kernel that is slow to compile."""
@@ -45,6 +47,7 @@ BACKENDS = {
         devices_are_threads=True,
         is_hierarchical=False,
         takes_turns=True,
+        scatter_slows_links=True,
         has_ragged_all_to_all=False,
         compiles_each_slice=True,
         splits_all_to_all=True,

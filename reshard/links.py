@@ -28,6 +28,12 @@ class Links:
     machine: Machine
     hosts: Ints = attrs.field(eq=lambda hosts: hosts.tobytes())
     devices_per_host: int
+    is_distributed: bool
+
+    @property
+    def avoids_psum_scatter(self) -> bool:
+        """gloo shrinks its sockets' send buffers to the size of one, and leaves them so."""
+        return self.is_distributed and self.machine.backend.scatter_slows_links
 
     @functools.cached_property
     def spans_hosts(self) -> bool:
@@ -70,11 +76,11 @@ def _links_of(mesh: ProcessMesh, machine: Machine, is_distributed: bool) -> Link
     if per_host := machine.topology.devices_per_host:
         per_host = min(per_host, np.iinfo(np.int64).max)
         hosts = np.unique(processes // per_host, return_inverse=True)[1]
-        return Links(mesh, machine, hosts, per_host)
+        return Links(mesh, machine, hosts, per_host, is_distributed)
     if is_distributed and last < jax.device_count():
         # The devices at hand say where they are, whichever machine the plan is priced for.
         attribute = default_machine().backend.host_attribute
         everyone = np.array([getattr(device, attribute, 0) for device in jax.devices()])
         hosts = np.unique(everyone[processes], return_inverse=True)[1]
-        return Links(mesh, machine, hosts, int(np.bincount(everyone).max()))
-    return Links(mesh, machine, np.zeros(mesh.size, np.int64), mesh.size)
+        return Links(mesh, machine, hosts, int(np.bincount(everyone).max()), is_distributed)
+    return Links(mesh, machine, np.zeros(mesh.size, np.int64), mesh.size, is_distributed)

@@ -39,27 +39,31 @@ class Reducer(Collective):
 
 @attrs.frozen
 class ReduceScatter(Reducer):
-    """Row `rank`, reduced over the group. JAX scatters only sums; the rest swap rows first."""
+    """Row `rank`, reduced over the group. Where `psum_scatter` will not do, rows swap first."""
 
     takes_rows = True
 
     @property
+    def swaps_rows(self) -> bool:
+        return self.reduction.operator is not SUM or self.links.avoids_psum_scatter
+
+    @property
     def name(self) -> str:
-        return "psum_scatter" if self.reduction.operator is SUM else "all_to_all and reduce"
+        return "all_to_all and reduce" if self.swaps_rows else "psum_scatter"
 
     def run(self, *parts: Array) -> list[Array]:
         terms = self.reduction.encode(parts[0])
-        if self.reduction.operator is SUM:
-            total = self.group.call(lax.psum_scatter, terms.reshape(-1), tiled=True)
-        else:
+        if self.swaps_rows:
             (rows,) = AllToAll(self.group, self.links).run(terms)
             total = functools.reduce(self.reduction.combine, jnp.unstack(rows))
+        else:
+            total = self.group.call(lax.psum_scatter, terms.reshape(-1), tiled=True)
         return [self.reduction.decode(total)]
 
     def work(self, itemsize: int, *elements: int) -> Work:
         size, wire = self.group.size, self.reduction.wire_itemsize
         coding, row = self.coding(itemsize, size * elements[0], elements[0]), elements[0] * wire
-        if self.reduction.operator is not SUM:
+        if self.swaps_rows:
             swap = AllToAll(self.group, self.links).work(wire, *elements)
             return coding.then(swap).then(Work([], (size + 1) * row, 2 * size * row))
         pattern = Pattern.ROUTED if self.links.machine.backend.is_hierarchical else Pattern.DIRECT
@@ -214,9 +218,9 @@ def reduce_scatters(
 ) -> list[Collective]:
     """Return the reduce-scatters that `Options.all_reduce` allows. The cheapest is taken."""
     ring = CirculantReduceScatter(group, links, reduction)
+    at_once = ReduceScatter(group, links, reduction)
     # JAX cannot vmap an all-to-all among listed groups.
-    has_native = reduction.operator is SUM or not group.listed
-    native = ReduceScatter(group, links, reduction) if has_native else ring
+    native = ring if at_once.swaps_rows and group.listed else at_once
     if algorithm != "auto":
         return [ring if algorithm == "circulant" else native]
     choices: list[Collective] = [native, ring]

@@ -19,6 +19,8 @@ from jax import Array, lax
 from reshard import compat
 from reshard.collectives.group import Group
 from reshard.layout.mesh import ProcessMesh, ranks_along
+from reshard.links import links_of
+from reshard.machine import default_machine
 from reshard.propagation.arguments import Plain
 from reshard.propagation.graph import Graph, Op, Value, evaluate
 from reshard.propagation.reading import Reader
@@ -31,6 +33,8 @@ def with_reduce_scatters(
     graph: Graph, mesh: ProcessMesh, outer: Mapping[Value, Op] | None = None
 ) -> Graph:
     """Return `graph` with every such pair rewritten, inside loops and branches too."""
+    if links_of(mesh, default_machine()).avoids_psum_scatter:
+        return graph
     own = {value: op for op in graph.ops for value in op.outputs}
     makers = {**(outer or {}), **own}
     uses = collections.Counter([*(v for op in graph.ops for v in op.reads), *graph.outputs])

@@ -8,6 +8,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from jax import lax
 
 import reshard as rs
 from reshard import agreement
@@ -86,6 +87,33 @@ def cross_slow_links():
 
 def test_relays_two_levels_and_the_bench_work_over_gloo():
     assert [worker.status for worker in run_workers(cross_slow_links, 3, devices_each=2)] == [0] * 3
+
+
+def scatter_sums():
+    mesh = mesh_of(2, 2, names=["a", "b"])
+    target = attr(mesh, "S0,S0")
+    for dtype, algorithm in ("float32", "auto"), ("bfloat16", "native"), ("int8", "native"):
+        tensor, options = (
+            rs.DistTensor(counting(8, 3, dtype=dtype), attr(mesh, "P,P")),
+            rs.Options(all_reduce=algorithm),
+        )
+        move = jax.jit(lambda x, options=options: x.reshard(target, options=options))
+        assert "reduce_scatter" not in move.lower(tensor).as_text()
+        np.testing.assert_array_equal(move(tensor).numpy(), counting(8, 3, dtype=dtype))
+
+    def own_rows(x):
+        return lax.dynamic_slice_in_dim(lax.psum(x, "a"), 4 * lax.axis_index("a"), 4)
+
+    mapped, tensor = (
+        rs.local_map(own_rows, "S0,R"),
+        rs.DistTensor(counting(8, 3), attr(mesh, "P,R")),
+    )
+    assert "reduce_scatter" not in jax.jit(mapped).lower(tensor).as_text()
+    np.testing.assert_array_equal(mapped(tensor).numpy(), counting(8, 3))
+
+
+def test_sums_are_scattered_without_the_collective_that_slows_gloo():
+    run_workers(scatter_sums, processes=2, devices_each=2)
 
 
 def move_without_waiting():
