@@ -94,7 +94,7 @@ def modelled():
         "are modelled milliseconds (peak GiB). The example's three `Rules` run under `spmd`, which "
         f"chooses all their other layouts.\n\n{table(header, rows)}\n\n"
         f"Within 12 GiB on 8x8, it finds {_figures(small)}. With 4 layers, tying them changes the "
-        f"time by {tied.seconds / untied.seconds - 1:+.1%}."
+        f"time by {abs(tied.seconds / untied.seconds - 1):.1%}."
     )
 
 
