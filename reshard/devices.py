@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import (
     AbstractMesh,
@@ -165,12 +166,19 @@ _LAUNCH = threading.RLock()
 def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., Any]:
     """Return `program`, made safe to call in a loop and from threads although it communicates."""
     is_cpu = jax_mesh(mesh).devices.flat[0].platform == "cpu"
-    wait = compat.CPU_COLLECTIVES_MUST_BLOCK and is_cpu and jax.local_device_count() > 1
+    shares_host = is_cpu and jax.local_device_count() > 1
+    # The CPU backend queues programs on one local device apart from those on several. If one
+    # overtook another, they could wait for each other's threads, or take each other's messages.
+    runs_alone = shares_host and len(local_devices(mesh)) == 1 < mesh.size
+    wait = runs_alone or (shares_host and compat.CPU_COLLECTIVES_MUST_BLOCK)
 
     @outside_set_mesh
     def launch(*arguments: Any) -> Any:
         # Devices must see programs in one order, or their collectives wait for each other.
         with _LAUNCH:
+            if runs_alone:
+                with compat.eval_context():
+                    _program_on_all_local_devices()().block_until_ready()
             results = program(*arguments)
         if wait:
             flat = type(results) is tuple and results and hasattr(results[0], "dtype")
@@ -180,3 +188,10 @@ def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., An
         return results
 
     return launch
+
+
+@functools.cache
+def _program_on_all_local_devices() -> Callable[[], jax.Array]:
+    """Return an empty program. On CPU, it ends after all earlier programs on several devices."""
+    sharding = NamedSharding(Mesh(np.array(jax.local_devices()), "local"), PartitionSpec())
+    return jax.jit(lambda: jnp.zeros(()), out_shardings=sharding)

@@ -215,7 +215,7 @@ class StreamPrograms:
         self.leaving, self.coming = map(route.chunking.chunk_of, (route.source, route.target))
         self.result = TensorSpec(route.target.shape, kind.target.dtype, route.target.dist_attr)
         once = Route(self.leaving, self.coming, route.edges, route.options)
-        self.move = PreparedMove([once], route.options)
+        self.move = PreparedMove([once], route.options, Handover(waits_for_sends=True))
         old, new = self.meshes = departure.mesh, self.result.process_mesh
 
         self.prepare: Callable[..., Any] = lambda arrays, _: [arrays]

@@ -128,3 +128,32 @@ def move_without_waiting():
 @pytest.mark.parametrize("devices_each", [1, 2])
 def test_a_long_loop_of_moves_does_not_deadlock(devices_each):
     run_workers(move_without_waiting, 2, devices_each)
+
+
+def move_behind_queued_work():
+    """Devices 0 and 2 gather twice: as a column of the grid, and as a mesh of their own."""
+    grid, line = mesh_of(2, 2, names=["hosts", "local"]), rs.ProcessMesh([0, 2], ["hosts"])
+    first, second = counting(2, 8), -counting(2, 8)
+    array = rs.DistTensor(first, attr(grid, "S0,R")).to_jax()
+    on_line = rs.DistTensor(second, attr(line, "S0"))
+
+    @jax.jit
+    @jax.shard_map(
+        mesh=array.sharding.mesh, in_specs=jax.P("hosts"), out_specs=jax.P(), check_vma=False
+    )
+    def gather_late(x):
+        steps = 10_000_000 * (lax.axis_index("hosts") == 0)
+        never = lax.fori_loop(0, steps, lambda _, y: lax.sin(y), lax.sin(x[0, 1])) > 2
+        return lax.all_gather(x + never, "hosts", tiled=True)
+
+    # For a tree of a new size, the hosts first compare their calls, on devices 0 and 2 too.
+    for count in (1, 1, 2, 2):
+        users = gather_late(array)
+        moved = rs.reshard([on_line] * count, "R")[0].to_jax().block_until_ready()
+        assert users.is_ready()
+        np.testing.assert_array_equal(np.asarray(users), first)
+        np.testing.assert_array_equal(np.asarray(moved), second)
+
+
+def test_a_move_on_one_device_of_each_host_does_not_overtake_earlier_programs():
+    run_workers(move_behind_queued_work, processes=2, devices_each=2, seconds=60)
