@@ -23,6 +23,7 @@ from reshard.storage.host import check_width
 from reshard.storage.places import Place, sharding_at, spec_at
 from reshard.tensor import DistTensor, handed, stored, take_over
 from reshard.ties import Ties
+from reshard.units import quoted
 
 
 class Task(NamedTuple):
@@ -151,7 +152,7 @@ class TreeMove:
     def _donating(self, flat: FlatTree, storages: list[Array]) -> list[Array]:
         for name, storage in zip(self.names, storages, strict=True):
             if storage.is_deleted():
-                raise RuntimeError(f"Leaf {name!r} was donated and freed before this call.")
+                raise RuntimeError(f"An earlier call has donated and freed {quoted(name)}.")
         donation = Donation(storages, [flat.arrays[number] for number in self.unchanged])
         try:
             return self.prepared.run(storages, donation)

@@ -1,4 +1,4 @@
-"""Sizes, times and tables as people read them."""
+"""Sizes, times, names and tables as people read them."""
 
 from collections.abc import Sequence
 
@@ -64,3 +64,12 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     ('1 round', '2,048 rounds', '2 axes')
     """
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def quoted(name: str, otherwise: str = "the tensor") -> str:
+    """Return a tensor's name for a message. One that is not in a tree has none.
+
+    >>> quoted("h.0.bias"), quoted("")
+    ("'h.0.bias'", 'the tensor')
+    """
+    return repr(name) if name else otherwise

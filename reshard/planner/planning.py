@@ -19,6 +19,7 @@ from reshard.options import Options
 from reshard.planner.memory import ScratchLimitError, with_modest_scratch, within_limit
 from reshard.planner.route import Route, cheapest_route
 from reshard.planner.search import Search
+from reshard.units import quoted
 
 Ends: TypeAlias = tuple[tuple[TensorSpec, TensorSpec], ...]
 """The source and the target of each of some tensors."""
@@ -88,7 +89,7 @@ def routes_of(names: Sequence[str], ends: Ends, options: Options, now: Context) 
             refusals.append((error.least, name))
     if refusals:
         least, name = max(refusals)
-        raise ScratchLimitError(repr(name), options.max_scratch_bytes or 0, least)
+        raise ScratchLimitError(quoted(name), options.max_scratch_bytes or 0, least)
     return [routes[pair] for pair in ends]
 
 

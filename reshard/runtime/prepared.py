@@ -29,6 +29,7 @@ from reshard.progress import progress_bar
 from reshard.runtime.crossing import Crossing
 from reshard.runtime.donation import Donation
 from reshard.runtime.program import Program, program_of, trace_foreign_steps
+from reshard.units import quoted
 
 _LONG_MOVE_BYTES = 32 << 20
 
@@ -182,7 +183,7 @@ def _check_agreement(
     def facts() -> Iterator[Fact]:
         yield "the number of tensors to move", str(len(names))
         for number, (name, (source, target)) in enumerate(zip(names, ends, strict=True)):
-            tensor = repr(name) if name else "the tensor"
+            tensor = quoted(name)
             yield f"which tensor is number {number}", tensor
             yield f"the type of {tensor}", f"{source.dtype}{list(source.shape)}"
             yield (

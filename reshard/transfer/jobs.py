@@ -17,6 +17,7 @@ from reshard.planner.planning import Context
 from reshard.propagation.graph import Graph
 from reshard.transfer.expressions import Expressions, Node, Picks, picked_dims, template_of
 from reshard.transfer.kinds import Input, Kind, kind_of
+from reshard.units import quoted
 
 
 class Read(NamedTuple):
@@ -98,7 +99,7 @@ def jobs_of(
             jobs.append(Job(number, kind, reads, is_late))
     if refusals:
         least, name = max(refusals)
-        raise ScratchLimitError(repr(name), options.max_scratch_bytes or 0, least)
+        raise ScratchLimitError(quoted(name), options.max_scratch_bytes or 0, least)
     return jobs
 
 

@@ -19,6 +19,7 @@ from reshard.storage.host import check_width
 from reshard.storage.places import Place, sharding_at, spec_at
 from reshard.tensor import DistTensor, handed, take_over
 from reshard.transfer.sources import array_of, check_has_value, in_words, is_freed, matching
+from reshard.units import quoted
 
 
 class Result(NamedTuple):
@@ -66,7 +67,7 @@ def results_of(flat: FlatTree, targets: Any) -> list[Result]:
     results = []
     for name, leaf, given in zip(flat.names, flat.described, flat.places(targets), strict=True):
         if (place := given or leaf.place) is None:
-            raise TypeError(f"The result {name!r} has no target. Give it a layout or a sharding.")
+            raise TypeError(f"There is no target for {quoted(name, 'the result')}. Give it a layout or a sharding.")
         results.append(
             Result(name, leaf, place, about(name, spec_at, leaf.shape, leaf.dtype, place))
         )
@@ -89,7 +90,7 @@ def leaves_of_out(out: Any, prepared: FlatTree, after_failure: bool) -> list[Any
 def lent_storages(results: Sequence[Result], out: Sequence[Any], sources: FlatTree) -> list[Any]:
     """Return the storage of each leaf of `out`, once it is sure that all can be filled."""
     pairs = zip(sources.names, sources.arrays, strict=True)
-    users = {memory_of(array_of(x)): f"the source {name!r}" for name, x in pairs}
+    users = {memory_of(array_of(x)): f"the source {name!r}" if name else "the source" for name, x in pairs}
     storages = [
         x if x is None else about(r.name, r.storage_in, x)
         for r, x in zip(results, out, strict=True)
@@ -97,9 +98,8 @@ def lent_storages(results: Sequence[Result], out: Sequence[Any], sources: FlatTr
     for result, storage in zip(results, storages, strict=True):
         if storage is not None and storage.size:
             if other := users.get(memory := memory_of(storage)):
-                raise ValueError(
-                    f"Leaf {result.name!r} of out shares its memory with {other}. Give it a copy."
-                )
+                leaf = f"Leaf {result.name!r} of out" if result.name else "out"
+                raise ValueError(f"{leaf} shares its memory with {other}. Give it a copy.")
             users[memory] = repr(result.name)
     return storages
 

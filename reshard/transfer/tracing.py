@@ -17,6 +17,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Graph
 from reshard.propagation.reading import Reader
 from reshard.tensor import DistTensor
+from reshard.units import quoted
 
 # For each argument and each result of a function, JAX does as much work as for an op. So all
 # sources are made by one op, from a sample of each type, and all results are read by another.
@@ -45,8 +46,8 @@ def traced_transform(transform: Callable[[Any], Any], sources: FlatTree) -> tupl
         for name, x in zip(result.names, result.arrays, strict=True):
             if isinstance(x, DistTensor | TensorSpec):
                 raise TypeError(
-                    f"The transform returns {name!r} as a {type(x).__name__}, which it closes "
-                    "over. Make that one of the sources."
+                    f"The transform returns {quoted(name, 'its result')} as a {type(x).__name__}, "
+                    "which it closes over. Make that one of the sources."
                 )
         made = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in result.arrays]
         types = functools.cache(jax.ShapeDtypeStruct)

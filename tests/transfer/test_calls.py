@@ -1,6 +1,7 @@
 """Calling a transfer: memory that is filled, kept apart and freed, and what is refused."""
 
 import gc
+import time
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
+from reshard.runtime import crossing
 from reshard.runtime.prepared import PreparedMove
 from reshard.runtime.shipment import Shipment
 from tests.cluster import run_workers
@@ -128,6 +130,20 @@ def test_a_tree_that_does_not_match_is_refused_before_out_is_touched(change, mes
     assert not any(x.is_deleted() for x in jax.tree.leaves(sources))
 
 
+def test_refusals_speak_of_a_lone_tensor_without_a_name():
+    source, target, tight = params()["a"], attr(TRAINER, "S1"), rs.Options(max_scratch_bytes=1)
+    with pytest.raises(ValueError, match="Cannot move the tensor within"):
+        rs.reshard(source, target, options=tight)
+    with pytest.raises(ValueError, match="Cannot move the tensor within"):
+        rs.Transfer(source, target, options=tight)
+    with pytest.raises(ValueError, match=r"^out shares its memory with the source\. "):
+        rs.Transfer(source, source.dist_attr)(source, out=source)
+    with pytest.raises(TypeError, match="returns its result as a DistTensor"):
+        rs.Transfer(source, target, transform=lambda _: source)
+    with pytest.raises(TypeError, match="no target for the result"):
+        rs.Transfer(source, None, transform=lambda x: x.T)
+
+
 @pytest.mark.parametrize("target", [lambda: attr(SERVER, "S1"), lambda: named("tp", ids=[5, 6])])
 @pytest.mark.parametrize(
     ("limit", "mover", "method"), [(None, Shipment, "send"), (1 << 20, PreparedMove, "run")]
@@ -208,6 +224,34 @@ def push_between_hosts():
 @pytest.mark.parametrize("processes", [2, 4])
 def test_weights_are_pushed_between_hosts(processes):
     run_workers(push_between_hosts, processes, 4 // processes)
+
+
+def stream_to_a_late_host():
+    def serving(x):
+        return jnp.concatenate([x, -x]).T.astype("bfloat16")
+
+    whole, options = counting(64, 32) % 251, rs.Options(max_scratch_bytes=6000)
+    source = rs.reshard(whole, attr(mesh_of(2), "S0"))
+    push = rs.Transfer(source, attr(mesh_of(2, first=2), "S1"), transform=serving, options=options)
+    served, have_left, regrouped = push(source), [], crossing.regrouped
+
+    def watched(chunk, *rest):
+        have_left.append(chunk.is_ready())
+        return regrouped(chunk, *rest)
+
+    if jax.process_index() == 0:
+        crossing.regrouped = watched
+    else:
+        time.sleep(0.5)
+    served = push(source, out=served)
+    crossing.regrouped = regrouped
+    np.testing.assert_array_equal(served.numpy(), np.asarray(serving(whole)))
+    assert jax.process_index() == 1 or (len(have_left) > 1 and all(have_left)), have_left
+
+
+@pytest.mark.slow
+def test_a_host_that_only_sends_a_stream_waits_for_each_chunk_to_leave():
+    run_workers(stream_to_a_late_host, 2, devices_each=2)
 
 
 def test_a_number_that_the_transform_has_seen_may_not_change():
