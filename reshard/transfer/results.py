@@ -67,7 +67,8 @@ def results_of(flat: FlatTree, targets: Any) -> list[Result]:
     results = []
     for name, leaf, given in zip(flat.names, flat.described, flat.places(targets), strict=True):
         if (place := given or leaf.place) is None:
-            raise TypeError(f"There is no target for {quoted(name, 'the result')}. Give it a layout or a sharding.")
+            what = quoted(name, "the result")
+            raise TypeError(f"There is no target for {what}. Give it a layout or a sharding.")
         results.append(
             Result(name, leaf, place, about(name, spec_at, leaf.shape, leaf.dtype, place))
         )
@@ -90,7 +91,10 @@ def leaves_of_out(out: Any, prepared: FlatTree, after_failure: bool) -> list[Any
 def lent_storages(results: Sequence[Result], out: Sequence[Any], sources: FlatTree) -> list[Any]:
     """Return the storage of each leaf of `out`, once it is sure that all can be filled."""
     pairs = zip(sources.names, sources.arrays, strict=True)
-    users = {memory_of(array_of(x)): f"the source {name!r}" if name else "the source" for name, x in pairs}
+    users = {
+        memory_of(array_of(x)): f"the source {name!r}" if name else "the source"
+        for name, x in pairs
+    }
     storages = [
         x if x is None else about(r.name, r.storage_in, x)
         for r, x in zip(results, out, strict=True)
