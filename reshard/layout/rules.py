@@ -22,6 +22,7 @@ from reshard.layout.patterns import PatternIndex, has_wildcard
 from reshard.layout.placements import Replicated
 from reshard.layout.spec import TensorSpec
 from reshard.layout.text import MAX_TEXT
+from reshard.units import quoted
 
 VALUE_SUFFIX = ".value"
 """What the path of a Flax variable ends in."""
@@ -167,12 +168,14 @@ def layouts_by_rules(rules: Rules, tensors: Iterable[tuple[str, Any]]) -> list[T
 
 
 def misfit(error: Exception, pattern: str, name: str, shape: Sequence[int]) -> Exception:
-    return type(error)(f"Rule {pattern!r} does not fit {name!r} of shape {tuple(shape)}: {error}")
+    tensor = f"{quoted(name)} of shape {tuple(shape)}"
+    return type(error)(f"Rule {pattern!r} does not fit {tensor}: {error}")
 
 
 def _first(matches: Sequence[int], name: str) -> int:
     if not matches:
-        raise ValueError(f"No rule matches {name!r}. Add one for it, or end with a rule for '*'.")
+        advice = "Add one for it, or end" if name else "It has no name, so end"
+        raise ValueError(f"No rule matches {quoted(name)}. {advice} with a rule for '*'.")
     return matches[0]
 
 

@@ -85,8 +85,9 @@ class Sources:
         given, own = (dict(zip(f.outline.names, f.leaves, strict=True)) for f in (flat, self.flat))
         for name in sorted({*given, *own} - {*flat.names}):
             if given.get(name) != own.get(name):
+                leaf = f"Leaf {name!r}" if name else "The source"
                 raise ValueError(
-                    f"Leaf {name!r} is {given.get(name)!r:.60}, but the transform was traced with "
+                    f"{leaf} is {given.get(name)!r:.60}, but the transform was traced with "
                     f"{own.get(name)!r:.60}. Make it an array if it changes from call to call."
                 )
         if not is_same:

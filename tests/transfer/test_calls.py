@@ -142,6 +142,12 @@ def test_refusals_speak_of_a_lone_tensor_without_a_name():
         rs.Transfer(source, target, transform=lambda _: source)
     with pytest.raises(TypeError, match="no target for the result"):
         rs.Transfer(source, None, transform=lambda x: x.T)
+    with pytest.raises(ValueError, match=r"No rule matches the tensor\. It has no name"):
+        rs.reshard(source, rs.Rules(TRAINER, {"a": "R"}))
+    with pytest.raises(ValueError, match=r"Rule '\*' does not fit the tensor of shape"):
+        rs.reshard(source, rs.Rules(TRAINER, {"*": "S5"}))
+    with pytest.raises(ValueError, match="The source is 3, but the transform was traced with 2"):
+        rs.Transfer(2, target, transform=lambda scale: jnp.ones((4, 4)) * scale)(3)
 
 
 @pytest.mark.parametrize("target", [lambda: attr(SERVER, "S1"), lambda: named("tp", ids=[5, 6])])
