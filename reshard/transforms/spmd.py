@@ -70,15 +70,13 @@ class SpmdFunction:
         self._static_argnums, self._static_names = static_argnums, _names(f, static_argnums)
         self._with_places = follows_arguments(out_attrs)
         self._traced = TraceCache(self._trace, 64)
-        self._scheduler, self._has_warned = scheduler, False
+        self._scheduler = scheduler
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
             return self._nested(args, kwargs)
         call, arrays = self._flattened(args, kwargs)
         program, results, updated = self._traced(call, any(map(is_traced, arrays)))
-        if program.unasked_results and not self._has_warned:
-            self._warn_of_terms(program, results)
         made, specs, count = program(arrays), program.results, len(results.targets)
         if updated:
             updates.write_back(
@@ -126,20 +124,6 @@ class SpmdFunction:
             warnings.warn(
                 "An spmd function that another one calls becomes a part of it, and runs with the "
                 "strict and options of the outermost. Give them to that one.",
-                stacklevel=3,
-            )
-
-    def _warn_of_terms(self, program: Program, results: Results) -> None:
-        """Code that is not under `spmd`, such as an optimizer, would take terms for values."""
-        specs = {number: program.results[number] for number in program.unasked_results}
-        found = next(((n, spec) for n, spec in specs.items() if spec and spec.ndim), None)
-        if found and not program.takes_terms:
-            self._has_warned = True
-            warnings.warn(
-                f"Result {results.names()[found[0]]} of this spmd function is Partial "
-                f"({found[1].dist_attr}), so jax.tree.map and optax would see its terms and not "
-                "its value. Give out_attrs: a layout without Partial to have it reduced, or this "
-                "one to keep the terms.",
                 stacklevel=3,
             )
 
@@ -194,7 +178,7 @@ def spmd(  # type: ignore[misc]
             Without it, `spmd` returns a decorator.
         out_attrs: The targets of the results: one for all, a matching tree, or `Rules`. A JAX
             sharding gives a `jax.Array`, and `like(n)` follows an argument. Where it is None, a
-            result stays in the layout that it is made in, which may be Partial.
+            result keeps the cuts that it is made with, and a gradient lies like its argument.
         strict: Refuse any communication that `constrain` or `out_attrs` did not ask for.
         options: How moves are priced, planned and combined.
         donate_argnums: The arguments whose memory the results may take over, as in `jax.jit`.
