@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ import numpy as np
 from reshard import compat
 from reshard.agreement import Fact
 from reshard.checkpoint.derived import DerivedTensor
+from reshard.checkpoint.files import ChangedError, stamp_of
 from reshard.checkpoint.hosts import Hosts
 from reshard.checkpoint.leaves import as_stored, shared_sharding
 from reshard.checkpoint.request import Request
-from reshard.checkpoint.stored import StoredTensor
+from reshard.checkpoint.sources import Source
+from reshard.checkpoint.stored import Checkpoint
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.facts import code_facts
@@ -26,28 +28,36 @@ from reshard.propagation.graph import Graph
 from reshard.propagation.reading import Reader
 from reshard.tensor import DistTensor, spec_of
 
-SAMPLE_ELEMENTS = 1024
-
 
 def check_same_save(hosts: Hosts, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    """Refuse hosts that differ in their tensors, the order of those, or their options."""
+    """Refuse hosts that differ in their tensors, their options, or the plain values they hold."""
     facts: list[Fact] = [(option, str(value)) for option, value in options.items()]
     for number, (name, tensor) in enumerate(tensors.items()):
         facts.append((f"the name of tensor {number}", repr(name)))
         facts.append((repr(name), _describe(tensor)))
+    plain = {name: x for name, x in tensors.items() if not isinstance(x, DistTensor)}
+    values = hosts.each(lambda: [(f"the value of {n!r}", _show(x)) for n, x in plain.items()])
+    if hosts.all_have([facts, values]):
+        return
     hosts.check_agree(facts)
+    try:
+        hosts.check_agree(values)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} A checkpoint has one value for each name, so to keep each host's own, put it "
+            "under a key such as 'loader', and give per_host='loader'."
+        ) from None
 
 
-def check_same_load(hosts: Hosts, path: Path, request: Request) -> None:
+def check_same_load(hosts: Hosts, path: Path, checkpoint: Checkpoint, request: Request) -> None:
     """Refuse hosts that differ in what they ask for, or in the data that they would read.
 
-    Each host may have its own copy of a checkpoint. Copies at one path are compared by the start
-    of each tensor. Different paths are more likely a mistake, so there all the data is compared.
+    Each host may have its own copy of a checkpoint. All the data of copies is compared.
     """
     paths = list(dict.fromkeys(hosts.exchange(str(path))))
     where = " and ".join(paths[:3]) + " and others" * (len(paths) > 3)
     # The order counts: the result keeps it, and hosts pair the tensors of later moves by it.
-    names = [*request.placed, *request.plain]
+    names = [name for name in (*request.placed, *request.plain) if name not in request.own]
     facts: list[Fact] = [
         ("dtype", str(request.dtype)),
         ("transform", "None" if request.graph is None else "a function"),
@@ -64,14 +74,22 @@ def check_same_load(hosts: Hosts, path: Path, request: Request) -> None:
     if request.graph is not None:
         hosts.check_agree(hosts.each(_transform_facts, request, where))
 
-    tensors = [*request.sources.values()]
-    stamps = sorted({entry.stamp for tensor in tensors for entry in tensor.entries.values()})
-    if hosts.all_have(stamps):
+    if hosts.all_have(hosts.each(_identities, checkpoint.files)):
         return  # They are the very same files.
-    checksum = _sample_checksum if len(paths) == 1 else _checksum
-    hosts.check_agree(
-        hosts.each(lambda: [(f"the data of {t.name!r} in {where}", checksum(t)) for t in tensors])
-    )
+    tensors = [tensor for name, tensor in request.sources.items() if name not in request.own]
+    hosts.check_agree(hosts.each(_data_facts, tensors, where))
+
+
+def _identities(files: Iterable[Path]) -> list[tuple[int, ...]]:
+    """Return what no copy of the files shares with them. Tools can set all of it but the ctime."""
+    try:
+        return [(*stamp_of(status), status.st_ctime_ns) for status in map(Path.stat, files)]
+    except FileNotFoundError as error:
+        raise ChangedError(error.filename) from None
+
+
+def _data_facts(tensors: Iterable[Source], where: str) -> list[Fact]:
+    return [(f"the data of {x.name!r} in {where}", _checksum(x.parts())) for x in tensors]
 
 
 def _transform_facts(request: Request, where: str) -> list[Fact]:
@@ -106,19 +124,22 @@ def _code_facts(graph: Graph, title: str) -> Iterator[Fact]:
                     yield from _code_facts(inner, f"a {op.name} in {title}")
 
 
-def _checksum(tensor: StoredTensor) -> str:
+def _checksum(parts: Iterable[Any]) -> str:
     digest = hashlib.sha256()
-    for part in tensor.parts():
-        digest.update(part.tobytes())
-    return f"checksum {digest.hexdigest()[:16]}"
+    for part in parts:
+        digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+    return f"checksum {digest.hexdigest()[:32]}"
 
 
-def _sample_checksum(tensor: StoredTensor) -> str:
-    sample = next(tensor.parts(), np.empty(0)).flat[:SAMPLE_ELEMENTS]
-    return f"checksum {hashlib.sha256(sample.tobytes()).hexdigest()[:16]}"
+def _show(array: Any) -> str:
+    return _checksum([array]) if array.ndim else f"{np.asarray(array).item()!r} ({array.dtype})"
 
 
 def _describe(tensor: Any) -> str:
+    if isinstance(tensor, np.ndarray) and (tensor.ndim, tensor.dtype) == (1, np.uint8):
+        return "text or bytes"  # Their length counts as part of the value.
+    if isinstance(tensor, np.ndarray) and not tensor.ndim:
+        return "a number"  # So does its width.
     text = f"{tensor.dtype.name} of shape {tensor.shape}"
     spec = spec_of(tensor) if isinstance(tensor, DistTensor) else tensor
     if isinstance(spec, TensorSpec):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-import numpy as np
-
-from reshard.checkpoint.elements import cast
+from reshard.checkpoint.elements import cast, check_cast
 from reshard.checkpoint.hosts import Hosts
+from reshard.checkpoint.links import check_link
 from reshard.checkpoint.side_files import SideFile
-from reshard.checkpoint.stored import StoredTensor
+from reshard.checkpoint.stored import Checkpoint, StoredTensor
 from reshard.checkpoint.writing import Output
 from reshard.layout import dtypes
 from reshard.layout.dtypes import DType
@@ -24,40 +23,41 @@ def with_floats_as(spec: TensorSpec, dtype: DType | None) -> TensorSpec:
     return TensorSpec(spec.shape, dtype, spec.dist_attr)
 
 
+def check_source(path: Path, checkpoint: Checkpoint) -> None:
+    """Refuse tensors that cannot be read, and links out of the folder that `path` does not name."""
+    for tensor in checkpoint.tensors.values():
+        tensor.check_readable()
+    for file in checkpoint.files:
+        if file != path:
+            check_link(file, path if path.is_dir() else path.parent)
+
+
+def check_names(output: Output, side_files: Sequence[SideFile]) -> None:
+    for file in side_files:
+        if file.name in output.names:
+            raise FileExistsError(
+                f"{file.source} is no part of the checkpoint, but has the name of a file to be "
+                "written. Rename it, or move it out of the folder."
+            )
+
+
+def check_casts(tensors: Mapping[str, StoredTensor], output: Output) -> None:
+    """Refuse a value that does not fit its new dtype, as `convert` does, but write nothing."""
+    for name, tensor in tensors.items():
+        dtype = output.specs[name].dtype
+        for part in tensor.parts() if dtype != tensor.dtype else ():
+            check_cast(name, part, cast(part, dtype))
+
+
 def convert(
     tensors: Mapping[str, StoredTensor],
     output: Output,
     side_files: Sequence[SideFile],
     overwrite: bool,
 ) -> None:
-    """Write `output` from stored tensors, and warn of those that a cast made infinite or NaN."""
-    overflowed: set[str] = set()
+    """Write `output` from stored tensors. An error leaves the destination as it was."""
 
     def read(name: str, processes: Sequence[int]) -> Mapping[int, HostArray]:
-        tensor, spec = tensors[name], output.specs[name]
-        blocks = tensor.blocks(spec, processes) if processes else {}
-        # The source is read again only in the rare case that the result has such a value.
-        is_suspect = spec.dtype != tensor.dtype and not _are_finite(blocks.values())
-        if is_suspect and _overflows(tensor, spec.dtype):
-            overflowed.add(name)
-        return blocks
+        return tensors[name].blocks(output.specs[name], processes) if processes else {}
 
     output.write_from(read, "convert", overwrite, Hosts(), side_files=side_files)
-    if overflowed:
-        name = min(overflowed)
-        others = f" and {len(overflowed) - 1} more" * (len(overflowed) > 1)
-        warnings.warn(
-            f"Some values of {name!r}{others} do not fit in {output.specs[name].dtype}, and are "
-            "now infinite or NaN. Use a dtype with a wider range, such as bfloat16.",
-            stacklevel=2,
-        )
-
-
-def _are_finite(blocks: Iterable[HostArray]) -> bool:
-    with np.errstate(invalid="ignore"):
-        return all(np.isfinite(block).all() for block in {id(b): b for b in blocks}.values())
-
-
-def _overflows(tensor: StoredTensor, dtype: DType) -> bool:
-    with np.errstate(invalid="ignore"):
-        return any((np.isfinite(p) & ~np.isfinite(cast(p, dtype))).any() for p in tensor.parts())

@@ -11,10 +11,11 @@ import jax
 import numpy as np
 
 from reshard.checkpoint.computing import cast
+from reshard.checkpoint.elements import check_cast
 from reshard.checkpoint.evaluation import Evaluator
-from reshard.checkpoint.leaves import is_number
+from reshard.checkpoint.leaves import as_stored, is_python_value
 from reshard.checkpoint.regions import Indices, Part, as_array, numpy_index, whole
-from reshard.checkpoint.stored import StoredTensor
+from reshard.checkpoint.sources import Source, zero_blocks
 from reshard.collectives.reductions import PROD, SUM, identity
 from reshard.devices import outside_set_mesh
 from reshard.flat_tree import FlatTree
@@ -24,13 +25,13 @@ from reshard.layout.dtypes import DType
 from reshard.layout.mesh import position_of
 from reshard.layout.spec import Box, TensorSpec
 from reshard.propagation.graph import Graph, Value
-from reshard.storage.host import HostArray, blank_shard, device_dtype
+from reshard.storage.host import HostArray, device_dtype
 from reshard.transfer.tracing import traced_transform
 
 
 @attrs.frozen
 class DerivedTensor:
-    """A value of an evaluator, cast to `dtype`. It is read as a `StoredTensor` is."""
+    """A value of an evaluator, cast to `dtype`. It is read as a `Source` is."""
 
     name: str
     evaluator: Evaluator
@@ -53,7 +54,8 @@ class DerivedTensor:
             is_value = not term or geometry.reduce_type not in (SUM, PROD)
             part = Part(self.value, map(_indices, target.ranges(process)))
             if (part, is_value) not in shared:
-                block = shared[part, is_value] = blank_shard(target, process)
+                (block,) = zero_blocks(target.block_shape, target.dtype, 1)
+                shared[part, is_value] = block
                 if not is_value:
                     neutral = identity(geometry.reduce_type or SUM, target.dtype)
                     block[numpy_index(whole(part.shape))] = neutral
@@ -71,24 +73,24 @@ class DerivedTensor:
     def _read_all(self, parts: Sequence[Part]) -> Iterator[tuple[Part, HostArray]]:
         with jax.enable_x64(self.has_x64):
             for part, array in self.evaluator.read_all(parts):
-                yield part, cast(array, self.dtype)
+                yield part, check_cast(self.name, array, cast(array, self.dtype))
 
 
 class Transformed(NamedTuple):
     """A transform that has been traced on a checkpoint. No data has been read for it."""
 
     graph: Graph
-    sources: list[StoredTensor]
+    sources: list[Source]
     """The tensors that the results depend on: one for each input of the graph."""
     result: FlatTree
     """What it returns, with a `jax.ShapeDtypeStruct` for each array."""
     tensors: dict[str, DerivedTensor]
     """The arrays of the result, by dotted path."""
     numbers: dict[str, DerivedTensor]
-    """Its Python numbers."""
+    """Its Python numbers and strings."""
 
 
-def transformed(stored: Mapping[str, StoredTensor], transform: Callable[[Any], Any]) -> Transformed:
+def transformed(stored: Mapping[str, Source], transform: Callable[[Any], Any]) -> Transformed:
     shapes = {n: jax.ShapeDtypeStruct(x.shape, device_dtype(x.dtype)) for n, x in stored.items()}
     given = FlatTree(shapes, jax.ShapeDtypeStruct)
     try:
@@ -111,19 +113,17 @@ def transformed(stored: Mapping[str, StoredTensor], transform: Callable[[Any], A
         return {name: DerivedTensor(name, evaluator, value, value.dtype) for name, value in values}
 
     leaves = zip(result.outline.names, result.leaves, strict=True)
-    numbers = {name: np.asarray(leaf) for name, leaf in leaves if is_number(leaf)}
+    numbers = {name: as_stored(leaf) for name, leaf in leaves if is_python_value(leaf)}
     return Transformed(
         Graph(tuple(sources), graph.ops, graph.outputs),
         [*sources.values()],
         result,
         derived(zip(result.names, graph.outputs, strict=True)),
-        derived((name, Value((), x.dtype, x)) for name, x in numbers.items()),
+        derived((name, Value(x.shape, x.dtype, x)) for name, x in numbers.items()),
     )
 
 
-def with_floats_as(
-    tensor: StoredTensor | DerivedTensor, dtype: DType | None
-) -> StoredTensor | DerivedTensor:
+def with_floats_as(tensor: Source | DerivedTensor, dtype: DType | None) -> Source | DerivedTensor:
     """Return a tensor of floats cast to `dtype`, if there is one, and any other as it is."""
     if dtype is None or tensor.dtype == dtype or dtypes.kind(tensor.dtype) != "float":
         return tensor

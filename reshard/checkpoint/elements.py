@@ -71,6 +71,26 @@ def cast(value: HostArray, dtype: DType) -> HostArray:
         return value.astype(dtype, copy=False)
 
 
+def check_cast(name: str, before: HostArray, after: HostArray) -> HostArray:
+    """Return `after`, unless the cast to its dtype did more to a float than round it."""
+    if before.dtype == after.dtype or dtypes.kind(after.dtype) != "float":
+        return after
+    with np.errstate(all="ignore"):
+        if np.isfinite(np.float32("nan").astype(after.dtype)):  # Such a type saturates.
+            is_lost = ~(abs(before.astype(np.float64)) <= float(ml_dtypes.finfo(after.dtype).max))
+        elif np.isfinite(after).all():
+            return after
+        else:
+            is_lost = (np.isinf(before) != np.isinf(after)) | (np.isnan(before) != np.isnan(after))
+    if is_lost.any():
+        raise ValueError(
+            f"{name!r} has the value {float(before[is_lost].flat[0]):g}, which does not fit in "
+            f"{after.dtype}. Use a dtype with a wider range, or clip the values in a transform of "
+            "reshard.load."
+        )
+    return after
+
+
 def packed(value: HostArray) -> HostArray:
     """Return the bytes that a file holds for an array.
 

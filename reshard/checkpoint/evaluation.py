@@ -24,7 +24,7 @@ from reshard.checkpoint.regions import (
     numpy_index,
     picked_from,
 )
-from reshard.checkpoint.stored import StoredTensor
+from reshard.checkpoint.sources import Source
 from reshard.checkpoint.stored_regions import read_region
 from reshard.propagation.graph import Op, Value
 from reshard.propagation.rules.registry import registered_for, rule_for
@@ -38,7 +38,7 @@ _MOST_KEPT = 4096
 class Evaluator:
     """Several threads may use it at once."""
 
-    def __init__(self, sources: Mapping[Value, StoredTensor], ops: Sequence[Op] = ()) -> None:
+    def __init__(self, sources: Mapping[Value, Source], ops: Sequence[Op] = ()) -> None:
         self._sources = sources
         self._origins = {value: origin for op in ops for value, origin in origins_in(op)}
         self._kept: collections.OrderedDict[Part, Any] = collections.OrderedDict()

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from reshard.checkpoint.files import SUFFIX, read_header, stamp_of
-from reshard.checkpoint.indexes import HEADS, SINGLE, read_index
+from reshard.checkpoint.indexes import RANK_INDEX, SINGLE, index_name, read_index
 from reshard.checkpoint.ranks import VERSION
 
 Mark: TypeAlias = tuple[str, int, int, int]
 """A file's name and stamp."""
+JOURNAL = "journal.json"
 
 
 def mark_of(path: Path, name: str | None = None) -> Mark:
@@ -21,8 +23,11 @@ def mark_of(path: Path, name: str | None = None) -> Mark:
     return name or path.name, *stamp_of(path.lstat())
 
 
-def staging_folder(file: Path) -> Path:
-    """Return where a save to `file` writes first. A save to a folder counts as one to `SINGLE`."""
+def saving_folder(file: Path) -> Path:
+    """Return the folder of the lock, journals and staging folders of saves to `file`.
+
+    A save to a folder counts as one to `SINGLE`.
+    """
     return file.with_name(f".{file.name}.saving")
 
 
@@ -31,18 +36,24 @@ class Journal(NamedTuple):
 
     new: list[Mark]
     old: list[Mark]
+    file_name: str = SINGLE
 
     @staticmethod
-    def path(folder: Path) -> Path:
-        return staging_folder(folder / SINGLE) / "journal.json"
+    def paths(folder: Path) -> list[Path]:
+        try:
+            files = saving_folder(folder / SINGLE).iterdir()
+            return sorted(file for file in files if file.name.endswith(JOURNAL))
+        except FileNotFoundError:
+            return []
 
     @classmethod
-    def read(cls, folder: Path) -> Journal:
+    def read(cls, path: Path) -> Journal:
         try:
-            return cls(*(list(map(tuple, m)) for m in json.loads(cls.path(folder).read_bytes())))
+            new, old, *name = json.loads(path.read_bytes())
         except (FileNotFoundError, ValueError):
             # A save moves nothing until its journal is complete.
             return cls([], [])
+        return cls(list(map(tuple, new)), list(map(tuple, old)), *name)
 
 
 def marked_files(folder: Path, marks: Iterable[Mark]) -> list[Path]:
@@ -52,22 +63,54 @@ def marked_files(folder: Path, marks: Iterable[Mark]) -> list[Path]:
     return [path for path in folder.iterdir() if path.name in names and mark_of(path) in wanted]
 
 
-def heads(folder: Path) -> list[Path]:
-    """Return the files that stand for a checkpoint here, the one that counts first."""
-    return [path for name in HEADS if (path := folder / name).is_symlink() or path.exists()]
+def heads(folder: Path, file_name: str = SINGLE) -> list[Path]:
+    """Return the files here that can stand for a checkpoint: that one, its index, or the ranks'."""
+    paths = (folder / name for name in (file_name, index_name(file_name), RANK_INDEX))
+    return [path for path in paths if path.is_symlink() or path.exists()]
+
+
+def current_heads(folder: Path, file_name: str = SINGLE) -> list[Path]:
+    """As `heads`, but without those that a save has replaced and not yet removed."""
+    for journal in map(Journal.read, Journal.paths(folder)):
+        if new := [h for h in heads(folder, journal.file_name) if mark_of(h) in journal.new]:
+            return new
+    return heads(folder, file_name)
+
+
+def listed_by(head: Path) -> list[Path]:
+    """Return the files that hold the tensors of a head."""
+    return [head] if head.suffix == SUFFIX else [head.parent / n for n in read_index(head).files]
 
 
 def files_under(head: Path) -> list[Path]:
     """Return a head, and the safetensors files beside it that it lists."""
-    names = [] if head.name == SINGLE else read_index(head).files
-    return [head, *(head.with_name(n) for n in names if n.endswith(SUFFIX) and Path(n).name == n)]
+    beside = (f for f in listed_by(head) if f.suffix == SUFFIX and f.parent == head.parent)
+    return list(dict.fromkeys([head, *beside]))
+
+
+def files_under_all(found: Iterable[Path]) -> list[Path]:
+    """Return what exists of these heads and of their files. A damaged index lists none."""
+    files = []
+    for head in found:
+        try:
+            files += files_under(head)
+        except (ValueError, FileNotFoundError):
+            files.append(head)
+    return list(filter(os.path.lexists, dict.fromkeys(files)))
+
+
+def journal_files(folder: Path) -> list[Path]:
+    """Return the files that unfinished saves have moved into a folder, or were to replace."""
+    journals = map(Journal.read, Journal.paths(folder))
+    return marked_files(folder, (mark for j in journals for mark in j.new + j.old))
 
 
 def loose_files(folder: Path) -> list[Path]:
     """Return the safetensors files of a folder, but for those of a save that never committed."""
-    # Listed before the journal is read, as a save writes its journal before it moves a file in.
+    # Listed before the journals are read, as a save writes its journal before it moves a file in.
     files = {path for path in folder.glob(f"[!.]*{SUFFIX}") if not path.is_dir()}
-    return sorted(files - set(marked_files(folder, Journal.read(folder).new)))
+    new = (mark for path in Journal.paths(folder) for mark in Journal.read(path).new)
+    return sorted(files - set(marked_files(folder, new)))
 
 
 def loose_rank_files(folder: Path) -> list[Path]:

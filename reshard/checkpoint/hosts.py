@@ -11,14 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from reshard.agreement import Fact, check_hosts_agree, gathered
+from reshard.arrays import is_key
 from reshard.checkpoint.files import ChangedError
-from reshard.checkpoint.leaves import shared_sharding
+from reshard.checkpoint.leaves import is_jax_array, shared_sharding
 from reshard.devices import one_device_per_host
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.tensor import DistTensor
+from reshard.leaves import is_target
+from reshard.tensor import DistTensor, is_tensor
 
 _MESSAGE_BYTES = 1024
 
@@ -41,6 +43,14 @@ class Hosts(NamedTuple):
             return [text]
         message = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
         return [row.decode(errors="replace").rstrip() for row in gathered(message, self._line())]
+
+    def exchange_whole(self, message: bytes) -> list[bytes]:
+        """As `exchange`, for messages of any length."""
+        if not self.are_several:
+            return [message]
+        lengths = list(map(int, self.exchange(str(len(message)))))
+        rows = gathered(message.ljust(max(lengths)), self._line())
+        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def all_have(self, value: object) -> bool:
         """Whether `value`, which is of any size and fit for JSON, is the same on every member."""
@@ -103,7 +113,12 @@ def loading_hosts(targets: Any, like: Any) -> Hosts:
     """Return the hosts that a load puts tensors on. Any other host loads on its own."""
     if jax.process_count() == 1:
         return Hosts()
-    members = _hosts_named_in(targets) or _hosts_named_in(like)
+    members = _hosts_named_in(targets)
+    # A leaf without a target stays where `like` has it, and a random key may.
+    if not members or any(target is None for target in jax.tree.leaves(targets, is_target)):
+        members |= _hosts_named_in(like)
+    leaves = jax.tree.leaves(like, is_tensor)
+    members |= _hosts_named_in([x for x in leaves if is_jax_array(x) and is_key(x.dtype)])
     own = jax.process_index()
     return Hosts(own, tuple(sorted(members)) if own in members else (own,))
 

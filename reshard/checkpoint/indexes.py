@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from reshard.checkpoint.files import MAX_HEADER_BYTES
+from reshard.checkpoint.files import MAX_HEADER_BYTES, SUFFIX
 
 SINGLE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 RANK_INDEX = "reshard.ranks.json"
 HEADS = (SINGLE, SHARD_INDEX, RANK_INDEX)
-"""The files that stand for a folder's checkpoint. The first found wins, as in transformers."""
+"""The files that can stand for a folder's checkpoint."""
+ANY_INDEX = f"[!.]*{SUFFIX}.index*.json"
+
+_USUAL = re.compile(r"(model|diffusion_pytorch_model|adapter_model)(\.[^.]+)?\.safetensors")
+"""The names that transformers, diffusers and PEFT look for, with a variant such as `.fp16`."""
+_INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json")
 
 FORMAT_VERSION = "1"
 
@@ -22,6 +28,42 @@ class Index(NamedTuple):
     files: list[str]
     weight_map: dict[str, str] | None
     """The file of each tensor, or None for per-rank files."""
+
+
+def index_name(name: str) -> str:
+    """Return the name of the index that stands for a file if it is cut into shards.
+
+    >>> index_name("model.fp16.safetensors"), file_name(index_name("model.fp16.safetensors"))
+    ('model.safetensors.index.fp16.json', 'model.fp16.safetensors')
+    """
+    match = _USUAL.fullmatch(name)
+    return f"{match[1]}{SUFFIX}.index{match[2] or ''}.json" if match else f"{name}.index.json"
+
+
+def file_name(index: str) -> str:
+    """Return the name of the one file that an index stands for."""
+    match = _INDEX.fullmatch(index)
+    return f"{match[1]}{match[2] or ''}{SUFFIX}" if match else SINGLE
+
+
+def is_usual(name: str) -> bool:
+    """Whether a library finds its weights under this name of a file or an index."""
+    return bool(_USUAL.fullmatch(file_name(name) if _INDEX.fullmatch(name) else name))
+
+
+def is_base(name: str, others: Iterable[str]) -> bool:
+    """Whether one of `others` is a variant of `name`, as `model.fp16.safetensors` is."""
+    matches = filter(None, map(_USUAL.fullmatch, others))
+    return any(match[2] and match[1] + SUFFIX == name for match in matches)
+
+
+def can_be_sharded(name: str) -> bool:
+    """Whether the library that looks for this file is known to look for an index too."""
+    return is_usual(name) and not is_adapter(name)
+
+
+def is_adapter(name: str) -> bool:
+    return name.startswith("adapter_model.")
 
 
 def shard_index(weight_map: Mapping[str, str], total_bytes: int) -> str:

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import json
+import operator
 import os
-from collections.abc import Mapping
+import stat
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +27,12 @@ _DATA_ALIGNMENT = 8
 class NewFile:
     """A file that did not exist, and can only be added to. `with` finishes it, if all went well."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("xb")
+    def __init__(self, path: Path, mode: int | None = None) -> None:
+        """`mode` gives its permissions, which are otherwise as the umask allows."""
+        opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
+        self._file = open(path, "xb", opener=opener)  # noqa: SIM115
+        if mode is not None:
+            set_mode(path, mode)
 
     def append(self, data: bytes | memoryview) -> None:
         self._file.write(data)
@@ -48,6 +55,17 @@ class NewFile:
             # After an error such as a full disk, closing would raise it again and hide the first.
             with contextlib.suppress(OSError):
                 self._file.close()
+
+
+def mode_of(paths: Iterable[Path]) -> int:
+    """Return the permissions that all of these files give."""
+    return functools.reduce(operator.and_, (stat.S_IMODE(p.stat().st_mode) for p in paths), 0o777)
+
+
+def set_mode(path: Path, mode: int) -> None:
+    """Give a path that was made with `mode` the permissions that the umask took away."""
+    with contextlib.suppress(OSError):  # Mounted buckets have one mode for all files.
+        path.chmod(mode)
 
 
 def sync(descriptor: int) -> None:

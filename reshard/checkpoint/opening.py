@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import collections
 import os
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from reshard.checkpoint import folders, pipeline, ranks
-from reshard.checkpoint.files import (
-    PICKLE_SUFFIXES,
-    SUFFIX,
-    Entry,
-    Header,
-    pickle_error,
-    read_header,
-)
+import numpy as np
+
+from reshard.checkpoint import dcp, folders, foreign, indexes, pipeline, ranks
+from reshard.checkpoint.files import SUFFIX, Entry, Header, read_header
 from reshard.checkpoint.indexes import RANK_INDEX, SHARD_INDEX, SINGLE, read_index
 from reshard.checkpoint.overwrites import Watch
-from reshard.checkpoint.stored import WHOLE, Checkpoint, StoredTensor
-from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.checkpoint.sources import WHOLE
+from reshard.checkpoint.stored import Checkpoint, StoredTensor
 from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.units import counted
 
-_NUMBER = re.compile(r"[0-9]+")
 _SHARD = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
+_ONLY_SHARD = re.compile(r"-0*1-of-0*1(?=\.)")
 
 
 def open_checkpoint(
@@ -67,34 +59,70 @@ def _open(path: Path, source: Rules | None = None, renumber: Sequence[str] = ())
         return _open_index(path)
     header = read_header(path)
     if ranks.VERSION in header.metadata:
-        raise ValueError(f"{path} holds the blocks of one rank. Give the folder of all ranks.")
-    return _ordinary([header], header.entries)
+        raise _one_rank_error(path)
+    return _ordinary([header], header.entries, path.name if indexes.is_usual(path.name) else SINGLE)
 
 
 def _open_folder(folder: Path) -> Checkpoint:
-    if heads := folders.heads(folder):
-        return _open(heads[0])
-    indexes, files = sorted(folder.glob(f"[!.]*{SUFFIX}.index.json")), folders.loose_files(folder)
-    if len(indexes) == 1:
-        return _open(indexes[0])
-    if not indexes and not files:
-        raise _nothing_in(folder)
-    if not indexes:
-        if shard := next((file for file in files if _SHARD.search(file.name)), None):
-            raise FileNotFoundError(
-                f"{shard} is one shard of several, but their index ({SHARD_INDEX}) is missing. "
-                "Copy it there. For per-rank files of another tool, give the source layout."
-            )
-        headers = list(map(read_header, files))
-        if any(ranks.VERSION in header.metadata for header in headers):
-            return _recorded(headers)
-        if len(headers) == 1:
-            return _ordinary(headers, headers[0].entries)
+    heads, files = folders.current_heads(folder), folders.loose_files(folder)
+    # vLLM copies a model's other files beside its own, the index of the original among them.
+    if heads and (any(map(_has_files, heads)) or not any(map(foreign.is_part, files))):
+        return _open_head(heads)
+    listings = [] if heads else sorted(folder.glob(indexes.ANY_INDEX))
+    if not listings:
+        if not files:
+            raise foreign.nothing_in(folder)
+        if opened := _open_without_index(files):
+            return opened
+    names = {indexes.file_name(index.name) for index in listings}
+    names |= {file.name for file in files if not listings or indexes.is_base(file.name, names)}
+    mains = [n for n in names if not any(indexes.is_base(other, [n]) for other in names)]
+    if len(mains) == 1 and (
+        found := [h for h in folders.heads(folder, mains[0]) if h not in heads]
+    ):
+        return _open_head(found)
     raise ValueError(
-        f"{folder} holds {_listed(indexes or files)}, but no {SINGLE} or index. Name the file to "
-        "open. If they are per-rank files of another tool, say how they are cut: source=Rules, "
-        "or --source-rules and --source-mesh."
+        f"{folder} holds {foreign.listed(listings or files)}, but no {SINGLE} or index. Name the "
+        "file to open. If they are per-rank files of another tool, say how they are cut: "
+        "source=Rules, or --source-rules and --source-mesh."
     )
+
+
+def _open_head(heads: Sequence[Path]) -> Checkpoint:
+    """Open the one of a folder's heads that stands for a checkpoint of its own."""
+    if len(heads) > 1:
+        listings = [head for head in heads if head.suffix != SUFFIX and _has_files(head)]
+        listed = {file for index in listings for file in folders.listed_by(index)}
+        heads = [h for h in heads if h.suffix == SUFFIX and h not in listed] + listings or heads[:1]
+    if len(heads) > 1:
+        raise ValueError(
+            f"{heads[0].parent} holds two checkpoints: {heads[0].name} and {heads[1].name}. Give "
+            "the path of the one to open, or remove the other."
+        )
+    opened, is_file = _open(heads[0]), heads[0].suffix == SUFFIX
+    return opened._replace(file_name=_ONLY_SHARD.sub("", heads[0].name)) if is_file else opened
+
+
+def _has_files(head: Path) -> bool:
+    return not head.exists() or any(map(os.path.lexists, folders.listed_by(head)))
+
+
+def _open_without_index(files: Sequence[Path]) -> Checkpoint | None:
+    """Open files that say themselves how they belong together, if these are such."""
+    shards = [file for file in files if dcp.is_named_as_shard(file)]
+    parts = foreign.in_parts([*filter(foreign.is_part, files)])
+    if len(parts) == 1 and next(iter(parts)).stem.endswith("rank-0"):
+        headers = list(map(read_header, *parts.values()))
+        return _ordinary(headers, foreign.joined(headers).entries)
+    headers = list(map(read_header, shards or files))
+    if shards and any(map(dcp.records_offsets, headers)):
+        return _checkpoint(dcp.recorded_tensors(headers), headers)
+    if shard := next((file for file in files if _SHARD.search(file.name)), None):
+        raise FileNotFoundError(
+            f"{shard} is one shard of several, but their index ({SHARD_INDEX}) is missing. "
+            "Copy it there. For per-rank files of another tool, give the source layout."
+        )
+    return _recorded(headers) if any(ranks.VERSION in h.metadata for h in headers) else None
 
 
 def _open_index(path: Path) -> Checkpoint:
@@ -111,99 +139,77 @@ def _open_index(path: Path) -> Checkpoint:
         return _recorded(list(headers.values()))
     ranks.check_one_save(list(headers.values()))
     entries = {}
-    for tensor, name in sorted(index.weight_map.items()):
+    for tensor, name in index.weight_map.items():
         if tensor not in headers[name].entries:
             raise ValueError(
                 f"{path} puts {tensor!r} in {name}, which does not hold it. "
                 "Copy the index and all shards of one save again."
             )
         entries[tensor] = headers[name].entries[tensor]
-    if unlisted := sorted(
-        {t for header in headers.values() for t in header.entries} - set(entries)
-    ):
-        warnings.warn(
-            f"{path} leaves out {len(unlisted)} of the tensors in its files, such as "
-            f"{unlisted[0]!r}. They are skipped; add them to its weight_map to keep them.",
-            stacklevel=2,
-        )
-    return _ordinary(list(headers.values()), entries)
+    for header in headers.values():
+        for tensor in header.entries.keys() - index.weight_map.keys():
+            first = entries.setdefault(tensor, header.entries[tensor])
+            if not _are_equal(first, header.entries[tensor]):
+                raise ValueError(
+                    f"{path} does not list {tensor!r}, which differs between {first.path.name} and "
+                    f"{header.path.name}. Add it to the weight_map, with the right file."
+                )
+    return _ordinary(list(headers.values()), entries, indexes.file_name(path.name))
+
+
+def _are_equal(one: Entry, other: Entry) -> bool:
+    if (one.shape, one.code) != (other.shape, other.code):
+        return False
+    if one is other or not one.nbytes:
+        return True
+    return np.array_equal(one.mapped_bytes(0, one.nbytes), other.mapped_bytes(0, one.nbytes))
 
 
 def _open_described(folder: Path, source: Rules, renumber: Sequence[str]) -> Checkpoint:
-    if folder / RANK_INDEX in folders.heads(folder)[:1] or folders.loose_rank_files(folder):
+    shards = filter(dcp.is_named_as_shard, folders.loose_files(folder))
+    is_recorded = folder / RANK_INDEX in folders.current_heads(folder) or folders.loose_rank_files(
+        folder
+    )
+    if is_recorded or any(dcp.records_offsets(read_header(file)) for file in shards):
         return _open_folder(folder)
-    mesh = source.process_mesh
-    files = pipeline.files_by_rank(folder, _numbered_files(folder, mesh), mesh)
-    by_rank = {rank: read_header(file) for rank, file in files.items()}
-    headers = list(by_rank.values())
+    parts = foreign.headers_by_rank(folder, source.process_mesh)
+    headers = [header for own in parts.values() for header in own]
     if any(ranks.VERSION in header.metadata for header in headers):
         return _recorded(headers)
+    by_rank = {rank: foreign.joined(own) for rank, own in parts.items()}
     if renumber:
-        by_rank = pipeline.renumbered(by_rank, mesh, renumber)
-    return Checkpoint(
-        ranks.described_tensors(by_rank, source), _metadata(headers), len(files), True
-    )
+        by_rank = pipeline.renumbered(by_rank, source.process_mesh, renumber)
+    return _checkpoint(ranks.described_tensors(by_rank, source), headers, is_per_rank=True)
 
 
-def _numbered_files(folder: Path, mesh: ProcessMesh) -> list[Path]:
-    """Return one file for each rank, in the order of the numbers in their names or folders."""
-    series: dict[str, dict[tuple[int, ...], Path]] = collections.defaultdict(dict)
-    for file in folders.loose_files(folder) or folder.glob(f"[!.]*/[!.]*{SUFFIX}"):
-        name = str(file.relative_to(folder))
-        series[_NUMBER.sub("#", name)][tuple(map(int, _NUMBER.findall(name)))] = file
-    if not series:
-        raise _nothing_in(folder)
-    numbered = [files for files in series.values() if len(files) > 1] or list(series.values())
-    if len(numbered) > 1:
-        raise ValueError(
-            f"Cannot tell which files of {folder} are the ranks: there are "
-            f"{_listed([min(files.values()) for files in numbered])}. Keep one set there, with "
-            "names that differ only in the rank's number."
-        )
-    keys = sorted(numbered[0])
-    files = [numbered[0][key] for key in keys]
-    counters = [sorted(set(column)) for column in zip(*keys, strict=True) if len(set(column)) > 1]
-    gaps = [c for c in counters if c[0] > 1 or c[-1] - c[0] >= len(c)]
-    if len(files) != mesh.size or (gaps and gaps != [sorted(mesh.process_ids)]):
-        raise ValueError(
-            f"The source mesh {describe_mesh(mesh)} needs {counted(mesh.size, 'file')} numbered in "
-            f"a row, but {folder} holds {len(files)}: "
-            f"{_listed([f.relative_to(folder) for f in files])}. "
-            "Add the missing rank's file, or give the mesh that they were saved on."
-        )
-    return files
-
-
-def _ordinary(headers: Sequence[Header], entries: dict[str, Entry]) -> Checkpoint:
+def _ordinary(
+    headers: Sequence[Header], entries: Mapping[str, Entry], file_name: str = SINGLE
+) -> Checkpoint:
+    for header in filter(dcp.holds_blocks, headers):
+        raise _one_rank_error(header.path)
     tensors = {
         name: StoredTensor(name, TensorSpec(entry.shape, entry.dtype, WHOLE), {0: entry})
-        for name, entry in entries.items()
+        for name, entry in sorted(entries.items())
     }
-    return Checkpoint(tensors, _metadata(headers), len(headers), is_per_rank=False)
+    return _checkpoint(tensors, headers, file_name=file_name)
 
 
 def _recorded(headers: Sequence[Header]) -> Checkpoint:
-    return Checkpoint(ranks.recorded_tensors(headers), _metadata(headers), len(headers), True)
+    return _checkpoint(ranks.recorded_tensors(headers), headers, True, ranks.file_name(headers[0]))
 
 
-def _metadata(headers: Sequence[Header]) -> dict[str, str]:
-    """Return the metadata on which the files agree, without our own."""
-    merged = {
-        k: v for h in headers for k, v in h.metadata.items() if not k.startswith(ranks.PREFIX)
-    }
-    return {k: v for k, v in merged.items() if all(h.metadata.get(k, v) == v for h in headers)}
+def _checkpoint(
+    tensors: dict[str, StoredTensor],
+    headers: Sequence[Header],
+    is_per_rank: bool = False,
+    file_name: str = SINGLE,
+) -> Checkpoint:
+    """Add the metadata on which the files agree, without what describes just these files."""
+    own = ranks.PREFIX, dcp.PREFIX
+    merged = {k: v for h in headers for k, v in h.metadata.items() if not k.startswith(own)}
+    agreed = {k: v for k, v in merged.items() if all(h.metadata.get(k, v) == v for h in headers)}
+    return Checkpoint(tensors, agreed, [header.path for header in headers], is_per_rank, file_name)
 
 
-def _nothing_in(folder: Path) -> Exception:
-    below = list(folder.glob("*/*"))
-    nearby = [*folder.iterdir(), *([] if any(p.suffix == SUFFIX for p in below) else below)]
-    if pickles := [p for p in nearby if p.suffix in PICKLE_SUFFIXES and not p.is_dir()]:
-        return pickle_error(min(pickles))
-    return FileNotFoundError(
-        f"{folder} holds no checkpoint. Give a folder with {SUFFIX} files directly in it."
-    )
-
-
-def _listed(paths: Sequence[Path]) -> str:
-    names = [path.name if path.is_absolute() else str(path) for path in paths]
-    return ", ".join(names if len(names) <= 8 else [*names[:7], "...", names[-1]])
+def _one_rank_error(file: Path) -> ValueError:
+    return ValueError(f"{file} holds the blocks of one rank. Give the folder of all ranks.")

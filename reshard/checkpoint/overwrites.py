@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from reshard.checkpoint import folders
 from reshard.checkpoint.files import SUFFIX, ChangedError, Stamp, stamp_of
-from reshard.checkpoint.indexes import HEADS
+from reshard.checkpoint.indexes import ANY_INDEX, HEADS
 
 ATTEMPTS = 8
 """One save changes a folder in several steps, and each step can cost a reader an attempt."""
@@ -55,10 +55,10 @@ def _files_to_watch(path: Path) -> Iterator[Path]:
     """Yield each index before the files that it lists, so that it is stamped before it is read."""
     if path.is_dir():
         yield from (path / name for name in HEADS)
-        heads = folders.heads(path)[:1]
+        heads = folders.heads(path)
         if not heads:
-            yield folders.Journal.path(path)
-            heads = list(path.glob(f"[!.]*{SUFFIX}.index.json"))
+            yield from folders.Journal.paths(path)
+            heads = list(path.glob(ANY_INDEX))
             yield from heads
             yield from list(path.glob(f"[!.]*{SUFFIX}")) or path.glob(f"[!.]*/[!.]*{SUFFIX}")
     else:

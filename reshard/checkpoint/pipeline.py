@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -41,12 +40,12 @@ def files_by_rank(folder: Path, files: Sequence[Path], mesh: ProcessMesh) -> dic
         named[int(match[1]) if match else 0].append(file)
     stages = stages_of(mesh)
     if len(named) > 1 and AXIS not in mesh.dim_names:
-        warnings.warn(
+        raise ValueError(
             f"The files of {folder} are named like {len(named)} pipeline stages, but the source "
-            f"mesh {describe_mesh(mesh)} has no axis {AXIS!r}. Add it if they are stages.",
-            stacklevel=2,
+            f"mesh {describe_mesh(mesh)} has no axis {AXIS!r}. Give a mesh such as "
+            f"tp={len(files) // len(named)},{AXIS}={len(named)}."
         )
-    if len(named) == 1 or AXIS not in mesh.dim_names:
+    if len(named) == 1:
         return dict(zip(sorted(mesh.process_ids), files, strict=True))
     groups = [named[number] for number in sorted(named)]
     if list(map(len, groups)) != list(map(len, stages)):

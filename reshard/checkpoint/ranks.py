@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import PureWindowsPath
 
 import attrs
 
 from reshard.checkpoint import pipeline
-from reshard.checkpoint.files import Entry, Header
-from reshard.checkpoint.indexes import FORMAT_VERSION, check_version
+from reshard.checkpoint.files import SUFFIX, Entry, Header
+from reshard.checkpoint.indexes import FORMAT_VERSION, SINGLE, check_version
 from reshard.checkpoint.stored import StoredTensor
 from reshard.layout.checks import integer, lengths
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.rules import Rules, choose_rules, warn_of_unused
+from reshard.layout.rules import Choice, Rules, choose_rules
 from reshard.layout.spec import TensorSpec
 from reshard.storage.blocks import shape_of_blocks
 
 PREFIX = "reshard."
 VERSION, SAVE_ID, LAYOUT = (PREFIX + key for key in ("format_version", "save_id", "layout"))
+FILE_NAME = PREFIX + "file_name"
+"""What the ranks are to be called once they are merged, if that is not `SINGLE`."""
 
 
 def rank_metadata(
@@ -41,6 +45,13 @@ def rank_metadata(
         },
     }
     return {VERSION: FORMAT_VERSION, LAYOUT: json.dumps(layout, separators=(",", ":"))}
+
+
+def file_name(header: Header) -> str:
+    name = header.metadata.get(FILE_NAME, SINGLE)
+    if PureWindowsPath(name).name != name or not name.endswith(SUFFIX):
+        raise ValueError(f"{header.path} records the file name {name!r}. Copy the file again.")
+    return name
 
 
 def check_one_save(headers: Sequence[Header]) -> None:
@@ -99,6 +110,7 @@ def described_tensors(by_rank: Mapping[int, Header], source: Rules) -> dict[str,
     ndims = {name: e.ndim for header in by_rank.values() for name, e in header.entries.items()}
     choices, unused = choose_rules(source, sorted(ndims.items()))
     chosen = dict(zip(sorted(ndims), choices, strict=True))
+    _check_all_apply(source, chosen, unused)
     layouts = {name: pipeline.on_its_stages(name, c.layout, by_rank) for name, c in chosen.items()}
     pipeline.check_layers_differ(layouts, by_rank)
     found = {}
@@ -120,8 +132,21 @@ def described_tensors(by_rank: Mapping[int, Header], source: Rules) -> dict[str,
             tensor = attrs.evolve(tensor, way_out=way_out)
         _check_blocks(name, spec, entries, way_out)
         found[name] = tensor
-    warn_of_unused(unused)
     return found
+
+
+def _check_all_apply(source: Rules, chosen: Mapping[str, Choice], unused: str) -> None:
+    """Refuse a source rule without effect. Another would cut its tensors, and scramble them."""
+    if unused:
+        raise ValueError(f"{unused} Correct or remove them, so that no tensor is misread.")
+    used = {choice.pattern for choice in chosen.values()}
+    for number, (pattern, layout) in enumerate(source.patterns):
+        for earlier, other in () if pattern in used else source.patterns[:number]:
+            if other != layout and fnmatch.fnmatchcase(pattern, earlier):
+                raise ValueError(
+                    f"The source rule {pattern!r} has no effect, since {earlier!r} comes before it "
+                    "and the first match wins. Put it first, or remove it."
+                )
 
 
 def _recorded(

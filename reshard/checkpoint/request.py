@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import difflib
-from collections.abc import Callable, Container, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -14,8 +15,17 @@ from jax.sharding import Sharding
 
 from reshard.arrays import is_key, is_single_device
 from reshard.checkpoint.derived import DerivedTensor, Transformed, transformed, with_floats_as
-from reshard.checkpoint.leaves import as_stored, flattened, is_jax_array, is_number
-from reshard.checkpoint.stored import StoredTensor
+from reshard.checkpoint.leaves import (
+    as_stored,
+    can_be_read_as,
+    flattened,
+    is_jax_array,
+    is_python_value,
+    is_text,
+    is_weak,
+)
+from reshard.checkpoint.per_host import as_this_host_sees, own_leaves
+from reshard.checkpoint.sources import Source
 from reshard.devices import local_devices
 from reshard.flat_tree import FlatTree
 from reshard.layout import dtypes
@@ -27,10 +37,11 @@ from reshard.leaves import Leaf, is_target, place_for
 from reshard.propagation.graph import Graph
 from reshard.storage.host import device_dtype
 from reshard.storage.places import Place, spec_at
-from reshard.tensor import DistTensor
+from reshard.tensor import DistTensor, is_tensor
 from reshard.ties import first_appearances
+from reshard.units import counted
 
-Tensor: TypeAlias = StoredTensor | DerivedTensor
+Tensor: TypeAlias = Source | DerivedTensor
 
 
 class Wanted(NamedTuple):
@@ -50,75 +61,129 @@ class Request(NamedTuple):
     """The other leaves of `like`, each of which comes back as the kind of thing it is."""
     like: FlatTree | None
     """The tree to return, unless that is a dict of the stored tensors."""
-    sources: dict[str, StoredTensor]
+    sources: dict[str, Source]
     """What is read. Without a transform, there is one for each of `tensors`."""
     dtype: DType | None
     graph: Graph | None = None
     """The transform, with an input for each of `sources`."""
+    own: Collection[str] = ()
+    """The names whose values differ from host to host."""
 
 
 def checked_request(
-    stored: Mapping[str, StoredTensor],
+    stored: Mapping[str, Source],
     targets: Any,
     like: Any,
     dtype: Any = None,
     transform: Callable[[Any], Any] | None = None,
+    partial: bool = False,
+    per_host: str | None = None,
 ) -> Request:
     dtype = None if dtype is None else _float_dtype(dtype)
+    if per_host is not None and (like is None or transform is not None):
+        raise TypeError("per_host names a part of `like`. Give like=, and no transform.")
     if transform is not None:
-        return _request_of_transform(transformed(stored, transform), targets, like, dtype)
+        traced = transformed(stored, transform)
+        return _request_of_transform(traced, targets, like, dtype, partial)
     if like is None:
         places = _places(stored, targets)
         sources = {name: stored[name] for name in places}
         tensors = {name: with_floats_as(tensor, dtype) for name, tensor in sources.items()}
         placed = {name: _wanted(tensors[name], place) for name, place in places.items()}
         return Request(tensors, placed, {}, None, sources, dtype)
-    flat = flattened(like)
-    places = _places_of_like(flat, targets)
-    # The state of an NNX model has a tied variable only under its first name.
-    sources = {}
-    for name, first in zip(flat.names, first_appearances(map(id, flat.arrays)), strict=True):
-        is_tied = flat.ties and name.endswith(VALUE_SUFFIX) and name not in stored
-        sources[name] = _find(stored, flat.names[first] if is_tied else name)
-    request = Request({}, {}, {}, flat, sources, dtype)
-    for name, leaf in zip(flat.names, flat.arrays, strict=True):
-        _add_leaf(request, name, leaf, sources[name], places.get(name))
+    flat, own = flattened(like), () if per_host is None else own_leaves(like, per_host).keys()
+    stored, places = as_this_host_sees(stored, per_host), _places_of_like(flat, targets, own)
+    request, used = Request({}, {}, {}, flat, {}, dtype, own=own), set()
+    firsts = first_appearances(map(id, flat.arrays))
+    for number, name, leaf, first in zip(
+        flat.numbers, flat.names, flat.arrays, firsts, strict=True
+    ):
+        if _is_absent_setting(flat, number, stored):
+            continue
+        # The state of an NNX model has a tied variable only under its first name.
+        is_tied = (
+            flat.ties and name.endswith(VALUE_SUFFIX) and _spelled_as_in(stored, name) not in stored
+        )
+        stored_name = _spelled_as_in(stored, flat.names[first] if is_tied else name)
+        used.add(stored_name)
+        request.sources[name] = _find(stored, stored_name)
+        _add_leaf(request, name, leaf, request.sources[name], places.get(name))
+    if not partial:
+        _check_nothing_is_skipped(like, flat, stored.keys() - used, "The checkpoint")
     return request
 
 
 def _request_of_transform(
-    traced: Transformed, targets: Any, like: Any, dtype: DType | None
+    traced: Transformed, targets: Any, like: Any, dtype: DType | None, partial: bool
 ) -> Request:
     flat = traced.result if like is None else flattened(like)
     places = _places_of_like(flat, targets)
     sources = {tensor.name: tensor for tensor in traced.sources}
     request = Request({}, {}, {}, flat, sources, dtype, traced.graph)
-    for name, leaf in zip(flat.names, flat.arrays, strict=True):
-        number = traced.numbers.get(name) if is_number(leaf) else None
-        tensor = number or _find_result(traced.tensors, name)
-        _add_leaf(request, name, leaf, tensor, places.get(name))
+    for number, name, leaf in zip(flat.numbers, flat.names, flat.arrays, strict=True):
+        results = traced.tensors | traced.numbers if is_python_value(leaf) else traced.tensors
+        if not _is_absent_setting(flat, number, results):
+            _add_leaf(request, name, leaf, _find_result(results, name), places.get(name))
+    if like is not None and not partial:
+        skipped = traced.tensors.keys() - {tensor.name for tensor in request.tensors.values()}
+        _check_nothing_is_skipped(like, flat, skipped, "The transform's result")
     for source in traced.sources:
-        if not source.is_readable:
+        if source.unreadable_type:
             raise ValueError(
-                f"The transform uses {source.name!r}, which is {source.code}, a valid type that "
-                "reshard cannot read. Leave it out, or have it written in a wider type."
+                f"The transform uses {source.name!r}, which is {source.unreadable_type}, a valid "
+                "type that reshard cannot read. Leave it out, or have it written in a wider type."
             )
         if dtype is None or not _is_float(source.dtype):
             _check_exact_on_devices(source)
     return request
 
 
+def _is_absent_setting(flat: FlatTree, number: int, names: Container[str]) -> bool:
+    """Whether a leaf is a model's setting in text that files of weights need not have."""
+    is_setting = number in flat.outline.settings and is_text(flat.leaves[number])
+    return is_setting and flat.outline.names[number] not in names
+
+
+def _check_nothing_is_skipped(like: Any, flat: FlatTree, skipped: set[str], holder: str) -> None:
+    """Refuse skipped tensors that belong to a part of the tree, as a model's further layers do.
+
+    They lie under one of its top-level names, or under one that only has another number.
+    """
+    children = jax.tree.leaves_with_path(like, lambda node: node is not like or is_tensor(node))
+    tops = {jax.tree_util.keystr(path, simple=True).partition(".")[0] for path, _ in children}
+
+    def unnumbered(name: str) -> str | None:
+        top, dot, rest = name.removesuffix(VALUE_SUFFIX).partition(".")
+        return re.sub("[0-9]+", "#", top) + dot + rest if dot or top.isdigit() else None
+
+    series = set(map(unnumbered, flat.names)) - {None} if skipped else set()
+    if lost := sorted(n for n in skipped if n.partition(".")[0] in tops or unnumbered(n) in series):
+        raise ValueError(
+            f"{holder} has {counted(len(lost), 'tensor')} that `like` lacks, such as "
+            f"{', '.join(map(repr, lost[:3]))}. Give a tree of the model that was saved, or skip "
+            "them with partial=True."
+        )
+
+
 def _add_leaf(request: Request, name: str, leaf: Any, found: Tensor, place: Place | None) -> None:
     """Add a leaf of the tree to return, after checking that the tensor `found` for it fits."""
-    tensor = found if is_number(leaf) else with_floats_as(found, request.dtype)
     array, goes_to_devices = as_stored(leaf), place is not None or is_jax_array(leaf)
-    is_cast = request.dtype is not None and _is_float(found.dtype) and _is_float(array.dtype)
-    fits = is_number(leaf) or is_cast or _dtypes_match(found.dtype, array.dtype, goes_to_devices)
-    if found.shape != array.shape or not fits:
+    if is_python_value(leaf):
+        tensor, fits = found, can_be_read_as(leaf, found.shape, found.dtype)
+    else:
+        # A weak float stands for a Python number, which may have been stored with 64 bits.
+        is_narrowed = is_weak(leaf) and device_dtype(found.dtype) == array.dtype
+        dtype = array.dtype if is_narrowed and request.dtype is None else request.dtype
+        is_cast = dtype is not None and _is_float(found.dtype) and _is_float(array.dtype)
+        tensor = with_floats_as(found, dtype)
+        fits = is_cast or _dtypes_match(found.dtype, array.dtype, goes_to_devices)
+        fits = fits and found.shape == array.shape
+    if not fits:
+        wanted = type(leaf).__name__ if is_text(leaf) else f"{array.dtype} of shape {array.shape}"
         where = "the checkpoint" if request.graph is None else "the transform's result"
         raise ValueError(
             f"{found.name!r} is {found.dtype} of shape {found.shape} in {where}, but "
-            f"{array.dtype} of shape {array.shape} in `like`. Make that leaf match."
+            f"{wanted} in `like`. Make that leaf match."
         )
     request.tensors[name] = tensor
     if place is not None:
@@ -145,7 +210,7 @@ def _is_float(dtype: DType) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, np.floating))
 
 
-def _places(stored: Mapping[str, StoredTensor], targets: Any) -> dict[str, Place]:
+def _places(stored: Mapping[str, Source], targets: Any) -> dict[str, Place]:
     """Return the place of each tensor that `targets` asks for."""
     if isinstance(targets, Rules | TensorDistAttr | Sharding):
         for tensor in stored.values():
@@ -171,12 +236,15 @@ def _places(stored: Mapping[str, StoredTensor], targets: Any) -> dict[str, Place
     return {name: place for name, place in places.items() if place}
 
 
-def _places_of_like(flat: FlatTree, targets: Any) -> dict[str, Place]:
+def _places_of_like(flat: FlatTree, targets: Any, own: Container[str] = ()) -> dict[str, Place]:
     """Return the place of each leaf that has one, or is given one.
 
-    Numbers take no target. Random keys take one if it suits them, and otherwise stay as they are.
+    Numbers, strings and a host's own leaves take no target. Random keys take one if it suits them,
+    and otherwise stay as they are.
     """
-    arrays = FlatTree(flat.rebuilt(flat.arrays), jax.ShapeDtypeStruct)
+    leaves = zip(flat.names, flat.arrays, strict=True)
+    shared = [0 if is_text(leaf) or name in own else leaf for name, leaf in leaves]
+    arrays = FlatTree(flat.rebuilt(shared), jax.ShapeDtypeStruct)
     places = {
         name: leaf.place
         for name, leaf in zip(arrays.names, arrays.described, strict=True)
@@ -231,7 +299,7 @@ def _check_exact_on_devices(tensor: Tensor) -> None:
                 )
 
 
-def _find(stored: Mapping[str, StoredTensor], name: str) -> StoredTensor:
+def _find(stored: Mapping[str, Source], name: str) -> Source:
     name = _spelled_as_in(stored, name)
     if name not in stored:
         nearest = difflib.get_close_matches(name, stored, 3, cutoff=0)

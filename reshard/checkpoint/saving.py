@@ -12,9 +12,12 @@ from reshard.arrays import unreduced_axes
 from reshard.checkpoint.comparing import check_same_save
 from reshard.checkpoint.hosts import all_hosts
 from reshard.checkpoint.leaves import as_stored, flattened
-from reshard.checkpoint.stored import WHOLE
+from reshard.checkpoint.per_host import with_every_hosts_part
+from reshard.checkpoint.settings import with_default_settings
+from reshard.checkpoint.sources import WHOLE
 from reshard.checkpoint.writing import Output
 from reshard.devices import local_devices
+from reshard.flat_tree import FlatTree
 from reshard.layout.dist_attr import replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
@@ -23,6 +26,7 @@ from reshard.storage.native import is_traced
 from reshard.tensor import DistTensor, spec_of, storage_of, stored
 
 
+@with_default_settings
 def save(
     tree: Any,
     path: str | os.PathLike[str],
@@ -30,22 +34,26 @@ def save(
     per_rank: bool = False,
     overwrite: bool = False,
     max_file_bytes: int | None = None,
+    per_host: str | None = None,
 ) -> None:
     """Save a tree as safetensors, atomically. With several hosts, all must call it.
 
     Args:
-        tree: Any pytree of DistTensors, arrays and numbers. Each is named by its dotted path.
+        tree: Any pytree of DistTensors, arrays, numbers and strings, each named by its dotted path.
         path: A folder, or a name that ends in `.safetensors` for one file.
         per_rank: Write each process's blocks to a file of its own, instead of whole tensors.
         overwrite: Replace an earlier checkpoint. Other files in the folder are left alone.
         max_file_bytes: The most tensor data in one file, by default 2 GiB for a folder.
             A larger tensor gets a file of its own.
+        per_host: The dotted path of a part of the tree that is each host's own, such as a data
+            loader's state. All else must be the same on all hosts.
     """
     hosts = all_hosts()
-    hosts.check_agree([("the call", "save")])
+    hosts.check_agree([("the call", "save"), ("per_host", repr(per_host))])
+    tree = with_every_hosts_part(tree, per_host, hosts)
 
     def prepare() -> tuple[dict[str, Any], Output]:
-        found = _tensors(tree)
+        found = tensors_to_save(flattened(tree))
         return found, Output(path, _specs(found, per_rank), {}, per_rank, max_file_bytes)
 
     def blocks_of(name: str, spec: TensorSpec) -> dict[int, HostArray]:
@@ -62,21 +70,15 @@ def save(
     output.write(blocks_of, "save", overwrite, hosts, own)
 
 
-def _tensors(tree: Any) -> dict[str, Any]:
+def tensors_to_save(flat: FlatTree) -> dict[str, Any]:
     """Return what is to be saved, each as a DistTensor or an array that this host has whole."""
-    flat = flattened(tree)
-    kept = set(flat.numbers)
-    for number, leaf in enumerate(flat.leaves):
-        # Functions and settings are part of a model's structure, which `like=` gives back.
-        if number not in kept and number not in flat.outline.settings and not callable(leaf):
-            raise TypeError(
-                f"A checkpoint holds arrays and numbers, but the tree has the leaf {leaf!r:.60}. "
-                "Take it out, and keep it in a file of its own."
-            )
+    if flat.leaves and not flat.arrays:
+        raise TypeError("The tree has only functions, so there is nothing to save. Give its state.")
     tensors = {}
     for name, leaf in zip(flat.names, flat.arrays, strict=True):
-        traced = any(map(is_traced, jax.tree.leaves(leaf)))
-        if traced or isinstance(leaf, TensorSpec | jax.ShapeDtypeStruct):
+        # `stored` checks a tensor, and leaves it offloaded until its turn comes.
+        held = stored(leaf)[0] if isinstance(leaf, DistTensor) else leaf
+        if is_traced(held) or isinstance(held, TensorSpec | jax.ShapeDtypeStruct):
             raise TypeError(f"{name!r} has no value to save. Save real arrays, outside jax.jit.")
         array = as_stored(leaf)
         if isinstance(array, jax.Array) and (
@@ -84,8 +86,6 @@ def _tensors(tree: Any) -> dict[str, Any]:
             or not (array.is_fully_replicated and array.is_fully_addressable)
         ):
             array = DistTensor.from_jax(array)
-        if isinstance(array, DistTensor):
-            stored(array)  # It checks the tensor, and leaves it offloaded until its turn comes.
         tensors[name] = array
     return tensors
 

@@ -1,9 +1,11 @@
 """Replacing a checkpoint in one step.
 
-New files are written to a hidden folder and moved in under names that nothing else has. They
-count for nothing until the head that lists them is renamed into place, or, where an old head
-takes precedence over it, until that one is removed. A journal lets the next save clear away
-whatever a killed one left.
+New files are written to a hidden staging folder and moved in under names that nothing else has.
+They count for nothing until the head that lists them is renamed into place. A journal tells that
+head from an old one of another name, and lets the next save clear away whatever a killed one left.
+
+Each save has its own staging folder, and deletes those of all others before it touches anything
+else. So where a lock keeps nobody out, an earlier save that still runs has nothing left to commit.
 
 Some mounted buckets cannot rename a file. There, new files are written under their final names,
 the index last, and nothing is ever replaced.
@@ -13,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import secrets
@@ -23,33 +26,59 @@ from pathlib import Path
 
 from reshard.checkpoint import folders
 from reshard.checkpoint.files import SUFFIX
-from reshard.checkpoint.folders import Journal, mark_of
-from reshard.checkpoint.indexes import RANK_INDEX, SINGLE
-from reshard.checkpoint.new_files import NewFile, sync
+from reshard.checkpoint.folders import JOURNAL, Journal, mark_of
+from reshard.checkpoint.indexes import RANK_INDEX, SHARD_INDEX, SINGLE
+from reshard.checkpoint.new_files import NewFile, mode_of, set_mode, sync
+from reshard.checkpoint.side_files import SideFile
 from reshard.layout.paths import local_path
 
 _LOCK = "lock"
-_SIDE_SUFFIX = ".side"
-"""Keeps a staged side file, such as `config.json`, apart from the save's own files."""
 
 
 class Destination:
-    """A folder, or one `.safetensors` file, that a checkpoint is saved to."""
+    """A folder, or one `.safetensors` file, that a checkpoint is saved to.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Args:
+        file_name: What the checkpoint is called in a folder, if it is one file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], file_name: str = SINGLE) -> None:
         self.path = local_path(path)
         self.is_file = self.path.suffix == SUFFIX and not self.path.is_dir()
-        self.single = self.path if self.is_file else self.path / SINGLE
+        self.single = self.path if self.is_file else self.path / file_name
         self.folder = self.single.parent
-        self.staging = folders.staging_folder(self.single)
+        self.save_id = secrets.token_hex(16)
+        """Hosts that save together set it to that of the first."""
         self.can_rename = True
         """Whether the file system can rename a file. `saving` finds out."""
+        self._saves = folders.saving_folder(self.path if self.is_file else self.path / SINGLE)
+
+    @property
+    def staging(self) -> Path:
+        return self._saves / self.save_id
+
+    @property
+    def _journal(self) -> Path:
+        return self._saves / f"{self.save_id}.{JOURNAL}"
 
     def first_place(self, name: str, is_side_file: bool = False) -> Path:
         """Return where to write the file that is to have this name."""
         if not self.can_rename:
             return self.folder / name
-        return self.staging / (name + _SIDE_SUFFIX if is_side_file else name)
+        # Side files may lie in subfolders, and have any names, those of a save's own files too.
+        return self.staging / (
+            hashlib.sha256(os.fsencode(name)).hexdigest() if is_side_file else name
+        )
+
+    def mode_for(self, most: int | None, name: str | None = None) -> int | None:
+        """Return the permissions for the checkpoint, or else for the side file of that name.
+
+        They are those of what it replaces, and no more than `most`. None leaves them to the umask.
+        """
+        old = self._earlier_files() if name is None else [self.folder / name]
+        if not (old := [path for path in old if path.exists()]):
+            return most
+        return mode_of(old) if most is None else mode_of(old) & (most | 0o700)
 
     def check(self, overwrite: bool) -> None:
         """Refuse a place that cannot take a checkpoint, without writing anything."""
@@ -66,6 +95,19 @@ class Destination:
                 f"Cannot save to {self.path}: {nearest} is a file. "
                 f"Give a folder, or a name that ends in {SUFFIX}."
             )
+        if self.is_file and self.single.name == SINGLE and not os.path.lexists(self.single):
+            for other in folders.heads(self.folder)[:1] or self._loose_rank_files()[:1]:
+                raise FileExistsError(
+                    f"There is already a checkpoint at {self.folder}, with {other.name}, and a "
+                    "folder holds one. Choose another path, or replace it by giving the folder and "
+                    "overwrite=True (--overwrite on the command line)."
+                )
+        for name in () if self.is_file or self.single.name == SINGLE else (SINGLE, SHARD_INDEX):
+            if os.path.lexists(self.folder / name):
+                raise FileExistsError(
+                    f"{self.folder} holds {name}, which would be opened in place of "
+                    f"{self.single.name}. Choose another folder, or give the path of the file."
+                )
         if not overwrite and self._earlier_files():
             place = self.path if os.path.lexists(self.path) else self.folder
             raise FileExistsError(
@@ -74,34 +116,54 @@ class Destination:
             )
 
     @contextlib.contextmanager
-    def saving(self, overwrite: bool, names: Sequence[str]) -> Iterator[None]:
-        """Hold the staging folder for a save of these files. On the way out, it is removed."""
+    def saving(
+        self, overwrite: bool, names: Sequence[str], side_files: Sequence[SideFile]
+    ) -> Iterator[None]:
+        """Hold a staging folder for a save of these files. On the way out, it is removed."""
         self.check(overwrite)
         created = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
-        self.staging.mkdir(parents=True, exist_ok=True)
+        for folder in side_files:
+            if folder.name == ".":
+                _make_folder(self.folder, folder.mode)
+        self._saves.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as lock:
             lock.enter_context(self._locked())
             try:
-                self.check(overwrite)  # Another save may have committed before we had the lock.
-                self._remove_leftovers()
-                for stale in self.staging.iterdir():
-                    if stale.name != _LOCK:
-                        stale.unlink()
+                self.staging.mkdir()
+                self._end_other_saves()
+                self.check(overwrite)  # Another save may have committed in the meantime.
                 self.can_rename = _can_rename(self.staging)
                 if not self.can_rename:
-                    self._check_nothing_is_replaced(names)
+                    self._check_nothing_is_replaced(
+                        [*names, *(file.name for file in side_files if not file.is_folder)]
+                    )
                 yield
+            except FileNotFoundError:
+                if self.staging.exists():
+                    raise
+                raise BlockingIOError(
+                    f"Another save to {self.path} began while this one ran, and has ended it. Give "
+                    "each its own path. Processes that save together need "
+                    "jax.distributed.initialize."
+                ) from None
             finally:
-                self._remove_leftovers()
+                self._remove_leftovers(self._journal)
                 if not self.can_rename:
                     lock.close()  # Such a file system cannot delete a file that is open either.
                 shutil.rmtree(self.staging, ignore_errors=True)
                 with contextlib.suppress(OSError):
-                    for folder in created:
-                        folder.rmdir()
+                    self._journal.unlink(missing_ok=True)
+                    (self._saves / _LOCK).unlink(missing_ok=True)
+                    for path in (self._saves, *created):
+                        path.rmdir()
 
     def commit(
-        self, files: Sequence[str], head: str, index: Callable[[Mapping[str, str]], str] | None
+        self,
+        files: Sequence[str],
+        head: str,
+        index: Callable[[Mapping[str, str]], str] | None,
+        side_files: Sequence[SideFile],
+        mode: int | None,
     ) -> None:
         """Make the staged files the checkpoint.
 
@@ -109,41 +171,46 @@ class Destination:
             files: The staged files that the head lists.
             head: The name of the index, or of a staged file that is the whole checkpoint.
             index: Gives the text of the index, from the name under which each file is kept.
+            side_files: What else is staged, or is a folder to make.
+            mode: The permissions of the index.
         """
         plain = {name: name for name in files}
         if not self.can_rename:
             if index:
-                _write(self.folder / head, index(plain))
+                _write(self.folder / head, index(plain), mode)
             return
         kept, tag = plain, secrets.token_hex(4)
         if any(os.path.lexists(self.folder / name) for name in files):
             kept = {name: f"{name.removesuffix(SUFFIX)}.{tag}{SUFFIX}" for name in files}
         if index:
-            _write(self.staging / head, index(kept))
-        old = [] if self.is_file else self._earlier_files()
+            _write(self.staging / head, index(kept), mode)
         if not self.is_file:
             moves = {(head, head), *plain.items(), *kept.items()}
             new = [mark_of(self.staging / name, final) for name, final in moves]
-            _write(Journal.path(self.folder), json.dumps(Journal(new, list(map(mark_of, old)))))
+            old = list(map(mark_of, self._earlier_files()))
+            _write(self._journal, json.dumps(Journal(new, old, self.single.name)))
 
         for name in files:
             os.replace(self.staging / name, self.folder / kept[name])
         self._install(head)
-        # From the last to the first, so that no head comes to light that was not the checkpoint.
-        for other in reversed(folders.heads(self.folder)):
-            if other.name != head and other in old:
-                other.unlink()
-        for side_file in list(self.staging.glob(f"*{_SIDE_SUFFIX}")):
-            os.replace(side_file, self.folder / side_file.stem)
-        _sync(self.folder)
-        self._remove_leftovers()
+        for file in side_files:
+            if file.is_folder:
+                _make_folder(self.folder / file.name, file.mode)
+            else:
+                os.replace(self.first_place(file.name, is_side_file=True), self.folder / file.name)
+        self._remove_leftovers(self._journal)
+        for folder in {
+            self.folder,
+            *((self.folder / file.name).parent for file in side_files if file.name != "."),
+        }:
+            _sync(folder)
 
         if index and kept != plain:
             # The checkpoint is complete as it is, so the plain names are taken only if they can be.
             with contextlib.suppress(OSError):
                 for name in files:
                     os.link(self.folder / kept[name], self.folder / name)
-                _write(self.staging / head, index(plain))
+                _write(self.staging / head, index(plain), mode)
                 self._install(head)
 
     def _check_nothing_is_replaced(self, names: Sequence[str]) -> None:
@@ -160,33 +227,47 @@ class Destination:
         _sync(self.folder)
 
     def _earlier_files(self) -> list[Path]:
-        # A file named `SINGLE` would hide whatever checkpoint its folder has.
-        if self.single.name != SINGLE or not self.folder.is_dir():
+        if self.is_file:
             return [self.single] if os.path.lexists(self.single) else []
-        found = []
-        for head in folders.heads(self.folder):
-            try:
-                found += folders.files_under(head)
-            except (ValueError, FileNotFoundError):
-                found.append(head)
-        return list(filter(os.path.lexists, found)) or folders.loose_rank_files(self.folder)
+        found = folders.files_under_all(folders.heads(self.folder, self.single.name))
+        return found or self._loose_rank_files()
 
-    def _remove_leftovers(self) -> None:
-        """Delete the journal's files, old or new, that are not part of the checkpoint now."""
-        if self.single.name != SINGLE:
+    def _loose_rank_files(self) -> list[Path]:
+        return folders.loose_rank_files(self.folder) if self.folder.is_dir() else []
+
+    def _end_other_saves(self) -> None:
+        """Take from other saves, killed or running, all that they could commit or have left."""
+        for other in self._saves.iterdir():
+            if other.is_dir() and other != self.staging:
+                shutil.rmtree(other, ignore_errors=True)
+                if other.exists():
+                    raise BlockingIOError(
+                        f"Another save to {self.path} is running. Wait for it, or choose another "
+                        f"path. If none is, delete {other}."
+                    )
+        for file in self._saves.iterdir():
+            # A journal with a staging folder is that of a save that began after this one.
+            if file.name != _LOCK and not (self._saves / file.name.partition(".")[0]).is_dir():
+                if file.name.endswith(JOURNAL):
+                    self._remove_leftovers(file)
+                file.unlink(missing_ok=True)
+
+    def _remove_leftovers(self, path: Path) -> None:
+        """Delete a journal's files, old or new, that are not part of the checkpoint now."""
+        if not (journal := Journal.read(path)).new:
             return
-        journal, heads = Journal.read(self.folder), folders.heads(self.folder)
         try:
-            live = folders.files_under(heads[0]) if heads else []
+            heads = folders.current_heads(self.folder, journal.file_name)
+            live = {file for head in heads for file in folders.files_under(head)}
         except (ValueError, OSError):
             return  # With the index unreadable, any of them may be in use.
-        for path in folders.marked_files(self.folder, journal.new + (journal.old if heads else [])):
-            if path not in live:
-                path.unlink()
+        marked = folders.marked_files(self.folder, journal.new + (journal.old if heads else []))
+        for file in set(marked) - live:
+            file.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with (self.staging / _LOCK).open("w") as file:
+        with (self._saves / _LOCK).open("w") as file:
             if sys.platform != "win32":
                 import fcntl
 
@@ -200,6 +281,13 @@ class Destination:
                 except OSError:
                     pass  # Some shared file systems have no locks.
             yield
+
+
+def _make_folder(path: Path, mode: int) -> None:
+    """Make a folder that others may use as `mode` says, unless it exists."""
+    if not path.is_dir():
+        path.mkdir(mode | 0o700, parents=True, exist_ok=True)
+        set_mode(path, mode | 0o700)
 
 
 def _can_rename(staging: Path) -> bool:
@@ -224,6 +312,6 @@ def _sync(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _write(path: Path, text: str) -> None:
-    with NewFile(path) as file:
+def _write(path: Path, text: str, mode: int | None = None) -> None:
+    with NewFile(path, mode) as file:
         file.append(text.encode())

@@ -6,30 +6,23 @@ import collections
 import functools
 import itertools
 import math
-import mmap
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from reshard.checkpoint.elements import UNREADABLE_BITS, cast, code_bits, file_bytes
+from reshard.checkpoint.elements import UNREADABLE_BITS, cast, check_cast, code_bits, file_bytes
 from reshard.checkpoint.files import Entry
-from reshard.collectives.reductions import ALL, ANY, AVG, MAX, MIN, PROD, SUM, identity
+from reshard.checkpoint.sources import Source
+from reshard.collectives.reductions import ALL, ANY, AVG, MAX, MIN, PROD, SUM
 from reshard.layout import dtypes
-from reshard.layout.dist_attr import replicated
-from reshard.layout.dtypes import DType
-from reshard.layout.mesh import ProcessMesh, position_of
 from reshard.layout.placements import ReduceType
-from reshard.layout.spec import Box, TensorSpec, boxes, with_layout
+from reshard.layout.spec import Box, TensorSpec, boxes
 from reshard.storage.host import HostArray
 
-WHOLE = replicated(ProcessMesh([0]))
-"""The layout of an ordinary checkpoint: one process holds everything."""
 WINDOW_BYTES = 8 << 20
-LARGE_BYTES = 1 << 20
-_ALIGNMENT = 64
 
 _OPERATORS: dict[ReduceType, np.ufunc] = {
     SUM: np.add,
@@ -50,24 +43,16 @@ class _Window(NamedTuple):
 
 
 @attrs.frozen
-class StoredTensor:
+class StoredTensor(Source):
     """The blocks of a tensor by process id, which are known to fit `spec`."""
 
-    name: str
-    spec: TensorSpec
     entries: Mapping[int, Entry]
     is_trusted: bool = True
     """Whether the writer recorded the layout. If it was only told to us, replicas are compared."""
     way_out: str = "Give it a rule that cuts it, or check that the files come from one save."
     """What to tell the user if replicas differ."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.spec.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.spec.dtype
+    offsets: Mapping[int, tuple[int, ...]] | None = None
+    """Where each entry starts in the value, if the entries are not the blocks of a layout."""
 
     @property
     def code(self) -> str:
@@ -75,53 +60,13 @@ class StoredTensor:
         return next(iter(self.entries.values())).code
 
     @property
-    def is_readable(self) -> bool:
-        return self.code not in UNREADABLE_BITS
+    def unreadable_type(self) -> str | None:
+        return self.code if self.code in UNREADABLE_BITS else None
 
     @property
     def nbytes(self) -> int:
         """The size of the whole value in a file."""
         return math.prod(self.shape) * code_bits(self.code) // 8
-
-    def check_readable(self) -> None:
-        if not self.is_readable:
-            raise ValueError(
-                f"{self.name!r} is {self.code}, a valid type that reshard cannot read. Load the "
-                "other tensors by naming them, in a dict of targets or in like=, or have the tool "
-                "that wrote it use a wider type."
-            )
-
-    def blocks(self, target: TensorSpec, processes: Iterable[int]) -> dict[int, HostArray]:
-        """Return those processes' padded blocks in the layout and dtype of `target`.
-
-        Replicas share an array.
-        """
-        keys = {}
-        for process in processes:
-            term = target.geometry.term_numbers[position_of(target.process_mesh, process)]
-            is_value = not term or target.geometry.reduce_type not in (SUM, PROD)
-            keys[process] = target.ranges(process), is_value
-        holders = {key: process for process, key in keys.items()}
-        blocks = dict(zip(holders, _zero_blocks(target, len(holders)), strict=True))
-        requests: list[tuple[Box, HostArray]] = []
-        for (ranges, is_value), process in holders.items():
-            block = blocks[ranges, is_value]
-            for whole, local in boxes(target, process):
-                if is_value:
-                    requests.append((whole, block[local] if local else block))
-                else:
-                    block[local] = identity(target.geometry.reduce_type or SUM, target.dtype)
-        self._read_into(requests)
-        return {process: blocks[key] for process, key in keys.items()}
-
-    def read(self, box: Box | None = None) -> HostArray:
-        """Return a box of the value, by default all of it."""
-        if box is None:
-            return self.blocks(with_layout(self.spec, WHOLE), [0])[0]
-        box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(box, self.shape, strict=True))
-        value = np.empty([s.stop - s.start for s in box], self.dtype)
-        self._read_into([(box, value)])
-        return value
 
     def parts(self) -> Iterator[HostArray]:
         """Yield all of the value in non-empty parts, each of at most `WINDOW_BYTES`."""
@@ -134,12 +79,12 @@ class StoredTensor:
                 self._compare_replicas(window)
         return attrs.evolve(self, is_trusted=True)
 
-    def _read_into(self, requests: Sequence[tuple[Box, HostArray]]) -> None:
+    def read_into(self, requests: Sequence[tuple[Box, HostArray]]) -> None:
         for window in self._windows([box for box, _ in requests]):
             value = self._value(window)
             for number, there, here in window.hits:
                 block = requests[number][1]
-                block[there] = cast(value[here], block.dtype)
+                block[there] = check_cast(self.name, value[here], cast(value[here], block.dtype))
 
     def _value(self, window: _Window) -> HostArray:
         if not self.is_trusted:
@@ -154,8 +99,8 @@ class StoredTensor:
         grid = len(wanted), self.spec.ndim
         starts = np.array([[s.start for s in box] for box in wanted], np.int64).reshape(grid)
         stops = np.array([[s.stop for s in box] for box in wanted], np.int64).reshape(grid)
-        for process, terms in self._pieces():
-            for whole, local in boxes(self.spec, process):
+        for held, terms in self._pieces():
+            for whole, local in held:
                 shift = [w.start - s.start for w, s in zip(whole, local, strict=True)]
                 for box in _cut_to_windows(local, terms[0][0]):
                     first = np.array([s.start for s in box], np.int64) + shift
@@ -168,15 +113,23 @@ class StoredTensor:
                     if hits:
                         yield _Window(terms, box, hits)
 
-    def _pieces(self) -> Iterator[tuple[int, list[list[Entry]]]]:
-        """Yield one holder of each distinct part of the tensor, and where that part is stored."""
+    def _pieces(self) -> Iterator[tuple[Iterable[tuple[Box, Box]], list[list[Entry]]]]:
+        """Yield the boxes of each distinct part of the tensor, and where that part is stored."""
+        if self.offsets is not None:
+            for number, entry in self.entries.items():
+                spans = zip(self.offsets[number], entry.shape, strict=True)
+                whole = tuple(slice(start, start + length) for start, length in spans)
+                if entry.nbytes:
+                    yield [(whole, tuple(slice(0, n) for n in entry.shape))], [[entry]]
+            return
         holders, pieces = dict[Any, int](), dict[int, Any]()
         terms = self.spec.geometry.term_numbers.tolist()
         for process, term in zip(self.spec.process_mesh.process_ids, terms, strict=True):
             holder = holders.setdefault(self.spec.ranges(process), process)
             piece = pieces.setdefault(holder, collections.defaultdict(list))
             piece[term].append(self.entries[process])
-        return ((holder, list(piece.values())) for holder, piece in pieces.items())
+        for holder, piece in pieces.items():
+            yield boxes(self.spec, holder), list(piece.values())
 
     def _compare_replicas(self, window: _Window) -> None:
         bits = f"u{self.dtype.itemsize}"
@@ -194,28 +147,14 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
     """What the files say about themselves, apart from this package's own keys."""
-    file_count: int
+    files: list[Path]
     is_per_rank: bool
+    file_name: str
+    """What its tool calls it as one file, such as `adapter_model.safetensors`."""
 
 
 def whole_bytes(spec: TensorSpec) -> int:
     return file_bytes(spec.shape, spec.dtype)
-
-
-def _zero_blocks(spec: TensorSpec, count: int) -> list[HostArray]:
-    """Return blocks that CPU devices adopt without a copy, cut from one allocation."""
-    step = spec.block_bytes + -spec.block_bytes % _ALIGNMENT
-    size = count * step + _ALIGNMENT
-    if sys.platform == "linux" and size > LARGE_BYTES:
-        # Faulting pages in one by one would be most of the cost of a load.
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-        memory = np.frombuffer(pages, np.uint8)
-    else:
-        memory = np.zeros(size, np.uint8)
-    first = -memory.ctypes.data % _ALIGNMENT
-    return [
-        np.ndarray(spec.block_shape, spec.dtype, memory, first + n * step) for n in range(count)
-    ]
 
 
 def _box(low: HostArray, high: HostArray, origin: HostArray) -> Box:

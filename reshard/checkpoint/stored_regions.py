@@ -9,31 +9,36 @@ from typing import Any
 
 import numpy as np
 
+from reshard.checkpoint.elements import cast, check_cast
 from reshard.checkpoint.regions import Indices, Region, as_array, numpy_index, shape_of, shifted
-from reshard.checkpoint.stored import WINDOW_BYTES, StoredTensor
+from reshard.checkpoint.sources import Source
+from reshard.checkpoint.stored import WINDOW_BYTES
 from reshard.storage.host import HostArray
 
 _FEW_READS = 16
 
 
-def read_region(tensor: StoredTensor, region: Region, dtype: Any) -> HostArray:
+def read_region(tensor: Source, region: Region, dtype: Any) -> HostArray:
     """Return a region with rising indices as `dtype`, which may have 32 bits in place of 64."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        if all(isinstance(indices, range) for indices in region):
-            return tensor.read(tuple(map(_span, region))).astype(dtype, copy=False)
-        result = np.empty(shape_of(region), dtype)
-        for places in itertools.product(*_batches(tensor, region)):
-            batch = [indices[place] for indices, place in zip(region, places, strict=True)]
-            box = tensor.read(tuple(map(_span, batch)))
-            result[places] = box[numpy_index(shifted(x, -int(x[0])) for x in batch)]
-        return result
+
+    def narrowed(value: HostArray) -> HostArray:
+        return check_cast(tensor.name, value, cast(value, dtype))
+
+    if all(isinstance(indices, range) for indices in region):
+        return narrowed(tensor.read(tuple(map(_span, region))))
+    result = np.empty(shape_of(region), dtype)
+    for places in itertools.product(*_batches(tensor, region)):
+        batch = [indices[place] for indices, place in zip(region, places, strict=True)]
+        box = tensor.read(tuple(map(_span, batch)))
+        result[places] = narrowed(box[numpy_index(shifted(x, -int(x[0])) for x in batch)])
+    return result
 
 
 def _span(indices: Indices) -> slice:
     return slice(int(indices[0]), int(indices[-1]) + 1)
 
 
-def _batches(tensor: StoredTensor, region: Region) -> list[list[slice]]:
+def _batches(tensor: Source, region: Region) -> list[list[slice]]:
     """Cut the indices of each dim into batches, so that one box is read for each combination.
 
     A batch is a run of neighbours. Where that would take many reads, it also spans gaps of under a

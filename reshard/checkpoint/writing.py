@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import secrets
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -18,8 +17,9 @@ from reshard.checkpoint.files import MAX_DIMS, METADATA, SUFFIX
 from reshard.checkpoint.hosts import Hosts
 from reshard.checkpoint.new_files import NewFile, header_bytes
 from reshard.checkpoint.side_files import SideFile
+from reshard.checkpoint.sources import WHOLE
 from reshard.checkpoint.staging import Destination
-from reshard.checkpoint.stored import WHOLE, whole_bytes
+from reshard.checkpoint.stored import whole_bytes
 from reshard.layout.checks import integer
 from reshard.layout.mesh import positions
 from reshard.layout.spec import TensorSpec, with_layout
@@ -57,7 +57,12 @@ class _Round(NamedTuple):
 
 
 class Output:
-    """A checkpoint to be written. Making one checks the request and touches no file."""
+    """A checkpoint to be written. Making one checks the request and touches no file.
+
+    Args:
+        file_name: What it is called in a folder. Shards and their index are named after that.
+        mode: The most permissions that its files may give.
+    """
 
     def __init__(
         self,
@@ -66,8 +71,10 @@ class Output:
         metadata: Mapping[str, str],
         per_rank: bool,
         max_file_bytes: int | None,
+        file_name: str = indexes.SINGLE,
+        mode: int | None = None,
     ) -> None:
-        self.destination, self.per_rank = Destination(path), per_rank
+        self.destination, self.per_rank, self.mode = Destination(path, file_name), per_rank, mode
         # Readers such as transformers refuse a file that names no format.
         self.metadata = {"format": "pt", **metadata}
         self.specs = {n: s if per_rank else with_layout(s, WHOLE) for n, s in specs.items()}
@@ -77,19 +84,30 @@ class Output:
             if max_file_bytes is not None:
                 raise ValueError("Each rank gets one file, of any size. Leave out the size limit.")
             self.head, self.files = indexes.RANK_INDEX, _rank_files(self.specs)
+            if file_name != indexes.SINGLE:
+                self.metadata[ranks.FILE_NAME] = file_name
         else:
-            default = math.inf if self.destination.is_file else MAX_FILE_BYTES
+            is_sharded = not self.destination.is_file and indexes.can_be_sharded(file_name)
+            default = MAX_FILE_BYTES if is_sharded else math.inf
             limit = (
                 default if max_file_bytes is None else integer(max_file_bytes, "The file size", 1)
             )
             self.files = _shard_files(self.specs, limit, self.destination.single.name)
-            self.head = indexes.SHARD_INDEX if len(self.files) > 1 else self.files[0].name
+            self.head = indexes.index_name(file_name) if len(self.files) > 1 else self.files[0].name
+            if len(self.files) > 1 and indexes.is_adapter(file_name):
+                raise ValueError(
+                    "PEFT opens an adapter only as one file. Leave out the size limit."
+                )
         if self.destination.is_file and self.head != self.destination.single.name:
             reason = "one for each rank" if per_rank else f"of at most {format_bytes(limit)}"
             raise ValueError(
                 f"{path} names one file, but this checkpoint needs {len(self.files)} ({reason}) "
                 "and an index. Give a folder."
             )
+
+    @property
+    def names(self) -> list[str]:
+        return [self.head, *(file.name for file in self.files)]
 
     def write(
         self,
@@ -117,26 +135,26 @@ class Output:
     ) -> None:
         """As `write`, for a source that gains from knowing which blocks are wanted."""
         destination = self.destination
-        save_id = hosts.exchange(secrets.token_hex(16))[0]
+        save_id = destination.save_id = hosts.exchange(destination.save_id)[0]
         first_path = hosts.exchange(str(destination.path))[0]
         rounds = self._rounds(hosts, processes)
-        names = [self.head, *(f.name for f in self.files), *(f.name for f in side_files)]
         with contextlib.ExitStack() as stack:
-            hosts.first(stack.enter_context, destination.saving(overwrite, names))
+            hosts.first(stack.enter_context, destination.saving(overwrite, self.names, side_files))
             if hosts.are_several:
                 # Only a host that sees this very folder can find a file with this name in it.
                 hosts.first((destination.staging / save_id).touch)
                 hosts.each(self._check_shared, save_id, first_path)
                 destination.can_rename = hosts.exchange(str(destination.can_rename))[0] == "True"
+            mode = hosts.each(destination.mode_for, self.mode)
             total = sum(whole_bytes(self.specs[name]) for r in rounds for name in r.names)
+            total += sum(file.nbytes for file in side_files if not file.is_folder)
             bar = stack.enter_context(progress_bar(total, label, wanted=hosts.own == 0))
             with self._removed_on_failure() as create:
                 for round_ in rounds:
-                    self._write_round(round_, read, create, save_id, hosts, bar)
+                    self._write_round(round_, read, lambda p: create(p, mode), save_id, hosts, bar)
                 for side_file in side_files:
-                    with create(destination.first_place(side_file.name, is_side_file=True)) as file:
-                        file.append(side_file.content())
-            hosts.first(self._commit)
+                    self._write_side_file(side_file, create, bar)
+            hosts.first(self._commit, side_files, mode)
             hosts.first(stack.close)
 
     def _rounds(self, hosts: Hosts, processes: Container[int] | None) -> list[_Round]:
@@ -183,6 +201,19 @@ class Output:
             bar.update(whole_bytes(self.specs[name]))
         hosts.each(finish)
 
+    def _write_side_file(
+        self, side_file: SideFile, create: Callable[[Path, int | None], NewFile], bar: Bar
+    ) -> None:
+        path = self.destination.first_place(side_file.name, is_side_file=True)
+        if side_file.is_folder:
+            if not self.destination.can_rename:
+                path.mkdir(exist_ok=True)
+            return
+        with create(path, self.destination.mode_for(side_file.mode, side_file.name)) as file:
+            for data in side_file.content():
+                file.append(data)
+                bar.update(len(data))
+
     def _header(self, file: OutputFile, save_id: str) -> bytes:
         metadata = dict(self.metadata)
         if self.head != file.name:
@@ -195,12 +226,12 @@ class Output:
         return header_bytes(arrays, metadata)
 
     @contextlib.contextmanager
-    def _removed_on_failure(self) -> Iterator[Callable[[Path], NewFile]]:
+    def _removed_on_failure(self) -> Iterator[Callable[[Path, int | None], NewFile]]:
         """Yield a function that makes new files. An error closes and deletes all of them."""
         created: list[Path] = []
 
-        def create(path: Path) -> NewFile:
-            file = files.enter_context(NewFile(path))
+        def create(path: Path, mode: int | None) -> NewFile:
+            file = files.enter_context(NewFile(path, mode))
             created.append(path)
             return file
 
@@ -222,11 +253,11 @@ class Output:
                 "to. Give every host the same path, in a folder that all hosts share."
             )
 
-    def _commit(self) -> None:
-        if self.head == self.files[0].name:
-            self.destination.commit([], self.head, None)
-        else:
-            self.destination.commit([file.name for file in self.files], self.head, self._index)
+    def _commit(self, side_files: Sequence[SideFile], mode: int | None) -> None:
+        listed = [file.name for file in self.files if file.name != self.head]
+        self.destination.commit(
+            listed, self.head, self._index if listed else None, side_files, mode
+        )
 
     def _index(self, kept: Mapping[str, str]) -> str:
         if self.per_rank:
@@ -287,6 +318,8 @@ def _shard_files(specs: Mapping[str, TensorSpec], limit: float, single: str) -> 
     if len(groups) == 1:
         return [OutputFile(single, 0, groups[0])]
     return [
-        OutputFile(f"model-{number:05}-of-{len(groups):05}{SUFFIX}", 0, group)
+        OutputFile(
+            f"{single.removesuffix(SUFFIX)}-{number:05}-of-{len(groups):05}{SUFFIX}", 0, group
+        )
         for number, group in enumerate(groups, 1)
     ]

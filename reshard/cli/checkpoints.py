@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from reshard.checkpoint import pipeline
-from reshard.checkpoint.converting import convert, with_floats_as
+from reshard.checkpoint import converting, pipeline
 from reshard.checkpoint.elements import FLOATS
+from reshard.checkpoint.indexes import SINGLE
+from reshard.checkpoint.new_files import mode_of
 from reshard.checkpoint.opening import open_checkpoint
 from reshard.checkpoint.overwrites import retried
-from reshard.checkpoint.side_files import SideFile, side_files_to_copy
+from reshard.checkpoint.side_files import ModelFolder, SideFile, model_folder, side_files_to_write
 from reshard.checkpoint.stored import Checkpoint, whole_bytes
 from reshard.checkpoint.writing import Output, OutputFile
 from reshard.cli.moves import parse_size
@@ -25,17 +26,17 @@ from reshard.units import counted, format_bytes, format_table
 
 
 def add_commands(commands: Any) -> None:
-    inspecting = commands.add_parser("inspect", help="list a checkpoint's tensors and layouts")
-    converting = commands.add_parser(
+    inspect = commands.add_parser("inspect", help="list a checkpoint's tensors and layouts")
+    convert = commands.add_parser(
         "convert",
         help="split a checkpoint into per-rank files, cut them anew, or merge them",
         description="Write one file for each process of --mesh. Without a mesh, or with a mesh of "
-        "one process, write an ordinary checkpoint of whole tensors. Small files beside the "
-        "weights, such as config.json, are copied.",
+        "one process, write an ordinary checkpoint of whole tensors. The rest of the "
+        "model's folder, such as config.json, is copied.",
     )
-    inspecting.set_defaults(command=_inspect)
-    converting.set_defaults(command=_convert)
-    for parser in (inspecting, converting):
+    inspect.set_defaults(command=_inspect)
+    convert.set_defaults(command=_convert)
+    for parser in (inspect, convert):
         add = parser.add_argument
         add("checkpoint", help="a .safetensors file, an index file or a folder")
         add("--rules", metavar="FILE", help="a TOML file that gives each tensor's layout")
@@ -50,7 +51,7 @@ def add_commands(commands: Any) -> None:
             help="count NAME.0, NAME.1 and so on through the pipeline stages (the source mesh's "
             "axis pp), if each starts at 0; NAME is often layers",
         )
-    add = converting.add_argument
+    add = convert.add_argument
     add("destination", help="a folder, or a .safetensors file to merge into")
     add("--dtype", choices=FLOATS, metavar="DTYPE", help="cast all floats, such as to bfloat16")
     add("--max-file-size", type=parse_size, metavar="SIZE", help="when merging; default: 2GiB")
@@ -89,7 +90,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     for name in sorted(stored, key=_in_counting_order):
         spec, tensor = stored[name], checkpoint.tensors[name]
         shape = "x".join(map(str, spec.shape)) or "scalar"
-        dtype = spec.dtype if tensor.is_readable else f"{tensor.code} (cannot be loaded)"
+        dtype = f"{tensor.code} (cannot be loaded)" if tensor.unreadable_type else spec.dtype
         row = [name if name.isprintable() else repr(name), dtype, shape]
         rows.append([*row, format_bytes(tensor.nbytes)])
         if checkpoint.is_per_rank:
@@ -101,7 +102,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     meshes = [spec.process_mesh for spec in stored.values() if checkpoint.is_per_rank]
     if any(pipeline.AXIS in mesh.dim_names for mesh in meshes) and arguments.source_mesh:
         meshes = [parse_mesh(arguments.source_mesh)]  # Each tensor's own has only its stages.
-    print(f"\n{_summary(len(stored), size, checkpoint.file_count, meshes)}")
+    print(f"\n{_summary(len(stored), size, len(checkpoint.files), meshes)}")
     if targets:
         mesh = describe_mesh(next(iter(targets.values())).process_mesh)
         held = format_bytes(sum(spec.block_bytes for spec in targets.values()))
@@ -114,31 +115,46 @@ def _convert(arguments: argparse.Namespace) -> None:
 
 def _convert_once(arguments: argparse.Namespace) -> None:
     checkpoint, targets = _opened(arguments)
-    for tensor in checkpoint.tensors.values():
-        tensor.check_readable()
+    source = local_path(arguments.checkpoint)
+    converting.check_source(source, checkpoint)
     specs = targets or {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
     dtype = FLOATS.get(arguments.dtype)
-    specs = {name: with_floats_as(spec, dtype) for name, spec in specs.items()}
+    specs = {name: converting.with_floats_as(spec, dtype) for name, spec in specs.items()}
     per_rank = any(spec.process_mesh.size > 1 for spec in (targets or {}).values())
     output = Output(
-        arguments.destination, specs, checkpoint.metadata, per_rank, arguments.max_file_size
+        arguments.destination,
+        specs,
+        checkpoint.metadata,
+        per_rank,
+        arguments.max_file_size,
+        checkpoint.file_name,
+        mode_of(checkpoint.files) if checkpoint.files else None,
     )
     output.destination.check(arguments.overwrite)
     tensors = {name: tensor.verified() for name, tensor in checkpoint.tensors.items()}
-    side_files = []
+    beside, side_files, folder = ModelFolder([], []), [], output.destination.folder
     if not output.destination.is_file:
-        source, folder = local_path(arguments.checkpoint), output.destination.folder
-        side_files = side_files_to_copy(source, folder, dtype, arguments.overwrite)
-    if not arguments.dry_run:
-        convert(tensors, output, side_files, arguments.overwrite)
+        beside = model_folder(source, checkpoint, folder)
+    if not output.destination.is_file or output.head == SINGLE:
+        side_files = side_files_to_write(beside.to_copy, folder, dtype, arguments.overwrite)
+    converting.check_names(output, side_files)
+    if arguments.dry_run:
+        converting.check_casts(tensors, output)
+    else:
+        converting.convert(tensors, output, side_files, arguments.overwrite)
     meshes = [spec.process_mesh for spec in specs.values() if per_rank]
     summary = _summary(len(specs), sum(map(whole_bytes, specs.values())), len(output.files), meshes)
     print(f"{'would write' if arguments.dry_run else 'wrote'} {arguments.destination}: {summary}")
+    copied = [file for file in side_files if not file.is_folder]
     if arguments.dry_run:
-        files: list[OutputFile | SideFile] = [*output.files, *side_files]
+        files: list[OutputFile | SideFile] = [*output.files, *copied]
         print(format_table([[file.name, format_bytes(file.nbytes)] for file in files]))
-    elif side_files:
-        print(f"copied {', '.join(file.name for file in side_files)}")
+    elif copied:
+        tops = ("".join(file.name.partition("/")[:2]) for file in copied)
+        print(f"copied {', '.join(dict.fromkeys(tops))}")
+    if beside.left_out:
+        names = ", ".join(file.name for file in beside.left_out)
+        print(f"left out, as other versions of these weights: {names}")
 
 
 def _summary(tensors: int, size: int, files: int, meshes: Iterable[ProcessMesh]) -> str:

@@ -19,6 +19,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
         raise ValueError(
             f"{text} is a URL, but only paths on a file system can be read and written. Mount the "
             "bucket (with gcsfuse, for example) or download the files, and give that path. If "
-            "this is a local folder, give its absolute path."
+            "this is a local folder, give its absolute path. To keep training state in a bucket, "
+            "use Orbax by way of reshard.orbax."
         )
     return Path(path).expanduser()
