@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from reshard.checkpoint.hosts import Hosts
-from reshard.checkpoint.leaves import as_stored, flattened, shared_sharding
+from reshard.checkpoint.leaves import as_stored, flattened, is_number, shared_sharding
 from reshard.layout.dtypes import as_dtype
 from reshard.layout.spec import TensorSpec
 from reshard.tensor import DistTensor, is_tensor
@@ -96,18 +96,20 @@ def _paths(tree: Any) -> list[Any]:
 
 
 def _encoded(tree: Any, part: str) -> bytes:
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, leaf in own_leaves(tree, part).items():
-        array = np.asarray(as_stored(leaf))
-        array = array.astype(as_dtype(array.dtype))
-        data = base64.b64encode(array.tobytes()).decode()
-        fields[name[len(part) + 1 :]] = array.dtype.name, array.shape, data
+        if not is_number(leaf) and not isinstance(leaf, str):
+            array = np.asarray(as_stored(leaf))
+            array = array.astype(as_dtype(array.dtype))
+            leaf = array.dtype.name, array.shape, base64.b64encode(array.tobytes()).decode()
+        fields[name[len(part) + 1 :]] = leaf
     return json.dumps(fields).encode()
 
 
 def _decoded(message: bytes) -> Any:
-    arrays = {
-        name: np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
-        for name, (dtype, shape, data) in json.loads(message).items()
-    }
-    return arrays.get("", arrays)
+    leaves = json.loads(message)
+    for name, leaf in leaves.items():
+        if isinstance(leaf, list):
+            dtype, shape, data = leaf
+            leaves[name] = np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
+    return leaves.get("", leaves)

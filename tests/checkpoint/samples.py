@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import safetensors
 from safetensors.numpy import save_file
 
 import reshard as rs
+from reshard.tensor import is_tensor, stored
 from tests.support import assert_every_block_matches, holdings, mesh_of
 
 RULES_FOLDER = Path(__file__).parents[2] / "examples" / "rules"
@@ -39,6 +41,14 @@ def model(seed=0):
         "qkv": random_bits((4, 18), np.float32, seed),
         "rows": random_bits((5, 4), np.int16, seed),
     }
+
+
+def fitting(values, dtype):
+    """Return floats with 1 in place of each value that `dtype` has no counterpart of."""
+    with np.errstate(all="ignore"):
+        cast = np.asarray(jax.numpy.asarray(values).astype(dtype))
+        fits = (np.isinf(cast) == np.isinf(values)) & (np.isnan(cast) == np.isnan(values))
+    return np.where(fits, values, np.ones_like(values))
 
 
 def saved(path, seed=0, **options):
@@ -100,3 +110,9 @@ def edit_json(file, change):
     fields = json.loads(file.read_text())
     change(fields)
     file.write_text(json.dumps(fields))
+
+
+def buffers_of(tree):
+    """Return the addresses of a tree's memory on its devices."""
+    arrays = (stored(x)[0] if is_tensor(x) else x for x in jax.tree.leaves(tree, is_tensor))
+    return {shard.data.unsafe_buffer_pointer() for x in arrays for shard in x.addressable_shards}

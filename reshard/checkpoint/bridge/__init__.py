@@ -1,0 +1,1 @@
+"""The insides of `reshard.orbax`. Only these files need Orbax."""
