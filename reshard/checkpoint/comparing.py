@@ -32,10 +32,10 @@ from reshard.tensor import DistTensor, spec_of
 def check_same_save(hosts: Hosts, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     """Refuse hosts that differ in their tensors, their options, or the plain values they hold."""
     facts: list[Fact] = [(option, str(value)) for option, value in options.items()]
+    plain = {name: x for name, x in tensors.items() if not isinstance(x, DistTensor)}
     for number, (name, tensor) in enumerate(tensors.items()):
         facts.append((f"the name of tensor {number}", repr(name)))
-        facts.append((repr(name), _describe(tensor)))
-    plain = {name: x for name, x in tensors.items() if not isinstance(x, DistTensor)}
+        facts.append((repr(name), "a plain value" if name in plain else _describe(tensor)))
     values = hosts.each(lambda: [(f"the value of {n!r}", _show(x)) for n, x in plain.items()])
     if hosts.all_have([facts, values]):
         return
@@ -132,14 +132,11 @@ def _checksum(parts: Iterable[Any]) -> str:
 
 
 def _show(array: Any) -> str:
-    return _checksum([array]) if array.ndim else f"{np.asarray(array).item()!r} ({array.dtype})"
+    value = _checksum([array]) if array.ndim else repr(np.asarray(array).item())
+    return f"{value} ({_describe(array)})"
 
 
 def _describe(tensor: Any) -> str:
-    if isinstance(tensor, np.ndarray) and (tensor.ndim, tensor.dtype) == (1, np.uint8):
-        return "text or bytes"  # Their length counts as part of the value.
-    if isinstance(tensor, np.ndarray) and not tensor.ndim:
-        return "a number"  # So does its width.
     text = f"{tensor.dtype.name} of shape {tensor.shape}"
     spec = spec_of(tensor) if isinstance(tensor, DistTensor) else tensor
     if isinstance(spec, TensorSpec):

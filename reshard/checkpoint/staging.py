@@ -138,8 +138,8 @@ class Destination:
                         [*names, *(file.name for file in side_files if not file.is_folder)]
                     )
                 yield
-            except FileNotFoundError:
-                if self.staging.exists():
+            except FileNotFoundError as error:
+                if self.staging.exists() and self.save_id not in str(error.filename):
                     raise
                 raise BlockingIOError(
                     f"Another save to {self.path} began while this one ran, and has ended it. Give "

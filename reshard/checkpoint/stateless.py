@@ -64,5 +64,6 @@ def _held_by(thing: Any) -> Iterable[Any]:
     if isinstance(thing, types.FunctionType):  # Its globals are its module's.
         return thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing)
     if _is_function(thing) and hasattr(thing, "__wrapped__"):  # The rest of it may be a cache.
-        return (thing.__wrapped__,)
-    return gc.get_referents(thing)
+        return thing.__wrapped__, getattr(thing, "__dict__", None)
+    of_class = (x for base in type(thing).__mro__ for x in vars(base).values())
+    return *gc.get_referents(thing), *(x for x in of_class if isinstance(x, _STATE))

@@ -1,5 +1,6 @@
 """A folder that allows no more than a mounted bucket does, and notes what is uploaded."""
 
+import builtins
 import errno
 import io
 import os
@@ -60,6 +61,7 @@ def mount(patch, root, can_rename):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     patch.setattr(io, "open", opened)
+    patch.setattr(builtins, "open", opened)
     replacements = {"open": os_opened, "unlink": unlink, "fsync": fsync, "link": refuse}
     if not can_rename:
         replacements |= {"rename": refuse, "replace": refuse}

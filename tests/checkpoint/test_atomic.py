@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import itertools
 import os
 import resource
@@ -5,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -161,14 +165,12 @@ def test_a_checkpoint_is_replaced_only_on_request(tmp_path, old):
 
 
 @pytest.mark.parametrize("old", ["shards", "ranks", "ranks without index"])
-def test_a_file_hides_the_checkpoint_of_its_folder_only_on_request(tmp_path, old):
+def test_a_file_never_hides_the_checkpoint_of_its_folder(tmp_path, old):
     folder = with_old_checkpoint(tmp_path / "x", old)
     before = names_in(folder)
-    with pytest.raises(FileExistsError, match="overwrite=True"):
-        saved(folder / "model.safetensors", seed=1)
+    with pytest.raises(FileExistsError, match="by giving the folder and overwrite=True"):
+        saved(folder / "model.safetensors", seed=1, overwrite=True)
     assert (seed_of(folder), names_in(folder)) == (0, before)
-    saved(folder / "model.safetensors", seed=1, overwrite=True)
-    assert (seed_of(folder), names_in(folder)) == (1, sorted([*before, "model.safetensors"]))
 
 
 @pytest.mark.parametrize("name", [INDEX, RANK_INDEX])
@@ -239,3 +241,56 @@ def test_two_saves_cannot_run_in_one_folder(tmp_path, monkeypatch):
 
     monkeypatch.setattr(NewFile, "append", save_meanwhile)
     assert seed_of(saved(tmp_path, seed=1)) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "first", "second"),
+    [("single", "shards", "shards"), ("shards", "single", "single"), ("ranks", "ranks", "single")],
+)
+@pytest.mark.parametrize("second_waits", [False, True])
+def test_without_locks_no_save_commits_the_files_of_another(
+    tmp_path, monkeypatch, old, first, second, second_waits
+):
+    """A second save begins at each step of a first. It ends at once, or stops half-way for it."""
+
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    clean, outcomes = sorted([*names_in(saved(tmp_path / "c", **KINDS[second])), *OTHERS]), set()
+
+    def race(step, pool):
+        folder, counts = with_old_checkpoint(tmp_path / str(step), old), itertools.count()
+        has_stopped, may_go_on, rivals = threading.Event(), threading.Event(), []
+
+        def before_a_change():
+            if threading.current_thread() is not threading.main_thread():
+                sizes = [file.stat().st_size for file in folder.glob(".*/*/*.safetensors")]
+                if second_waits and sizes == [0]:
+                    has_stopped.set()
+                    may_go_on.wait()
+            elif next(counts) == step:
+                rivals.append(pool.submit(saved, folder, 2, overwrite=True, **KINDS[second]))
+                rivals[0].add_done_callback(lambda _: has_stopped.set())
+                has_stopped.wait()
+
+        with monkeypatch.context() as patch:
+            before_each_change(patch, before_a_change)
+            try:
+                saved(folder, seed=1, overwrite=True, **KINDS[first])
+                outcomes.add("saved")
+            except BlockingIOError as error:
+                assert "began while this one ran" in str(error)
+                outcomes.add("ended")
+            finally:
+                seed = seed_of(folder)
+                may_go_on.set()
+            if rivals:
+                rivals[0].result()
+                assert seed is not None and (seed_of(folder), names_in(folder)) == (2, clean)
+        return bool(rivals)
+
+    with ThreadPoolExecutor(1) as pool:
+        steps = sum(itertools.takewhile(bool, (race(step, pool) for step in itertools.count())))
+    assert steps > 5 and outcomes == {"saved", "ended"}

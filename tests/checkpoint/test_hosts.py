@@ -12,8 +12,8 @@ import pytest
 from jax.experimental.multihost_utils import sync_global_devices
 
 import reshard as rs
-from reshard.checkpoint import comparing, files, loading
-from reshard.checkpoint.folders import staging_folder
+from reshard.checkpoint import files, loading
+from reshard.checkpoint.folders import saving_folder
 from reshard.checkpoint.indexes import SINGLE
 from reshard.cli import main
 from tests.checkpoint.samples import assert_holds, model, names_in, rules, saved, tp
@@ -36,6 +36,26 @@ def assert_values(tensors, values):
     assert {n: x.numpy().tobytes() for n, x in tensors.items()} == {
         n: x.tobytes() for n, x in values.items()
     }
+
+
+def loader_of(host):
+    state = np.random.default_rng(host).bit_generator.state
+    return {"file": "shard" * host, "random": state, "order": counting(2 + host), "at": host}
+
+
+def keep_each_hosts_own(path, x):
+    own = loader_of(jax.process_index())
+    state = {"w": x, "data": {"loader": own, "epoch": 3}}
+    like = {"w": x, "data": {"loader": loader_of(5) | {"order": 0 * own["order"]}, "epoch": 0}}
+    with (
+        jax.transfer_guard("disallow"),
+        jax.disable_jit(),
+        jax.set_mesh(jax.make_mesh((4,), ("y",))),
+    ):
+        rs.save(state, path, per_host="data.loader")
+        back = rs.load(path, attr(tp(4), "S1"), like=like, per_host="data.loader")
+    np.testing.assert_equal(back["data"], state["data"])
+    assert_values({"w": back["w"]}, {"w": counting(4, 4)})
 
 
 def save_differently(folder):
@@ -62,21 +82,40 @@ def save_differently(folder):
     for option in ({"per_rank": True}, {"overwrite": True}, {"max_file_bytes": 9}):
         with disagreement(*option):
             rs.save(dict(pair), out, **mine({}, option))
-    with pytest.raises(TypeError, match="leaf 'adam'"):
-        rs.save({"a": mine(x, "adam")}, out)
+    with pytest.raises(TypeError, match="leaf 'a', of type object"):
+        rs.save({"a": mine(x, object())}, out)
+    last_differs = np.append(np.zeros(5000), jax.process_index())
+    for own in (
+        mine(1, 2),
+        mine(1, 2**70),
+        mine("a", "bc"),
+        last_differs,
+        jax.random.key(mine(1, 2)),
+    ):
+        with disagreement("the value of 'own': .*per_host='loader'"):
+            rs.save({"a": x, "own": own}, out)
+    with disagreement("per_host"):
+        rs.save({"a": x, "own": 1}, out, per_host=mine("own", None))
+    keep_each_hosts_own(folder / "shared" / "own", x)
     with disagreement("the call: host 0 has save, and host 1 has load"):
         mine(lambda: rs.save(dict(pair), out), lambda: rs.load(folder / "good", CUT))()
     rs.save(dict(pair), folder / mine("shared", "link") / "ranks", per_rank=True)
 
 
 def test_hosts_that_save_differently_all_raise_and_write_nothing(tmp_path):
-    killed = staging_folder(tmp_path / "stale" / SINGLE)
+    killed = saving_folder(tmp_path / "stale" / SINGLE)
     killed.mkdir(parents=True)
     (tmp_path / "shared").mkdir()
     (tmp_path / "link").symlink_to("shared")
     run_workers(save_differently, 2, devices_each=2, arguments=[str(tmp_path)])
     assert names_in(tmp_path) == ["good", "link", "shared", "stale"] and not names_in(killed)
     assert_holds(rs.load(tmp_path / "shared" / "ranks", CUT), dict.fromkeys("ab", counting(4, 4)))
+
+    own, both = tmp_path / "shared" / "own", [loader_of(0), loader_of(1)]
+    with pytest.raises(ValueError, match=r"of 2 hosts, but this job has 1.*a list of 2"):
+        rs.load(own, like={"data": {"loader": both[0], "epoch": 0}}, per_host="data.loader")
+    like = {"data": {"loader": [loader_of(7) | {"order": x["order"]} for x in both], "epoch": 0}}
+    np.testing.assert_equal(rs.load(own, like=like)["data"]["loader"], both)
 
 
 def load_differently(folder):
@@ -118,6 +157,8 @@ def read_different_files():
         rs.load(mine("old", "zeros"), CUT)
     with contextlib.chdir(mine("old", "new")), disagreement("the data of 'norm'"):
         rs.load(SINGLE, CUT)
+    with contextlib.chdir(mine("zeros", "last-differs")), disagreement("the data of 'w' in model"):
+        rs.load(SINGLE, CUT)
     assert_values(rs.load(mine("old", "copy"), CUT), model())
     with contextlib.chdir(mine("old", "copy")):
         assert_values(rs.load(SINGLE, CUT), model())
@@ -144,7 +185,7 @@ def fail_on_one_host():
 
 def meet_an_overwrite():
     """Host 1 finds the checkpoint replaced, when host 0 has already opened it or read it all."""
-    for step in ("open_checkpoint", "_read"):
+    for step in ("open_checkpoint", "read"):
         real, calls = getattr(loading, step), []
 
         def overwrite_between_hosts(*arguments, step=step, real=real, calls=calls):
@@ -168,9 +209,9 @@ def meet_an_overwrite():
 def test_hosts_that_load_differently_all_raise_and_mix_nothing(tmp_path):
     saved(tmp_path / "new", seed=1)
     shutil.copytree(saved(tmp_path / "old"), tmp_path / "copy")
-    for step in ("open_checkpoint", "_read"):
+    for step in ("open_checkpoint", "read"):
         saved(tmp_path / step, per_rank=True)
-    zeros = np.zeros(4 * comparing.SAMPLE_ELEMENTS, np.int32)
+    zeros = np.zeros(4096, np.int32)
     rs.save({"w": zeros}, tmp_path / "zeros")
     rs.save({"w": np.append(zeros[1:], np.int32(1))}, tmp_path / "last-differs")
     rs.save({"small": np.arange(4), "large": np.array([0, 1, 2, 2**40])}, tmp_path / "ids")

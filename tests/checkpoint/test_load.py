@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import json
 
 import jax
@@ -15,6 +16,7 @@ from tests.checkpoint.samples import (
     INDEX,
     assert_files_hold,
     assert_holds,
+    buffers_of,
     edit_header,
     model,
     random_bits,
@@ -202,18 +204,133 @@ def test_targets_need_not_cover_numbers_and_keys(tmp_path):
     assert_every_block_matches(back["w"], counting(5))
 
 
-def test_replicas_that_were_read_once_can_be_donated(tmp_path):
-    rs.save({"x": counting(4096)}, tmp_path)
-    loaded = rs.load(tmp_path, attr(GRID, "R,S0"))
-    doubled = jax.jit(lambda tree: jax.tree.map(lambda x: 2 * x, tree), donate_argnums=0)(loaded)
-    assert_holds(doubled, {"x": 2 * counting(4096)})
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"transform": dict}])
+@pytest.mark.parametrize("rows", [8, 1 << 16])
+def test_the_first_donated_step_reuses_the_loaded_buffers(tmp_path, options, rows):
+    value = counting(rows, 8) % 64
+    like = {text: rs.DistTensor(value, attr(GRID, text)) for text in ("R,S0", "R,R", "S1,S0")}
+    like |= {"array": like["R,S0"].to_jax(), "loose": jnp.asarray(value)}
+    like["one"] = jax.device_put(value, jax.devices()[1])
+    rs.save(like, tmp_path)
+    step = jax.jit(lambda tree: jax.tree.map(lambda x: 2 * x, tree), donate_argnums=0)
+    for loaded in rs.load(tmp_path, like=like, **options).values():
+        before = buffers_of(loaded)
+        doubled = step(loaded)
+        assert buffers_of(doubled) == before
+        np.testing.assert_array_equal(np.asarray(doubled, np.float32), 2 * value)
 
 
-def test_tensors_that_an_index_leaves_out_are_mentioned(tmp_path):
+def test_weak_types_come_back_weak(tmp_path):
+    everywhere = rs.DistTensor(counting(2), attr(GRID, "R,R")).to_jax().sharding
+    state = {"loose": jnp.asarray(0.5), "many": jnp.full(3, 2), "strong": jnp.float32(0.5)}
+    state |= {"placed": jax.device_put(0.5, everywhere.update(spec=jax.P())), "number": 0.1}
+    rs.save(state, tmp_path)
+    for like in (state, jax.eval_shape(lambda: state)):
+        for targets in (None, everywhere.update(spec=jax.P())):
+            back = rs.load(tmp_path, targets, like=like)
+            for name, x in state.items():
+                got, want = (jnp.ones(3, jnp.bfloat16) * y for y in (back[name], x))
+                assert jax.typeof(back[name]).weak_type == (name != "strong")
+                np.testing.assert_array_equal(got, want, strict=True)
+
+
+@contextlib.contextmanager
+def guard_of_all_threads():
+    jax.config.update("jax_transfer_guard", "disallow")
+    try:
+        yield
+    finally:
+        jax.config.update("jax_transfer_guard", "allow")
+
+
+SETTINGS = {
+    "guard": lambda: jax.transfer_guard("disallow"),
+    "guard of all threads": guard_of_all_threads,
+    "mesh": lambda: jax.set_mesh(jax.make_mesh((3,), ("other",), devices=jax.devices()[:3])),
+    "no jit": jax.disable_jit,
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("per_rank", [False, True])
+def test_save_and_load_work_under_any_setting(tmp_path, setting, per_rank):
+    value, texts = counting(5, 12), ["S0,S1(split=3)", "P,S1", "R,S1"]
+    state = {text: rs.DistTensor(value, attr(GRID, text)) for text in texts}
+    state |= {"array": state["R,S1"].to_jax(), "loose": jnp.asarray(value)}
+    others = {"key": jax.random.key(1), "rate": jnp.asarray(0.5), "step": 3}
+    with SETTINGS[setting]():
+        rs.save(state | others, tmp_path, per_rank=per_rank)
+        trees = [
+            rs.load(tmp_path, like=state | others),
+            rs.load(tmp_path, like=state | others, dtype="float16"),
+            rs.load(tmp_path, attr(tp(2), "S0"), transform=lambda p: {n: p[n] * 1 for n in state}),
+        ]
+    for tree in trees:
+        for name in state:
+            np.testing.assert_array_equal(np.asarray(tree[name]), value)
+    assert {name: trees[0][name] for name in others} == others
+    assert not trees[0]["loose"].committed
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda layers: {"layers": layers, "step": 3},
+        lambda layers: layers,
+        lambda layers: {f"h.{n}.w": w for n, w in enumerate(layers)},
+        lambda layers: {f"Dense_{n}": {"kernel": w} for n, w in enumerate(layers)},
+        lambda layers: {"a": layers[:3], "b": layers[3] if layers[3:] else None},
+    ],
+)
+def test_a_deeper_model_loads_into_a_shallower_one_only_on_request(tmp_path, nest):
+    layers = [counting(2) + n for n in range(4)]
+    rs.save(nest(layers), tmp_path)
+    with pytest.raises(ValueError, match=r"has 1 tensor that `like` lacks.*partial=True"):
+        rs.load(tmp_path, like=nest(layers[:3]))
+    back = rs.load(tmp_path, like=nest([0 * w for w in layers[:3]]), partial=True)
+    np.testing.assert_equal(back, nest(layers[:3]))
+
+
+def test_whole_top_level_parts_may_be_left_out(tmp_path):
+    rs.save({"params": {"w": counting(2)}, "optimizer": [counting(2)], "w1": 1, "w2": 2}, tmp_path)
+    assert rs.load(tmp_path, like={"params": {"w": counting(2)}, "w1": 0})["w1"] == 1
+    rs.save(({"w": counting(2)}, {"mu": {"w": counting(2)}}), tmp_path, overwrite=True)
+    np.testing.assert_equal(
+        rs.load(tmp_path, like=({"w": 0 * counting(2)},)), ({"w": counting(2)},)
+    )
+
+
+def test_tensors_that_an_index_leaves_out_are_loaded(tmp_path):
     saved(tmp_path / "a.safetensors")
-    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"qkv": "a.safetensors"}}))
-    with pytest.warns(UserWarning, match="leaves out 2 .* such as 'norm'"):
-        assert list(rs.load(tmp_path, attr(tp(2), "R"))) == ["qkv"]
+    rs.save({"more": counting(2), "norm": model()["norm"]}, tmp_path / "b.safetensors")
+    weight_map = {"qkv": "a.safetensors", "more": "b.safetensors"}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert_holds(rs.load(tmp_path, attr(tp(2), "R")), model() | {"more": counting(2)})
+    rs.save(
+        {"more": counting(2), "norm": model(1)["norm"]}, tmp_path / "b.safetensors", overwrite=True
+    )
+    with pytest.raises(ValueError, match="does not list 'norm', which differs between"):
+        rs.load(tmp_path, attr(tp(2), "R"))
+
+
+@pytest.mark.parametrize("options", [{"max_file_bytes": 100}, {"per_rank": True}])
+def test_a_stray_file_does_not_win_over_an_index(tmp_path, options):
+    (index,) = saved(tmp_path, **options).glob("*.json")
+    stray = saved(tmp_path / "x.safetensors", seed=1).rename(tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"two checkpoints: model.safetensors and {index.name}"):
+        rs.load(tmp_path, rules(2))
+    assert_holds(rs.load(index, rules(2)), model(0))
+    assert_holds(rs.load(stray, rules(2)), model(1))
+    for shard in tmp_path.glob("*-*.safetensors"):
+        shard.unlink()
+    assert_holds(rs.load(tmp_path, rules(2)), model(1))
+
+
+def test_an_index_may_list_the_usual_file_among_others(tmp_path):
+    rs.save({"more": counting(2)}, saved(tmp_path) / "more.safetensors")
+    weight_map = dict.fromkeys(model(), "model.safetensors") | {"more": "more.safetensors"}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert_holds(rs.load(tmp_path, attr(tp(2), "R")), model() | {"more": counting(2)})
 
 
 def test_an_index_may_keep_its_shards_in_a_subfolder(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from tests.checkpoint.samples import assert_holds, random_bits, tp
+from tests.checkpoint.samples import assert_holds, fitting, random_bits, tp
 from tests.support import assert_every_block_matches, attr, counting, mesh_of
 
 CUT = attr(tp(3), "S0")
@@ -20,7 +20,7 @@ def by_jax(value, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_floats_round_as_in_jax_and_the_rest_stays(tmp_path, dtype):
-    floats = {name: random_bits((60, 5), name) for name in [*FLOATS, "float64"]}
+    floats = {name: fitting(random_bits((60, 5), name), dtype) for name in [*FLOATS, "float64"]}
     others = {name: random_bits((4,), name) for name in ("int8", "uint32", "bool", "complex64")}
     rs.save(floats | others, tmp_path)
     loaded = rs.load(tmp_path, CUT, dtype=dtype)
@@ -35,6 +35,31 @@ def test_a_cast_takes_any_layout(tmp_path, text):
     rs.save(values, tmp_path)
     for name, tensor in rs.load(tmp_path, attr(mesh_of(2, 2), text), dtype=jnp.bfloat16).items():
         assert_every_block_matches(tensor, by_jax(values[name], jnp.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (np.float32(7e4), "float16"),
+        (np.float32(-3.4e38), "bfloat16"),
+        (np.float16(500), "float8_e4m3fn"),
+        (np.float32(-np.inf), "float8_e4m3fn"),
+        (np.float32(100), "float4_e2m1fn"),
+        (np.float64(1e300), "float32"),
+    ],
+)
+def test_a_value_that_does_not_fit_is_refused(tmp_path, value, dtype):
+    values = {"w": np.array([1, 2, value], value.dtype)}
+    rs.save(values, tmp_path)
+    for options in ({"targets": CUT}, {"like": values}, {"targets": CUT, "transform": dict}):
+        with pytest.raises(ValueError, match=f"'w' has the value .* does not fit in {dtype}"):
+            rs.load(tmp_path, dtype=dtype, **options)
+
+
+def test_a_mask_keeps_its_infinities(tmp_path):
+    rs.save({"mask": np.float32([0, -np.inf, np.nan])}, tmp_path)
+    loaded = rs.load(tmp_path, CUT, dtype="float16")["mask"]
+    np.testing.assert_array_equal(loaded.numpy(), np.float16([0, -np.inf, np.nan]))
 
 
 def test_float64_needs_x64_or_a_dtype(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from reshard.checkpoint import evaluation, loading
+from reshard.checkpoint import evaluation, reading
 from reshard.checkpoint.stored import StoredTensor
 from tests.checkpoint.samples import assert_holds, edit_header, tp
 from tests.cluster import run_workers
@@ -188,8 +188,11 @@ def test_targets_and_like_describe_the_result(folder):
     assert by_rules["layers"][1]["w"].dist_attr == COLUMNS
     assert by_rules["key"] == jax.random.key(3)
 
+    like = {"layers.1.w": np.zeros_like(v)}
+    with pytest.raises(ValueError, match=r"result has 1 tensor that `like` lacks.*'layers\.0\.w'"):
+        rs.load(folder, like=like, transform=nested)
     with reads() as sizes:
-        some = rs.load(folder, like={"layers.1.w": np.zeros_like(v)}, transform=nested)
+        some = rs.load(folder, like=like, transform=nested, partial=True)
     np.testing.assert_array_equal(some["layers.1.w"], v, strict=True)
     assert set(sizes) == {"v"} and some["layers.1.w"].flags.writeable
 
@@ -257,7 +260,7 @@ def test_the_work_grows_as_the_number_of_tensors(tmp_path, monkeypatch):
         made, recipe = [], evaluation.Recipe
         with monkeypatch.context() as patch:
             patch.setattr(evaluation, "Recipe", lambda *x: made.append(1) or recipe(*x))
-            patch.setattr(loading, "_READERS", 1)
+            patch.setattr(reading, "_READERS", 1)
             loaded = rs.load(tmp_path / str(count), attr(tp(2), "S0"), transform=transform)
         assert_every_block_matches(loaded[-1], counting(4) / 4)
         return len(made)

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import loading, opening, overwrites
+from reshard.checkpoint import loading, opening, overwrites, reading
 from reshard.checkpoint.new_files import NewFile
 from reshard.cli import main
 from tests.checkpoint.samples import INDEX, assert_holds, model, names_in, rules, saved
@@ -97,7 +97,6 @@ def test_a_load_in_step_with_a_save_gives_one_of_the_two(
     assert set(seeds) <= {0, 1} and seeds == sorted(seeds) and seed_of(folder) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.* leaves out")
 def test_an_old_index_is_not_used_for_new_shards_of_the_same_names(tmp_path, monkeypatch):
     old, read_index, listed = model(0), opening.read_index, []
     new = model(1) | {"sums": old["norm"]}
@@ -117,13 +116,13 @@ def test_an_old_index_is_not_used_for_new_shards_of_the_same_names(tmp_path, mon
 
 def before_reading_data(patch, call):
     """Have `call(n)` run once the nth attempt at a load has opened the checkpoint."""
-    count, read = itertools.count(), loading._read  # noqa: SLF001
-    patch.setattr(loading, "_read", lambda *arguments: (call(next(count)), read(*arguments))[1])
+    count, read = itertools.count(), loading.read
+    patch.setattr(loading, "read", lambda *arguments: (call(next(count)), read(*arguments))[1])
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_second_attempt_has_the_memory_of_the_first(tmp_path, monkeypatch, kind):
-    storage, placed, counts = loading._storage, [], []  # noqa: SLF001
+    storage, placed, counts = reading._storage, [], []  # noqa: SLF001
 
     def place(spec, blocks):
         placed.append(spec)
@@ -132,8 +131,8 @@ def test_a_second_attempt_has_the_memory_of_the_first(tmp_path, monkeypatch, kin
         return storage(spec, blocks)
 
     saved(tmp_path, **KINDS[kind])
-    monkeypatch.setattr(loading, "_READ_AHEAD_BYTES", 1)
-    monkeypatch.setattr(loading, "_storage", place)
+    monkeypatch.setattr(reading, "_READ_AHEAD_BYTES", 1)
+    monkeypatch.setattr(reading, "_storage", place)
     before_reading_data(monkeypatch, lambda _: counts.append(len(jax.live_arrays())))
     gc.collect()
     gc.disable()

@@ -253,6 +253,19 @@ def test_a_wrong_source_rule_is_noticed(tmp_path, pattern, layout, message):
         rs.load(tmp_path, rules(3), source=rs.Rules(tp(2), PATTERNS | {pattern: layout}))
 
 
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [
+        ({"qvk": "S1(split=3)", "*": "S0"}, "match no tensor: 'qvk'.*'qkv'"),
+        ({"*": "S0", "q*": "S0(split=2)"}, r"rule 'q\*' has no effect, since '\*' comes before"),
+    ],
+)
+def test_a_source_rule_without_effect_is_refused(tmp_path, patterns, message):
+    write_foreign_ranks(tmp_path, model(), rs.Rules(tp(2), {"*": "S0"}))
+    with pytest.raises(ValueError, match=message):
+        rs.load(tmp_path, rules(3), source=rs.Rules(tp(2), patterns))
+
+
 def test_a_tensor_that_one_rank_lacks_is_named(tmp_path):
     file = write_foreign_ranks(tmp_path, model(), rules(2)) / "rank0.safetensors"
     save_file({name: x for name, x in load_file(file).items() if name != "rows"}, file)

@@ -58,13 +58,30 @@ def test_others_may_read_the_files_as_the_umask_allows(tmp_path):
     assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o640}
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+@pytest.mark.parametrize("options", [{}, {"per_rank": True}, {"max_file_bytes": 100}])
+def test_an_overwrite_keeps_the_permissions(tmp_path, monkeypatch, mode, options):
+    (saved(tmp_path) / "model.safetensors").chmod(mode)
+    seen, append = set(), new_files.NewFile.append
+
+    def look_and_append(file, data):
+        seen.update(path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.safetensors"))
+        append(file, data)
+
+    monkeypatch.setattr(new_files.NewFile, "append", look_and_append)
+    saved(tmp_path, seed=1, overwrite=True, **options)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == seen == {mode}
+
+
 @pytest.mark.parametrize(
     ("tree", "options", "error", "message"),
     [
         ({"x": np.zeros(2, ml_dtypes.int4)}, {}, TypeError, "'x' is int4"),
         ({"x": np.zeros(2, np.complex128)}, {}, TypeError, "'x' is complex128"),
         ({"x": np.array(["text"])}, {}, TypeError, "Cannot save 'x'"),
-        ({"x": "adam"}, {}, TypeError, "leaf 'adam'"),
+        ({"x": {1, 2}}, {}, TypeError, "leaf 'x', of type set"),
+        ({"x": counting(2)}, {"per_host": "y"}, ValueError, "no leaf at or under"),
+        ({"x.y": counting(2)}, {"per_host": "x"}, ValueError, "ends inside a key"),
         ({"x": jax.ShapeDtypeStruct((2,), np.float32)}, {}, TypeError, "'x' has no value"),
         ({"__metadata__": counting(2)}, {}, ValueError, "Rename"),
         (model(), {"per_rank": True}, ValueError, "Lay it out first"),

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import reshard as rs
 from reshard import progress
-from reshard.checkpoint.stored import LARGE_BYTES
+from reshard.checkpoint.sources import LARGE_BYTES
 from reshard.cli import main
 from tests.checkpoint.samples import (
     RULES_FOLDER,

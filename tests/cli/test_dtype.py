@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import reshard as rs
-from reshard.checkpoint import stored
+from reshard.checkpoint import sources, stored
 from reshard.checkpoint.elements import DTYPES, FLOATS
 from reshard.cli import main
-from tests.checkpoint.samples import RULES_TEXT, assert_files_hold, random_bits, tp
+from tests.checkpoint.samples import RULES_TEXT, assert_files_hold, fitting, random_bits, tp
 from tests.support import attr, counting, from_terms
 
 
@@ -33,10 +33,9 @@ def hard_values():
     return values | {"float32": np.concatenate([ties, ties + 1, ties - 1]).view(np.float32)}
 
 
-@pytest.mark.filterwarnings("ignore:Some values")
 @pytest.mark.parametrize("dtype", sorted(set(FLOATS) - {"float64"}))
 def test_floats_round_as_in_jax(run, dtype):
-    values = hard_values()
+    values = {name: fitting(x, dtype) for name, x in hard_values().items()}
     rs.save(values, "in")
     run(f"convert in out --dtype {dtype}")
     expected = {name: np.asarray(jnp.asarray(x).astype(dtype)) for name, x in values.items()}
@@ -77,11 +76,15 @@ def test_partial_terms_are_reduced_before_the_cast(run):
     assert load_file("out/model.safetensors")["x"].tolist() == [0.5]
 
 
-@pytest.mark.filterwarnings("default:Some values")
-def test_an_overflow_is_named(capsys):
-    rs.save({"large": np.float32([1, 1e5]), "a_mask": np.float32([0, -np.inf, np.nan])}, "in")
-    assert main(["convert", "in", "out", "--dtype", "float16"]) == 0
-    assert "warning: Some values of 'large' do not fit in float16" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "destination", ["out", "out --dry-run", "in --overwrite", "out --rules r.toml --mesh tp=2"]
+)
+def test_an_overflow_is_refused_before_anything_is_committed(tmp_path, refused, destination):
+    values = {"qkv": np.float32([[0, -np.inf, np.nan] * 2]), "rows": np.float32([1, 1e5])}
+    rs.save(values, "in")
+    line = refused(f"convert in {destination} --dtype float16")
+    assert "'rows' has the value 100000, which does not fit in float16" in line
+    assert_files_hold([tmp_path / "in" / "model.safetensors"], values)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "bf16", "complex64", "float4_e2m1fn"])
@@ -93,7 +96,7 @@ def test_another_dtype_is_refused_with_the_choices(capsys, dtype):
 
 def test_a_cast_never_holds_a_tensor_in_its_old_dtype(run, monkeypatch):
     monkeypatch.setattr(stored, "WINDOW_BYTES", 1 << 16)
-    size = stored.LARGE_BYTES * 3 // 4  # tracemalloc does not see larger blocks, which are mapped.
+    size = sources.LARGE_BYTES * 3 // 4  # tracemalloc does not see larger blocks, which are mapped.
     save_file({str(n): np.ones(size // 2, np.float64) for n in range(4)}, "in.safetensors")
     tracemalloc.start()
     try:

@@ -7,7 +7,6 @@ import pytest
 from safetensors.numpy import save_file
 
 import reshard as rs
-from reshard.cli import main
 from tests.checkpoint.samples import assert_files_hold, assert_holds, random_bits, tp
 from tests.support import attr, mesh_of
 
@@ -131,10 +130,9 @@ def test_a_rule_may_cut_stacked_layers_along_the_stages(run):
         ("tp=2,pp=3 --renumber layers", "Stage 1 numbers 'model.layers' as [1]"),
         ("tp=2,pp=3 --renumber ayers", "could be one of ['experts', 'layers']"),
         ("tp=2,stage=3 --renumber layers", "has no axis 'pp'"),
-        ("tp=2,stage=3", "calls an axis of pipeline stages 'pp'"),
+        ("tp=6", "has no axis 'pp'. Give a mesh such as tp=2,pp=3"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.* named like")
 def test_a_description_that_does_not_fit_is_refused(refused, options, message):
     write_stages(layers([0]), layers([1]), layers([2]))
     assert message in refused(f"{MERGE} {options}")
@@ -152,8 +150,11 @@ def test_a_tensor_that_one_rank_of_its_stage_lacks_is_named(refused):
     assert "is missing from in/mp_rank_01_001" in refused(f"{MERGE} tp=2,pp=2")
 
 
-@pytest.mark.filterwarnings("default:.* named like", "ignore:These rules")
-def test_stages_that_are_taken_for_one_axis_get_a_warning(capsys):
-    write_stages({"w": EMBED[:4]}, {"w": EMBED[:4]})
-    assert main(f"{MERGE} tp=4".split()) == 0
-    assert "named like 2 pipeline stages" in capsys.readouterr().err
+def test_stages_are_never_taken_for_one_axis(refused):
+    write_stages(layers([0]), layers([0]))
+    assert "named like 2 pipeline stages" in refused(f"{MERGE} tp=4")
+
+
+def test_stages_that_their_names_do_not_show_need_the_axis_too(refused):
+    write_stages(layers([0]), layers([1]), name="rank_{p}_{t}.safetensors")
+    assert "calls an axis of pipeline stages 'pp'" in refused(f"{MERGE} stage=2,tp=2")
