@@ -2,6 +2,8 @@
 
 It downloads GPT-2 and SmolLM2-135M, needs 6 GB in the temporary folder, and reads peak memory
 and bytes written from /proc, so it runs on Linux. Every measurement has a fresh process.
+
+`python -m benchmarks.checkpoints` measures only how long a background save stalls training.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import reshard as rs
-from benchmarks.timing import table
+from benchmarks.timing import interleaved, ms, table
 from reshard.cli import main
 
 RULES = Path(__file__).parent.parent / "examples" / "rules"
@@ -49,6 +51,7 @@ def measure() -> str:
         folder = Path(name)
         loading = _loading_table(gpt2, folder / "orbax")
         saving = _saving_table(gpt2, folder / "saved")
+        stalling = _isolated(_stall_table, gpt2, folder / "steps")
         converting = _converting_table(gpt2, folder)
         trips = [[m, *_isolated(_round_trip, files[m], r, folder / r)] for m, r in MODELS.items()]
     return "\n\n".join(
@@ -69,6 +72,12 @@ def measure() -> str:
             "process. Written counts the bytes passed to the system's write calls, which Orbax "
             "compresses first.",
             saving,
+            "GPT-2 is saved in the background by Orbax's `CheckpointManager`, from 8 devices. The "
+            "stall is the time until `save` returns, as the median of 21 saves that take turns, "
+            "each after a donated step. The uneven layouts are those of `gpt2.toml`, with fused "
+            "weights and a vocabulary that does not divide. Simulated devices hand over their "
+            "memory without a copy, so this is all overhead; real devices add their transfer.",
+            stalling,
             "`reshard convert` rewrites a checkpoint as a file for each tensor-parallel (TP) rank, "
             f"or merges those again. With {COPIES} copies of GPT-2 in one checkpoint, its peak "
             "memory should still be about that of the largest tensor.",
@@ -181,6 +190,46 @@ def _save(file: Path, folder: Path, way: str) -> tuple[float, float, float]:
     return seconds, written / size, peak / size
 
 
+def _stall_table(file: Path, folder: Path) -> str:
+    import orbax.checkpoint as ocp
+
+    from reshard.orbax import Restore, Save
+
+    arrays = _loader(file, folder, next(iter(LAYOUTS)), OURS)()
+    rules = rs.Rules.from_toml(RULES / "gpt2.toml", rs.ProcessMesh(range(8), ["tp"]))
+    even = {name: rs.DistTensor.from_jax(array).dist_attr for name, array in arrays.items()}
+    states = {
+        "Orbax, plain arrays": arrays,
+        "reshard.orbax, even layouts": rs.load(file, even),
+        "reshard.orbax, uneven layouts": rs.load(file, rules),
+    }
+    peer, options = next(iter(states)), ocp.CheckpointManagerOptions(max_to_keep=1)
+    managers = {
+        way: ocp.CheckpointManager(folder / str(n), options=options) for n, way in enumerate(states)
+    }
+    step = jax.jit(lambda state: jax.tree.map(lambda x: x * 1, state), donate_argnums=0)
+    numbers = itertools.count()
+
+    def train() -> None:
+        for way, manager in managers.items():
+            manager.wait_until_finished()
+            states[way] = jax.block_until_ready(step(states[way]))
+
+    def save(way: str) -> None:
+        args = (ocp.args.StandardSave if way == peer else Save)(states[way])
+        managers[way].save(next(numbers), args=args)
+
+    stalls = interleaved({way: functools.partial(save, way) for way in states}, 21, train)
+    original = load_file(file)
+    for way, manager in managers.items():
+        manager.close()
+        back = ocp.CheckpointManager(manager.directory).restore(None, args=Restore(original))
+        for name, value in original.items():
+            _require_same(back[name], value, f"{name} of {way}")
+    rows = [[way, ms(seconds), f"{seconds / stalls[peer]:.2f}x"] for way, seconds in stalls.items()]
+    return table(["Saver", "Stall", "Stall / Orbax's"], rows)
+
+
 def _converting_table(file: Path, folder: Path) -> str:
     values, rows = load_file(file), []
     largest, size = max(v.nbytes for v in values.values()), sum(v.nbytes for v in values.values())
@@ -261,3 +310,12 @@ def _memory(field: str) -> int:
 
 def _bytes_written() -> int:
     return int(re.findall(r"wchar:\s*(\d+)", Path("/proc/self/io").read_text())[0])
+
+
+if __name__ == "__main__":
+    from huggingface_hub import hf_hub_download
+
+    rs.simulate_devices(8)
+    with tempfile.TemporaryDirectory() as place:
+        gpt2 = Path(hf_hub_download("openai-community/gpt2", "model.safetensors"))
+        print(_stall_table(gpt2, Path(place)))
