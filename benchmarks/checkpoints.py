@@ -207,13 +207,16 @@ def _stall_table(file: Path, folder: Path) -> str:
     managers = {
         way: ocp.CheckpointManager(folder / str(n), options=options) for n, way in enumerate(states)
     }
-    step = jax.jit(lambda state: jax.tree.map(lambda x: x * 1, state), donate_argnums=0)
+    steps: dict[str, Any] = {
+        way: rs.spmd(_unchanged, rs.like(0), donate_argnums=0) for way in states
+    }
+    steps[peer] = jax.jit(_unchanged, donate_argnums=0)
     numbers = itertools.count()
 
     def train() -> None:
         for way, manager in managers.items():
             manager.wait_until_finished()
-            states[way] = jax.block_until_ready(step(states[way]))
+            states[way] = jax.block_until_ready(steps[way](states[way]))
 
     def save(way: str) -> None:
         args = (ocp.args.StandardSave if way == peer else Save)(states[way])
@@ -228,6 +231,10 @@ def _stall_table(file: Path, folder: Path) -> str:
             _require_same(back[name], value, f"{name} of {way}")
     rows = [[way, ms(seconds), f"{seconds / stalls[peer]:.2f}x"] for way, seconds in stalls.items()]
     return table(["Saver", "Stall", "Stall / Orbax's"], rows)
+
+
+def _unchanged(state: Any) -> Any:
+    return jax.tree.map(lambda x: x * 1, state)
 
 
 def _converting_table(file: Path, folder: Path) -> str:

@@ -52,13 +52,14 @@ class Destination:
         self.can_rename = True
         """Whether the file system can rename a file. `saving` finds out."""
         self._saves = folders.saving_folder(self.path if self.is_file else self.path / SINGLE)
+        self._journal = Journal([], [])
 
     @property
     def staging(self) -> Path:
         return self._saves / self.save_id
 
     @property
-    def _journal(self) -> Path:
+    def _journal_file(self) -> Path:
         return self._saves / f"{self.save_id}.{JOURNAL}"
 
     def first_place(self, name: str, is_side_file: bool = False) -> Path:
@@ -152,7 +153,7 @@ class Destination:
                     lock.close()  # Such a file system cannot delete a file that is open either.
                 shutil.rmtree(self.staging, ignore_errors=True)
                 with contextlib.suppress(OSError):
-                    self._journal.unlink(missing_ok=True)
+                    self._journal_file.unlink(missing_ok=True)
                     (self._saves / _LOCK).unlink(missing_ok=True)
                     for path in (self._saves, *created):
                         path.rmdir()
@@ -188,7 +189,8 @@ class Destination:
             moves = {(head, head), *plain.items(), *kept.items()}
             new = [mark_of(self.staging / name, final) for name, final in moves]
             old = list(map(mark_of, self._earlier_files()))
-            _write(self._journal, json.dumps(Journal(new, old, self.single.name)))
+            self._journal = Journal(new, old, self.single.name)
+            _write(self._journal_file, json.dumps(self._journal))
 
         for name in files:
             os.replace(self.staging / name, self.folder / kept[name])
@@ -249,12 +251,12 @@ class Destination:
             # A journal with a staging folder is that of a save that began after this one.
             if file.name != _LOCK and not (self._saves / file.name.partition(".")[0]).is_dir():
                 if file.name.endswith(JOURNAL):
-                    self._remove_leftovers(file)
+                    self._remove_leftovers(Journal.read(file))
                 file.unlink(missing_ok=True)
 
-    def _remove_leftovers(self, path: Path) -> None:
+    def _remove_leftovers(self, journal: Journal) -> None:
         """Delete a journal's files, old or new, that are not part of the checkpoint now."""
-        if not (journal := Journal.read(path)).new:
+        if not journal.new:
             return
         try:
             heads = folders.current_heads(self.folder, journal.file_name)

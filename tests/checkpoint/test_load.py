@@ -232,6 +232,8 @@ def test_weak_types_come_back_weak(tmp_path):
                 got, want = (jnp.ones(3, jnp.bfloat16) * y for y in (back[name], x))
                 assert jax.typeof(back[name]).weak_type == (name != "strong")
                 np.testing.assert_array_equal(got, want, strict=True)
+    laid_out = rs.load(tmp_path, attr(tp(2), "R"), like=state)
+    assert laid_out["loose"].to_jax().weak_type and not laid_out["strong"].to_jax().weak_type
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from reshard.checkpoint.bridge import arrays, blocks
 from reshard.orbax import Restore, Save
 from reshard.tensor import is_tensor
 from tests.checkpoint.samples import buffers_of, random_bits, tp
+from tests.checkpoint.test_load import SETTINGS
 from tests.checkpoint.test_ranks import GRID, LAYOUTS
 from tests.cluster import run_workers
 from tests.support import assert_every_block_matches, attr, counting, mesh_of, random_tensor
@@ -107,6 +108,23 @@ def test_a_whole_training_state_comes_back(tmp_path):
     assert new.pop("key") == old.pop("key")
     for got, want in zip(*(jax.tree.leaves(x, is_tensor) for x in (new, old)), strict=True):
         assert type(got) is type(want) and np.array_equal(got, want)
+
+
+@pytest.mark.parametrize("setting", ["guard", "mesh", "no jit"])
+def test_odd_tensors_come_back_under_any_setting(tmp_path, setting):
+    pairs = {
+        "scalar": random_tensor((), attr(GRID, "P,P")),
+        "fewer rows than devices": random_tensor((1, 3), attr(GRID, "S0,P(max)"), np.int8),
+        "bfloat16": random_tensor((7, 6), attr(GRID, "S1(split=3),S0"), jnp.bfloat16),
+        "bool": random_tensor((7,), attr(GRID, "S0,S0"), np.bool_),
+    }
+    tensors = {name: tensor for name, (tensor, _) in pairs.items()}
+    with ocp.CheckpointManager(tmp_path) as manager, SETTINGS[setting]():
+        manager.save(1, args=Save(tensors))
+        manager.wait_until_finished()
+        back = manager.restore(1, args=Restore(tensors))
+    for name, (_, value) in pairs.items():
+        assert_every_block_matches(back[name], value)
 
 
 def test_only_terms_and_too_fine_a_grid_make_a_tensor_move(tmp_path, monkeypatch):
