@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +29,24 @@ from reshard.propagation.reading import Reader
 from reshard.tensor import DistTensor, spec_of
 
 
-def check_same_save(hosts: Hosts, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+def check_same_save(
+    hosts: Hosts, tensors_of: Callable[[], Mapping[str, Any]], options: Mapping[str, Any]
+) -> None:
     """Refuse hosts that differ in their tensors, their options, or the plain values they hold."""
-    facts: list[Fact] = [(option, str(value)) for option, value in options.items()]
-    plain = {name: x for name, x in tensors.items() if not isinstance(x, DistTensor)}
-    for number, (name, tensor) in enumerate(tensors.items()):
-        facts.append((f"the name of tensor {number}", repr(name)))
-        facts.append((repr(name), "a plain value" if name in plain else _describe(tensor)))
-    values = hosts.each(lambda: [(f"the value of {n!r}", _show(x)) for n, x in plain.items()])
-    if hosts.all_have([facts, values]):
+
+    def describe() -> tuple[list[Fact], list[Fact]]:
+        facts, values = [(option, str(value)) for option, value in options.items()], []
+        for number, (name, tensor) in enumerate(tensors_of().items()):
+            is_plain = not isinstance(tensor, DistTensor)
+            facts.append((f"the name of tensor {number}", repr(name)))
+            facts.append((repr(name), "a plain value" if is_plain else _describe(tensor)))
+            if is_plain:
+                values.append((f"the value of {name!r}", _show(tensor)))
+        return facts, values
+
+    if hosts.all_get(describe):
         return
+    facts, values = hosts.each(describe)
     hosts.check_agree(facts)
     try:
         hosts.check_agree(values)

@@ -57,6 +57,14 @@ class Hosts(NamedTuple):
         digest = hashlib.sha256(json.dumps(value).encode()).hexdigest()
         return len(set(self.exchange(digest))) == 1
 
+    def all_get(self, work: Callable[[], object]) -> bool:
+        """Whether `work` gives one value on every member, and raises on none."""
+        try:
+            value = work()
+        except Exception:
+            value = f"an error on host {self.own}"
+        return self.all_have(value)
+
     def check_agree(self, facts: Sequence[Fact]) -> None:
         """Raise on every member, naming the first of `facts` that is not the same on all."""
         # Alone, check_hosts_agree skips facts that it has seen, and would leave a host with new

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from reshard.checkpoint.hosts import Hosts
-from reshard.checkpoint.leaves import as_stored, flattened, is_number, shared_sharding
+from reshard.checkpoint.leaves import as_stored, is_number, shared_sharding
+from reshard.flat_tree import FlatTree
 from reshard.layout.dtypes import as_dtype
 from reshard.layout.spec import TensorSpec
 from reshard.tensor import DistTensor, is_tensor
@@ -28,11 +28,10 @@ def is_under(name: str, part: str | None) -> bool:
     return part is not None and f"{name}.".startswith(f"{part}.")
 
 
-def own_leaves(tree: Any, part: str) -> dict[str, Any]:
+def own_leaves(flat: FlatTree, part: str) -> dict[str, Any]:
     """Return the leaves under a dotted path by name, after checking that one host has them."""
     if not isinstance(part, str):
         raise TypeError(f"per_host takes a dotted path such as 'loader', got {part!r:.60}.")
-    flat = flattened(tree)
     leaves = {n: x for n, x in zip(flat.names, flat.arrays, strict=True) if is_under(n, part)}
     if not leaves:
         raise ValueError(
@@ -47,11 +46,9 @@ def own_leaves(tree: Any, part: str) -> dict[str, Any]:
     return leaves
 
 
-def with_every_hosts_part(tree: Any, part: str | None, hosts: Hosts) -> Any:
-    """Return a tree that is the same on all hosts, with the list of their parts in place of one."""
-    if part is None:
-        return tree
-    entries = list(map(_decoded, hosts.exchange_whole(hosts.each(_encoded, tree, part))))
+def with_parts(tree: Any, part: str, messages: Iterable[bytes]) -> Any:
+    """Return a tree with the list of all hosts' encoded parts in place of this host's."""
+    entries = list(map(_decoded, messages))
 
     def is_the_part(path: Any) -> bool:
         return jax.tree_util.keystr(path, simple=True, separator=".") == part
@@ -95,9 +92,9 @@ def _paths(tree: Any) -> list[Any]:
     return [path for path, _ in jax.tree.leaves_with_path(tree, is_tensor)]
 
 
-def _encoded(tree: Any, part: str) -> bytes:
+def encoded_part(flat: FlatTree, part: str) -> bytes:
     fields: dict[str, Any] = {}
-    for name, leaf in own_leaves(tree, part).items():
+    for name, leaf in own_leaves(flat, part).items():
         if not is_number(leaf) and not isinstance(leaf, str):
             array = np.asarray(as_stored(leaf))
             array = array.astype(as_dtype(array.dtype))

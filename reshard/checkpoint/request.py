@@ -91,7 +91,8 @@ def checked_request(
         tensors = {name: with_floats_as(tensor, dtype) for name, tensor in sources.items()}
         placed = {name: _wanted(tensors[name], place) for name, place in places.items()}
         return Request(tensors, placed, {}, None, sources, dtype)
-    flat, own = flattened(like), () if per_host is None else own_leaves(like, per_host).keys()
+    flat = flattened(like)
+    own = () if per_host is None else own_leaves(flat, per_host).keys()
     stored, places = as_this_host_sees(stored, per_host), _places_of_like(flat, targets, own)
     request, used = Request({}, {}, {}, flat, {}, dtype, own=own), set()
     firsts = first_appearances(map(id, flat.arrays))

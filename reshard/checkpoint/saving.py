@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,9 +12,9 @@ import numpy as np
 
 from reshard.arrays import unreduced_axes
 from reshard.checkpoint.comparing import check_same_save
-from reshard.checkpoint.hosts import all_hosts
+from reshard.checkpoint.hosts import Hosts, all_hosts
 from reshard.checkpoint.leaves import as_stored, flattened
-from reshard.checkpoint.per_host import with_every_hosts_part
+from reshard.checkpoint.per_host import encoded_part, is_under, with_parts
 from reshard.checkpoint.settings import with_default_settings
 from reshard.checkpoint.sources import WHOLE
 from reshard.checkpoint.writing import Output
@@ -49,12 +51,12 @@ def save(
             loader's state. All else must be the same on all hosts.
     """
     hosts = all_hosts()
-    hosts.check_agree([("the call", "save"), ("per_host", repr(per_host))])
-    tree = with_every_hosts_part(tree, per_host, hosts)
-
-    def prepare() -> tuple[dict[str, Any], Output]:
-        found = tensors_to_save(flattened(tree))
-        return found, Output(path, _specs(found, per_rank), {}, per_rank, max_file_bytes)
+    hosts.check_agree([("the call", "save")])
+    options = {"per_rank": per_rank, "overwrite": overwrite, "max_file_bytes": max_file_bytes}
+    _, tensors = checked_tensors(tree, hosts, per_host, options)
+    output = hosts.each(
+        lambda: Output(path, _specs(tensors, per_rank), {}, per_rank, max_file_bytes)
+    )
 
     def blocks_of(name: str, spec: TensorSpec) -> dict[int, HostArray]:
         tensor = tensors[name]
@@ -62,15 +64,37 @@ def save(
             return _local_blocks(tensor.reshard(spec.dist_attr))
         return dict.fromkeys(spec.process_mesh.process_ids, np.asarray(tensor))
 
-    tensors, output = hosts.each(prepare)
-    if hosts.are_several:
-        options = {"per_rank": per_rank, "overwrite": overwrite, "max_file_bytes": max_file_bytes}
-        check_same_save(hosts, tensors, options)
     own = local_devices(ProcessMesh(range(jax.device_count())))
     output.write(blocks_of, "save", overwrite, hosts, own)
 
 
-def tensors_to_save(flat: FlatTree) -> dict[str, Any]:
+def checked_tensors(
+    tree: Any, hosts: Hosts, per_host: str | None, options: Mapping[str, Any]
+) -> tuple[FlatTree, dict[str, Any]]:
+    """Return a tree with every host's own part, and its tensors, once the hosts agree on them.
+
+    Training waits for this, so hosts that agree exchange one message, and two more for own parts.
+    """
+
+    @functools.cache
+    def prepare() -> tuple[FlatTree, dict[str, Any], bytes]:
+        flat = flattened(tree)
+        own = b"" if per_host is None else encoded_part(flat, per_host)
+        return flat, _tensors(flat), own
+
+    def shared() -> dict[str, Any]:
+        return {name: x for name, x in prepare()[1].items() if not is_under(name, per_host)}
+
+    if hosts.are_several:
+        check_same_save(hosts, shared, {"per_host": repr(per_host), **options})
+    flat, tensors, own = prepare()
+    if per_host is not None:
+        flat = flattened(with_parts(tree, per_host, hosts.exchange_whole(own)))
+        tensors = _tensors(flat)
+    return flat, tensors
+
+
+def _tensors(flat: FlatTree) -> dict[str, Any]:
     """Return what is to be saved, each as a DistTensor or an array that this host has whole."""
     if flat.leaves and not flat.arrays:
         raise TypeError("The tree has only functions, so there is nothing to save. Give its state.")

@@ -89,6 +89,14 @@ def test_orbax_opens_it_without_reshard_or_a_target(tmp_path):
     assert json.loads(output) == {"layers": [{name: x.tolist() for name, x in values.items()}]}
 
 
+def test_orbax_restores_an_optimizers_state_into_its_own_classes(tmp_path):
+    optimizer = optax.chain(optax.clip(1.0), optax.adam(0.1))
+    plain = {"w": jnp.asarray(counting(5))}, optimizer.init({"w": jnp.ones(5)}), None
+    save(tmp_path, Save(rs.reshard(plain, rs.Rules(tp(4), {"*": "S0"}))))
+    back = restore(tmp_path, ocp.args.StandardRestore(jax.tree.map(jnp.ones_like, plain)))
+    assert jax.tree.all(jax.tree.map(np.array_equal, back, plain))
+
+
 def test_a_whole_training_state_comes_back(tmp_path):
     def state(seed):
         model = eqx.nn.MLP(5, 3, 7, 1, key=jax.random.key(seed))
@@ -108,6 +116,19 @@ def test_a_whole_training_state_comes_back(tmp_path):
     assert new.pop("key") == old.pop("key")
     for got, want in zip(*(jax.tree.leaves(x, is_tensor) for x in (new, old)), strict=True):
         assert type(got) is type(want) and np.array_equal(got, want)
+
+
+def test_an_nnx_model_and_its_optimizer_come_back(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def make(seed):
+        model = nnx.Sequential(nnx.Linear(5, 7, rngs=nnx.Rngs(seed)), jax.nn.relu)
+        return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    save(tmp_path, Save(rs.reshard(make(1), rs.Rules(tp(4), {"*": "S0"}))))
+    model, _ = restore(tmp_path, Restore(nnx.eval_shape(lambda: make(0)), attr(tp(3), "R")))
+    kernel, expected = (x.layers[0].kernel.get_value() for x in (model, make(1)[0]))
+    assert_every_block_matches(kernel, np.asarray(expected))
 
 
 @pytest.mark.parametrize("setting", ["guard", "mesh", "no jit"])

@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import FlattenedIndexKey, SequenceKey, keystr
 
 from reshard.arrays import unreduced_axes
 from reshard.checkpoint.bridge.blocks import blocks_of
-from reshard.checkpoint.comparing import check_same_save
 from reshard.checkpoint.hosts import all_hosts
-from reshard.checkpoint.leaves import flattened, is_large_integer, is_number
-from reshard.checkpoint.per_host import with_every_hosts_part
-from reshard.checkpoint.saving import tensors_to_save
+from reshard.checkpoint.leaves import is_large_integer, is_number
+from reshard.checkpoint.saving import checked_tensors
 from reshard.checkpoint.settings import with_default_settings
 from reshard.devices import jax_mesh
 from reshard.flat_tree import FlatTree
@@ -23,31 +22,34 @@ from reshard.tensor import DistTensor, spec_of, stored
 @with_default_settings
 def plain_tree(state: Any, per_host: str | None) -> Any:
     """Return `state` with the same paths. All communication of a save is over when it returns."""
-    hosts = all_hosts()
-    hosts.check_agree([("the call", "reshard.orbax.Save"), ("per_host", repr(per_host))])
-    state = with_every_hosts_part(state, per_host, hosts)
-
-    def prepare() -> tuple[FlatTree, dict[str, Any]]:
-        flat = flattened(state)
-        _check_names(flat)
-        return flat, tensors_to_save(flat)
-
-    flat, tensors = hosts.each(prepare)
-    if hosts.are_several:
-        check_same_save(hosts, tensors, {})
+    flat, tensors = checked_tensors(state, all_hosts(), per_host, {})
+    _check_names(flat)
     in_blocks = {name: x for name, x in tensors.items() if _needs_blocks(x)}
     blocks = dict(zip(in_blocks, blocks_of([*in_blocks.values()]), strict=True))
     leaves: list[Any] = [None] * len(flat.leaves)
     for number, name, leaf in zip(flat.numbers, flat.names, flat.arrays, strict=True):
         leaves[number] = blocks.get(name) or _plain_leaf(leaf, tensors[name])
-    return flat.structure.unflatten(leaves)
+    return _as_lists_and_dicts(flat.structure.unflatten(leaves))
+
+
+def _as_lists_and_dicts(node: Any) -> Any:
+    """Return a tree with the same paths, in the containers that Orbax would open it in.
+
+    Orbax can write, but not open, a node that has both numbered and named children.
+    """
+    children = jax.tree.leaves_with_path(node, lambda child: child is not node)
+    if not children or not children[0][0]:
+        return node
+    if all(isinstance(key, SequenceKey | FlattenedIndexKey) for (key,), _ in children):
+        return [_as_lists_and_dicts(child) for _, child in children]
+    return {keystr(path, simple=True): _as_lists_and_dicts(child) for path, child in children}
 
 
 def _check_names(flat: FlatTree) -> None:
     if flat.outline.paths == [()]:
         raise TypeError("Orbax saves a tree, and not a lone leaf. Put it in a dict.")
     for path, name in zip(flat.outline.paths, flat.outline.names, strict=True):
-        if "#" in name and name != (own := jax.tree_util.keystr(path, simple=True, separator=".")):
+        if "#" in name and name != (own := keystr(path, simple=True, separator=".")):
             raise ValueError(f"Two leaves have the dotted path {own!r}. Rename one of them.")
 
 
