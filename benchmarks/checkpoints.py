@@ -63,10 +63,6 @@ def measure() -> str:
             "the process takes for the load, over the size of all devices' blocks. Every result "
             "is compared bit for bit with the original.",
             loading,
-            "**The 2x4 row flatters `rs.load`.** There, two devices hold each block. `rs.load` "
-            "reads it once, and simulated devices then share that one buffer in host memory. That "
-            "is why its peak is below 1, and why it gains more than in the other rows. Real "
-            "devices each need a copy.",
             "GPT-2 is saved from 8 devices, cut by rows, to a local disk. Each time includes the "
             "wait for the disk, and is the median of 4 runs that take turns, each in a fresh "
             "process. Written counts the bytes passed to the system's write calls, which Orbax "

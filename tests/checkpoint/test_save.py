@@ -94,6 +94,11 @@ def test_what_cannot_be_saved_is_refused_first(tmp_path, tree, options, error, m
     assert not names_in(tmp_path)
 
 
+def test_the_refusal_of_a_url_points_to_orbax():
+    with pytest.raises(ValueError, match=r"is a URL.*reshard\.orbax"):
+        saved("gs://bucket/step")
+
+
 def test_traced_values_are_refused(tmp_path):
     with pytest.raises(TypeError, match=r"outside jax\.jit"):
         jax.jit(lambda x: rs.save({"x": x}, tmp_path))(counting(2))
