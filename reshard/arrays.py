@@ -47,9 +47,9 @@ def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def as_numbers(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+def as_numbers(shape: tuple[int, ...], dtype: Any, is_weak: bool = False) -> jax.ShapeDtypeStruct:
     """Return the type of an array or, for random keys, that of their integers."""
-    array = jax.ShapeDtypeStruct(shape, dtype)
+    array = jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak)
     return jax.eval_shape(jax.random.key_data, array) if is_key(dtype) else array
 
 
@@ -91,7 +91,25 @@ def with_sharding(x: Array, sharding: Sharding) -> Array:
     """
     if x.sharding == sharding:
         return x
-    return regrouped(in_memory(x, host_memory_of(sharding)), x.shape, sharding)
+    return typed_as(x, regrouped(in_memory(x, host_memory_of(sharding)), x.shape, sharding))
+
+
+def is_weak(x: Any) -> bool:
+    """Whether an array's type is weak, or this is a Python number, whose type always is."""
+    return getattr(x, "weak_type", False) or type(x) in (int, float, complex)
+
+
+def typed_as(source: Any, result: Array) -> Array:
+    """Return what a move has made of `source`, weakly typed if that is."""
+    return compat.weakly_typed(result) if is_weak(source) and not result.weak_type else result
+
+
+@outside_set_mesh
+def copy_of(x: Array) -> Array:
+    """Return an array with the same sharding, in memory of its own."""
+    with compat.eval_context():
+        shards = jax.device_put([s.data for s in x.addressable_shards], may_alias=False)
+    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards, dtype=x.dtype)
 
 
 def absent(shape: tuple[int, ...], dtype: DType, sharding: Sharding) -> Array:

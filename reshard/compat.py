@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax._src import distributed
+from jax.experimental import hijax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
@@ -24,10 +26,20 @@ PLAIN_CALLS = ("closed_call", "core_call", "eval_jaxpr")
 HIGH_CALL = "call_hi_primitive"
 """The primitive that stands for each of JAX's "hijax" functions, until they are lowered."""
 
+HighPrimitive: Any = getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive
+"""The base class of such functions."""
+
 Tracer = jax.core.Tracer
 ShapedArray = jax.core.ShapedArray
 eval_context = jax.core.eval_context
 eval_jaxpr = jax.core.eval_jaxpr
+
+
+def coordination_client() -> Any:
+    """Return this host's connection to the key-value store of `jax.distributed`."""
+    if distributed.global_state.client is None:
+        raise RuntimeError("With several hosts, call jax.distributed.initialize() first.")
+    return distributed.global_state.client
 
 
 def define_derivatives(
@@ -84,6 +96,16 @@ def high_scan(eqn: Any) -> Mapping[str, Any] | None:
     """If an equation is a scan of `jax_scan3`, which has no carry, return its parameters."""
     function = eqn.params["_prim"] if eqn.primitive.name == HIGH_CALL else None
     return function.params if function and type(function).__name__ == "Scan3" else None
+
+
+def weakly_typed(x: Any) -> Any:
+    """Return the same array, without a copy, typed weakly as a Python number is."""
+    if isinstance(x, Tracer):
+        return jax.lax.convert_element_type_p.bind(
+            x, new_dtype=x.dtype, weak_type=True, sharding=None
+        )
+    aval, shards = jax.typeof(x).update(weak_type=True), [s.data for s in x.addressable_shards]
+    return type(x)(aval, x.sharding, shards, committed=x.committed, _skip_checks=True)
 
 
 def primal_of(tracer: Any) -> Any:

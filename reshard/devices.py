@@ -161,6 +161,12 @@ def outside_set_mesh(function: Callable[Arguments, Result]) -> Callable[Argument
 
 
 _LAUNCH = threading.RLock()
+_launches = 0
+
+
+def launches() -> int:
+    """Return how many programs this host has launched that communicate."""
+    return _launches
 
 
 def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., Any]:
@@ -174,11 +180,13 @@ def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., An
 
     @outside_set_mesh
     def launch(*arguments: Any) -> Any:
+        global _launches
         # Devices must see programs in one order, or their collectives wait for each other.
         with _LAUNCH:
             if runs_alone:
                 with compat.eval_context():
                     _program_on_all_local_devices()().block_until_ready()
+            _launches += 1
             results = program(*arguments)
         if wait:
             flat = type(results) is tuple and results and hasattr(results[0], "dtype")

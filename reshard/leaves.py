@@ -56,7 +56,7 @@ _leaf = functools.lru_cache(maxsize=8192)(Leaf)
 def described(x: Any) -> Leaf:
     """Describe one of `ARRAYS` or `NUMBERS`, or a `jax.ShapeDtypeStruct`."""
     if isinstance(x, DistTensor):
-        return _leaf(x.shape, x.dtype, place_of(x))
+        return _leaf(x.shape, x.dtype, place_of(x), False, x.weak_type)
     if isinstance(x, jax.Array):
         is_bound = not is_traced(x) and x.committed
         return _array_leaf(
@@ -68,7 +68,7 @@ def described(x: Any) -> Leaf:
         x.dtype if hasattr(x, "dtype") else type(x), allow_extended_dtype=True
     )
     if isinstance(x, jax.ShapeDtypeStruct):
-        return _array_leaf(x.shape, dtype, x.sharding)
+        return _array_leaf(x.shape, dtype, x.sharding, x.weak_type)
     return _leaf(np.shape(x), dtype)
 
 

@@ -6,66 +6,56 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from reshard.layout.dtypes import is_inexact
+from reshard import compat
 from reshard.layout.spec import TensorSpec
 from reshard.options import options_or_default
 from reshard.propagation.arguments import Argument, plain_argument
 from reshard.propagation.markers import captured, is_inside_spmd
-from reshard.propagation.problem.magnitudes import magnitude_of
 from reshard.propagation.program import Program
 from reshard.propagation.tracing import TraceCache
-from reshard.propagation.unasked import is_unasked, remember_unasked
 from reshard.storage.native import is_traced
 
 _NUMBERS = (bool, int, float, complex)
-_ARRAYS = (jax.Array, np.ndarray, np.generic)
+_ARRAYS = (jax.Array, compat.Tracer, np.ndarray, np.generic)
 Axes = int | Sequence[int] | None
 
 
-class _Binary(NamedTuple):
-    operation: Callable[[Any, Any], Any]
-    reflected: bool
-
-    def __call__(self, tensor: Any, other: Any) -> Any:
-        return self.operation(other, tensor) if self.reflected else self.operation(tensor, other)
-
-
 def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
-    apply = _Binary(function, reflected)
-
-    def with_constant(tensor: Any, number: Any, *_: Hashable) -> Any:
-        return apply(tensor, number)
+    def apply(tensor: Any, other: Any) -> Any:
+        return function(other, tensor) if reflected else function(tensor, other)
 
     def method(self: Any, other: Any) -> Any:
-        # The rules must see 0 and infinity, by which the terms of a Partial cannot be scaled.
-        if _is_host_scalar(other) and self.dist_attr.is_partial():
-            number = other[()] if isinstance(other, np.ndarray) else other
-            if _rounds_to_zero_or_infinity(number, self.dtype):
-                # Equal numbers may differ in type or in the sign of 0.
-                return self._apply(with_constant, static=(number, type(number), repr(number)))
-        if isinstance(other, (Operators, *_ARRAYS, *_NUMBERS)):
-            return self._apply(apply, other)
-        return NotImplemented
+        if not isinstance(other, (Operators, *_ARRAYS, *_NUMBERS)):
+            return NotImplemented
+        # A number is an argument of the program, which would not know that it is harmless to terms.
+        if function is operator.mul and _is_real_number(other) and abs(other) <= 1:
+            return self._apply(_times_at_most_one, other)
+        if function is operator.truediv and not reflected and _is_real_number(other) and other >= 1:
+            return self._apply(_over_at_least_one, other)
+        return self._apply(apply, other)
 
     return method
 
 
-def _is_host_scalar(x: Any) -> bool:
-    return type(x) in _NUMBERS or (isinstance(x, np.ndarray | np.generic) and not x.ndim)
+def _is_real_number(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return not x.ndim and jnp.issubdtype(x.dtype, jnp.floating)
+    return type(x) in (int, float)
 
 
-def _rounds_to_zero_or_infinity(number: Any, dtype: np.dtype[Any]) -> bool:
-    if not is_inexact(dtype):
-        return False
-    with np.errstate(all="ignore"):
-        rounded = np.asarray(abs(number), float).astype(dtype)
-    return bool(rounded == 0 or np.isinf(rounded))
+def _times_at_most_one(x: Any, factor: Any) -> Any:
+    return x * lax.clamp(lax.full_like(factor, -1), factor, lax.full_like(factor, 1))
+
+
+def _over_at_least_one(x: Any, divisor: Any) -> Any:
+    return x / lax.max(divisor, lax.full_like(divisor, 1))
 
 
 def _unary(function: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -115,7 +105,7 @@ class Operators:
         return self._apply(jnp.astype, static=(dtype,))
 
     def sum(self, axis: Axes = None, **keywords: Any) -> Any:
-        """Return the sum, with the keywords of `jax.numpy.sum`. Over a cut dim it is Partial."""
+        """Return the sum, with the keywords of `jax.numpy.sum`."""
         return self._reduced(jnp.sum, axis, keywords)
 
     def mean(self, axis: Axes = None, **keywords: Any) -> Any:
@@ -190,22 +180,9 @@ def evaluated(
         return function(*(captured(x, spec) if spec else x for x, spec in operands), *static), None
     arrays = [x for x, _ in operands]
     arguments = tuple(spec or plain_argument(x) for x, spec in operands)
-    unasked = tuple(n for n, x in enumerate(arrays) if is_unasked(x))
-    # A number is an argument of the program, which therefore cannot see that it is harmless.
-    guarded = () if unasked and _only_shrinks(function, arrays[-1]) else unasked
-    program = _program(function, static, arguments, any(map(is_traced, arrays)), guarded)
-    (result,), (spec,) = program(arrays), program.results
-    if unasked and spec and spec.geometry.partial_axes:
-        remember_unasked(result)
-    return result, spec
-
-
-def _only_shrinks(function: Callable[..., Any], other: Any) -> bool:
-    """Whether an operator multiplies by a number of at most 1, or divides by one of at least 1."""
-    if not isinstance(function, _Binary) or not _is_host_scalar(other):
-        return False
-    least, most = magnitude_of(other)
-    return least >= 1 if function.operation is operator.truediv else most <= 1
+    weak = tuple(number for number, (x, spec) in enumerate(operands) if spec and x.weak_type)
+    program = _program(function, static, arguments, any(map(is_traced, arrays)), weak)
+    return program(arrays)[0], program.results[0]
 
 
 @functools.partial(TraceCache, size=512)
@@ -214,14 +191,23 @@ def _program(
     static: tuple[Hashable, ...],
     arguments: tuple[Argument, ...],
     is_transformed: bool,
-    unasked: tuple[int, ...],
+    weak: tuple[int, ...],
 ) -> Program:
+    meshes = {a.process_mesh for a in arguments if isinstance(a, TensorSpec)}
     return Program(
         lambda *arrays: [function(*arrays, *static)],
         arguments,
         options_or_default(None),
         is_transformed=is_transformed,
-        unasked=unasked,
+        weak=weak,
+        # One host may go on with a loss by itself, to log it or to compare it.
+        is_private=all(_is_replicated_scalar(a) for a in arguments) and len(meshes) == 1,
+    )
+
+
+def _is_replicated_scalar(argument: Argument) -> bool:
+    return not argument.shape and (
+        not isinstance(argument, TensorSpec) or argument.geometry.is_plain
     )
 
 

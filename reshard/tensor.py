@@ -5,22 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, Sharding, get_abstract_mesh
+from jax.tree_util import FlattenedIndexKey, GetAttrKey
 
 from reshard import compat
-from reshard.arrays import host_memory_of, in_memory, with_sharding
-from reshard.devices import one_device_per_host
+from reshard.arrays import host_memory_of, in_memory, typed_as, with_sharding
 from reshard.display import Printed
+from reshard.dist_array import DistArray, is_dist_array, operand_of, sealed, unsealed
 from reshard.functions.base import ReshardFunction, moved_by
 from reshard.functions.registry import current_registry
 from reshard.functions.step import Move
-from reshard.jitting import run_jitted
 from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import (
     Placements,
@@ -36,19 +36,25 @@ from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.operators import Operators, evaluated
 from reshard.options import Options, options_or_default
-from reshard.planner.plan import plan_move
 from reshard.planner.planning import context
+from reshard.propagation.markers import is_inside_spmd
 from reshard.runtime.donation import Donation
 from reshard.runtime.prepared import Handover, prepare, prepare_one, prepare_step
 from reshard.storage import gradients, host, native
 from reshard.storage.blocks import block_of, storage_from_blocks
-from reshard.storage.path_keys import storage_key
 from reshard.storage.places import Place, place_of_layout, place_of_sharding, sharding_at, spec_at
+from reshard.storage.replicas import check_same_values
+from reshard.storage.whole import whole_value
+
+_Static: TypeAlias = tuple[tuple[int, ...], TensorDistAttr, bool]
+_Tracer = compat.Tracer
+_PLAIN_KEY, _WHOLE_KEY = FlattenedIndexKey(0), GetAttrKey("whole")
+"""They differ so that no library which saves leaves by path takes stored blocks for a value."""
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class DistTensor(Operators, Printed):
-    """A tensor laid out by a `TensorDistAttr`. It is a pytree with one array as its leaf.
+    """A tensor laid out by a `TensorDistAttr`. It is a pytree whose one leaf reads as its value.
 
     Args:
         value: The whole tensor: a NumPy or JAX array, or nested lists. It is copied, and 64-bit
@@ -60,16 +66,23 @@ class DistTensor(Operators, Printed):
         "__weakref__",
         "_checked",
         "_dist_attr",
+        "_fault",
         "_host_memory",
+        "_is_plain",
         "_leaf",
         "_shape",
         "_sharding",
     )
     _leaf: Any
+    """The storage if it is checked, and otherwise what the pytree was last given."""
     _shape: tuple[int, ...]
     _dist_attr: TensorDistAttr
     _checked: TensorSpec | None
     """The spec, once the leaf is known to fit it."""
+    _is_plain: bool
+    """Whether the storage is the value, so that it can serve as the pytree's leaf."""
+    _fault: str | None
+    """Why the storage was freed, if not by a donation."""
     _host_memory: str | None
     """The kind of memory that the checked leaf is offloaded to."""
     _sharding: Sharding | None
@@ -77,7 +90,7 @@ class DistTensor(Operators, Printed):
 
     def __init__(self, value: Any, dist_attr: TensorDistAttr | NamedSharding) -> None:
         layout = as_layout(dist_attr)
-        self._hold(*_placed(value, layout), layout.process_mesh.explicit_axes)
+        self._hold(*_placed_alike(value, layout), layout.process_mesh.explicit_axes)
 
     @classmethod
     def from_local(
@@ -140,6 +153,11 @@ class DistTensor(Operators, Printed):
         return self._leaf.dtype
 
     @property
+    def weak_type(self) -> bool:
+        """Whether its dtype gives way to that of other operands, as a Python number's does."""
+        return getattr(self._leaf, "weak_type", False)
+
+    @property
     def dist_attr(self) -> TensorDistAttr:
         return self._dist_attr
 
@@ -151,6 +169,11 @@ class DistTensor(Operators, Printed):
     def process_mesh(self) -> ProcessMesh:
         return self._dist_attr.process_mesh
 
+    @property
+    def storage(self) -> Array:
+        """All blocks as one JAX array, without a copy: padded, in device order, and as terms."""
+        return self._stored()[0]
+
     def reshard(
         self,
         target: TensorDistAttr | Placements | Sharding,
@@ -158,7 +181,7 @@ class DistTensor(Operators, Printed):
         options: Options | None = None,
         donate: bool = False,
     ) -> Any:
-        """Return the same value in another layout, or this very tensor if it is already there.
+        """Return the same value in another layout, in memory of its own unless it is donated.
 
         Args:
             target: A layout on any mesh, or placements on this tensor's mesh. A JAX sharding
@@ -174,7 +197,7 @@ class DistTensor(Operators, Printed):
         else:
             target = as_dist_attr(target, self._dist_attr.process_mesh)
             explicit_axes = target.process_mesh.explicit_axes
-        if not (donate or self._host_memory or isinstance(storage, compat.Tracer)):
+        if not (donate or self._host_memory or isinstance(storage, _Tracer) or storage.weak_type):
             chosen = options and options_or_default(options)
             prepared = prepare_one(source, target, chosen, current_registry())
             if prepared.only_program:
@@ -188,19 +211,21 @@ class DistTensor(Operators, Printed):
         target, chosen = spec_at(self._shape, source.dtype, place), options_or_default(options)
         if native.is_traced(storage):
             (moved,) = gradients.moved_under_trace([storage], ((source, target),), chosen)
-            return handed(moved, target, source.dtype, place)
+            return handed(typed_as(storage, moved), target, source.dtype, place)
         offloaded = frozenset([0] if self._host_memory or place.host_memory else [])
         handover = Handover((sharding_at(target, source.dtype, place),), offloaded)
         prepared = prepare(("",), ((source, target),), chosen, context(), handover)
         donation = Donation([storage]) if donate else None
         try:
             (moved,) = prepared.run([storage], donation)
+            is_there = moved is storage and place == self._place()
+            return (
+                self if is_there else handed(typed_as(storage, moved), target, source.dtype, place)
+            )
         except BaseException:
             if donation and storage.is_deleted():
-                self._take_over(donation.moved[0], target, place)
+                self._take_over(typed_as(storage, donation.moved[0]), target, place)
             raise
-        is_there = moved is storage and place == self._place()
-        return self if is_there else handed(moved, target, source.dtype, place)
 
     def local(self, process: int) -> Array:
         """Return a process's block, on its device and without padding."""
@@ -211,22 +236,8 @@ class DistTensor(Operators, Printed):
         return self.numpy().item(*index)
 
     def numpy(self) -> host.HostArray:
-        """Return the whole value, with Partial reduced. With several hosts, all must call it."""
-        storage, spec = self._storage()
-        if native.is_traced(storage):
-            raise TypeError(
-                "A traced DistTensor has no value yet. Use to_jax() under jit or grad, or run "
-                "jax.numpy code on it through reshard.spmd."
-            )
-        layout, must_agree = with_placement(spec.dist_attr, spec.geometry.partial_axes), False
-        if jax.process_count() > 1:
-            layout = replicated(one_device_per_host())
-            # A value that every host holds already can be read by one of them alone.
-            plan = plan_move(spec, with_layout(spec, layout), options_or_default(None))
-            must_agree = bool(plan.received_bytes)
-        with compat.eval_context():
-            prepared = prepare_one(spec, layout, None, current_registry(), must_agree)
-            return host.value_of(prepared.run([storage])[0], prepared.routes[0].result)
+        """Return the whole value, with Partial reduced. All hosts call it, unless each has it."""
+        return whole_value(*self._storage())
 
     def to_jax(self) -> Array:
         """Return the tensor as a sharded JAX array, without a copy.
@@ -261,24 +272,45 @@ class DistTensor(Operators, Printed):
             raise ValueError("A DistTensor's blocks lie on devices; a NumPy array needs a copy.")
         return np.asarray(self.numpy(), dtype)
 
+    @property
+    def __jax_array__(self) -> Callable[[], Array]:
+        """It lets `jax.numpy` take a scalar, such as a loss. A larger tensor needs `spmd`."""
+        if self._shape or not self._is_plain:
+            raise AttributeError("__jax_array__")
+        return self.to_jax
+
     def __repr__(self) -> str:
         dtype = getattr(self._leaf, "dtype", type(self._leaf).__name__)
         return f"DistTensor(shape={self._shape}, dtype={dtype}, dist_attr={self._dist_attr!r})"
 
-    def tree_flatten(self) -> tuple[tuple[Any], tuple[tuple[int, ...], TensorDistAttr]]:
-        return (self._leaf,), (self._shape, self._dist_attr)
+    def tree_flatten(self) -> tuple[tuple[Any], _Static]:
+        is_bare = self._checked is not None and not self._is_plain
+        leaf = sealed(self._leaf, self._spec()) if is_bare else self._leaf
+        return (leaf,), (self._shape, self._dist_attr, self._is_plain)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        return ((storage_key(self._shape, self._dist_attr), self._leaf),), self.tree_flatten()[1]
+    def tree_flatten_with_keys(self) -> tuple[Any, _Static]:
+        (leaf,), static = self.tree_flatten()
+        return ((_PLAIN_KEY if self._is_plain else _WHOLE_KEY, leaf),), static
 
     @classmethod
-    def tree_unflatten(
-        cls, layout: tuple[tuple[int, ...], TensorDistAttr], leaves: Sequence[Any]
-    ) -> DistTensor:
+    def tree_unflatten(cls, layout: _Static, leaves: Sequence[Any]) -> DistTensor:
         tensor = object.__new__(cls)
-        (tensor._leaf,), (tensor._shape, tensor._dist_attr) = leaves, layout
-        tensor._checked = tensor._host_memory = tensor._sharding = None
+        (tensor._leaf,), (tensor._shape, tensor._dist_attr, tensor._is_plain) = leaves, layout
+        tensor._checked = tensor._host_memory = tensor._sharding = tensor._fault = None
+        # JAX's loops need a leaf of the same type in every turn, so a value is laid out at once.
+        if not tensor._is_plain and tensor._holds_a_value_to_lay_out():
+            tensor._stored()
         return tensor
+
+    def _holds_a_value_to_lay_out(self) -> bool:
+        leaf = self._leaf
+        if not isinstance(leaf, Array | _Tracer) or leaf.shape != self._shape or is_inside_spmd():
+            return False
+        try:
+            spec = self._spec()
+        except (TypeError, ValueError):
+            return False  # Such as a mask of a sum's elements. It can still be read as a leaf.
+        return not is_dist_array(leaf) or jax.typeof(leaf).spec != spec
 
     def _hold(
         self,
@@ -291,11 +323,19 @@ class DistTensor(Operators, Printed):
         """Become the tensor around storage that is known to fit `spec`."""
         self._leaf, self._checked, self._shape = storage, spec, spec.shape
         self._dist_attr = on_explicit_axes(spec.dist_attr, explicit_axes)
-        self._host_memory, self._sharding = host_memory, sharding
+        self._host_memory, self._sharding, self._fault = host_memory, sharding, None
+        self._is_plain = spec.geometry.is_plain
 
     def _take_over(self, moved: Array, spec: TensorSpec, place: Place) -> None:
         """Become what this tensor was moved to, since a call that freed it has failed."""
         self._hold(native.as_storage(moved, spec), spec, place.explicit_axes, place.host_memory)
+
+    def _spoil(self, fault: str) -> None:
+        """Free the storage, which no longer holds the value. Any use raises `fault`."""
+        storage = unsealed(self._leaf) if is_dist_array(self._leaf) else self._leaf
+        if not storage.is_deleted():
+            storage.delete()
+        self._fault = fault
 
     def _spec(self) -> TensorSpec:
         return self._checked or _spec(self._shape, self.dtype, self._dist_attr)
@@ -314,40 +354,48 @@ class DistTensor(Operators, Printed):
         return in_memory(storage, None) if self._host_memory else storage, spec
 
     def _stored(self) -> tuple[Array, TensorSpec]:
-        """Return the leaf, checked and on its devices, with its spec. It may be offloaded."""
+        """Return the storage, checked and on its devices, with its spec. It may be offloaded."""
         leaf, spec = self._leaf, self._checked
         is_array = spec is not None or isinstance(leaf, Array)
-        if is_array and not isinstance(leaf, compat.Tracer) and leaf.is_deleted():
+        if is_array and not isinstance(leaf, _Tracer) and leaf.is_deleted():
             raise RuntimeError(
-                "This DistTensor was donated and freed. Use the result of that call."
+                self._fault or "This DistTensor was donated and freed. Use the result of that call."
             )
         if (spec or leaf).dtype.itemsize >= 8:
             host.check_width(leaf.dtype)
-        if spec is None:
-            spec = self._spec()
-            leaf = native.restored(leaf, spec)
-            self._hold(leaf, spec, self._dist_attr.process_mesh.explicit_axes, _host_memory(leaf))
-        return leaf, spec
+        if spec is not None:
+            return leaf, spec
+        storage = _storage_of_leaf(leaf, spec := self._spec())
+        # The trace that is running may end before the one that this tensor belongs to.
+        if not native.is_traced(storage) or (native.is_traced(leaf) and not is_dist_array(leaf)):
+            self._hold(storage, spec, self.process_mesh.explicit_axes, _host_memory(storage))
+        return storage, spec
 
     def _apply(
         self, function: Callable[..., Any], *others: Any, static: tuple[Any, ...] = ()
     ) -> Any:
-        operands = [
-            storage_of(x) if isinstance(x, DistTensor) else (x, None) for x in (self, *others)
-        ]
-        array, spec = evaluated(function, operands, static)
+        array, spec = evaluated(function, [*map(operand_of, (self, *others))], static)
         return array if spec is None else wrap(array, spec, self.process_mesh.explicit_axes)
 
 
 # The package's way into a tensor. They are functions so that they are no part of its public face.
 hold, take_over, _is_whole = DistTensor._hold, DistTensor._take_over, DistTensor._is_whole  # noqa: SLF001
 spec_of, place_of = DistTensor._spec, DistTensor._place  # noqa: SLF001
-storage_of, stored = DistTensor._storage, DistTensor._stored  # noqa: SLF001
+storage_of, stored, spoil = DistTensor._storage, DistTensor._stored, DistTensor._spoil  # noqa: SLF001
 
 
 def is_tensor(x: object) -> bool:
     """Whether this is a tensor with its leaf, which a filter such as Equinox's may take out."""
     return isinstance(x, DistTensor) and _is_whole(x)
+
+
+def as_tensor(x: Any) -> Any:
+    """Return a tensor's leaf as a tensor again, and anything else as it is."""
+    if not is_dist_array(x):
+        return x
+    storage, spec = operand_of(x)
+    assert spec is not None
+    return wrap(storage, spec)
 
 
 def wrap(
@@ -371,7 +419,22 @@ def handed(storage: Array, spec: TensorSpec, dtype: Any, place: Place) -> Any:
     return wrap(in_memory(storage, place.host_memory), spec, place.explicit_axes, place.host_memory)
 
 
+def _storage_of_leaf(leaf: Any, spec: TensorSpec) -> Array:
+    """Return the storage for a pytree leaf, which holds the value in whatever form."""
+    if leaf.shape != spec.shape:
+        raise ValueError(
+            f"A DistTensor of shape {spec.shape} holds a leaf of shape {leaf.shape}. jax.tree.map "
+            "keeps a tensor's shape and layout: use reshard.spmd for what changes the shape."
+        )
+    if is_dist_array(leaf) and jax.typeof(leaf).spec == spec:
+        return native.restored(unsealed(leaf), spec)
+    if spec.geometry.is_plain and not (is_dist_array(leaf) or isinstance(leaf, DistTensor)):
+        return native.restored(leaf, spec)
+    return _placed_alike(leaf, spec.dist_attr)[0]
+
+
 def _host_memory(leaf: Any) -> str | None:
+    leaf = leaf.storage if type(leaf) is DistArray else leaf
     is_concrete = isinstance(leaf, Array) and not native.is_traced(leaf)
     return host_memory_of(leaf.sharding) if is_concrete else None
 
@@ -384,24 +447,32 @@ def _moved_by(tensor: DistTensor, function: ReshardFunction, move: Move) -> Dist
     prepared, (storage, _) = prepare_step(function, move, context()), storage_of(tensor)
     run = functools.partial(gradients.run_under_trace, prepared)
     (moved,) = (run if native.is_traced(storage) else prepared.run)([storage])
-    return (
-        tensor if moved is storage else wrap(moved, move.target, tensor.process_mesh.explicit_axes)
-    )
+    return wrap(typed_as(storage, moved), move.target, tensor.process_mesh.explicit_axes)
 
 
-def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
-    """Return storage of its own for a whole value."""
-    if not isinstance(value, Array | DistTensor):
+def _placed_alike(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
+    """As `placed`, for any kind of value. Hosts check that their copies of it are equal."""
+    array = as_tensor(value)
+    if not isinstance(array, Array | DistTensor):
         try:
-            value = np.asarray(value)
+            array = np.asarray(value)
         except jax.errors.TracerArrayConversionError:
-            value = jnp.asarray(value)
+            array = jnp.asarray(value)
+    if not isinstance(array, DistTensor):
+        check_same_values([dist_attr], [""], [array])
+    storage, spec = placed(array, dist_attr)
+    return typed_as(value, storage), spec
+
+
+def placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
+    """Return storage of its own for a tensor, or for a whole NumPy or JAX array."""
+    value = np.asarray(value) if isinstance(value, np.generic) else value
     if isinstance(value, Array) and not native.is_traced(value):
         _spec(value.shape, value.dtype, dist_attr)
         if value.sharding.num_devices > 1:
             value = DistTensor.from_jax(value)
         elif jax.process_count() > 1:
-            value = np.asarray(value)
+            value = jax.device_get(value)
         else:
             value = in_memory(value, None)
     if isinstance(value, np.ndarray):
@@ -409,8 +480,7 @@ def _placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
         return host.storage_from_reader(spec, value.__getitem__), spec
     spec = _spec(value.shape, value.dtype, dist_attr)
     if isinstance(value, DistTensor):
-        source, moved = stored(value)[0], storage_of(value.reshard(dist_attr))[0]
-        is_shared = moved is source and not native.is_traced(moved)
-        return run_jitted(jnp.copy, moved) if is_shared else moved, spec
+        return storage_of(value.reshard(dist_attr))[0], spec
     whole = with_layout(spec, with_placement(spec.dist_attr, spec.geometry.partial_axes))
-    return storage_of(wrap(native.storage_from_array(value, whole), whole).reshard(spec.dist_attr))
+    tensor = wrap(native.storage_from_array(value, whole), whole)
+    return storage_of(tensor if whole == spec else tensor.reshard(spec.dist_attr))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from reshard.arrays import has_devices, in_memory, is_key, unreduced_axes
-from reshard.devices import outside_set_mesh
+from reshard import compat
+from reshard.arrays import copy_of, has_devices, in_memory, is_key, typed_as, unreduced_axes
 from reshard.flat_tree import FlatTree
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import Leaf, about
@@ -21,7 +21,8 @@ from reshard.runtime.prepared import Handover, PreparedMove, prepare
 from reshard.storage import gradients, native
 from reshard.storage.host import check_width
 from reshard.storage.places import Place, sharding_at, spec_at
-from reshard.tensor import DistTensor, handed, stored, take_over
+from reshard.storage.replicas import check_same_values
+from reshard.tensor import DistTensor, handed, placed, stored, take_over
 from reshard.ties import Ties
 from reshard.units import quoted
 
@@ -57,7 +58,7 @@ def tasks_of(
         if place is None:
             continue
         target, source = about(name, spec_at, leaf.shape, leaf.dtype, place), None
-        if leaf.place and _is_moved(leaf, leaf.place, place):
+        if leaf.place and _is_moved(leaf.place, place):
             source = about(name, spec_at, leaf.shape, leaf.dtype, leaf.place)
         if source not in (None, target) and number in firsts:
             tasks.append(Task(number, leaf, place, None, target, firsts[number]))
@@ -66,10 +67,8 @@ def tasks_of(
     return tasks
 
 
-def _is_moved(leaf: Leaf, old: Place, new: Place) -> bool:
+def _is_moved(old: Place, new: Place) -> bool:
     """An array on one device is placed, unless other hosts need it and expect what JAX does."""
-    if leaf.is_weak and new.sharding is not None and not jax.distributed.is_initialized():
-        return False  # Only JAX itself can keep a type weak.
     if old.sharding is None or old.sharding.num_devices > 1:
         return True
     return new.sharding is not None and jax.distributed.is_initialized()
@@ -124,6 +123,10 @@ class TreeMove:
 
         # Placing can still fail on bad input, so it comes before anything is donated.
         results = list(arrays)
+        if self.placed:
+            layouts = [task.target.dist_attr for task in self.placed]
+            names, values = ([x[task.number] for task in self.placed] for x in (flat.names, arrays))
+            check_same_values(layouts, names, values)
         for task in self.placed:
             results[task.number] = about(
                 flat.names[task.number], _placed, arrays[task.number], task
@@ -132,14 +135,25 @@ class TreeMove:
             sources = [_for_tracing(x, task) for x, task in zip(storages, self.moved, strict=True)]
             moved = gradients.moved_under_trace(sources, self.ends, self.options)
         elif donate:
-            moved = self._donating(flat, storages)
+            return self._donating(flat, storages, results)
         elif prepared.only_program and not prepared.is_long:
             moved = [*prepared.only_program(*storages)]
         else:
             moved = prepared.run(storages)
+        return self._rebuilt(flat, results, storages, moved, is_traced)
 
+    def _rebuilt(
+        self,
+        flat: FlatTree,
+        results: list[Any],
+        storages: Sequence[Array],
+        moved: Sequence[Array],
+        is_traced: bool = False,
+    ) -> Any:
+        """Return the tree, with the moved and the tied arrays added to those in `results`."""
         rows = zip(self.moved, self.is_plain, storages, moved, strict=True)
         for task, (_, is_plain), old, new in rows:
+            new = typed_as(old, new) if task.leaf.is_weak else new
             if is_plain and not is_traced:
                 results[task.number] = new
             elif new is not old or task.place != task.leaf.place:
@@ -149,14 +163,17 @@ class TreeMove:
             results[task.number] = _copy(results[task.copies], task)
         return flat.rebuilt(results)
 
-    def _donating(self, flat: FlatTree, storages: list[Array]) -> list[Array]:
+    def _donating(self, flat: FlatTree, storages: list[Array], results: list[Any]) -> Any:
         for name, storage in zip(self.names, storages, strict=True):
             if storage.is_deleted():
                 raise RuntimeError(f"An earlier call has donated and freed {quoted(name)}.")
         donation = Donation(storages, [flat.arrays[number] for number in self.unchanged])
         try:
-            return self.prepared.run(storages, donation)
+            moved = self.prepared.run(storages, donation)
+            self._free_other_forms(flat, storages)
+            return self._rebuilt(flat, results, storages, moved)
         except BaseException as error:
+            self._free_other_forms(flat, storages)
             values = list(flat.arrays)
             for number, result in donation.moved.items():
                 if storages[number].is_deleted():
@@ -170,12 +187,13 @@ class TreeMove:
                 "No value is lost: this error's `tree` has each in its old layout or its new one."
             )
             raise
-        finally:
-            # The storage of keys or of an unreduced array is another array than the source.
-            for task, storage in zip(self.moved, storages, strict=True):
-                source = flat.arrays[task.number]
-                if isinstance(source, Array) and storage.is_deleted() and not source.is_deleted():
-                    source.delete()
+
+    def _free_other_forms(self, flat: FlatTree, storages: list[Array]) -> None:
+        """The storage of keys or of an unreduced array is another array than the source."""
+        for task, storage in zip(self.moved, storages, strict=True):
+            source = flat.arrays[task.number]
+            if isinstance(source, Array) and storage.is_deleted() and not source.is_deleted():
+                source.delete()
 
 
 tree_move = functools.lru_cache(maxsize=256)(TreeMove)
@@ -215,26 +233,25 @@ def _placed(value: Any, task: Task) -> Any:
         return native.constrained(value, sharding)
     _check_has_devices(task.place)
     if sharding and is_for_jax and sharding.is_fully_addressable and not is_key(dtype):
-        placed = native.copied_to(in_memory(value, None), sharding.with_memory_kind("device"))
-        return in_memory(placed, task.place.host_memory)
+        copy = native.copied_to(in_memory(value, None), sharding.with_memory_kind("device"))
+        return in_memory(copy, task.place.host_memory)
     data = jax.random.key_data(value) if is_key(dtype) else value
-    storage, spec = stored(DistTensor(data, task.target.dist_attr))
-    return handed(storage, spec, dtype, task.place)
+    storage, spec = placed(data, task.target.dist_attr)
+    return handed(typed_as(value, storage), spec, dtype, task.place)
 
 
 def _copy(result: Any, task: Task) -> Any:
     """Return a tied array in memory of its own, so that the two can be donated together."""
-    if any(map(native.is_traced, jax.tree.leaves(result))):
+    storage = result.storage if isinstance(result, DistTensor) else result
+    if native.is_traced(storage):
         return result
-    is_tensor = isinstance(result, DistTensor)
-    storage = stored(result)[0] if is_tensor else native.as_storage(result, task.target)
-    if storage.sharding.addressable_devices:
-        storage = outside_set_mesh(jax.device_put)(storage, storage.sharding, may_alias=False)
-    return handed(storage, task.target, task.leaf.dtype, task.place)
+    storage = storage if isinstance(result, DistTensor) else native.as_storage(result, task.target)
+    return handed(typed_as(storage, copy_of(storage)), task.target, task.leaf.dtype, task.place)
 
 
 def _rescued(source: Any, result: Array, task: Task) -> Any:
     """Return the value of a source that a failed call has freed."""
+    result = compat.weakly_typed(result) if task.leaf.is_weak else result
     if isinstance(source, DistTensor):
         take_over(source, result, task.target, task.place)
         return source

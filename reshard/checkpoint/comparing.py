@@ -13,12 +13,12 @@ import jax
 import numpy as np
 
 from reshard import compat
-from reshard.agreement import Fact
 from reshard.checkpoint.derived import DerivedTensor
 from reshard.checkpoint.hosts import Hosts
 from reshard.checkpoint.leaves import as_stored, shared_sharding
 from reshard.checkpoint.request import Request
 from reshard.checkpoint.stored import StoredTensor
+from reshard.hosts.facts import Fact
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.facts import code_facts

@@ -10,17 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from reshard.agreement import Fact, check_hosts_agree, gathered
 from reshard.checkpoint.files import ChangedError
 from reshard.checkpoint.leaves import shared_sharding
 from reshard.devices import one_device_per_host
+from reshard.hosts.agreement import check_hosts_agree, exchanged
+from reshard.hosts.facts import Fact
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
 from reshard.tensor import DistTensor
-
-_MESSAGE_BYTES = 1024
 
 Result = TypeVar("Result")
 
@@ -37,10 +36,7 @@ class Hosts(NamedTuple):
 
     def exchange(self, text: str) -> list[str]:
         """Return every member's short text. All must call it."""
-        if not self.are_several:
-            return [text]
-        message = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
-        return [row.decode(errors="replace").rstrip() for row in gathered(message, self._line())]
+        return exchanged(text, self.members, "a step of a save or a load")
 
     def all_have(self, value: object) -> bool:
         """Whether `value`, which is of any size and fit for JSON, is the same on every member."""
@@ -49,9 +45,7 @@ class Hosts(NamedTuple):
 
     def check_agree(self, facts: Sequence[Fact]) -> None:
         """Raise on every member, naming the first of `facts` that is not the same on all."""
-        # Alone, check_hosts_agree skips facts that it has seen, and would leave a host with new
-        # ones waiting. Files are slow enough to compare every time.
-        if not self.all_have(facts):
+        if self.are_several:
             check_hosts_agree([self._line()], lambda: facts)
 
     def each(self, work: Callable[..., Result], *arguments: object) -> Result:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,8 @@ class Reduction:
             return np.dtype(np.int32)
         if kind == "int" and bits < 8:
             return np.dtype(np.int8)
-        widen = self.reduce_type is AVG or self.accumulate_dtype is not None or bits <= 8
+        widen = self.reduce_type is AVG or self.accumulate_dtype is not None
+        widen = widen or dtypes.has_narrow_range(self.dtype)
         return np.dtype(np.float32) if widen and dtypes.is_narrow_float(self.dtype) else self.dtype
 
     @property
@@ -62,7 +64,7 @@ class Reduction:
 
     @property
     def encodes(self) -> bool:
-        return self.wire_dtype != self.dtype or self._is_split
+        return self.wire_dtype != self.dtype or self._is_split or self._headroom > 1
 
     @property
     def decodes(self) -> bool:
@@ -84,6 +86,12 @@ class Reduction:
         wide = dtypes.kind(self.dtype) == "int" and dtypes.bits(self.dtype) >= 32
         return wide and self.reduce_type is AVG
 
+    @property
+    def _headroom(self) -> int:
+        """The power of two that divides the terms of an average, so that their sum cannot overflow."""
+        is_tight = dtypes.is_inexact(self.dtype) and not dtypes.has_narrow_range(self.dtype)
+        return 1 << (self.terms - 1).bit_length() if is_tight and self.reduce_type is AVG else 1
+
     def encode(self, x: Array) -> Array:
         """Return the terms to combine. Only the last dim may grow."""
         if self._is_keyed:
@@ -94,7 +102,8 @@ class Reduction:
         if self._is_split:
             terms = np.array(self.terms, self.dtype)
             return jnp.concatenate([lax.div(x, terms), lax.rem(x, terms)], axis=-1)
-        return x.astype(self.wire_dtype)
+        x = x.astype(self.wire_dtype)
+        return divided(x, self._headroom) if self._headroom > 1 else x
 
     def combine(self, a: Array, b: Array) -> Array:
         return _OPERATORS[self.operator](a, b)
@@ -107,21 +116,26 @@ class Reduction:
         elif self._is_split:
             quotients, remainders = jnp.split(y, 2, axis=-1)
             y = _integer_mean(quotients, remainders, self.terms)
-        elif self.reduce_type is AVG:
-            y = divided(y, self.terms)
+        elif self.reduce_type is AVG and self.terms != self._headroom:
+            y = divided(y, self.terms / self._headroom if self._headroom > 1 else self.terms)
         return y.astype(self.dtype)
 
 
-def divided(x: Array, count: int) -> Array:
+def divided(x: Array, count: float) -> Array:
     """Return `x / count`, correctly rounded; integers are truncated toward zero."""
     if dtypes.kind(x.dtype) == "int":
         return lax.div(x, np.array(count, x.dtype))
     if dtypes.kind(x.dtype) == "complex":
         return lax.complex(divided(x.real, count), divided(x.imag, count))
-    if count & (count - 1) == 0:
+    if math.frexp(count)[0] == 0.5:
         return x / count
     # XLA would multiply by a rounded reciprocal if it could see that the divisor is constant.
-    return x / jnp.where(x == x, np.array(count, x.dtype), np.array(1, x.dtype))
+    quotient = x / jnp.where(x == x, np.array(count, x.dtype), np.array(1, x.dtype))
+    if count >= 1:
+        return quotient
+    # An average of finite terms is finite, although its rounding may say otherwise.
+    most = ml_dtypes.finfo(x.dtype).max
+    return jnp.where(jnp.isinf(x), x, jnp.clip(quotient, -most, most))
 
 
 def _mirrored(bits: Array) -> Array:
@@ -157,8 +171,3 @@ def as_terms(x: Array, reduce_type: ReduceType, rank: Array) -> Array:
     if reduce_type not in (SUM, PROD):
         return x
     return lax.select(rank == 0, x, lax.full_like(x, identity(reduce_type, x.dtype)))
-
-
-def can_scale(dtype: DType) -> bool:
-    """Whether values have the range to be multiplied by a group's size."""
-    return dtypes.is_inexact(dtype) and ml_dtypes.finfo(dtype).maxexp >= 128

@@ -14,7 +14,7 @@ from reshard.layout.spec import TensorSpec
 
 
 class PToPReshardFunction(ReshardFunction):
-    """Between sum and avg, wide floats are scaled in place. Any other change reduces first."""
+    """From avg to sum, wide floats are divided in place. Any other change reduces first."""
 
     def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
         change = change_of(tensor, dist_attr)
@@ -29,7 +29,7 @@ class PToPReshardFunction(ReshardFunction):
         source, target = move.source, move.target
         axes, size = change_between(source, target).reduced, target.block_bytes
         is_wide = dtypes.is_inexact(source.dtype) and not dtypes.is_narrow_float(source.dtype)
-        if not is_wide or {source.geometry.reduce_type, target.geometry.reduce_type} != {SUM, AVG}:
+        if not is_wide or (source.geometry.reduce_type, target.geometry.reduce_type) != (AVG, SUM):
             return Step(
                 move.all_reduce(axes),
                 unpack=lambda received, _: deferred(received[0], move),
@@ -37,6 +37,4 @@ class PToPReshardFunction(ReshardFunction):
                 scratch_bytes=size,
             )
         count = source.geometry.count(axes)
-        if target.geometry.reduce_type is AVG:
-            return Step(unpack=lambda _, block: block * count, copied_bytes=size)
         return Step(unpack=lambda _, block: divided(block, count), copied_bytes=size)

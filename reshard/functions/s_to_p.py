@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from reshard.collectives.reductions import AVG, SUM, can_scale, identity
-from reshard.collectives.wire import from_bits, to_bits
+from reshard.collectives.reductions import AVG, SUM, identity
+from reshard.collectives.wire import to_bits
 from reshard.functions import blocks
 from reshard.functions.base import Described, ReshardFunction, change_of
 from reshard.functions.s_to_r import gathering
@@ -18,7 +18,7 @@ from reshard.layout.spec import TensorSpec
 
 
 class SToPReshardFunction(ReshardFunction):
-    """Nothing moves, except to an avg whose dtype could overflow when scaled: that gathers."""
+    """Nothing moves, except to an avg. That gathers, since a scaled piece could overflow."""
 
     def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
         change = change_of(tensor, dist_attr)
@@ -38,17 +38,15 @@ class SToPReshardFunction(ReshardFunction):
     def step(self, move: Move) -> Step:
         source, target, reduce_type = move.source, move.target, move.target.geometry.reduce_type
         assert reduce_type is not None
-        if reduce_type is AVG and not can_scale(target.dtype):
+        if reduce_type is AVG:
             return gathering(move)
         pieces = blocks.Pieces(target, source, change_between(source, target).joined)
 
         def unpack(_: Sequence[Array], block: Array) -> Array:
-            if reduce_type is AVG:
-                block = to_bits(from_bits(block, source.dtype) * pieces.count)
             filler = to_bits(jnp.asarray(identity(reduce_type, source.dtype)))
             empty = jnp.full(np.multiply(pieces.counts, block.shape), filler)
             term = pieces.pack(lax.dynamic_update_slice(empty, block, pieces.own_start()))
-            return term if reduce_type in (SUM, AVG) else blocks.with_padding(term, target)
+            return term if reduce_type is SUM else blocks.with_padding(term, target)
 
         spreading = pieces.passes * pieces.count * source.block_bytes
         return Step(

@@ -65,6 +65,11 @@ def is_narrow_float(dtype: DType) -> bool:
     return kind(dtype) == "float" and bits(dtype) < 32
 
 
+def has_narrow_range(dtype: DType) -> bool:
+    """Whether this is a float that overflows long before float32 does, as float16 does at 65504."""
+    return kind(dtype) == "float" and ml_dtypes.finfo(dtype).maxexp < 128
+
+
 @functools.cache
 def check_reduce_type(dtype: DType, reduce_type: ReduceType) -> None:
     has_zero = np.zeros(()).astype(dtype) == 0  # float8_e8m0fnu has only powers of two.

@@ -77,7 +77,7 @@ class Geometry:
         """One device's part of the storage."""
         return (1,) * len(self.partial_axes) + tuple(cut.block for cut in self.cuts)
 
-    @property
+    @functools.cached_property
     def is_plain(self) -> bool:
         """Whether the storage is the value itself."""
         return not self.partial_axes and all(cut.is_plain for cut in self.cuts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
@@ -12,6 +13,7 @@ from reshard import compat
 from reshard.arrays import in_memory
 from reshard.devices import mesh_that_is_set, storage_sharding
 from reshard.layout.spec import TensorSpec
+from reshard.storage.host import narrowed_dtype
 from reshard.storage.native import as_storage, is_traced
 
 
@@ -38,6 +40,8 @@ Argument: TypeAlias = TensorSpec | Plain
 
 
 def plain_argument(x: Any) -> Plain:
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.itemsize >= 8:
+        narrowed_dtype(np.asarray(x))  # It refuses what JAX would wrap around.
     aval = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
     sharding, is_hidden = None, False
     if not is_traced(x) or (x := compat.value_under(x)) is not None:

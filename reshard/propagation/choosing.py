@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.layout.changes import change_between
@@ -16,11 +16,10 @@ from reshard.propagation.memory.peak import peak_of
 from reshard.propagation.problem.candidates import candidates_of
 from reshard.propagation.problem.choices import Choices
 from reshard.propagation.problem.nodes import Bend, Node, Nodes
-from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_sums
+from reshard.propagation.problem.pending import Guard, reduced_axes
 from reshard.propagation.problem.prices import Prices
 from reshard.propagation.problem.problem import Problem
 from reshard.propagation.rule import Strategy
-from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule.keeping import (
     Keeping,
     gathered_bytes,
@@ -49,8 +48,6 @@ class Chooser:
         inputs: The layout of each argument, or None for one that is to be chosen.
         ends: The layout of each result, a function that gives it, or None for any.
         strict: Avoid at any price the communication that nobody asked for.
-        plain_results: The results that become plain arrays, which cannot be Partial.
-        unasked: The unasked sums among the arguments.
     """
 
     def __init__(
@@ -62,22 +59,16 @@ class Chooser:
         ends: Sequence[TensorSpec | Bend | None],
         *,
         strict: bool = False,
-        plain_results: Iterable[Value] = (),
-        unasked: Mapping[Value, Axes] | None = None,
     ) -> None:
         self.graph, self.mesh, self.strict = graph, mesh, strict
-        self.prices, self.unasked = Prices(options), dict(unasked or {})
-        self.plain_results = tuple(plain_results)
-        self.rule_of = functools.cache(rule_for)
-        self.guard = Guard(graph, self.rule_of, mesh, strict, self.plain_results)
+        self.prices, self.guard = Prices(options), Guard(graph, mesh)
+        self.rule_of = self.guard.rule_of
         self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
 
     @functools.cached_property
     def solution(self) -> Solution:
         """What the quick solver finds."""
-        candidates, naturals = candidates_of(
-            self.nodes, self.guard, self.unasked, self.prices, self.strict
-        )
+        candidates, naturals = candidates_of(self.nodes, self.guard, self.prices, self.strict)
         choices = Choices(candidates, {}, self.nodes.repeats, self.prices, self.strict)
         picks = quick.solve(Problem(choices.cost)).picks
         chosen = choices.chosen(picks)
@@ -142,8 +133,7 @@ class _Builder:
         keeping: Keeping,
         kept: Collection[Value],
     ) -> None:
-        self._keeping, self._kept = keeping, kept
-        self._chooser, self._unasked = chooser, unasked_sums(chosen, chooser.unasked)
+        self._chooser, self._keeping, self._kept = chooser, keeping, kept
         self._strategies = {node.op: at for node, at in chosen.items() if node.op}
         self._homes = {
             value: spec
@@ -165,7 +155,7 @@ class _Builder:
             computes = gathering_again(
                 computes, lambda v: None if v in left else self._homes.get(v), graph.outputs
             )
-        return scheduled(graph, inputs, computes, ends, self._unasked, self._chooser.prices)
+        return scheduled(graph, inputs, computes, ends, self._chooser.prices)
 
     def _compute(self, op: Op) -> Compute:
         rule, results = self._chooser.rule_of(op), tuple(map(self.home, op.outputs))
@@ -193,12 +183,13 @@ class _Builder:
 
     def _reduced_for(self, op: Op, at: Strategy) -> dict[Value, Op]:
         """Return the operands whose only move is a reduction that a later pin asks for."""
-        guard = self._chooser.guard
-        pin = guard.pin_after(op)
-        return {
-            value: pin
-            for number, (value, spec) in enumerate(zip(op.inputs, at.operands, strict=True))
-            if pin
-            and guard.blocked_axes(op, number, self._unasked.get(value, NO_AXES))
-            and not change_between(self.home(value), spec).joined_axes
-        }
+        found = {}
+        for value, spec in zip(op.inputs, at.operands, strict=True):
+            home = self.home(value)
+            if home.geometry.partial_axes and (pin := self._chooser.guard.pin_after(op, value)):
+                change = change_between(home, spec)
+                if not change.joined_axes and reduced_axes(pin, change.reduced) == {
+                    *change.reduced
+                }:
+                    found[value] = pin
+        return found

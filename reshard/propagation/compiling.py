@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import jax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from reshard import compat
 from reshard.devices import jax_mesh, storage_sharding
 from reshard.functions.blocks import with_padding
 from reshard.layout.spec import TensorSpec
@@ -14,7 +17,7 @@ from reshard.propagation.partition import Partition
 from reshard.propagation.schedule.lowering import run_schedule
 
 
-def jitted(partition: Partition) -> jax.stages.Wrapped:
+def jitted(partition: Partition, weak_results: Sequence[bool]) -> jax.stages.Wrapped:
     schedule, refinement = partition.schedule, partition.refinement
     mesh = refinement.mesh if refinement else partition.mesh
 
@@ -27,12 +30,14 @@ def jitted(partition: Partition) -> jax.stages.Wrapped:
             x.reshape(s.block_shape) for x, s in zip(shards, partition.arguments, strict=True)
         ]
         results = map(fetched, run_schedule(schedule, blocks, {}, mesh, schedule.options))
-        return [
-            x if value.is_opaque else as_shard(x, made).reshape(spec.geometry.shard_shape)
-            for x, (value, made), spec in zip(
+        made = [
+            x if value.is_opaque else as_shard(x, own).reshape(spec.geometry.shard_shape)
+            for x, (value, own), spec in zip(
                 results, schedule.outputs, partition.results, strict=True
             )
         ]
+        pairs = zip(made, weak_results, strict=True)
+        return [compat.weakly_typed(x) if is_weak else x for x, is_weak in pairs]
 
     per_device = jax.shard_map(
         spmd,
@@ -47,6 +52,5 @@ def jitted(partition: Partition) -> jax.stages.Wrapped:
 
 def as_shard(block: Array, spec: TensorSpec) -> Array:
     """Return a block as one device's part of the storage, with zeros in its padding."""
-    # A weak type would let later arithmetic change the dtype.
     strong = lax.convert_element_type(block, spec.dtype)
     return with_padding(strong, spec).reshape(spec.geometry.shard_shape)

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
+import enum
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from reshard.agreement import Fact
+from reshard import compat
+from reshard.hosts.facts import Fact, content_of
 from reshard.layout.dist_attr import ByAxis, TensorDistAttr
 from reshard.layout.placements import Placement
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.graph import REGION, Graph, Value
+from reshard.propagation.graph import REGION, Graph, Op, Value
+from reshard.propagation.reading import Reader
 from reshard.propagation.report.explanation import Explanation
+from reshard.storage.native import is_traced
 
 _PRINT_ALIKE = (
     bool,
     int,
     float,
     str,
+    complex,
+    enum.Enum,
     np.generic,
     np.dtype,
     Placement,
@@ -36,29 +42,42 @@ def tensor_facts(noun: str, names: Sequence[str], specs: Sequence[TensorSpec]) -
         yield f"{noun} {name}", f"{spec.dtype}{list(spec.shape)} in {spec.dist_attr!r}"
 
 
-def code_facts(graph: Graph, *, with_constants: bool) -> Iterator[Fact]:
-    """Yield each op with its parameters, and with its operands numbered as they first appear."""
+def code_facts(
+    graph: Graph, *, with_constants: bool, title: str = "the function"
+) -> Iterator[Fact]:
+    """Yield each op with its parameters and inner code. Operands are numbered as they appear."""
     numbers = {value: number for number, value in enumerate(graph.inputs)}
 
     def named(value: Value) -> str:
-        kind = f"{value.dtype}{list(value.shape)}"
-        if not with_constants or not isinstance(value.constant, np.ndarray) or value.is_opaque:
-            return f"%{numbers.setdefault(value, len(numbers))}: {kind}"
-        if value.size == 1:
-            return f"{value.constant.item()}: {kind}"
-        return f"constant {hashlib.sha256(value.constant.tobytes()).hexdigest()[:12]}: {kind}"
+        kind, constant = f"{value.dtype}{list(value.shape)}", value.constant
+        is_array = isinstance(constant, jax.Array) and not is_traced(constant)
+        is_known = constant.is_fully_addressable if is_array else isinstance(constant, np.ndarray)
+        if with_constants and is_known and value.dtype != jax.dtypes.float0:
+            return f"{content_of(constant)}: {kind}"
+        return f"%{numbers.setdefault(value, len(numbers))}: {kind}"
 
     for number, op in enumerate(graph.all_ops()):
-        words = [*map(named, op.inputs)]
+        subject, words = f"operation {number} of {title}", [*map(named, op.inputs)]
         words += [f"{key}={x}" for key, x in sorted(op.params.items()) if _prints_alike(x)]
-        call = f"{op.name}({', '.join(words)}) -> {', '.join(map(named, op.outputs))}"
-        yield f"operation {number} of the function", call
+        yield subject, f"{op.name}({', '.join(words)}) -> {', '.join(map(named, op.outputs))}"
+        for body in op.bodies:
+            yield f"what a body of {subject} returns", ", ".join(map(named, body.outputs))
         if REGION in op.params:
             yield f"the shardings of operation {number}", _region_specs(op.params)
             # Per-device code may well hold a number that is its host's own.
-            for subject, text in code_facts(op.params[REGION], with_constants=False):
-                yield subject.replace("the function", f"operation {number} of the function"), text
-    yield "what the function returns", ", ".join(map(named, graph.outputs))
+            yield from code_facts(op.params[REGION], with_constants=False, title=subject)
+        elif not op.bodies:
+            for inner in _inner_code(op):
+                yield from code_facts(inner, with_constants=with_constants, title=subject)
+    yield f"what {title} returns", ", ".join(map(named, graph.outputs))
+
+
+def _inner_code(op: Op) -> Iterator[Graph]:
+    """Yield the code among an op's parameters, such as that of a loop which is left whole."""
+    for _, parameter in sorted(op.params.items()):
+        for code in parameter if isinstance(parameter, tuple) else [parameter]:
+            if hasattr(compat.opened(code)[0], "eqns"):
+                yield Reader(keep_control_flow=True).graph(code)
 
 
 def move_facts(explanation: Explanation) -> Iterator[Fact]:
@@ -73,4 +92,6 @@ def _region_specs(params: dict[str, Any]) -> str:
 
 def _prints_alike(x: Any) -> bool:
     """Whether its text holds nothing that is one process's own, such as an address."""
-    return all(map(_prints_alike, x)) if isinstance(x, tuple) else isinstance(x, _PRINT_ALIKE)
+    return (
+        all(map(_prints_alike, x)) if isinstance(x, tuple | list) else isinstance(x, _PRINT_ALIKE)
+    )

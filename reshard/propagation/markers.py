@@ -128,5 +128,7 @@ def captured(storage: Array, spec: TensorSpec) -> Array:
 
 
 captured_p.def_abstract_eval(
-    lambda *, tensor: compat.ShapedArray(tensor.spec.shape, tensor.spec.dtype)
+    lambda *, tensor: compat.ShapedArray(
+        tensor.spec.shape, tensor.spec.dtype, weak_type=tensor.storage.weak_type
+    )
 )

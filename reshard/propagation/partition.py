@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
@@ -17,7 +16,6 @@ from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options
 from reshard.propagation.arguments import Argument, Plain
 from reshard.propagation.choosing import Chooser, Scheduler
-from reshard.propagation.factors import chains_of
 from reshard.propagation.graph import Graph, Value
 from reshard.propagation.meshes import layout_on, nearest_on
 from reshard.propagation.offloading import offloaded_results
@@ -27,9 +25,10 @@ from reshard.propagation.problem.nodes import Bend, flattened
 from reshard.propagation.problem.prices import only_narrows
 from reshard.propagation.pruning import pruned
 from reshard.propagation.refining import Refinement, refinements
+from reshard.propagation.result_layouts import open_results
 from reshard.propagation.schedule.schedule import Schedule
 from reshard.propagation.schedule.steps import Move
-from reshard.propagation.strategies import laid, settled, whole
+from reshard.propagation.strategies import nearest_plain, settled, whole
 from reshard.propagation.unit_axes import results_with_unit_axes
 from reshard.storage.native import layout_of
 from reshard.units import format_bytes
@@ -74,7 +73,7 @@ def partitioned(
     strict: bool = False,
     is_transformed: bool = False,
     all_plain: bool = False,
-    unasked: Sequence[int] = (),
+    gradients: Mapping[int, int] | None = None,
     donated: Collection[int] = (),
     scheduler: Scheduler | None = None,
 ) -> Partition:
@@ -83,6 +82,7 @@ def partitioned(
     Args:
         first_mesh: The mesh that bare placements lie on, if that is another.
         all_plain: Whether the results that are given no layout are to be plain arrays.
+        gradients: The results that are gradients, each with the number of its argument.
     """
     ignored: list[str] = []
     first_mesh = first_mesh or mesh
@@ -94,38 +94,33 @@ def partitioned(
     entries = [entry_of(v, a, mesh) for v, a in zip(graph.inputs, arguments, strict=True)]
     specs = [spec for spec, _ in entries]
     inputs = [*map(without_trivial_axes, specs)]
-    sums = {graph.inputs[n]: frozenset(inputs[n].geometry.partial_axes) for n in unasked}
     plain = [
         v.is_opaque or (v not in placed and (v in asked or (is_transformed and _is_scalar(v))))
         for v in graph.outputs
     ]
-    keeps_products = strict or not is_transformed or any(map(_is_product, specs))
+    hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
+    keeps_products = not is_transformed or any(map(_is_product, specs))
+    models = {result: specs[n] for result, n in (gradients or {}).items() if n not in hidden}
 
-    def end(value: Value, is_plain: bool) -> TensorSpec | Bend | None:
+    def end(
+        value: Value, is_plain: bool, by_default: TensorSpec | Bend
+    ) -> TensorSpec | Bend | None:
         if is_plain:
             return whole(value, mesh)
         if value in placed:
             return None
         if scheduler:
             return settled
-        return _as_jax_array if all_plain else _as_made if keeps_products else _without_product
+        return nearest_plain if all_plain and callable(by_default) else by_default
 
-    ends = [*map(end, graph.outputs, plain)]
+    defaults = open_results(graph, mesh, specs, models, keeps_products)
+    wanted = [*map(end, graph.outputs, plain, defaults)]
+    ends = [without_trivial_axes(x) if isinstance(x, TensorSpec) else x for x in wanted]
     plain = [
         p or (all_plain and v not in placed) for v, p in zip(graph.outputs, plain, strict=True)
     ]
-    chooser = Chooser(
-        graph,
-        mesh,
-        options,
-        inputs,
-        ends,
-        strict=strict,
-        plain_results=itertools.compress(graph.outputs, plain),
-        unasked=sums,
-    )
+    chooser = Chooser(graph, mesh, options, inputs, ends, strict=strict)
     chosen = scheduler.schedule(chooser) if scheduler else None
-    hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
     schedule = _entering_as_read(chosen or chooser.quickest(donated), hidden)
     for number in hidden:
         specs[number] = schedule.inputs[number][1]
@@ -140,6 +135,10 @@ def partitioned(
         a if is_plain else b for a, b, is_plain in zip(made, marked, plain, strict=True)
     )
     results = tuple(map(refinement.coarse_spec, results)) if refinement else results
+    # The solver has not seen the mesh's axes of size 1.
+    results = tuple(
+        x(spec) if callable(x) else x or spec for spec, x in zip(results, wanted, strict=True)
+    )
     ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
     departures = {
         number: Move(v, results[number], asked[v], None, 0)
@@ -180,8 +179,6 @@ def _refined(
                 [without_trivial_axes(refinement.spec(spec)) for spec in arguments],
                 [*map(refinement.end, ends)],
                 strict=coarse.strict,
-                plain_results=coarse.plain_results,
-                unasked={value: refinement.axes(axes) for value, axes in coarse.unasked.items()},
             )
             if fine.solution.price < least:
                 best, least = (refinement, fine), fine.solution.price
@@ -252,21 +249,6 @@ def _entering_as_read(schedule: Schedule, numbers: Sequence[int]) -> Schedule:
         inputs=tuple((value, entries.get(value, spec)) for value, spec in schedule.inputs),
         moves=tuple(move for move in moves if move.source != move.target),
     )
-
-
-def _as_jax_array(spec: TensorSpec) -> TensorSpec:
-    """Return the nearest layout that JAX can express: no Partial, and only even, plain cuts."""
-    pairs = zip(chains_of(spec), spec.geometry.cuts, strict=True)
-    return laid(spec, tuple(chain if cut.is_plain else () for chain, cut in pairs))
-
-
-def _as_made(spec: TensorSpec) -> TensorSpec:
-    return spec
-
-
-def _without_product(spec: TensorSpec) -> TensorSpec:
-    """No gradient passes through a pending product, so none is left that was not asked for."""
-    return settled(spec) if _is_product(spec) else spec
 
 
 def _is_product(spec: TensorSpec) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from reshard.arrays import regrouped
+from reshard.arrays import regrouped, typed_as
 from reshard.devices import storage_sharding
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
@@ -40,4 +40,6 @@ def passed(arrays: Sequence[Any], moves: Mapping[int, Move], options: Options) -
             moved = prepare(names, ends, options, context()).run(sources)
         for number, result in zip(waiting, moved, strict=True):
             results[number] = result
-    return results
+    return [
+        new if new is old else typed_as(old, new) for old, new in zip(arrays, results, strict=True)
+    ]

@@ -16,17 +16,19 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, Sharding
 
-from reshard.agreement import Fact, check_hosts_agree
 from reshard.arrays import has_devices, memory_of, with_sharding
 from reshard.devices import launcher, outside_set_mesh, storage_sharding
 from reshard.garbage import without_collection
+from reshard.hosts.facts import Fact, value_facts
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.propagation.arguments import Argument, Plain, as_it_lies, placed
 from reshard.propagation.choosing import Scheduler
 from reshard.propagation.compiling import jitted
+from reshard.propagation.cotangents import gradients_among
 from reshard.propagation.facts import code_facts, move_facts, tensor_facts
+from reshard.propagation.launching import checked_launcher
 from reshard.propagation.markers import pin
 from reshard.propagation.named_meshes import meshes_for, named_specs, spread_arrays
 from reshard.propagation.partition import Partition, partitioned
@@ -35,7 +37,6 @@ from reshard.propagation.pins import placed_results
 from reshard.propagation.report.accounts import Names, explained
 from reshard.propagation.report.explanation import Explanation, check_all_requested
 from reshard.propagation.traced import Traced
-from reshard.propagation.unasked import remember_unasked
 from reshard.storage.gradients import check_differentiable, cotangent_spec
 from reshard.storage.native import is_traced
 
@@ -53,15 +54,15 @@ class Program:
             returned as a plain array unless a layout is given for it, since `jax.grad` needs one.
         donated: The arguments whose memory the results may take over. It is read after tracing.
         names: Returns the names of arguments and results, once the function has been traced.
-        unasked: The arguments whose Partial terms are not the caller's, but an earlier program's.
+        weak: The tensors among the arguments whose types are weak.
         wants_arrays: Whether the results that are given layouts become JAX arrays. If no argument
             is a tensor, the other results are then plain arrays too.
         meshes: The mesh to run on and the one that bare placements lie on, if they are known.
         scheduler: Gives the mesh and the layouts, if those are chosen already.
+        is_private: Whether one host may run it without the others, since it needs nothing of them.
 
     Attributes:
         results: The spec of each result, or None for one that is a plain array.
-        unasked_results: The results that are Partial although nobody asked for that.
     """
 
     @without_collection()
@@ -75,13 +76,16 @@ class Program:
         is_transformed: bool = False,
         donated: Collection[int] = (),
         names: Callable[[], Names] = Names,
-        unasked: tuple[int, ...] = (),
+        weak: Collection[int] = (),
         wants_arrays: bool = False,
         meshes: tuple[ProcessMesh, ProcessMesh] | None = None,
         scheduler: Scheduler | None = None,
+        is_private: bool = False,
     ) -> None:
-        self._options, self._strict, self._names, self._unasked = options, strict, names, unasked
-        traced = Traced(function, arguments, strict, options)
+        self._is_private = is_private
+        self._options, self._strict, self._names = options, strict, names
+        traced = Traced(function, arguments, strict, options, weak)
+        self._weak, self._weak_results = weak, traced.weak_results
         self._graph = graph = traced.graph
         self._arguments, self._closure, self._whole = traced.arguments, traced.closure, traced.whole
         self.holds_tracers = any(map(is_traced, self._closure))
@@ -90,7 +94,6 @@ class Program:
         self._partition: Partition | None = None
         self._refusal: ValueError | None = None
         self.results: list[TensorSpec | None] = [None] * len(graph.outputs)
-        self.unasked_results: tuple[int, ...] = ()
 
         # Where only JAX's own arrays name the mesh, the results are JAX's own arrays too.
         is_placed, named = bool(placed_results(graph)), named_specs(graph, self._arguments)
@@ -124,7 +127,7 @@ class Program:
                 strict=strict,
                 is_transformed=is_transformed or self.holds_tracers,
                 all_plain=all_plain,
-                unasked=unasked,
+                gradients=gradients_among(graph, *names()[2:]),
                 donated=self._donated,
                 scheduler=scheduler,
             )
@@ -138,7 +141,6 @@ class Program:
         self.results = [None if is_plain else spec for is_plain, spec in pairs]
         for number, move in partition.departures.items():
             self.results[number] = move.target
-        self.unasked_results = tuple(n for n, axes in enumerate(partition.schedule.unasked) if axes)
         for sentence in () if meshes else partition.ignored:
             warnings.warn(sentence, stacklevel=1)
 
@@ -159,22 +161,14 @@ class Program:
             return partitioned(self._graph, shapes, mesh, self._options, donated=self._donated)
         return None
 
-    @property
-    def takes_terms(self) -> bool:
-        """Whether any argument, or any tensor that the function closes over, is Partial."""
-        return any(isinstance(a, TensorSpec) and a.geometry.partial_axes for a in self._arguments)
-
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Array]:
         arrays = _unshared((*arrays, *self._closure), self._donated)
         if self._partition is None:
             return self._unpartitioned(*arrays)
         if jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(CLOSED_OVER)
-        # The hosts compare their programs before any of them waits for the others' data.
         run, arrays = self._compiled, self._entered(arrays)
         results = (self._differentiable if any(map(is_traced, arrays)) else run)(*arrays)
-        for number in self.unasked_results:
-            remember_unasked(results[number])
         if self._partition.departures:
             results = passed(results, self._partition.departures, self._options)
         if self._like is None:
@@ -202,9 +196,12 @@ class Program:
             jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type, sharding=a.sharding)
             if isinstance(a, Plain)
             else jax.ShapeDtypeStruct(
-                a.geometry.storage_shape, a.dtype, sharding=storage_sharding(a)
+                a.geometry.storage_shape,
+                a.dtype,
+                weak_type=number in self._weak,
+                sharding=storage_sharding(a),
             )
-            for a in arguments
+            for number, a in enumerate(arguments)
         ]
         if self._partition is None:
             return self._unpartitioned.lower(*shapes)
@@ -235,17 +232,27 @@ class Program:
     @functools.cached_property
     def _compiled(self) -> Callable[..., Sequence[Array]]:
         assert self._partition is not None
-        check_hosts_agree([self._partition.mesh], self._facts)
-        return launcher(self._jitted, self._partition.mesh)
+        if self._is_private:
+            return launcher(self._jitted, self._partition.mesh)
+        names, count = self._names().arguments, len(self._arguments) - len(self._closure)
+        plain = {
+            number: names[number] if number < len(names) else f"number {number}"
+            for number, argument in enumerate(self._arguments[:count])
+            if isinstance(argument, Plain)
+        }
+        return checked_launcher(lambda: self._jitted, self._partition.mesh, self._facts, plain)
 
     def _facts(self) -> Iterator[Fact]:
         assert self._partition is not None
         names = self._names()
+        yield "the call", "a function under spmd, or an operator"
         yield from tensor_facts("argument", names.arguments, self._partition.arguments)
         yield from ((f"options.{k}", repr(x)) for k, x in attrs.asdict(self._options).items())
         yield "strict", str(self._strict)
         yield from tensor_facts("result", names.results, self._partition.results)
         yield from code_facts(self._graph, with_constants=True)
+        closed = (f"array {n} that the function closes over" for n in range(len(self._closure)))
+        yield from value_facts(zip(closed, self._closure, strict=True))
         yield from move_facts(self.explanation)
 
     @functools.cached_property
@@ -254,7 +261,7 @@ class Program:
         assert partition is not None
         if self._strict:
             check_all_requested(self.explanation)
-        return jitted(partition)
+        return jitted(partition, self._weak_results)
 
     @functools.cached_property
     def _differentiable(self) -> Callable[..., Sequence[Array]]:
@@ -299,13 +306,12 @@ class Program:
                 for x, spec in zip(found, specs, strict=True)
             ]
 
-        cotangents = (count + place for place, n in enumerate(used) if n in self.unasked_results)
         return Program(
             gradients,
             [*self._entries, *ends],
             self._options,
             strict=self._strict,
-            unasked=(*self._unasked, *cotangents),
+            weak=self._weak,
             meshes=self._meshes,
         )
 

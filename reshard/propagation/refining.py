@@ -69,9 +69,6 @@ class Refinement(NamedTuple):
             return self.spec(end)
         return end and _RefinedBend(self, end)
 
-    def axes(self, axes: frozenset[int]) -> frozenset[int]:
-        return frozenset(a + n for a in axes for n in {a > self.axis, a >= self.axis})
-
     def partition_spec(self, spec: PartitionSpec) -> PartitionSpec:
         name, both = self.coarse.dim_names[self.axis], self.mesh.dim_names[self.axis :][:2]
 

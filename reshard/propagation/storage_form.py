@@ -93,20 +93,21 @@ def _value_transposed(cotangent: Array, *, spec: TensorSpec) -> Array:
     return divided(shares, spec.geometry.terms) if spec.geometry.reduce_type is AVG else shares
 
 
-def _stacked(spec: TensorSpec, count: int) -> TensorSpec:
+def stacked_spec(spec: TensorSpec, count: int) -> TensorSpec:
+    """Return the spec of so many tensors, stacked along a new dim 0."""
     placements = placements_of(with_leading_dim(spec.dist_attr))
     layout = TensorDistAttr(spec.process_mesh, placements)
     return TensorSpec((count, *spec.shape), spec.dtype, layout)
 
 
 def _storage_batched(values: Array, dim: int, *, spec: TensorSpec) -> tuple[Array, int]:
-    storage = to_storage(jnp.moveaxis(values, dim, 0), _stacked(spec, values.shape[dim]))
+    storage = to_storage(jnp.moveaxis(values, dim, 0), stacked_spec(spec, values.shape[dim]))
     return storage, len(_term_dims(spec))
 
 
 def _value_batched(storage: Array, dim: int, *, spec: TensorSpec) -> tuple[Array, int]:
     stack = jnp.moveaxis(storage, dim, len(_term_dims(spec)))
-    return to_value(stack, _stacked(spec, storage.shape[dim])), 0
+    return to_value(stack, stacked_spec(spec, storage.shape[dim])), 0
 
 
 def _check_plain(*, spec: TensorSpec) -> None:

@@ -64,6 +64,12 @@ def settled(spec: TensorSpec) -> TensorSpec:
     return laid(spec, chains_of(spec)) if spec.geometry.partial_axes else spec
 
 
+def nearest_plain(spec: TensorSpec) -> TensorSpec:
+    """Return the nearest layout that JAX can express: no Partial, and only even, plain cuts."""
+    pairs = zip(chains_of(spec), spec.geometry.cuts, strict=True)
+    return laid(spec, tuple(chain if cut.is_plain else () for chain, cut in pairs))
+
+
 class Pending(NamedTuple):
     """A Partial that one operand has, and that may pass."""
 
@@ -219,7 +225,7 @@ def _passings(
     rule: Rule, blank: Strategy, pending: Sequence[Pending], busy: frozenset[int]
 ) -> Iterator[tuple[ReduceType | None, dict[int, tuple[int, ...]]]]:
     """Yield a type of Partial, and for each axis on which it passes, the operands that have it."""
-    for kind in dict.fromkeys(p.kind for p in pending if p.kind in rule.passes):
+    for kind in dict.fromkeys(p.kind for p in pending if rule.linear and p.kind in rule.passes):
         dtype = blank.results[0].dtype
         if kind is ReduceType.AVG and not is_inexact(dtype):
             continue

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
 
 from reshard import compat
 from reshard.options import Options
+from reshard.propagation.accumulation import with_wide_sums
 from reshard.propagation.arguments import Argument, plain_argument
 from reshard.propagation.markers import inside_spmd
 from reshard.propagation.reading import Reader
@@ -25,11 +26,13 @@ class Traced:
         arguments: Sequence[Argument],
         strict: bool,
         options: Options,
+        weak: Collection[int] = (),
     ) -> None:
         with inside_spmd(strict, options):
-            self._jaxpr = traced_with_mesh(function, arguments)
+            self._jaxpr = traced_with_mesh(function, arguments, weak)
+        self.weak_results = [getattr(x, "weak_type", False) for x in self._jaxpr.out_avals]
         reader = Reader(is_program=True)
-        graph, captured = reader.graph(self._jaxpr), reader.captured
+        graph, captured = with_wide_sums(reader.graph(self._jaxpr), options), reader.captured
         self.graph = attrs.evolve(graph, inputs=(*graph.inputs, *captured))
         self.closure = [array.storage for array in captured.values()]
         closed = (array.spec or plain_argument(array.storage) for array in captured.values())

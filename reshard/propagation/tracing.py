@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import jax
@@ -31,9 +31,16 @@ def traced_at(function: Callable[..., Sequence[Any]], arguments: Sequence[Argume
     return jax.make_jaxpr(lambda *xs: function(*xs))(*shapes)
 
 
-def traced_with_mesh(function: Callable[..., Sequence[Any]], arguments: Sequence[Argument]) -> Any:
-    """As `traced_at`, but the code may name the axes of the arguments' mesh, and their layouts."""
+def traced_with_mesh(
+    function: Callable[..., Sequence[Any]], arguments: Sequence[Argument], weak: Collection[int]
+) -> Any:
+    """As `traced_at`, but the code may name the axes of the arguments' mesh, and their layouts.
+
+    Args:
+        weak: The tensors among the arguments whose types are weak.
+    """
     mesh = _mesh_of(arguments)
+    types = [Plain(a.shape, a.dtype, True) if n in weak else a for n, a in enumerate(arguments)]
 
     def noting(*arrays: Any) -> Sequence[Any]:
         for x, a in zip(arrays, arguments, strict=True):
@@ -42,14 +49,14 @@ def traced_with_mesh(function: Callable[..., Sequence[Any]], arguments: Sequence
 
     with tracing_on(mesh):
         try:
-            return traced_at(noting, arguments)
+            return traced_at(noting, types)
         except (RuntimeError, ValueError) as error:
             kind = compat.missing_mesh_type(error)
             if kind is None or mesh is None:
                 raise
         # Only now, since under a mesh JAX refuses arrays that the function closes over from others.
         with use_abstract_mesh(abstract_mesh(mesh, kind)):
-            return traced_at(noting, arguments)
+            return traced_at(noting, types)
 
 
 def _mesh_of(arguments: Sequence[Argument]) -> ProcessMesh | None:

@@ -21,6 +21,14 @@ class Donation:
         # Tied weights are the same memory in several places, which is freed after its last move.
         self._memories = list(map(memory_of, sources))
         self._uses = collections.Counter([*self._memories, *map(memory_of, kept)])
+        self._handed_on = set(map(memory_of, kept))
+
+    def takes(self, number: int) -> bool:
+        """Whether a source may become its own result. If so, its memory is never freed."""
+        if self._memories[number] in self._handed_on:
+            return False
+        self._handed_on.add(self._memories[number])
+        return True
 
     def replace(self, numbers: Sequence[int], results: Sequence[Array]) -> None:
         """Free these sources, once it is certain that their results have been made."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,12 +14,13 @@ from jax import Array, lax
 from jax.sharding import Sharding
 
 from reshard import compat
-from reshard.agreement import Fact, check_hosts_agree, option_facts
-from reshard.arrays import host_memory_of, in_memory, with_sharding
+from reshard.arrays import copy_of, host_memory_of, in_memory, with_sharding
 from reshard.devices import jax_mesh, local_devices, partition_spec, storage_sharding
 from reshard.functions.base import ReshardFunction
 from reshard.functions.registry import Registry
 from reshard.functions.step import Move
+from reshard.hosts.agreement import Agreement, agreement_on
+from reshard.hosts.facts import Fact, option_facts
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.options import Options, options_or_default
@@ -43,22 +45,33 @@ class Handover(NamedTuple):
             a time.
         waits_for_sends: Whether a host that only sends waits until it has. It gets no result to
             wait for, and could otherwise run far ahead of the links.
+        shares_memory: Whether a tensor that is in its layout already is handed on without a copy.
     """
 
     shardings: tuple[Sharding, ...] = ()
     offloaded: frozenset[int] = frozenset()
     waits_for_sends: bool = False
+    shares_memory: bool = False
 
 
 _PLAINLY = Handover()
 
 
 class PreparedMove:
-    """Whatever can be checked without running is checked when one is made."""
+    """Whatever can be checked without running is checked when one is made.
+
+    Args:
+        agreement: What several hosts compare before each run.
+    """
 
     def __init__(
-        self, routes: Sequence[Route], options: Options, handover: Handover = _PLAINLY
+        self,
+        routes: Sequence[Route],
+        options: Options,
+        handover: Handover = _PLAINLY,
+        agreement: Agreement | None = None,
     ) -> None:
+        self.agreement = agreement
         self.routes, self.options, self.handover = routes, options, handover
         self.waves: list[tuple[list[int], Wave, Program]] = []
         """Those that have something to do, each with the numbers of its tensors."""
@@ -68,14 +81,15 @@ class PreparedMove:
             if wave.routes[0].source != wave.routes[0].target:
                 self.waves.append((numbers, wave, self._program(numbers, wave)))
                 trace_foreign_steps(wave)
-            elif handover.shardings:
+            else:
                 self.staying += numbers
         self.bytes = sum(_written_bytes(wave) for _, wave, _ in self.waves)
         self.is_long = self.bytes > _LONG_MOVE_BYTES
         """Whether it is worth a progress bar."""
         self.only_program: Program | None = None
         """What does all of the work for a single tensor, if one program does."""
-        if len(routes) == len(self.waves) == 1 and not isinstance(self.waves[0][2], Crossing):
+        is_single = len(routes) == len(self.waves) == 1 and not agreement
+        if is_single and not isinstance(self.waves[0][2], Crossing):
             self.only_program = self.waves[0][2]
 
     def _program(self, numbers: list[int], wave: Wave) -> Program:
@@ -93,13 +107,18 @@ class PreparedMove:
         return by_way_of_devices
 
     def run(self, storages: Sequence[Array], donation: Donation | None = None) -> list[Array]:
-        """Return the moved storages. One that is already in its layout shares its memory."""
+        """Return the moved storages. They share no memory with sources that are not donated."""
+        if self.agreement is None:
+            return self._run(storages, donation)
+        if any(isinstance(x, compat.Tracer) for x in storages):
+            self.agreement.check_once()
+            return self._run(storages, donation)
+        return self.agreement.run(functools.partial(self._run, storages, donation))
+
+    def _run(self, storages: Sequence[Array], donation: Donation | None) -> list[Array]:
         results, is_limited = list(storages), self.options.max_scratch_bytes is not None
         for number in self.staying:
-            source, sharding = storages[number], self.handover.shardings[number]
-            results[number] = with_sharding(source, sharding)
-            if donation and source.sharding.memory_kind != sharding.memory_kind:
-                donation.replace([number], [results[number]])
+            results[number] = self._handed_over(storages[number], number, donation)
         is_long = self.is_long and not any(isinstance(x, compat.Tracer) for x in storages)
         traced_last: tuple[Array, TensorSpec] | None = None
         with progress_bar(self.bytes, "reshard", wanted=is_long) as bar:
@@ -129,6 +148,19 @@ class PreparedMove:
                     results[number] = result
         return results
 
+    def _handed_over(self, source: Array, number: int, donation: Donation | None) -> Array:
+        """Return the result for a tensor that is in its layout already."""
+        if isinstance(source, compat.Tracer):
+            return source
+        sharding = self.handover.shardings[number] if self.handover.shardings else source.sharding
+        result = with_sharding(source, sharding)
+        if source.sharding.memory_kind != sharding.memory_kind:
+            if donation:
+                donation.replace([number], [result])
+            return result
+        is_taken = donation.takes(number) if donation else self.handover.shares_memory
+        return result if is_taken else copy_of(result)
+
 
 def _written_bytes(wave: Wave) -> int:
     return sum(route.target.block_bytes for route in wave.routes)
@@ -142,9 +174,9 @@ def prepare(
     now: Context,
     handover: Handover = _PLAINLY,
 ) -> PreparedMove:
-    """Return the move of named tensors. With several hosts, all of them must ask for it."""
-    _check_agreement(names, ends, options, now.registry.functions)
-    return PreparedMove(routes_of(names, ends, options, now), options, handover)
+    """Return the move of named tensors."""
+    with _agreement(names, ends, options, now.registry.functions) as agreement:
+        return PreparedMove(routes_of(names, ends, options, now), options, handover, agreement)
 
 
 @functools.lru_cache(maxsize=256)
@@ -153,16 +185,13 @@ def prepare_one(
     target: TensorDistAttr | str,
     options: Options | None,
     registry: Registry,
-    must_agree: bool = True,
 ) -> PreparedMove:
     """Return the move of one tensor. Its key is the arguments as typed, which are quick to hash."""
     end = with_layout(source, as_dist_attr(target, source.process_mesh))
     move = Move(source, end, options_or_default(options))
-    if must_agree:
-        _check_agreement([""], ((source, end),), move.options, registry.functions)
-    return PreparedMove(
-        [route_of(move, Context(registry, jax.distributed.is_initialized()))], move.options
-    )
+    with _agreement([""], ((source, end),), move.options, registry.functions) as agreement:
+        route = route_of(move, Context(registry, jax.distributed.is_initialized()))
+        return PreparedMove([route], move.options, agreement=agreement)
 
 
 def prepare_step(function: ReshardFunction, move: Move, now: Context) -> PreparedMove:
@@ -173,14 +202,18 @@ def prepare_step(function: ReshardFunction, move: Move, now: Context) -> Prepare
 
 @functools.lru_cache(maxsize=256)
 def _prepare_step(function: ReshardFunction, move: Move, _: Context) -> PreparedMove:
-    _check_agreement([""], ((move.source, move.target),), move.options, [function])
-    return PreparedMove([route_by(function, move)], move.options)
+    with _agreement([""], ((move.source, move.target),), move.options, [function]) as agreement:
+        return PreparedMove([route_by(function, move)], move.options, agreement=agreement)
 
 
-def _check_agreement(
+@contextlib.contextmanager
+def _agreement(
     names: Sequence[str], ends: Ends, options: Options, functions: Sequence[ReshardFunction]
-) -> None:
+) -> Iterator[Agreement | None]:
+    """Give what hosts compare. One that cannot prepare the move compares it before it raises."""
+
     def facts() -> Iterator[Fact]:
+        yield "the call", "a move"
         yield "the number of tensors to move", str(len(names))
         for number, (name, (source, target)) in enumerate(zip(names, ends, strict=True)):
             tensor = quoted(name)
@@ -197,7 +230,13 @@ def _check_agreement(
         yield from option_facts(options)
         yield "the reshard functions", ", ".join(type(function).__name__ for function in functions)
 
-    check_hosts_agree((spec.process_mesh for pair in ends for spec in pair), facts)
+    agreement = agreement_on((spec.process_mesh for pair in ends for spec in pair), facts)
+    try:
+        yield agreement
+    except (TypeError, ValueError):
+        if agreement:
+            agreement.check()
+        raise
 
 
 def _after(

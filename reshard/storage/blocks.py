@@ -21,6 +21,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
 from reshard.storage.host import blank_shard, check_width, narrowed_dtype
 from reshard.storage.native import is_traced
+from reshard.storage.replicas import check_replicas
 
 
 @outside_set_mesh
@@ -52,7 +53,7 @@ def storage_from_blocks(
                 f"layout {spec.dist_attr} of a tensor of shape {spec.shape} gives it {spec.dtype} "
                 f"of shape {expected}. Cuts are ceil-sized unless Shard(sizes=...) names them."
             )
-    _check_replicas(arrays, spec)
+    check_replicas(arrays, spec)
     if traced:
         ordered = [arrays[process] for process in mesh.process_ids]
         return as_value_of_terms(_traced_storage(spec, *ordered), spec), spec
@@ -113,23 +114,6 @@ def shape_of_blocks(blocks: Mapping[int, Any], dist_attr: TensorDistAttr) -> lis
         pieces = zip(ranks_along(mesh.shape, axes)[::-1].tolist(), lengths[::-1], strict=True)
         shape.append(sum(dict(pieces).values()))
     return shape
-
-
-def _check_replicas(blocks: Mapping[int, Any], spec: TensorSpec) -> None:
-    firsts: dict[int, int] = {}
-    for process, block in blocks.items():
-        if is_traced(block):
-            continue
-        first = firsts.setdefault(
-            spec.geometry.block_numbers[position_of(spec.process_mesh, process)], process
-        )
-        if block is not blocks[first] and (
-            np.asarray(block).tobytes() != np.asarray(blocks[first]).tobytes()
-        ):
-            raise ValueError(
-                f"Processes {first} and {process} are replicas in layout {spec.dist_attr}, but "
-                "their blocks differ. Give them the same data, or make that axis Partial."
-            )
 
 
 def _place_of(spec: TensorSpec, process: int) -> tuple[slice, ...]:

@@ -43,16 +43,10 @@ def is_traced(x: object) -> bool:
 
 
 def restored(leaf: Any, spec: TensorSpec) -> Array:
-    """Return a pytree leaf as the storage of `spec`, back on its devices if JAX moved it.
+    """Return the storage of `spec`, back on its devices if JAX has moved it.
 
     An offloaded array stays offloaded, unless it is traced.
     """
-    if leaf.shape != spec.geometry.storage_shape:
-        raise ValueError(
-            f"A DistTensor of shape {spec.shape} in layout {spec.dist_attr} needs storage of "
-            f"shape {spec.geometry.storage_shape}, but holds {leaf.shape}. jax.tree.map sees "
-            "storage, not values: use reshard.spmd for anything that is not elementwise."
-        )
     if is_traced(leaf):
         is_offloaded = jax.typeof(leaf).memory_space is jax.memory.Space.Host
         return jax.device_put(leaf, jax.memory.Space.Device) if is_offloaded else leaf
@@ -164,8 +158,6 @@ def storage_from_array(value: Array, spec: TensorSpec) -> Array:
             value = _in_storage_order(value, spec)
         else:
             value = run_jitted(_bits_in_storage_order, value, spec)
-    # A weak type would let later arithmetic change the dtype.
-    value = lax.convert_element_type(value, spec.dtype)
     storage = copied_to(value, sharding)
     return lax.with_sharding_constraint(storage, sharding) if is_traced(storage) else storage
 

@@ -40,6 +40,7 @@ Reads = Sequence[Sequence[Array]]
 """For each job, the storage of each of its reads."""
 Starts = Callable[[ProcessMesh], Array]
 """Gives the places of all picks of a batch as one array on a mesh, job after job."""
+_HANDOVER = Handover(waits_for_sends=True, shares_memory=True)
 
 
 class BatchPrograms(abc.ABC):
@@ -108,7 +109,7 @@ class MovingPrograms(BatchPrograms):
 
     def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
         super().__init__(shape, shardings)
-        self._move = PreparedMove(shape.routes, shape.move_options, Handover(waits_for_sends=True))
+        self._move = PreparedMove(shape.routes, shape.move_options, _HANDOVER)
         self._departures = functools.cache(self._departure_program)
         self._arrival = self._arrival_program(list, communicates=False)
         self._may_skip_arrival = False
@@ -215,7 +216,7 @@ class StreamPrograms:
         self.leaving, self.coming = map(route.chunking.chunk_of, (route.source, route.target))
         self.result = TensorSpec(route.target.shape, kind.target.dtype, route.target.dist_attr)
         once = Route(self.leaving, self.coming, route.edges, route.options)
-        self.move = PreparedMove([once], route.options, Handover(waits_for_sends=True))
+        self.move = PreparedMove([once], route.options, _HANDOVER)
         old, new = self.meshes = departure.mesh, self.result.process_mesh
 
         self.prepare: Callable[..., Any] = lambda arrays, _: [arrays]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.sharding import Sharding
 
+from reshard import compat
 from reshard.arrays import has_devices, memory_of, with_sharding
 from reshard.devices import partition_spec
 from reshard.flat_tree import FlatTree
@@ -17,7 +18,7 @@ from reshard.leaves import Leaf, about, described
 from reshard.storage import native
 from reshard.storage.host import check_width
 from reshard.storage.places import Place, sharding_at, spec_at
-from reshard.tensor import DistTensor, handed, take_over
+from reshard.tensor import DistTensor, handed, spoil, take_over
 from reshard.transfer.sources import array_of, check_has_value, in_words, is_freed, matching
 from reshard.units import quoted
 
@@ -51,16 +52,25 @@ class Result(NamedTuple):
         is_storage = native.is_storage(array.sharding, array.dtype)
         return array if is_storage else native.as_storage(array, self.spec)
 
-    def handed(self, storage: Array | None, old: Any) -> Any:
+    def handed(self, storage: Array, old: Any) -> Any:
         """Return it as the kind of thing that it is in `out`, or else that its target asks for."""
-        if storage is None or storage.is_deleted():
-            return old
+        storage = compat.weakly_typed(storage) if self.leaf.is_weak else storage
         if isinstance(old, DistTensor):
             take_over(old, storage, self.spec, self.place)
             return old
         if old is not None and self.place.sharding is None:
             return with_sharding(storage, old.sharding)
         return handed(storage, self.spec, self.leaf.dtype, self.place)
+
+
+def spoiled(storage: Array | None, old: Any) -> Any:
+    """Free a leaf of `out` and what a failed call has made for it, and return that leaf."""
+    if isinstance(old, DistTensor):
+        spoil(old, "A push into this DistTensor failed part-way. Push into it again to repair it.")
+    for array in (storage, old):
+        if isinstance(array, Array) and not array.is_deleted():
+            array.delete()
+    return old
 
 
 def results_of(flat: FlatTree, targets: Any) -> list[Result]:

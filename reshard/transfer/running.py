@@ -25,6 +25,19 @@ from reshard.transfer.programs import BatchPrograms, Reads, StreamPrograms, prog
 _LONG_BYTES = 32 << 20
 
 
+class Progress:
+    """How far a call has come.
+
+    Args:
+        on_batch: Is told the number of each batch, once its results are made.
+    """
+
+    def __init__(self, on_batch: Callable[[int], None] | None) -> None:
+        self.on_batch, self.has_begun = on_batch, False
+        self.finished: list[int] = []
+        """The numbers of the results that are complete."""
+
+
 class Runner:
     """Owns the programs of a transfer. Arrays are numbered sources first, then results.
 
@@ -63,31 +76,28 @@ class Runner:
             for jobs, _ in batches
         ]
 
-    def run(
-        self,
-        source: Callable[[int], Array],
-        results: list[Any],
-        on_done: Callable[[int], None] | None,
-    ) -> None:
+    def run(self, source: Callable[[int], Array], results: list[Any], progress: Progress) -> None:
         """Fill `results`. An entry that is an array already lends its memory to the new one.
 
         Args:
             source: Gives the storage of a source.
-            on_done: Is told the number of each batch, once its results are made.
         """
         in_flight: collections.deque[int] = collections.deque()
 
         def finish(keep: int) -> None:
             while len(in_flight) > keep:
                 number = in_flight.popleft()
-                jax.block_until_ready([results[job.result] for job in self.batches[number].jobs])
+                made = [job.result for job in self.batches[number].jobs]
+                jax.block_until_ready([results[result] for result in made])
+                progress.finished += made
                 bar.update(self.sizes[number])
-                if on_done:
-                    on_done(number)
+                if progress.on_batch:
+                    progress.on_batch(number)
 
         with progress_bar(sum(self.sizes), "transfer", wanted=sum(self.sizes) > _LONG_BYTES) as bar:
             for number, programs in enumerate(self.programs):
                 reads = self._reads(self.batches[number], source, results)
+                progress.has_begun = True
                 if isinstance(programs, StreamPrograms):
                     self._stream(number, programs, reads[0], results)
                 else:

@@ -331,7 +331,7 @@ class Splitter:
     ) -> Side:
         graph = Graph((*inputs,), tuple(compute.op for compute in computes), (*outputs,))
         given, made = ([*map(without_trivial_axes, specs)] for specs in (inputs.values(), results))
-        schedule = scheduled(graph, given, computes, made, {}, Prices(self.options))
+        schedule = scheduled(graph, given, computes, made, Prices(self.options))
         return Side((*reads,), (*inputs.values(),), schedule, (*results,), self.options)
 
 

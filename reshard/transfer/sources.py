@@ -21,7 +21,7 @@ from reshard.leaves import Leaf, about, described
 from reshard.storage import native
 from reshard.storage.host import narrowed_dtype
 from reshard.storage.places import place_of_layout, spec_at
-from reshard.tensor import DistTensor, stored
+from reshard.tensor import DistTensor, placed
 from reshard.ties import first_appearances
 
 _SMALL_BYTES = 1 << 20
@@ -53,9 +53,9 @@ class Sources:
         spec = self.specs[number]
         if isinstance(x, Array) and described(x).place is not None:
             return x if native.is_storage(x.sharding, x.dtype) else native.as_storage(x, spec)
-        if not isinstance(x, DistTensor):
-            x = DistTensor(jax.random.key_data(x) if is_key(x.dtype) else x, spec.dist_attr)
-        return stored(x)[0]
+        if isinstance(x, DistTensor):
+            return x.storage
+        return placed(jax.random.key_data(x) if is_key(x.dtype) else x, spec.dist_attr)[0]
 
     def _spec(self, leaf: Leaf) -> TensorSpec:
         if leaf.place is not None:
@@ -138,7 +138,7 @@ def matching(tree: Any, prepared: FlatTree, noun: str) -> FlatTree:
 
 
 def array_of(x: Any) -> Any:
-    return stored(x)[0] if isinstance(x, DistTensor) else x
+    return x.storage if isinstance(x, DistTensor) else x
 
 
 def is_freed(x: Any) -> bool:

@@ -36,8 +36,10 @@ def traced_transform(transform: Callable[[Any], Any], sources: FlatTree) -> tupl
     if not callable(transform):
         raise TypeError(f"transform is a function from one tree to another, got {transform!r:.80}.")
     dtypes, seen = [leaf.dtype for leaf in sources.described], []
-    kinds: dict[tuple[tuple[int, ...], Any], int] = {}
-    order = tuple(kinds.setdefault((x.shape, x.dtype), len(kinds)) for x in sources.described)
+    kinds: dict[tuple[tuple[int, ...], Any, bool], int] = {}
+    order = tuple(
+        kinds.setdefault((x.shape, x.dtype, x.is_weak), len(kinds)) for x in sources.described
+    )
 
     def flat(token: Any, *samples: Any) -> Any:
         pairs = zip(_sources_p.bind(*samples, order=order) if order else (), dtypes, strict=True)
@@ -51,7 +53,7 @@ def traced_transform(transform: Callable[[Any], Any], sources: FlatTree) -> tupl
                 )
         made = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in result.arrays]
         types = functools.cache(jax.ShapeDtypeStruct)
-        shapes = [types(aval.shape, aval.dtype) for aval in map(jax.typeof, made)]
+        shapes = [types(x.shape, x.dtype, weak_type=x.weak_type) for x in map(jax.typeof, made)]
         seen.append(result.with_arrays(shapes))
         pairs = zip(made, shapes, strict=True)
         numbers = [jax.random.key_data(x) if is_key(like.dtype) else x for x, like in pairs]

@@ -10,24 +10,32 @@ from typing import Any
 import jax
 
 from reshard import models
-from reshard.agreement import Fact, check_hosts_agree, option_facts
 from reshard.flat_tree import FlatTree
 from reshard.garbage import without_collection
+from reshard.hosts.agreement import Agreement, agreement_on
+from reshard.hosts.facts import Fact, option_facts, value_facts
 from reshard.layout.mesh import ProcessMesh
 from reshard.leaves import about
 from reshard.options import Options, options_or_default
 from reshard.planner.planning import context
 from reshard.planner.tree_plan import TreePlan
+from reshard.propagation.accumulation import with_wide_sums
 from reshard.propagation.facts import code_facts, tensor_facts
 from reshard.propagation.graph import Graph, Value
 from reshard.transfer.batches import Batch, batches_of, plan_of_batches
 from reshard.transfer.jobs import End, jobs_of
 from reshard.transfer.kinds import busiest_device
-from reshard.transfer.results import leaves_of_out, lent_storages, results_of
-from reshard.transfer.running import Runner
+from reshard.transfer.results import Result, leaves_of_out, lent_storages, results_of, spoiled
+from reshard.transfer.running import Progress, Runner
 from reshard.transfer.sources import Sources, firsts_among, freeing
 from reshard.transfer.tracing import traced_transform
-from reshard.units import counted
+from reshard.units import counted, quoted
+
+_NOTES = {
+    False: "The transfer stopped part-way, so `out` cannot be read. To repair it, pass this error's "
+    "`tree` as `out` to the next call. With donate=True, that tree has the finished results.",
+    True: "The transfer was complete all the same. This error's `tree` has the results.",
+}
 
 
 class Transfer:
@@ -59,7 +67,7 @@ class Transfer:
         mesh = self._results[0].spec.process_mesh if self._results else ProcessMesh([0])
         self._sources = Sources(flat, mesh, is_traced=transform is not None)
         values = () if graph else tuple(Value(s.shape, s.dtype) for s in self._sources.specs)
-        self._graph = graph or Graph(values, (), values)
+        self._graph = with_wide_sums(graph, self._options) if graph else Graph(values, (), values)
         # Which sources are one array may change from call to call, and each way has its own plan.
         self._batches = functools.lru_cache(maxsize=4)(self._planned)
         self._runner = functools.lru_cache(maxsize=4)(self._built)
@@ -85,7 +93,7 @@ class Transfer:
                 values. Its JAX arrays are used up, so go on with those that are returned.
             donate: Free each source once it has been read for the last time.
 
-        If a call fails part-way, the error's `tree` is `out` as it then stands, to be passed again.
+        If a call fails part-way, `out` cannot be read until it has been passed to one that ends.
         """
         flat = self._sources.checked(sources)
         made = self._made or flat
@@ -93,27 +101,37 @@ class Transfer:
         if out is not None:
             olds = leaves_of_out(out, made, self._has_failed)
             storages = lent_storages(self._results, olds, flat)
-        runner = self._runner(firsts_among(flat.arrays))
-        on_done = freeing(flat.arrays, runner.last_reads) if donate else None
+        runner, agreement = self._runner(firsts_among(flat.arrays))
+        progress = Progress(freeing(flat.arrays, runner.last_reads) if donate else None)
 
-        def tree() -> Any:
-            rows = zip(self._results, storages, olds, strict=True)
-            rebuilt = made.rebuilt([result.handed(new, old) for result, new, old in rows])
+        def run() -> None:
+            runner.run(lambda n: self._sources.storage(flat.arrays[n], n), storages, progress)
+
+        def tree(leaves: list[Any]) -> Any:
+            rebuilt = made.rebuilt(leaves)
             if out is not None and made.outline.variables:
                 models.assign(out, rebuilt)
             return rebuilt
 
         try:
-            runner.run(lambda n: self._sources.storage(flat.arrays[n], n), storages, on_done)
+            if agreement:
+                agreement.run(run, self._facts_of_call(flat, agreement), ends_together=True)
+            else:
+                run()
+            self._has_failed = False
+            return tree([*map(Result.handed, self._results, storages, olds)])
         except BaseException as error:
-            self._has_failed, vars(error)["tree"] = True, tree()
-            error.add_note(
-                "The transfer stopped part-way. This error's `tree` has each result as far as it "
-                "got. If you gave `out`, pass that tree as `out` to the next call."
-            )
+            if not progress.has_begun:
+                vars(error)["tree"] = out
+                raise
+            is_complete = len(progress.finished) == len(self._results)
+            # What is finished may be the only copy of a donated source.
+            kept = set(progress.finished) if donate or is_complete else ()
+            rows = enumerate(zip(self._results, storages, olds, strict=True))
+            leaves = [r.handed(x, old) if n in kept else spoiled(x, old) for n, (r, x, old) in rows]
+            self._has_failed, vars(error)["tree"] = not is_complete, tree(leaves)
+            error.add_note(_NOTES[is_complete])
             raise
-        self._has_failed = False
-        return tree()
 
     def __repr__(self) -> str:
         sources = counted(len(self._sources.specs), "source")
@@ -133,14 +151,23 @@ class Transfer:
             ) from None
         return batches_of(jobs, self._options)
 
-    def _built(self, firsts: tuple[int, ...]) -> Runner:
+    def _built(self, firsts: tuple[int, ...]) -> tuple[Runner, Agreement | None]:
         specs = [*self._sources.specs, *(result.spec for result in self._results)]
         shardings = [about(result.name, result.sharding) for result in self._results]
-        check_hosts_agree((spec.process_mesh for spec in specs), lambda: self._facts(firsts))
-        return Runner(self._batches(firsts), specs, shardings, self._options)
+        agreement = agreement_on((spec.process_mesh for spec in specs), lambda: self._facts(firsts))
+        return Runner(self._batches(firsts), specs, shardings, self._options), agreement
+
+    def _facts_of_call(self, flat: FlatTree, agreement: Agreement) -> list[Fact]:
+        """Two transfers may look alike, as an actor's and a critic's do. Their first calls differ."""
+        first = agreement.first_round
+        age = "a new one" if first is None else f"the one that was their call number {first}"
+        rows = zip(flat.names, flat.arrays, flat.described, strict=True)
+        unplaced = ((quoted(name, "the source"), x) for name, x, leaf in rows if not leaf.place)
+        return [("which Transfer is called", age), *value_facts(unplaced)]
 
     def _facts(self, firsts: tuple[int, ...]) -> Iterator[Fact]:
         names, specs = [repr(r.name) for r in self._results], [r.spec for r in self._results]
+        yield "the call", "a Transfer"
         yield from tensor_facts(
             "source", [*map(repr, self._sources.flat.names)], self._sources.specs
         )

@@ -13,8 +13,8 @@ import attrs
 import jax
 import numpy as np
 
-from reshard.agreement import from_first_host
 from reshard.garbage import without_collection
+from reshard.hosts.agreement import exchanged, hosts_of
 from reshard.layout.checks import integer
 from reshard.layout.mesh import ProcessMesh
 from reshard.links import links_of
@@ -141,7 +141,8 @@ def auto_parallel(
     outcome, refusal = outcomes[best], _refusal(outcomes[best], budget)
     # Under a time limit, hosts may end with different layouts.
     text = json.dumps([best, refusal, outcome.arguments, outcome.layouts, outcome.gap])
-    best, refusal, *chosen = json.loads(from_first_host(text, [tried[0].mesh]))
+    hosts = hosts_of([tried[0].mesh]) if jax.distributed.is_initialized() else ()
+    best, refusal, *chosen = json.loads(exchanged(text, hosts, "auto_parallel")[0])
     if refusal:
         raise ValueError(refusal)
     outcome = outcome._replace(

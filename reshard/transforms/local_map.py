@@ -13,17 +13,16 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
 
 from reshard import compat
-from reshard.agreement import Fact, check_hosts_agree
 from reshard.collectives.group import Group
 from reshard.devices import (
     abstract_mesh,
     everywhere,
     jax_mesh,
-    launcher,
     partition_spec,
     storage_sharding,
 )
 from reshard.functions.blocks import with_padding
+from reshard.hosts.facts import Fact
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
 from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh, describe_mesh
@@ -33,6 +32,7 @@ from reshard.propagation.compiling import as_shard
 from reshard.propagation.facts import code_facts, tensor_facts
 from reshard.propagation.graph import Graph, Value, evaluate
 from reshard.propagation.known_layouts import traced_mesh
+from reshard.propagation.launching import checked_launcher
 from reshard.propagation.markers import is_inside_spmd, outside_spmd, pin
 from reshard.propagation.offloading import fetched, offloaded_results
 from reshard.propagation.program import CLOSED_OVER
@@ -181,21 +181,24 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
 
     def facts() -> Iterator[Fact]:
         arguments = [spec or whole(v, mesh) for spec, v in zip(specs, graph.inputs, strict=True)]
+        yield "the call", "a function under local_map"
         yield from tensor_facts("argument", call.names(), arguments)
         yield from tensor_facts("result", returned.names(), results)
         # Per-device code may well hold a number that is its host's own.
         yield from code_facts(Reader().graph(jaxpr), with_constants=False)
 
     on_storage = _on_storage(code, jax_mesh(mesh))
-    check_hosts_agree([mesh], facts)
-    _check(code, check_replicas)
 
     def local_map(*arrays: Array) -> list[Array]:
         terms = [as_terms_of_value(x, s) if s else x for x, s in zip(arrays, specs, strict=True)]
         return [*map(as_value_of_terms, on_storage(*terms), results)]
 
-    shardings = [*map(storage_sharding, results)]
-    return _Mapped(launcher(jax.jit(local_map, out_shardings=shardings), mesh), code)
+    def build() -> Callable[..., Any]:
+        _check(code, check_replicas)
+        return jax.jit(local_map, out_shardings=[*map(storage_sharding, results)])
+
+    plain = {number: name for number, name in enumerate(call.names()) if not specs[number]}
+    return _Mapped(checked_launcher(build, mesh, facts, plain), code)
 
 
 def _region(

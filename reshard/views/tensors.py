@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from reshard.devices import local_devices
 from reshard.drawing.model import Numbers, Tensor
 from reshard.drawing.numbers import is_small
-from reshard.layout.spec import TensorSpec
 from reshard.storage import native
 from reshard.tensor import DistTensor, spec_of
 from reshard.views.layouts import drawn_spec
@@ -25,13 +22,12 @@ def drawn_tensor(tensor: DistTensor) -> Tensor | None:
         spec = spec_of(tensor)
     except (AttributeError, TypeError, ValueError):
         return None
-    (leaf,), _ = tensor.tree_flatten()
     slow = spec.geometry.partial_axes and spec.process_mesh.size > _MOST_TO_REDUCE
     wanted = is_small(spec.shape) and not slow
     # With several hosts a value takes a collective, which would hang if only one of them prints.
-    if not wanted or not _is_readable(leaf, spec) or jax.process_count() > 1:
+    if not wanted or not _is_readable(tensor) or jax.process_count() > 1:
         return drawn_spec(spec)
-    shards = {shard.device: shard.data for shard in native.restored(leaf, spec).addressable_shards}
+    shards = {shard.device: shard.data for shard in tensor.storage.addressable_shards}
     blocks = {}
     for process, device in local_devices(spec.process_mesh).items():
         padded = np.asarray(shards[device]).reshape(spec.block_shape)
@@ -39,6 +35,7 @@ def drawn_tensor(tensor: DistTensor) -> Tensor | None:
     return drawn_spec(spec)._replace(numbers=Numbers(tensor.numpy(), blocks))
 
 
-def _is_readable(leaf: Any, spec: TensorSpec) -> bool:
+def _is_readable(tensor: DistTensor) -> bool:
+    (leaf,), _ = tensor.tree_flatten()
     concrete = isinstance(leaf, jax.Array) and not native.is_traced(leaf)
-    return concrete and not leaf.is_deleted() and leaf.shape == spec.geometry.storage_shape
+    return concrete and not leaf.is_deleted() and leaf.shape == tensor.shape

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from reshard.agreement import from_first_host
 
 import reshard as rs
-from reshard.agreement import from_first_host
 from reshard.tensor import is_tensor
 from tests.cluster import run_workers
 from tests.propagation.test_memory import xla_peak

@@ -9,14 +9,13 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Value
 from reshard.propagation.problem.dims import Dims
 from reshard.propagation.problem.kinds import Asked, Candidates, kinds_of
 from reshard.propagation.problem.nodes import Loop, Node, Nodes, Role, flattened
-from reshard.propagation.problem.pending import NO_AXES, Axes, Guard, unasked_after
+from reshard.propagation.problem.pending import NO_AXES, Guard
 from reshard.propagation.problem.prices import Prices
 from reshard.propagation.problem.ranking import Context, Offer, Priced, Ranker, Ranking
 
@@ -26,22 +25,11 @@ _MOST_TURNS = 3
 """How often a loop's body is visited for the layouts of its carries to settle."""
 
 
-class _Change(NamedTuple):
-    """What a visit has changed for the neighbours of a node."""
-
-    layouts: bool
-    sums: bool = False
-
-
 def candidates_of(
-    nodes: Nodes, guard: Guard, unasked: dict[Value, Axes], prices: Prices, strict: bool
+    nodes: Nodes, guard: Guard, prices: Prices, strict: bool
 ) -> tuple[dict[Node, Candidates], dict[Value, TensorSpec]]:
-    """Return the candidates of every node, and the natural layout of every value.
-
-    Args:
-        unasked: The unasked sums among the arguments.
-    """
-    search = _Search(nodes, guard, dict(unasked), prices, strict)
+    """Return the candidates of every node, and the natural layout of every value."""
+    search = _Search(nodes, guard, prices, strict)
     _sweep(nodes.items, search.forwards, 1)
     search.kept.clear()
     _sweep(nodes.items, search.backwards, -1)
@@ -50,25 +38,24 @@ def candidates_of(
     return candidates, {value: offer.natural for value, offer in search.offers.items()}
 
 
-def _sweep(items: Sequence[Node | Loop], visit: Callable[[Node], _Change], step: int) -> None:
+def _sweep(items: Sequence[Node | Loop], visit: Callable[[Node], bool], step: int) -> None:
     for item in items[::step]:
         if isinstance(item, Node):
             visit(item)
             continue
         for node in item.carries:
             visit(node)
-        turns, is_settled = 0, False
-        while not is_settled:
+        for _ in range(_MOST_TURNS):
             _sweep(item.body, visit, step)
-            turns, changes = turns + 1, [*map(visit, item.carries)]
-            is_settled = not any(c.sums or (c.layouts and turns < _MOST_TURNS) for c in changes)
+            if True not in [*map(visit, item.carries)]:
+                break
 
 
 class _Search:
-    def __init__(
-        self, nodes: Nodes, guard: Guard, unasked: dict[Value, Axes], prices: Prices, strict: bool
-    ) -> None:
-        self._guard, self._unasked, self._strict = guard, unasked, strict
+    """Each visit of a node returns whether it has changed anything for the node's neighbours."""
+
+    def __init__(self, nodes: Nodes, guard: Guard, prices: Prices, strict: bool) -> None:
+        self._guard, self._strict = guard, strict
         self._ranker, self._repeats = Ranker(prices, strict), nodes.repeats
         self._kinds = kinds_of(nodes, prices)
         # To move a large stack is to copy it. Its rows move inside the loop instead.
@@ -82,42 +69,32 @@ class _Search:
         self._wants: dict[Value, dict[tuple[Node, int], Priced]] = collections.defaultdict(dict)
         self._same = functools.cache(Candidates)
         self._joined = functools.cache(self._join)
-        self._unasked_after = functools.cache(self._unasked_after_any)
         self.kept: dict[Node, Candidates] = {}
 
-    def forwards(self, node: Node) -> _Change:
+    def forwards(self, node: Node) -> bool:
         context, ranking = self._visit(node)
         old = [self.offers.get(value) for value in node.writes]
         for value, offer, wanted in zip(node.writes, ranking.offers, context.wants, strict=True):
             if wanted and len(self._wants[value]) > 1:
                 offer = self._ranker.shared(offer, wanted, self._repeats[value])
             self.offers[value] = offer
-        before = tuple([self._unasked.get(value, NO_AXES) for value in node.reads])
-        has_grown = False
-        for value, axes in zip(
-            node.writes, self._unasked_after(self.kept[node], before), strict=True
-        ):
-            if not axes <= (known := self._unasked.get(value, NO_AXES)):
-                self._unasked[value], has_grown = known | axes, True
-        return _Change(old != [self.offers[value] for value in node.writes], has_grown)
+        return old != [self.offers[value] for value in node.writes]
 
-    def backwards(self, node: Node) -> _Change:
+    def backwards(self, node: Node) -> bool:
         has_changed = False
         for number, wanted in enumerate(self._visit(node)[1].wants):
             readers = self._wants[node.reads[number]]
             has_changed |= readers.get((node, number)) is not wanted
             readers[node, number] = wanted
-        return _Change(has_changed)
+        return has_changed
 
     def _visit(self, node: Node) -> tuple[Context, Ranking]:
-        blocked = tuple([self._blocked(node, number) for number in range(len(node.reads))])
         is_held = node.role in (Role.STACK, Role.CARRY)
         context = Context(
             self._kinds[node],
             tuple(map(self.offers.get, node.reads)),
             tuple(map(self._wanted, node.writes)),
-            tuple([self._asked(node, *pair) for pair in zip(node.reads, blocked, strict=True)]),
-            blocked,
+            tuple([self._asked(node, value) for value in node.reads]),
             self._guard.needed_axes(node.writes[0]) if is_held else NO_AXES,
             self._seeds.get(node, ()),
         )
@@ -131,34 +108,14 @@ class _Search:
             found = self._ranker.merged(found, wanted, self._repeats[value]) if found else wanted
         return found
 
-    def _blocked(self, node: Node, operand: int) -> Axes:
-        unasked = self._unasked.get(node.reads[operand])
-        return (
-            self._guard.blocked_axes(node.op, operand, unasked) if unasked and node.op else NO_AXES
-        )
-
-    def _asked(self, node: Node, value: Value, blocked: Axes) -> Asked:
+    def _asked(self, node: Node, value: Value) -> Asked:
         if value in self._stacks:
             return Asked.NOTHING
         if not self._strict or node.role is Role.PIN:
             return Asked.ANYTHING
-        is_early = blocked and node.op and self._guard.pin_after(node.op)
-        return Asked.SUMS if is_early else Asked.NOTHING
+        return Asked.SUMS if node.op and self._guard.pin_after(node.op, value) else Asked.NOTHING
 
     def _join(self, context: Context, earlier: Candidates | None) -> Candidates:
-        """Return the best strategies now, with the earlier ones that scale no unsafe sum."""
-        safe = (
-            at
-            for at in (earlier.strategies if earlier else ())
-            if not any(
-                axes.intersection(spec.geometry.partial_axes)
-                for spec, axes in zip(at.operands, context.blocked, strict=True)
-            )
-        )
-        found = dict.fromkeys([*self._ranker.ranking(context).best, *safe])
-        return self._same(context.kind, (*found,), context.asked)
-
-    @staticmethod
-    def _unasked_after_any(candidates: Candidates, before: tuple[Axes, ...]) -> list[Axes]:
-        found = (unasked_after(candidates.kind.node, at, before) for at in candidates.strategies)
-        return [NO_AXES.union(*axes) for axes in zip(*found, strict=True)]
+        """Return the best strategies now, with the earlier ones."""
+        best, others = self._ranker.ranking(context).best, earlier.strategies if earlier else ()
+        return self._same(context.kind, (*dict.fromkeys([*best, *others]),), context.asked)

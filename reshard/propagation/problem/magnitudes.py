@@ -61,6 +61,11 @@ class Magnitudes:
             # An integer may wrap around, and a real number lacks the imaginary part.
             is_kept = op.inputs[0].dtype.kind != "c" and op.outputs[0].dtype.kind not in "biu"
             return Magnitude(least, most) if is_kept else None
+        if op.name == "clamp":
+            return Magnitude(most=max(self[op.inputs[0]].most, self[op.inputs[2]].most))
+        floor = op.inputs[-1].constant
+        if op.name == "max" and isinstance(floor, np.ndarray) and np.all(floor > 0):
+            return Magnitude(least=self[op.inputs[1]].least)
         if op.name == "sqrt":
             return Magnitude(*map(math.sqrt, self[op.inputs[0]]))
         if op.name == "div" and self[op.inputs[1]].least:

@@ -1,138 +1,159 @@
-"""When a pending sum that nobody asked for must be reduced before it is scaled.
+"""Where the terms of a Partial may go before they are reduced.
 
-In float16, the terms 3 and -2.5 times 32768 are inf and -inf, whose sum is NaN and not 16384. A
-sum is *unasked* along the mesh axes on which an op left it Partial, such as a product over a cut
-dim. Terms that the caller passed, or pinned as Partial, are scaled as they are.
+In float16, the terms 3 and -2.5 times 32768 are inf and -inf, whose sum is NaN and not 16384. So
+terms pass an op only if it cannot make them overflow.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
+import attrs
 from jax.extend.source_info_util import new_source_info
 
-from reshard.layout.dtypes import is_inexact
+from reshard.layout.dtypes import has_narrow_range, is_inexact
 from reshard.layout.mesh import ProcessMesh
-from reshard.propagation.factors import axes_of
+from reshard.layout.placements import Placement
+from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Graph, Op, Value
 from reshard.propagation.markers import pin_p, placements_of
 from reshard.propagation.problem.magnitudes import Magnitudes
-from reshard.propagation.problem.nodes import Node, Role
-from reshard.propagation.rule import Rule, Scaling, Strategy
+from reshard.propagation.rule import Rule, Scaling
+from reshard.propagation.rules.registry import rule_for
 
 Axes: TypeAlias = frozenset[int]
-Unasked: TypeAlias = Mapping[Value, Axes]
-"""The axes along which values are unasked sums. A value that is missing is none."""
+Partials: TypeAlias = frozenset[tuple[int, Placement]]
+"""Mesh axes, each with its Partial placement."""
 
 NO_AXES: Axes = frozenset()
-
-
-def unasked_after(node: Node, at: Strategy, before: Sequence[Axes]) -> list[Axes]:
-    """Return the axes along which each result is an unasked sum, given those of the operands."""
-    if node.role is Role.PIN or node.rule.only:
-        return [NO_AXES] * len(at.results)
-    found: set[int] = set()
-    for axes, spec in zip(before, at.operands, strict=True):
-        found |= axes.intersection(spec.geometry.partial_axes) | axes_of(spec.geometry.chains)
-    return [frozenset(found.intersection(spec.geometry.partial_axes)) for spec in at.results]
-
-
-def unasked_sums(chosen: Mapping[Node, Strategy], given: Unasked) -> Unasked:
-    """Return the unasked sums of a whole program, given those among its arguments."""
-    found, has_grown = dict(given), True
-    making = [(n, at) for n, at in chosen.items() if any(s.geometry.terms > 1 for s in at.results)]
-    while has_grown:
-        has_grown = False
-        for node, at in making:
-            before = [found.get(value, NO_AXES) for value in node.reads]
-            for value, axes in zip(node.writes, unasked_after(node, at, before), strict=True):
-                if not axes <= (known := found.get(value, NO_AXES)):
-                    found[value], has_grown = known | axes, True
-    return found
+_ADDING = frozenset(
+    {"add", "add_any", "sub", "reduce_sum", "cumsum", "reduce_window_sum", "scatter-add"}
+    | {"dot_general", "conv_general_dilated", "ragged_dot_general"}
+)
+_CAST = "convert_element_type"
 
 
 class Guard:
-    """Knows which ops of one program may not scale the terms of an unasked sum.
+    """Knows which ops of one program let terms pass, and where their sums are needed."""
 
-    Args:
-        strict: Whether a result that nothing pins counts as asked for in the layout it is made in.
-        plain_results: The results that become plain arrays, which cannot be Partial.
-    """
-
-    def __init__(
-        self,
-        graph: Graph,
-        rule_of: Callable[[Op], Rule],
-        mesh: ProcessMesh,
-        strict: bool,
-        plain_results: Iterable[Value],
-    ) -> None:
-        self._graph, self._rule_of = graph, rule_of
-        self._every_axis = frozenset(range(mesh.ndim))
-        self._sources: dict[Value, list[Value]] = collections.defaultdict(list)
-        self._needed: dict[Value, Axes] = collections.defaultdict(frozenset)
-        self._pins: dict[Value, Op] = {}
-        for op in graph.all_ops():
-            for before, after in _flows(op, rule_of(op)):
-                self._sources[after].append(before)
-        pins = [op for op in graph.all_ops() if op.primitive is pin_p]
-        for op in pins:
-            placements = enumerate(placements_of(op.params["target"]))
-            self._need(op.inputs[0], frozenset(a for a, p in placements if not p.is_partial()), op)
-        for value in plain_results:
-            pin = Op(pin_p, {"is_result": True}, (value,), (), new_source_info())
-            self._need(value, self._every_axis, pin)
-        for op in graph.all_ops():
-            if op.primitive is not pin_p and not op.bodies:
-                for value in op.inputs:
-                    if not _passed_on(op, rule_of(op), value):
-                        self._need(value, self._every_axis)
-        for value in () if strict else graph.outputs:
-            self._need(value, self._every_axis)
-
-    @functools.cached_property
-    def _magnitudes(self) -> Magnitudes:
-        return Magnitudes(self._graph)
-
-    def blocked_axes(self, op: Op, operand: int, unasked: Axes) -> Axes:
-        """Return those of an operand's unasked axes that must be reduced before `op`."""
-        if not unasked or self._is_safe(op, operand):
-            return NO_AXES
-        return unasked & NO_AXES.union(*(self._needed[value] for value in op.outputs))
+    def __init__(self, graph: Graph, mesh: ProcessMesh) -> None:
+        self._graph, self._every_axis = graph, frozenset(range(mesh.ndim))
+        self._ops = [*graph.all_ops()]
+        self._pins = [op for op in self._ops if op.primitive is pin_p]
+        self._rule_for = functools.cache(rule_for)
+        self.rule_of = functools.cache(self._guarded_rule)
 
     def needed_axes(self, value: Value) -> Axes:
         """Return the axes along which a sum of a value's terms is needed in the end."""
-        return self._needed[value]
+        return self._needed.get(value, NO_AXES)
 
-    def pin_after(self, op: Op) -> Op | None:
-        """Return a pin that would have reduced the result of `op`, had its terms been scaled."""
-        return next((self._pins[value] for value in op.outputs if value in self._pins), None)
+    def pin_after(self, op: Op, operand: Value) -> Op | None:
+        """Return the pin that asks for an operand's sum, if it must be taken before `op`.
 
-    def _is_safe(self, op: Op, operand: int) -> bool:
-        rule = self._rule_of(op)
+        That is so if the operand is only scaled or cast on its way to the pin, and goes nowhere
+        else. Any other sum is one in the middle of the function, which nobody has asked for.
+        """
+        is_stopped = not _passed_on(op, self.rule_of(op), operand)
+        return self._sole_pins.get(operand) if is_stopped else None
+
+    def callers_terms(self, arguments: Sequence[TensorSpec]) -> dict[Value, Partials]:
+        """Return the values that are reached by the terms of a Partial argument or pin."""
+        starts = [
+            *zip(self._graph.inputs, (spec.placements for spec in arguments), strict=True),
+            *((op.outputs[0], placements_of(op.params["target"])) for op in self._pins),
+        ]
+        waiting = [(v, found) for v, placements in starts if (found := _partials(placements))]
+        readers = _grouped(self._flows if waiting else ())
+        return _spread(waiting, readers)
+
+    def _guarded_rule(self, op: Op) -> Rule:
+        rule = self._rule_for(op)
+        safe = tuple(group for group in rule.linear if self._is_safe(op, rule, group))
+        return rule if safe == rule.linear else attrs.evolve(rule, linear=safe)
+
+    def _is_safe(self, op: Op, rule: Rule, group: Sequence[int]) -> bool:
+        terms = op.inputs[group[0]]
         # Integers wrap around, which gives the same sum in any order.
-        if rule.scaling is None or not is_inexact(op.inputs[operand].dtype):
+        if not terms.is_inexact:
             return True
-        group = next((group for group in rule.linear if operand in group), ())
+        if op.name in _ADDING and has_narrow_range(terms.dtype):
+            return False
         factors = [value for number, value in enumerate(op.inputs) if number not in group]
         if rule.scaling is Scaling.PRODUCT:
             return all(self._magnitudes[value].most <= 1 for value in factors)
         if rule.scaling is Scaling.QUOTIENT:
             return all(self._magnitudes[value].least >= 1 for value in factors)
-        return not any(is_inexact(value.dtype) for value in factors)
+        return rule.scaling is None or not any(is_inexact(value.dtype) for value in factors)
 
-    def _need(self, value: Value, axes: Axes, pin: Op | None = None) -> None:
-        """Note that the sum along `axes` is needed, of a value and all whose terms flow into it."""
-        waiting = [value]
-        while waiting:
-            if not axes <= self._needed[value := waiting.pop()]:
-                self._needed[value] |= axes
-                if pin:
-                    self._pins.setdefault(value, pin)
-                waiting += self._sources[value]
+    @functools.cached_property
+    def _magnitudes(self) -> Magnitudes:
+        return Magnitudes(self._graph)
+
+    @functools.cached_property
+    def _flows(self) -> list[tuple[Value, Value]]:
+        return [pair for op in self._ops for pair in _flows(op, self.rule_of(op))]
+
+    @functools.cached_property
+    def _needed(self) -> dict[Value, Axes]:
+        needs = [(value, self._every_axis) for value in self._graph.outputs]
+        for op in self._ops:
+            if op.primitive is pin_p:
+                needs.append((op.inputs[0], reduced_axes(op, self._every_axis)))
+            elif not op.bodies:
+                stopped = (v for v in op.inputs if not _passed_on(op, self.rule_of(op), v))
+                needs += [(value, self._every_axis) for value in stopped]
+        return _spread(needs, _grouped((after, before) for before, after in self._flows))
+
+    @functools.cached_property
+    def _sole_pins(self) -> dict[Value, Op]:
+        """The values whose only use is to be scaled, cast, added or rearranged, and then pinned."""
+        graphs = [self._graph, *(body for op in self._ops for body in op.bodies)]
+        uses = collections.Counter(value for op in self._ops for value in set(op.inputs))
+        uses.update(value for graph in graphs for value in set(graph.outputs))
+        # A scalar result is always reduced, as if it were pinned.
+        scalar = Op(pin_p, {"is_result": True, "target": ()}, (), (), new_source_info())
+        found = {value: scalar for value in self._graph.outputs if not value.ndim}
+        for op in reversed(self._ops):
+            if op.primitive is pin_p:
+                found[op.inputs[0]] = op
+            elif len(op.outputs) == 1 and (result := op.outputs[0]) in found and uses[result] == 1:
+                rule = self._rule_for(op)
+                if not rule.reduced(len(op.inputs)):
+                    linear = (v for v in op.inputs if op.name == _CAST or _passed_on(op, rule, v))
+                    found.update(dict.fromkeys(linear, found[result]))
+        return {value: pin for value, pin in found.items() if uses[value] == 1}
+
+
+def reduced_axes(pin: Op, axes: Iterable[int]) -> Axes:
+    """Return those of some mesh axes along which a pin asks for no Partial."""
+    return frozenset(axes) - {axis for axis, _ in _partials(placements_of(pin.params["target"]))}
+
+
+def _partials(placements: Sequence[Placement]) -> Partials:
+    return frozenset((axis, p) for axis, p in enumerate(placements) if p.is_partial())
+
+
+def _grouped(pairs: Iterable[tuple[Value, Value]]) -> dict[Value, list[Value]]:
+    groups = collections.defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
+
+
+def _spread(
+    marks: Iterable[tuple[Value, frozenset]], neighbours: dict[Value, list[Value]]
+) -> dict[Value, frozenset]:
+    """Return the marks of every value, once each has been handed on to all that it can reach."""
+    found, waiting = dict[Value, frozenset](), [*marks]
+    while waiting:
+        value, new = waiting.pop()
+        if not new <= (known := found.get(value, frozenset())):
+            found[value] = known | new
+            waiting += [(other, new) for other in neighbours.get(value, ())]
+    return found
 
 
 def _flows(op: Op, rule: Rule) -> Iterator[tuple[Value, Value]]:

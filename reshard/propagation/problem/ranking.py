@@ -57,7 +57,6 @@ class Context(NamedTuple):
     """What is known around a node. A neighbour that has not been visited, or a constant, is None.
 
     Attributes:
-        blocked: For each operand, the axes along which it may not be Partial.
         needed: The axes along which the sum of the first result is needed in the end.
         seeds: Cuts to try besides those of the offers and the wants.
     """
@@ -66,7 +65,6 @@ class Context(NamedTuple):
     offers: tuple[Offer | None, ...]
     wants: tuple[Priced | None, ...]
     asked: tuple[Asked, ...]
-    blocked: tuple[Axes, ...]
     needed: Axes
     seeds: tuple[Seed, ...]
 
@@ -115,7 +113,7 @@ class Ranker:
             key=lambda row: row[0],
         )
         best = [at for _, at, _, _ in rows[:_WIDTH]]
-        # One without Partial operands is left whatever sums turn out to be unsafe to scale.
+        # One without Partial operands is always kept, so that a sum can be reduced here.
         plain = (at for _, at, _, _ in rows if not any(map(_is_partial, at.operands)))
         best += [natural] * (natural in found) + [next(plain, best[0])]
         return Ranking(
@@ -171,8 +169,7 @@ class Ranker:
                 if any(chains := chains_of(spec)):
                     seeds[number, chains] = None
                 if number < len(made) and (reduce_type := spec.geometry.reduce_type):
-                    axes = sorted({*spec.geometry.partial_axes} - context.blocked[number])
-                    pending[Pending(number, (*axes,), reduce_type)] = None
+                    pending[Pending(number, spec.geometry.partial_axes, reduce_type)] = None
         found = strategies(node.rule, blank, (*seeds, *more), (*pending,))
         if self._strict or not pending or node.rule.addends or node.rule.only:
             return found

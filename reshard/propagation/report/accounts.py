@@ -102,7 +102,7 @@ class _Account:
 
         def described(move: Move) -> InsertedMove:
             op = move.reader or around
-            requested = op is None or op.primitive is pin_p
+            requested = op.primitive is pin_p if op else not move.value.ndim
             needed_by = "result" if op is None or op.params.get("is_result") else op.name
             op = makers.get(move.value, op) if needed_by == "result" else op
             plan, name = move.plan(self._options), self._names.get(move.value, "")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import attrs
 
@@ -27,7 +27,6 @@ class Schedule:
 
     Attributes:
         free: What it reads from around it, and for whom.
-        unasked: The axes along which each result is Partial although nobody asked for that.
     """
 
     inputs: tuple[Copy, ...]
@@ -35,7 +34,6 @@ class Schedule:
     moves: tuple[Move, ...]
     outputs: tuple[Copy, ...]
     free: dict[Copy, Op | None]
-    unasked: tuple[frozenset[int], ...]
     options: Options
 
     @functools.cached_property
@@ -48,7 +46,6 @@ def scheduled(
     inputs: Sequence[TensorSpec],
     computes: Sequence[Compute],
     outputs: Sequence[TensorSpec],
-    unasked: Mapping[Value, frozenset[int]],
     prices: Prices,
 ) -> Schedule:
     """Return the graph with one move for each copy that is read and that no op writes."""
@@ -72,8 +69,7 @@ def scheduled(
                 source = min(made if is_reduced else [home, *made], key=lambda s: prices(s, spec))
                 moves.append(Move(value, source, spec, *readers[spec]))
                 made += [] if spec.geometry.partial_axes else [spec]
-    left = tuple(unasked.get(v, frozenset()) & {*s.geometry.partial_axes} for v, s in results)
-    return Schedule(given, tuple(computes), tuple(moves), results, free, left, prices.options)
+    return Schedule(given, tuple(computes), tuple(moves), results, free, prices.options)
 
 
 def as_it_stands(code: Graph, mesh: ProcessMesh, options: Options) -> Schedule:
@@ -88,7 +84,7 @@ def as_it_stands(code: Graph, mesh: ProcessMesh, options: Options) -> Schedule:
         for op in code.ops
     ]
     inputs, outputs = blank_of(code.inputs, code.outputs, mesh)
-    return scheduled(code, inputs, computes, outputs, {}, Prices(options))
+    return scheduled(code, inputs, computes, outputs, Prices(options))
 
 
 def _readers(
