@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Sharding
+from jax.tree_util import FlattenedIndexKey
 
 from reshard import models
 from reshard.layout.dist_attr import TensorDistAttr, on_explicit_axes
@@ -16,6 +18,7 @@ from reshard.layout.rules import Rules, choose_rules, misfit, warn_of_unused
 from reshard.leaves import ARRAYS, Leaf, about, described, is_target, place_for
 from reshard.storage.places import Place, spec_at
 from reshard.tensor import is_tensor
+from reshard.ties import Ties
 
 
 class Outline(NamedTuple):
@@ -23,15 +26,29 @@ class Outline(NamedTuple):
 
     Attributes:
         names: The dotted paths. Those that would read the same are numbered apart.
-        variables: The numbers of the leaves inside NNX variables.
+        variables: The numbers of the leaves that NNX nodes hold, in an `nnx.Variable` or as a
+            plain attribute. They can be updated in place.
+        values: The names of those in an `nnx.Variable`.
         settings: Those of the leaves inside Equinox modules. Whatever is not an array there, a
             dropout rate for example, is a setting of the model.
+        nodes: For each NNX node, in preorder, the numbers of the leaves within it.
     """
 
     paths: list[tuple[Any, ...]]
     names: list[str]
     variables: frozenset[int]
+    values: frozenset[str]
     settings: frozenset[int]
+    nodes: list[list[int]]
+
+    def repeats(self, ties: Ties) -> dict[int, int]:
+        """Return each leaf that only repeats one of a shared node, with the number of that one."""
+        # An inner node comes later, and so has the last word on its leaves.
+        return {
+            leaf: original
+            for number, first in ties
+            for leaf, original in zip(self.nodes[number], self.nodes[first], strict=True)
+        }
 
 
 @functools.lru_cache(maxsize=64)
@@ -42,11 +59,15 @@ def outline_of(structure: Any) -> Outline:
     for number, path in enumerate(paths):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         names[f"{name}#{number}" if name in names else name] = None
-    variables, settings = (
-        frozenset(jax.tree.leaves(models.nodes_of(skeleton, kind)))
-        for kind in (models.VARIABLE, models.EQUINOX_MODULE)
+    nodes, listed = models.outermost(skeleton, models.VARIABLE, models.NNX_OBJECT), list(names)
+    return Outline(
+        paths,
+        listed,
+        frozenset(jax.tree.leaves(nodes)),
+        frozenset(listed[n] for n in jax.tree.leaves(models.outermost(nodes, models.VARIABLE))),
+        frozenset(jax.tree.leaves(models.outermost(skeleton, models.EQUINOX_MODULE))),
+        [*map(jax.tree.leaves, models.nodes_in(nodes))],
     )
-    return Outline(paths, list(names), variables, settings)
 
 
 class FlatTree:
@@ -57,7 +78,7 @@ class FlatTree:
     def __init__(self, tree: Any, *other_arrays: type) -> None:
         self.leaves, self.structure = jax.tree.flatten(tree, is_tensor)
         self.outline = outline_of(self.structure)
-        self.ties = models.ties_in(tree) if self.outline.variables else ()
+        self.ties = models.ties_of(models.nodes_in(tree)) if self.outline.nodes else ()
         kinds = (*ARRAYS, *other_arrays)
         self.numbers = [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, kinds)]
         self.arrays = [self.leaves[number] for number in self.numbers]
@@ -101,8 +122,9 @@ class FlatTree:
         if isinstance(targets, Rules):
             # Rules that differ only in their Explicit axes are equal, so those are in the key.
             axes = tuple([layout.process_mesh.explicit_axes for _, layout in targets.patterns])
-            variables = frozenset(self.outline.names[n] for n in self.outline.variables)
-            places, warning = _by_rules(targets, axes, self.names, variables, self.described)
+            places, warning = _by_rules(
+                targets, axes, self.names, self.outline.values, self.described
+            )
             warn_of_unused(warning)
             return places
         wanted = self.matched(targets)
@@ -125,29 +147,63 @@ class FlatTree:
             return self.structure.flatten_up_to(targets)
         except (ValueError, TypeError):
             pass
-        try:
+        with contextlib.suppress(ValueError):
             return self._by_prefix(targets, is_target)
-        except ValueError as error:
-            mismatch = error
         meshes = {leaf.place.layout.process_mesh for leaf in self.described if leaf.place}
         axes = {*axis_names, *(name for mesh in meshes for name in mesh.dim_names)}
 
-        def is_by_axis(x: Any) -> bool:
-            return isinstance(x, Mapping) and bool(x) and axes.issuperset(x)
+        def is_one(x: Any) -> bool:
+            return is_target(x) or (isinstance(x, Mapping) and bool(x) and axes.issuperset(x))
 
-        try:
-            return self._by_prefix(targets, lambda x: is_target(x) or is_by_axis(x))
-        except ValueError:
-            raise ValueError(
-                f"The targets do not match the tree: {mismatch} "
-                "Give one layout, a tree of the same structure, or Rules."
-            ) from None
+        with contextlib.suppress(ValueError):
+            return self._by_prefix(targets, is_one)
+        return [*_by_path(self.structure.unflatten([0] * len(self.leaves)), targets, is_one, ())]
 
     def _by_prefix(self, targets: Any, is_leaf: Any) -> list[Any]:
         prefix: Any
         found, prefix = jax.tree.flatten(targets, is_leaf)
         subtrees = prefix.flatten_up_to(self.structure.unflatten([0] * len(self.leaves)))
         return [t for t, sub in zip(found, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
+
+
+def _by_path(
+    tree: Any, targets: Any, is_one: Callable[[Any], bool], path: tuple[Any, ...]
+) -> Iterator[Any]:
+    """Yield a target for each leaf, from targets whose static fields may differ from the tree's.
+
+    Two optimizers that are made alike differ in that way, since each has functions of its own.
+    """
+
+    def mismatch(fault: str, *keys: Any) -> ValueError:
+        name = jax.tree_util.keystr((*path, *keys), simple=True, separator=".")
+        return ValueError(
+            f"The targets do not match the tree: {repr(name) if name else 'its root'} {fault}. "
+            "Give one layout, a tree of the same structure, or Rules."
+        )
+
+    if is_one(targets) or jax.tree_util.all_leaves([targets]):
+        yield from [targets] * len(jax.tree.leaves(tree))
+        return
+    if type(tree) is not type(targets):
+        kind = "a leaf" if jax.tree_util.all_leaves([tree]) else f"of type {type(tree).__name__}"
+        raise mismatch(f"is {kind}, but its targets are of type {type(targets).__name__}")
+    (ours, structure), (theirs, other) = _one_level(tree), _one_level(targets)
+    # Children without names of their own may be told apart by the static fields alone.
+    if any(isinstance(key, FlattenedIndexKey) for key in ours) and structure != other:
+        raise mismatch("has other static fields or children in the targets")
+    for key, child in ours.items():
+        if key in theirs:
+            yield from _by_path(child, theirs[key], is_one, (*path, key))
+        else:
+            raise mismatch("has no target", key)
+    for key in theirs:
+        if key not in ours:
+            raise mismatch("has a target, but is not in the tree", key)
+
+
+def _one_level(tree: Any) -> tuple[dict[Any, Any], Any]:
+    pairs, structure = jax.tree.flatten_with_path(tree, lambda x: x is not tree)
+    return {key: child for (key,), child in pairs}, structure
 
 
 @functools.lru_cache(maxsize=64)

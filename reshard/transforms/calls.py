@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -37,6 +37,7 @@ class Call:
     """What a trace depends on.
 
     Attributes:
+        arguments: The arrays. Those of a shared NNX node are taken once, at its first path.
         static: The leaves that are not arrays or numbers, each with its number among all leaves.
         leaves: For each array, where it lies and what kind it is, if results are to follow that.
         mesh: With those, the JAX mesh whose axes a bare `PartitionSpec` names.
@@ -58,8 +59,8 @@ class Call:
     @property
     def numbers(self) -> list[int]:
         """The number of each array among all leaves."""
-        static = dict(self.static)
-        return [n for n in range(self.structure.num_leaves) if n not in static]
+        others = {*dict(self.static), *self.outline.repeats(self.ties)}
+        return [n for n in range(self.structure.num_leaves) if n not in others]
 
     @property
     def paths(self) -> list[tuple[Any, ...]]:
@@ -67,15 +68,25 @@ class Call:
         paths = self.outline.paths
         return [paths[number] for number in self.numbers]
 
-    def arrays_of(self, argnums: Sequence[int], option: str = "donate_argnums") -> tuple[int, ...]:
-        """Return the numbers of the arrays within some of the positional arguments."""
+    @property
+    def by_path(self) -> dict[tuple[Any, ...], int]:
+        """The number of the array at each path, also at the further paths of a shared node."""
+        outline, arrays = self.outline, {at: n for n, at in enumerate(self.numbers)}
+        repeats = outline.repeats(self.ties)
+        pairs = ((path, repeats.get(at, at)) for at, path in enumerate(outline.paths))
+        return {path: arrays[at] for path, at in pairs if at in arrays}
+
+    def arrays_of(
+        self, argnums: Sequence[int], option: str = "donate_argnums"
+    ) -> dict[tuple[Any, ...], int]:
+        """Return the part of `by_path` within some of the positional arguments."""
         count = len(self.structure.children()[0].children())
         if missing := [n for n in argnums if n not in range(count)]:
             raise ValueError(
                 f"{option} names {missing}, but got {counted(count, 'positional argument')}."
             )
-        starts = ((path[0].idx, getattr(path[1], "idx", None)) for path in self.paths)
-        return tuple(n for n, (side, at) in enumerate(starts) if not side and at in argnums)
+        pairs = self.by_path.items()
+        return {path: n for path, n in pairs if not path[0].idx and path[1].idx in argnums}
 
     def names(self) -> list[str]:
         """Return the path of each array, such as `0['w']` for a key of the first argument."""
@@ -83,19 +94,22 @@ class Call:
 
     def dotted_paths(self, parameters: Sequence[str]) -> list[str]:
         """Return the path of each array, such as `params.w`, given the parameters' names."""
-
-        def dotted(path: tuple[Any, ...]) -> str:
-            first, *rest = (keystr((key,), simple=True) for key in path[1:])
-            is_named = not path[0].idx and int(first) < len(parameters)
-            return ".".join([parameters[int(first)] if is_named else first, *rest])
-
-        return [*map(dotted, self.paths)]
+        return [dotted_path(path, parameters) for path in self.paths]
 
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        leaves = list(arrays)
+        leaves: list[Any] = [None] * self.structure.num_leaves
+        for number, array in zip(self.numbers, arrays, strict=True):
+            leaves[number] = array
         for number, leaf in self.static:
-            leaves.insert(number, leaf.value)
+            leaves[number] = leaf.value
         return models.tied(self.structure.unflatten(leaves), self.ties)
+
+
+def dotted_path(path: Sequence[Any], parameters: Sequence[str]) -> str:
+    """Return a path within `(args, kwargs)` as one that starts with the name of a parameter."""
+    first, *rest = (keystr((key,), simple=True) for key in path[1:])
+    is_named = not path[0].idx and int(first) < len(parameters)
+    return ".".join([parameters[int(first)] if is_named else first, *rest])
 
 
 def flattened(
@@ -104,13 +118,26 @@ def flattened(
     """Return a call, and its arrays: the storage of each DistTensor, and the plain ones.
 
     Args:
-        with_places: Describe the leaves in full. With NNX variables, they always are.
+        with_places: Describe the leaves in full. With NNX nodes, they always are.
     """
+    return flattened_with_nodes(args, kwargs, with_places)[:2]
+
+
+def flattened_with_nodes(
+    args: tuple[Any, ...], kwargs: dict[str, Any], with_places: bool
+) -> tuple[Call, list[Any], Sequence[Any]]:
+    """As `flattened`, and return the NNX nodes among the arguments too."""
     leaves, structure = jax.tree.flatten((args, kwargs), is_tensor)
     outline = outline_of(structure)
+    nodes = models.nodes_in((args, kwargs)) if outline.nodes else ()
+    ties = models.ties_of(nodes) if nodes else ()
+    numbered: Iterable[tuple[int, Any]] = enumerate(leaves)
+    if ties:
+        repeats = outline.repeats(ties)
+        numbered = [(number, leaf) for number, leaf in numbered if number not in repeats]
     given, static, explicit_axes = [], [], {}
     pairs: list[tuple[Any, Argument]] = []
-    for number, leaf in enumerate(leaves):
+    for number, leaf in numbered:
         if isinstance(leaf, DistTensor):
             pairs.append(storage_of(leaf))
         elif isinstance(leaf, TensorSpec):
@@ -120,22 +147,23 @@ def flattened(
         ):
             pairs.append((leaf, plain_argument(leaf)))
         else:
+            models.check_is_pytree(leaf)
             static.append((number, static_of(leaf)))
             continue
         given.append(leaf)
         if isinstance(leaf, DistTensor) and (mesh := leaf.process_mesh).explicit_axes:
             explicit_axes[mesh] = mesh.explicit_axes
-    places = tuple(map(_described, given)) if with_places or outline.variables else ()
+    places = tuple(map(_described, given)) if with_places or nodes else ()
     call = Call(
         structure,
         tuple([argument for _, argument in pairs]),
         tuple(static),
-        models.ties_in((args, kwargs)) if outline.variables else (),
+        ties,
         places,
         mesh_for_specs(*places) if with_places else None,
         tuple(explicit_axes.items()),
     )
-    return call, [x for x, _ in pairs]
+    return call, [x for x, _ in pairs], nodes
 
 
 def static_of(value: Any) -> Static:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from reshard import models
 from reshard.arrays import is_key
 from reshard.layout.dist_attr import replicated
 from reshard.layout.spec import TensorSpec
@@ -14,19 +15,20 @@ from reshard.propagation.markers import captured, pin
 from reshard.propagation.report.accounts import Names
 from reshard.storage.places import Place
 from reshard.tensor import DistTensor, storage_of
-from reshard.transforms import updates
-from reshard.transforms.calls import Call
-from reshard.transforms.results import PLAIN, Results, flat_results, following
+from reshard.transforms.calls import Call, dotted_path
+from reshard.transforms.results import PLAIN, Results, flat_results
+from reshard.transforms.updates import Output, Recorder, Updates
 
 
 class FlatFunction:
-    """It returns the function's results, and then the variables that the function has updated.
+    """It returns the function's results, and then the arrays that it has put into NNX models.
 
     Args:
         undecided: The arguments whose layouts are yet to be chosen.
 
     Attributes:
-        results, updated: What it has returned. These and the others are known once it is traced.
+        results: What it has returned. This and the others are known once it is traced.
+        updates: With NNX models among the arguments, what turns `results` into the function's own.
         donated: The arguments whose memory the results may take over.
         follows: For each result that is to lie as an argument does, the number of that argument.
     """
@@ -42,34 +44,53 @@ class FlatFunction:
         undecided: Collection[int] = (),
     ) -> None:
         self._f, self._out_attrs, self._call, self._undecided = f, out_attrs, call, undecided
-        self.donated = set(call.arrays_of(donate_argnums))
-        self.updated: Results | None = None
+        self.donated = set(call.arrays_of(donate_argnums).values())
+        self.updates: Updates | None = None
         self.follows: dict[int, int] = {}
+        self._names: list[str] = []
+        self._paths: list[str] = []
 
     def __call__(self, *arrays: Any) -> list[Any]:
+        return [pinned_result(x, target) for x, target in self.with_targets(arrays)]
+
+    def with_targets(self, arrays: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """Run the function, and return each result with its target."""
         for number in self._undecided:
             note_layout(arrays[number], None)
         call = self._call
         arguments = args, kwargs = call.rebuilt(arrays)
-        before = updates.held_by(arguments) if call.outline.variables else None
+        recorder = Recorder(call, arguments) if call.outline.nodes else None
         returned = self._f(*args, **kwargs)
+        models.mark_tracers_as_data((arguments, returned))
         made, self.results = flat_results(returned, self._out_attrs, call)
-        targets, self.follows = self.results.targets, dict(self.results.follows)
-        if before and (values := updates.updated(call, before, arguments, returned)):
-            places = {number: following(call.leaves[number]) for number in values}
-            more, self.updated = flat_results(values, places, call)
-            self.follows.update(enumerate(sorted(values), len(made)))
-            made, targets = made + more, targets + self.updated.targets
-        if before:
-            # If variables are updated in place, the caller goes on with all of them.
-            handed_on = () if self.updated else made
-            self.donated.difference_update(updates.still_in_use(call, before, arguments, handed_on))
-        return [*map(pinned_result, made, targets)]
+        self.follows, self._names = self.results.follows, self.results.names()
+        self._paths = [f"result.{n}" if n else "the result" for n in self.results.flat.names]
+        if recorder:
+            self.updates = recorder.updates(returned, made, self.results)
+            self.donated.difference_update(recorder.still_held())
+            made = self._with_updates(recorder.outputs)
+        return [*zip(made, self.results.targets, strict=True)]
+
+    def _with_updates(self, outputs: Sequence[Output]) -> list[Any]:
+        """Take `outputs` for the results, and return their arrays."""
+        arrays = {number: x.array for number, x in enumerate(outputs)}
+        targets = {number: x.target for number, x in enumerate(outputs)}
+        made, self.results = flat_results(arrays, targets, self._call)
+        self.follows = {n: x.follows for n, x in enumerate(outputs) if x.follows is not None}
+        parameters, names, paths = parameters_of(self._f), [], []
+        for x in outputs:
+            if x.result is None:
+                paths.append(f"the new {dotted_path(x.path, parameters)}")
+                names.append(f"({paths[-1]})")
+            else:
+                paths.append(self._paths[x.result])
+                names.append(self._names[x.result])
+        self._names, self._paths = names, paths
+        return made
 
     def names(self) -> Names:
         paths = self._call.dotted_paths(parameters_of(self._f))
-        ends = [f"result.{name}" if name else "the result" for name in self.results.flat.names]
-        return Names(self._call.names(), self.results.names(), paths, ends)
+        return Names(self._call.names(), self._names, paths, self._paths)
 
 
 def parameters_of(f: Callable[..., Any]) -> list[str]:

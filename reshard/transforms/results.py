@@ -127,6 +127,7 @@ def _flattened(results: Any, call: Call) -> FlatTree:
     leaves, structure = jax.tree.flatten(results, is_tensor)
     outline, given = outline_of(structure), {id(leaf.value) for _, leaf in call.static}
     for number, x in enumerate(leaves):
+        models.check_is_pytree(x)
         is_setting = number in outline.settings and not isinstance(x, ARRAYS)
         if is_tensor(x) or is_setting:
             continue
@@ -134,7 +135,7 @@ def _flattened(results: Any, call: Call) -> FlatTree:
             leaves[number] = jnp.asarray(x)
         elif not callable(x) and id(x) not in given:
             raise TypeError(f"The function returned {x!r}. Return only arrays, or pytrees of them.")
-    ties = models.ties_in(results) if outline.variables else ()
+    ties = models.ties_of(models.nodes_in(results)) if outline.nodes else ()
     return FlatTree(models.tied(structure.unflatten(leaves), ties))
 
 
@@ -149,10 +150,10 @@ def _followed(
             path = flat.outline.paths[flat.numbers[number]]
             depth = next((n for n in range(len(path) + 1) if keystr(path[:n]) in starts), 0)
             groups[target, path[:depth]].append(number)
-    found, paths, follows = list(targets), call.paths if groups else [], {}
+    found, follows = list(targets), {}
     for (target, start), numbers in groups.items():
-        arrays = call.arrays_of([target.argument], repr(target))
-        namesakes = Namesakes([path_of(paths[n][2:]) for n in arrays])
+        by_path = call.arrays_of([target.argument], repr(target))
+        arrays, namesakes = [*by_path.values()], Namesakes([path_of(p[2:]) for p in by_path])
         for position, number in enumerate(numbers):
             leaf, path = flat.described[number], flat.outline.paths[flat.numbers[number]]
             at = namesakes.find(path_of(path[len(start) :]))

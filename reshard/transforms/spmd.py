@@ -20,31 +20,30 @@ from reshard.leaves import NUMBERS
 from reshard.options import Options, options_or_default
 from reshard.propagation.choosing import Scheduler
 from reshard.propagation.known_layouts import note_layout
-from reshard.propagation.markers import is_inside_spmd, outer_settings, pin
+from reshard.propagation.markers import captured, is_inside_spmd, outer_settings, pin
 from reshard.propagation.program import Program
 from reshard.propagation.report.explanation import Explanation
 from reshard.propagation.tracing import TraceCache
 from reshard.storage.native import is_traced
-from reshard.tensor import DistTensor, is_tensor
-from reshard.transforms import updates
-from reshard.transforms.calls import Call, flattened, static_of
+from reshard.tensor import DistTensor
+from reshard.transforms.calls import Call, flattened_with_nodes, static_of
 from reshard.transforms.flat_function import FlatFunction, as_value, pinned_result
 from reshard.transforms.results import (
     PLAIN,
     Results,
-    flat_results,
     follows_arguments,
     names_only_shardings,
 )
+from reshard.transforms.updates import Updates
 from reshard.tree import reshard
 
 
 class _Traced(NamedTuple):
-    """A program returns the function's results, and then the variables that it has updated."""
+    """A program, and the way from its outputs to the function's results."""
 
     program: Program
     results: Results
-    updates: Results | None
+    updates: Updates | None
 
     @property
     def holds_tracers(self) -> bool:
@@ -75,14 +74,10 @@ class SpmdFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
             return self._nested(args, kwargs)
-        call, arrays = self._flattened(args, kwargs)
-        program, results, updated = self._traced(call, any(map(is_traced, arrays)))
-        made, specs, count = program(arrays), program.results, len(results.targets)
-        if updated:
-            updates.write_back(
-                call, (args, kwargs), updated.rebuilt(made[count:], specs[count:], call)
-            )
-        return results.rebuilt(made[:count], specs[:count], call)
+        call, arrays, nodes = self._flattened(args, kwargs)
+        program, results, updates = self._traced(call, any(map(is_traced, arrays)))
+        made = results.rebuilt(program(arrays), program.results, call)
+        return updates.applied(nodes, made) if updates else made
 
     def __get__(self, instance: Any, _: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -101,22 +96,29 @@ class SpmdFunction:
         """
         return self._traced(self._flattened(args, kwargs)[0], False).program.lower()
 
-    def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+    def _flattened(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, list[Any], Sequence[Any]]:
         if self._static_argnums:
             numbers = {n if n >= 0 else n + len(args) for n in self._static_argnums}
             args = tuple(static_of(x) if n in numbers else x for n, x in enumerate(args))
             kwargs = {k: static_of(x) if k in self._static_names else x for k, x in kwargs.items()}
-        return flattened(args, kwargs, self._with_places)
+        return flattened_with_nodes(args, kwargs, self._with_places)
 
     def _nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run as a part of the function that is being traced, whose arrays lie nowhere yet."""
         self._warn_of_nesting()
-        call, _ = self._flattened(args, kwargs)
-        if any(isinstance(argument, TensorSpec) for argument in call.arguments):
-            args, kwargs = jax.tree.map(as_value, (args, kwargs), is_leaf=is_tensor)
-        arrays, results = flat_results(self._f(*args, **kwargs), self._out_attrs, call)
-        targets = [None if target is PLAIN else target for target in results.targets]
-        return results.flat.rebuilt([*map(pinned_result, arrays, targets)])
+        call, arrays, nodes = self._flattened(args, kwargs)
+        values = [
+            captured(x, argument) if isinstance(argument, TensorSpec) else x
+            for x, argument in zip(arrays, call.arguments, strict=True)
+        ]
+        flat = FlatFunction(self._f, self._out_attrs, call, ())
+        pairs = flat.with_targets(values)
+        made = flat.results.flat.rebuilt(
+            [pinned_result(x, None if target is PLAIN else target) for x, target in pairs]
+        )
+        return flat.updates.applied(nodes, made) if flat.updates else made
 
     def _warn_of_nesting(self) -> None:
         strict, options = outer_settings()
@@ -141,7 +143,7 @@ class SpmdFunction:
             wants_arrays=names_only_shardings(self._out_attrs),
             scheduler=self._scheduler,
         )
-        return _Traced(program, flat.results, flat.updated)
+        return _Traced(program, flat.results, flat.updates)
 
 
 def _names(f: Callable[..., Any], argnums: Sequence[int]) -> set[str]:
@@ -175,6 +177,7 @@ def spmd(  # type: ignore[misc]
     Args:
         f: Ordinary JAX code. It sees each DistTensor as a plain array of the whole shape.
             A sharded `jax.Array` is used where it lies, and other plain arrays are replicated.
+            NNX models among its arguments are updated in place, as under `nnx.jit`.
             Without it, `spmd` returns a decorator.
         out_attrs: The targets of the results: one for all, a matching tree, or `Rules`. A JAX
             sharding gives a `jax.Array`, and `like(n)` follows an argument. Where it is None, a

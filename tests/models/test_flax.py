@@ -56,18 +56,6 @@ def test_the_usual_nnx_step_trains_in_place(way):
     assert isinstance(kernel, jax.Array) if way == "not placed" else str(kernel.dist_attr) == "R,S1"
 
 
-def test_a_step_that_returns_its_model_leaves_the_given_one_alone():
-    def returning(model, optimizer, x):
-        step(model, optimizer, x)
-        return model, optimizer
-
-    plain, given = (Net(), optimizer_of(Net())), rs.reshard((Net(), optimizer_of(Net())), RULES)
-    new = rs.spmd(returning, (rs.like(0), rs.like(1)))(*given, batch())
-    assert_same_values(given, plain)
-    assert_same_values(new, returning(*plain, X))
-    assert new[0].first.kernel is new[0].second.kernel
-
-
 def test_a_step_that_returns_only_some_of_what_it_changes_updates_all_of_it():
     def some(model, optimizer, x):
         return step(model, optimizer, x), model, nnx.state(optimizer)
@@ -89,18 +77,6 @@ def test_donation_spares_the_variables_that_a_step_leaves_alone():
     assert_same_values(model, plain)
     with pytest.raises(TypeError, match=r"run that code under reshard\.spmd"):
         double(model)
-
-
-def test_changes_that_cannot_be_kept_are_not_dropped_silently():
-    def count(model):
-        model.calls += 1
-
-    model = Net()
-    model.calls = jnp.zeros(())
-    with pytest.raises(ValueError, match=r"argument 0\.calls in place"):
-        rs.spmd(count)(model)
-    with pytest.warns(UserWarning, match=r"sets argument 0\.seen"):
-        rs.spmd(lambda model, x: setattr(model, "seen", nnx.Intermediate(x)))(model, batch())
 
 
 def test_an_nnx_model_is_saved_and_loaded_by_either_spelling_of_its_names(tmp_path):
