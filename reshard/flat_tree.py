@@ -81,6 +81,9 @@ class FlatTree:
         self.ties = models.ties_of(models.nodes_in(tree)) if self.outline.nodes else ()
         kinds = (*ARRAYS, *other_arrays)
         self.numbers = [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, kinds)]
+        if len(self.numbers) < len(self.leaves):
+            for leaf in self.leaves:
+                models.check_is_pytree(leaf)
         self.arrays = [self.leaves[number] for number in self.numbers]
         self.names = tuple([self.outline.names[number] for number in self.numbers])
 

@@ -157,9 +157,9 @@ def mark_tracers_as_data(tree: Any) -> None:
 
 
 def check_is_pytree(leaf: Any) -> None:
-    """Refuse an NNX object that JAX takes for a leaf, since its arrays would become constants."""
+    """Refuse an NNX object that JAX takes for a leaf, since its arrays would be passed over."""
     if is_node(leaf):
         raise TypeError(
             f"{type(leaf).__name__} is an NNX object with pytree=False, so its arrays cannot be "
-            "traced. Make it a pytree, or use nnx.split and nnx.merge to hand over its state."
+            "reached. Make it a pytree, or use nnx.split and nnx.merge to hand over its state."
         )

@@ -320,6 +320,7 @@ def test_an_object_that_is_no_pytree_is_refused():
         def __init__(self):
             self.w = nnx.Param(jnp.ones(3))
 
-    for call in (lambda: rs.spmd(lambda m: m.w[...])(Opaque()), rs.spmd(Opaque)):
+    passed, moved = rs.spmd(lambda m: m.w[...]), lambda m: rs.reshard(m, attr(MESH, "R,R"))
+    for call in (lambda: passed(Opaque()), lambda: moved(Opaque()), rs.spmd(Opaque)):
         with pytest.raises(TypeError, match="Opaque is an NNX object with pytree=False"):
             call()
