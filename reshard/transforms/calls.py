@@ -147,7 +147,7 @@ def flattened_with_nodes(
         ):
             pairs.append((leaf, plain_argument(leaf)))
         else:
-            models.check_is_pytree(leaf)
+            _check_is_constant(leaf)
             static.append((number, static_of(leaf)))
             continue
         given.append(leaf)
@@ -177,6 +177,16 @@ def static_of(value: Any) -> Static:
             "Close over it, or register it as a pytree."
         ) from None
     return Static(value)
+
+
+def _check_is_constant(leaf: Any) -> None:
+    """Refuse a leaf that would become a part of the trace, although it holds arrays that change."""
+    models.check_is_pytree(leaf)
+    if isinstance(leaf, jax.Ref):
+        raise TypeError(
+            "An argument holds a jax.Ref, which has no layout. Pass an array, or an nnx.Variable "
+            "without ref=True."
+        )
 
 
 def _described(x: Any) -> Leaf:

@@ -315,6 +315,11 @@ def test_targets_that_do_not_match_are_refused_by_their_path(change, fault):
     assert len(str(error.value)) < 200
 
 
+def test_a_variable_that_holds_a_ref_is_refused():
+    with pytest.raises(TypeError, match=r"holds a jax\.Ref"):
+        rs.spmd(lambda v: v[...])(nnx.Param(jnp.ones(3), ref=True))
+
+
 def test_an_object_that_is_no_pytree_is_refused():
     class Opaque(nnx.Module, pytree=False):
         def __init__(self):
