@@ -1,11 +1,14 @@
 """Everything that differs between the supported versions of JAX, or that JAX calls private."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import distributed
+from jax._src import ad_util, distributed
+from jax._src.ad_checkpoint import name_p, remat_p
 from jax.experimental import hijax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
@@ -33,6 +36,16 @@ Tracer = jax.core.Tracer
 ShapedArray = jax.core.ShapedArray
 eval_context = jax.core.eval_context
 eval_jaxpr = jax.core.eval_jaxpr
+
+
+def allow_queued_collectives(devices: int) -> None:
+    """Give the CPU backend, before it starts, the threads with which one caller cannot deadlock.
+
+    Each device may hold a thread for the program that runs, and another for the next.
+    """
+    if CPU_COLLECTIVES_MUST_BLOCK:
+        threads = max(2 * devices, int(os.environ.get("PJRT_NPROC") or os.cpu_count() or 1))
+        os.environ["PJRT_NPROC"] = str(threads)
 
 
 def coordination_client() -> Any:
@@ -96,6 +109,44 @@ def high_scan(eqn: Any) -> Mapping[str, Any] | None:
     """If an equation is a scan of `jax_scan3`, which has no carry, return its parameters."""
     function = eqn.params["_prim"] if eqn.primitive.name == HIGH_CALL else None
     return function.params if function and type(function).__name__ == "Scan3" else None
+
+
+def let_act_as_arrays(kind: type) -> None:
+    """Fill the gaps that JAX leaves for a hijax type which is lowered to one array.
+
+    Nothing changes for values of any other type.
+    """
+    is_array = Tracer._is_traced_array  # noqa: SLF001
+    # Otherwise a filter for arrays, such as Equinox's, would drop its tracers without a word.
+    Tracer._is_traced_array = lambda x: is_array(x) or type(x.aval) is kind  # type: ignore[method-assign]  # noqa: SLF001
+    for primitive in (ad_util.stop_gradient_p, jax.lax.optimization_barrier_p, name_p):
+        if "to_lojax" not in vars(primitive):
+            primitive.is_high = lambda *types, **_: kind in map(type, types)  # type: ignore[method-assign]
+            primitive.to_lojax = functools.partial(_on_lowered, primitive)  # type: ignore[attr-defined]
+    if _VERSION < (0, 12):
+        lowered = remat_p.to_lojax  # type: ignore[attr-defined]
+
+        def raised(*operands: Any, jaxpr: Any, **params: Any) -> Sequence[Any]:
+            results, types = lowered(*operands, jaxpr=jaxpr, **params), jaxpr.out_avals
+            if len(results) != len(types):
+                return results
+            pairs = zip(results, types, strict=True)
+            return [
+                t.raise_val(x) if type(t) is kind is not type(jax.typeof(x)) else x
+                for x, t in pairs
+            ]
+
+        remat_p.to_lojax = raised  # type: ignore[attr-defined]
+
+
+def _on_lowered(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    """Apply a primitive that returns its operands as they are."""
+    types = [*map(jax.typeof, operands)]
+    arrays = [t.lower_val(x)[0] if t.is_high else x for x, t in zip(operands, types, strict=True)]
+    made = primitive.bind(*arrays, **params)
+    pairs = zip(made if primitive.multiple_results else [made], types, strict=True)
+    results = [t.raise_val(x) if t.is_high else x for x, t in pairs]
+    return results if primitive.multiple_results else results[0]
 
 
 def weakly_typed(x: Any) -> Any:

@@ -56,6 +56,7 @@ def simulate_devices(count: int) -> None:
             ) from None
     else:
         jax.config.update("jax_platforms", "cpu")
+        compat.allow_queued_collectives(most)
 
 
 @functools.lru_cache(maxsize=256)
@@ -146,13 +147,16 @@ def mesh_that_is_set() -> Mesh:
 
 
 def outside_set_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make `function` ignore `jax.set_mesh`, under which JAX refuses all other meshes."""
+    """Make `function` ignore `jax.set_mesh` and `jax.disable_jit`.
+
+    Under the first, JAX refuses all other meshes. Under the second, it ignores `out_shardings`.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if get_abstract_mesh().empty:
+        if get_abstract_mesh().empty and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return function(*arguments, **keywords)
-        with contextlib.ExitStack() as stack:
+        with jax.disable_jit(False), contextlib.ExitStack() as stack:
             with compat.eval_context():  # set_mesh refuses to start inside a trace.
                 stack.enter_context(jax.set_mesh(None))
             return function(*arguments, **keywords)

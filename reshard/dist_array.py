@@ -22,8 +22,8 @@ from jax.experimental import hijax
 from jax.sharding import NamedSharding
 
 from reshard import compat
-from reshard.arrays import in_memory
-from reshard.devices import storage_sharding
+from reshard.arrays import copy_of, in_memory
+from reshard.devices import outside_set_mesh, storage_sharding
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.dtypes import DType, is_inexact
 from reshard.layout.spec import TensorSpec
@@ -139,10 +139,8 @@ class DistArray(Operators, Array):
     nbytes = property(lambda self: self.size * self.dtype.itemsize)  # type: ignore[assignment]
     weak_type = property(lambda self: self.aval.weak_type)
 
-    @property
-    def sharding(self) -> NamedSharding:
-        """That of its value as a plain array, which is how `jnp.zeros_like` lays out its result."""
-        return storage_sharding(nearest_plain(_whole_stack(self.spec, self.aval.stack)))
+    sharding = None  # type: ignore[assignment]
+    """JAX would take it for the storage's in `lower`, and for the value's in `jnp.zeros_like`."""
 
     def numpy(self) -> HostArray:
         return whole_value(*self._storage())
@@ -175,10 +173,11 @@ class DistArray(Operators, Array):
     addressable_data = _refuse_shards
     committed = True
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _METHODS_OF_ARRAYS:
-            raise AttributeError(f"A DistTensor's leaf has no attribute {name!r}.")
-        return getattr(_as_plain(self), name)
+    def __copy__(self) -> DistArray:
+        return DistArray(copy_of(self.storage), self.spec)
+
+    def __deepcopy__(self, _: Any) -> DistArray:
+        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DistArray, (self.storage, self.spec)
@@ -314,7 +313,11 @@ class _Unseal(_Identity):
         super().__init__(old, old.lo_ty()[0])
 
     def expand(self, array: DistArray) -> Array:
-        return array.storage
+        storage, own = array.storage, self.in_avals[0]
+        # Ahead of time, this is all that tells the compiler how such an argument lies.
+        if is_traced(storage) and not own.stack and own.memory_space is jax.memory.Space.Device:
+            return _constrained(storage, storage_sharding(own.spec))
+        return storage
 
     def forward(self, array: Any) -> Array:
         return unsealed(array)
@@ -326,61 +329,37 @@ class _Unseal(_Identity):
         return unsealed(*operands), *dims
 
 
-_METHODS_OF_ARRAYS = frozenset(
-    [
-        "all",
-        "any",
-        "argmax",
-        "argmin",
-        "argsort",
-        "at",
-        "clip",
-        "conj",
-        "conjugate",
-        "copy",
-        "cumprod",
-        "cumsum",
-        "diagonal",
-        "dot",
-        "flatten",
-        "imag",
-        "mT",
-        "prod",
-        "ravel",
-        "real",
-        "repeat",
-        "round",
-        "sort",
-        "squeeze",
-        "std",
-        "swapaxes",
-        "take",
-        "tolist",
-        "trace",
-        "transpose",
-        "var",
-        "view",
-    ]
-)
-"""Those that `Operators` lacks. They work on the value as a plain array."""
+_constrained = outside_set_mesh(jax.lax.with_sharding_constraint)
+
+_OTHER_METHODS = """
+    all any argmax argmin argsort at clip conj conjugate copy cumprod cumsum diagonal dot flatten
+    imag mT prod ravel real repeat round sort squeeze std swapaxes take tolist trace transpose var
+    view
+"""
+"""Those of JAX's arrays that `Operators` lacks. They work on the value as a plain array."""
 
 
-def _give_tracers_the_same_methods() -> None:
+def _add_methods() -> None:
     """A tracer looks its methods up in its type, and its operators there as `_add` and so on."""
 
-    def forwarded(name: str) -> Any:
-        return lambda tracer: getattr(_opened(tracer), name)
+    def forward(name: str, convert: Callable[[Any], Any], is_property: bool) -> Any:
+        if is_property:
+            return lambda array: getattr(convert(array), name)
+        return lambda array, *args, **kwargs: getattr(convert(array), name)(*args, **kwargs)
 
-    def operator(name: str) -> Any:
-        return staticmethod(lambda tracer, *others: getattr(_opened(tracer), name)(*others))
-
-    for name in (*vars(Operators), *_METHODS_OF_ARRAYS):
+    for name in [*_OTHER_METHODS.split(), *vars(Operators)]:
+        is_own, is_property = hasattr(Operators, name), name in ("T", "at", "imag", "mT", "real")
+        method = forward(name, _opened if is_own else _as_plain, is_property)
+        if not is_own:
+            setattr(DistArray, name, property(method) if is_property else method)
         if not name.startswith("_"):
-            setattr(DistArrayType, name, hijax.aval_property(forwarded(name)))
+            kind = hijax.aval_property if is_property else hijax.aval_method
+            setattr(DistArrayType, name, kind(method))
         elif name.startswith("__") and callable(getattr(Operators, name)):
-            setattr(DistArrayType, f"_{name.strip('_')}", operator(name))
+            setattr(DistArrayType, f"_{name.strip('_')}", staticmethod(method))
     DistArrayType.__jax_array__ = hijax.aval_method(_as_plain)  # type: ignore[attr-defined]
 
 
-_give_tracers_the_same_methods()
+_add_methods()
+compat.let_act_as_arrays(DistArrayType)
 hijax.register_hitype(DistArray, lambda array: array.aval)

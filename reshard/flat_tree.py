@@ -17,7 +17,7 @@ from reshard.layout.dist_attr import TensorDistAttr, on_explicit_axes
 from reshard.layout.rules import Rules, choose_rules, misfit, warn_of_unused
 from reshard.leaves import ARRAYS, Leaf, about, described, is_target, place_for
 from reshard.storage.places import Place, spec_at
-from reshard.tensor import is_tensor
+from reshard.tensor import DistTensor, as_tensor, is_tensor
 from reshard.ties import Ties
 
 
@@ -77,6 +77,7 @@ class FlatTree:
 
     def __init__(self, tree: Any, *other_arrays: type) -> None:
         self.leaves, self.structure = jax.tree.flatten(tree, is_tensor)
+        self.leaves = [x if type(x) is DistTensor else as_tensor(x) for x in self.leaves]
         self.outline = outline_of(self.structure)
         self.ties = models.ties_of(models.nodes_in(tree)) if self.outline.nodes else ()
         kinds = (*ARRAYS, *other_arrays)

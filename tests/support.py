@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import reshard as rs
+from reshard.tensor import wrap
 
 FEWEST_BYTES = rs.Options(topology=rs.Topology(latency=0))
 REDUCE = {
@@ -103,7 +104,7 @@ def random_tensor(shape, layout, dtype=np.float32, seed=0):
 
 def with_nan_padding(tensor):
     """Return the tensor with NaN, or 7 if its dtype has none, in all of its padding."""
-    (storage,), structure = jax.tree.flatten(tensor)
+    storage = tensor.storage
     if not storage.size:
         return tensor
     rubbish = np.array(np.nan if jnp.issubdtype(storage.dtype, jnp.inexact) else 7)
@@ -115,13 +116,18 @@ def with_nan_padding(tensor):
         filled[inside] = data[inside]
         shards.append(jax.device_put(filled, shard.device))
     storage = jax.make_array_from_single_device_arrays(storage.shape, storage.sharding, shards)
-    return structure.unflatten([storage])
+    return with_storage(tensor, storage)
+
+
+def with_storage(tensor, storage):
+    spec = rs.TensorSpec(tensor.shape, tensor.dtype, tensor.dist_attr)
+    return wrap(storage, spec, tensor.process_mesh.explicit_axes)
 
 
 def assert_every_block_matches(tensor, whole, rtol=0):
     """Look at every device: its place, its block, and that replicas are the same bits."""
     assert (tensor.shape, tensor.dtype) == (whole.shape, whole.dtype)
-    (storage,) = jax.tree.leaves(tensor)
+    storage = tensor.storage
     ids = tensor.process_mesh.process_ids
     if not storage.size:
         for process, index, _, _ in holdings(whole.shape, tensor.dist_attr):

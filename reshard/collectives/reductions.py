@@ -88,7 +88,7 @@ class Reduction:
 
     @property
     def _headroom(self) -> int:
-        """The power of two that divides the terms of an average, so that their sum cannot overflow."""
+        """The power of two that divides an average's terms, so that their sum cannot overflow."""
         is_tight = dtypes.is_inexact(self.dtype) and not dtypes.has_narrow_range(self.dtype)
         return 1 << (self.terms - 1).bit_length() if is_tight and self.reduce_type is AVG else 1
 

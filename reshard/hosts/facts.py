@@ -52,7 +52,7 @@ def first_difference(views: Mapping[int, Sequence[Sequence[str]]]) -> str:
     if subject and other_subject and subject != other_subject:
         there += f" as {other_subject}"
     way_out = (
-        "Pass the same value on every host, or give each host's own blocks to DistTensor.from_local."
+        "Pass the same value on every host, or each host's own blocks to DistTensor.from_local."
         if subject == other_subject and subject.startswith("the value of")
         else "Make the same calls in the same order on every host, with trees filled in one order."
     )

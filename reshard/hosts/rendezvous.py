@@ -1,7 +1,7 @@
 """Hosts meet in numbered rounds at JAX's coordination service, to compare a digest.
 
 Collectives cannot serve for that: they have no timeout, and match messages only by their order.
-If all digests are equal, a round takes two small requests from each host.
+If all digests are equal, a round takes up to three small requests from each host.
 """
 
 from __future__ import annotations

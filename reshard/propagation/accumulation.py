@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 from jax import lax
 
-from reshard.layout.dtypes import DType, has_narrow_range, is_narrow_float
+from reshard.layout.dtypes import has_narrow_range, is_narrow_float
 from reshard.options import Options
 from reshard.propagation.graph import Graph, Op, Value
 
@@ -44,10 +44,8 @@ def _widened(op: Op, options: Options) -> Iterator[Op]:
 
 
 def _is_too_narrow(value: Value, options: Options) -> bool:
-    dtype: DType = value.dtype
-    return has_narrow_range(dtype) or (
-        options.accumulate_dtype is not None and is_narrow_float(dtype)
-    )
+    is_asked = options.accumulate_dtype is not None
+    return has_narrow_range(value.dtype) or (is_asked and is_narrow_float(value.dtype))
 
 
 def _cast(near: Op, old: Value, new: Value) -> Op:

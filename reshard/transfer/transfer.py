@@ -32,8 +32,8 @@ from reshard.transfer.tracing import traced_transform
 from reshard.units import counted, quoted
 
 _NOTES = {
-    False: "The transfer stopped part-way, so `out` cannot be read. To repair it, pass this error's "
-    "`tree` as `out` to the next call. With donate=True, that tree has the finished results.",
+    False: "The transfer stopped part-way, so `out` cannot be read. To repair it, pass this "
+    "error's `tree` as `out` to the next call. With donate=True, it has the finished results.",
     True: "The transfer was complete all the same. This error's `tree` has the results.",
 }
 
@@ -158,7 +158,7 @@ class Transfer:
         return Runner(self._batches(firsts), specs, shardings, self._options), agreement
 
     def _facts_of_call(self, flat: FlatTree, agreement: Agreement) -> list[Fact]:
-        """Two transfers may look alike, as an actor's and a critic's do. Their first calls differ."""
+        """Two transfers that look alike, as an actor's and a critic's may, differ in age."""
         first = agreement.first_round
         age = "a new one" if first is None else f"the one that was their call number {first}"
         rows = zip(flat.names, flat.arrays, flat.described, strict=True)

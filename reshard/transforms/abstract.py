@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from reshard import models
 from reshard.arrays import is_key
 from reshard.flat_tree import FlatTree
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, replicated
@@ -126,9 +127,9 @@ def with_plain_arrays_placed(
     placed = place([arrays[n] for n in plain], [layouts[flat.names[n]] for n in plain])
     for number, x in zip(plain, placed, strict=True):
         arrays[number] = x
-    # An argument without a plain array stays the very object that it is.
-    changed = {flat.outline.paths[flat.numbers[number]][0].idx for number in plain}
-    return tuple(new if n in changed else args[n] for n, new in enumerate(flat.rebuilt(arrays)))
+    rebuilt = flat.rebuilt(arrays)
+    # The caller's own models must reach the function, which updates them in place.
+    return rebuilt if place is as_specs else models.with_nodes_of(args, rebuilt)
 
 
 def as_specs(arrays: Sequence[Any], layouts: Sequence[TensorDistAttr]) -> list[TensorSpec]:

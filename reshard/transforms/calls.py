@@ -17,7 +17,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.leaves import ARRAYS, NUMBERS, Leaf, described, mesh_for_specs
 from reshard.propagation.arguments import Argument, plain_argument
 from reshard.storage.native import is_traced
-from reshard.tensor import DistTensor, is_tensor, storage_of
+from reshard.tensor import DistTensor, as_tensor, is_tensor, storage_of
 from reshard.ties import Ties
 from reshard.units import counted
 
@@ -38,6 +38,7 @@ class Call:
 
     Attributes:
         arguments: The arrays. Those of a shared NNX node are taken once, at its first path.
+        weak: The numbers of the tensors among those whose types are weak.
         static: The leaves that are not arrays or numbers, each with its number among all leaves.
         leaves: For each array, where it lies and what kind it is, if results are to follow that.
         mesh: With those, the JAX mesh whose axes a bare `PartitionSpec` names.
@@ -46,6 +47,7 @@ class Call:
 
     structure: Any
     arguments: tuple[Argument, ...]
+    weak: tuple[int, ...]
     static: tuple[tuple[int, Static], ...]
     ties: Ties
     leaves: tuple[Leaf, ...]
@@ -135,11 +137,13 @@ def flattened_with_nodes(
     if ties:
         repeats = outline.repeats(ties)
         numbered = [(number, leaf) for number, leaf in numbered if number not in repeats]
-    given, static, explicit_axes = [], [], {}
+    given, weak, static, explicit_axes = [], [], [], {}
     pairs: list[tuple[Any, Argument]] = []
     for number, leaf in numbered:
-        if isinstance(leaf, DistTensor):
-            pairs.append(storage_of(leaf))
+        if isinstance(leaf, DistTensor) or isinstance(leaf := as_tensor(leaf), DistTensor):
+            pairs.append(pair := storage_of(leaf))
+            if pair[0].weak_type:
+                weak.append(len(pairs) - 1)
         elif isinstance(leaf, TensorSpec):
             pairs.append((leaf, leaf))
         elif isinstance(leaf, _PLAIN) or (
@@ -157,6 +161,7 @@ def flattened_with_nodes(
     call = Call(
         structure,
         tuple([argument for _, argument in pairs]),
+        tuple(weak),
         tuple(static),
         ties,
         places,

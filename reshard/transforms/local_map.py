@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
 
 from reshard import compat
+from reshard.arrays import typed_as
 from reshard.collectives.group import Group
 from reshard.devices import (
     abstract_mesh,
@@ -49,6 +50,7 @@ from reshard.tensor import is_tensor, spec_of
 from reshard.transforms.calls import Call, flattened
 from reshard.transforms.local_arguments import meshes_in, resharded, with_specs
 from reshard.transforms.results import PLAIN, Results, flat_results, follows_arguments
+from reshard.transforms.updates import Output, Recorder
 
 
 class _Code(NamedTuple):
@@ -134,14 +136,20 @@ def _traced(
 
     def flat(*blocks: Array) -> list[Any]:
         args, kwargs = call.rebuilt(blocks)
-        leaves, returned = flat_results(f(*args, **kwargs), out_attrs, call, are_blocks=True)
+        recorder = Recorder(call, (args, kwargs)) if call.outline.nodes else None
+        made = f(*args, **kwargs)
+        leaves, returned = flat_results(made, out_attrs, call, are_blocks=True)
+        if recorder:
+            recorder.updates(made, leaves, returned)
+            _check_nothing_is_lost(recorder.outputs)
         if any(map(is_tensor, leaves)):
             raise ValueError(CLOSED_OVER)
         seen.append(returned)
         return leaves
 
     shapes = [
-        Plain(a.block_shape, a.dtype) if isinstance(a, TensorSpec) else a for a in call.arguments
+        Plain(a.block_shape, a.dtype, number in call.weak) if isinstance(a, TensorSpec) else a
+        for number, a in enumerate(call.arguments)
     ]
     jaxpr = traced_per_device(flat, shapes, mesh)
     graph = with_reduce_scatters(Reader(keep_derivatives=True).graph(jaxpr), mesh)
@@ -149,6 +157,15 @@ def _traced(
     pairs = zip(graph.outputs, returned.targets, strict=True)
     results = [_result(block, target, tensors, mesh) for block, target in pairs]
     return _Code(jaxpr, graph, mesh, specs, results, returned)
+
+
+def _check_nothing_is_lost(outputs: Sequence[Output]) -> None:
+    """Per-device code works on copies of NNX models, since it sees blocks and not values."""
+    if any(output.result is None for output in outputs):
+        raise ValueError(
+            "The function under local_map changes a model that it does not return, so the change "
+            "would be lost. Return the model, or make the change under spmd."
+        )
 
 
 def _check(code: _Code, check_replicas: bool) -> None:
@@ -164,8 +181,8 @@ def _on_storage(code: _Code, mesh: Mesh | AbstractMesh) -> Callable[..., list[Ar
             with_padding(x.reshape(spec.block_shape), spec) if spec else x
             for x, spec in zip(shards, code.specs, strict=True)
         ]
-        made = (fetched(jnp.asarray(x)) for x in evaluate(code.graph, blocks, {}))
-        return [*map(as_shard, made, code.results)]
+        made = [fetched(jnp.asarray(x)) for x in evaluate(code.graph, blocks, {})]
+        return [*map(typed_as, code.jaxpr.out_avals, map(as_shard, made, code.results))]
 
     return jax.shard_map(
         per_device,

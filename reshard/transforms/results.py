@@ -21,7 +21,7 @@ from reshard.leaves import ARRAYS, NUMBERS, Leaf, about, is_target, place_for
 from reshard.propagation.arguments import Plain
 from reshard.storage.native import is_traced
 from reshard.storage.places import Place, spec_at
-from reshard.tensor import handed, is_tensor, wrap
+from reshard.tensor import as_tensor, handed, is_tensor, wrap
 from reshard.transforms.calls import Call
 from reshard.transforms.like import Like, Namesakes, path_of
 from reshard.tree import reshard
@@ -128,6 +128,7 @@ def _flattened(results: Any, call: Call) -> FlatTree:
     outline, given = outline_of(structure), {id(leaf.value) for _, leaf in call.static}
     for number, x in enumerate(leaves):
         models.check_is_pytree(x)
+        leaves[number] = x = as_tensor(x)
         is_setting = number in outline.settings and not isinstance(x, ARRAYS)
         if is_tensor(x) or is_setting:
             continue

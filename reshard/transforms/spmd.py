@@ -140,6 +140,7 @@ class SpmdFunction:
             is_transformed=is_transformed,
             donated=flat.donated,
             names=flat.names,
+            weak=call.weak,
             wants_arrays=names_only_shardings(self._out_attrs),
             scheduler=self._scheduler,
         )

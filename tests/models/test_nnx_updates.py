@@ -329,3 +329,14 @@ def test_an_object_that_is_no_pytree_is_refused():
     for call in (lambda: passed(Opaque()), lambda: moved(Opaque()), rs.spmd(Opaque)):
         with pytest.raises(TypeError, match="Opaque is an NNX object with pytree=False"):
             call()
+
+
+def test_auto_parallel_updates_a_model_that_shares_its_argument_with_a_plain_array():
+    def add(inputs):
+        inputs["model"].a.calls += inputs["x"].sum()
+        return inputs["model"]
+
+    step = rs.auto_parallel(add, ({"model": Net(), "x": X},), MESH)
+    model = rs.reshard(Net(), step.in_attrs[0]["model"])
+    assert step({"model": model, "x": X}) is model
+    np.testing.assert_allclose(float(model.a.calls), X.sum(), rtol=1e-5)

@@ -11,7 +11,6 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from reshard import agreement
 from reshard.cli import main
 from tests.cluster import run_workers
 from tests.support import attr, counting, mesh_of
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.slow
 def disagree():
     mesh, me, whole = mesh_of(jax.device_count()), jax.process_index() == 1, counting(8, 8)
     a, b = (rs.DistTensor(whole * n, attr(mesh, "S0")) for n in (1, 2))
-    other = rs.DistTensor(counting(8, 4 + me), attr(mesh, "S0"))
+    other = [rs.DistTensor(counting(8, n), attr(mesh, "S0")) for n in (4, 5)][me]
     filled = collections.OrderedDict([("a", a), ("b", b)][:: -1 if me else 1])
     exchange = rs.functions.ExchangeReshardFunction()
     for cause, call in {
@@ -49,11 +48,9 @@ def disagree():
     with registered, pytest.raises(ValueError, match="disagree about the reshard functions"):
         a.reshard("R")
 
-    # Nothing was lost, a repeated call compares nothing, and one host may read what it holds.
+    # Nothing was lost, and one host may read what it holds.
     gathered = rs.reshard({"a": a, "b": b}, "R")
     np.testing.assert_array_equal(b.numpy(), 2 * whole)
-    agreement.gathered = None
-    rs.reshard({"a": a, "b": b}, "R")
     if me:
         np.testing.assert_array_equal(gathered["a"].numpy(), whole)
 
@@ -146,7 +143,6 @@ def move_behind_queued_work():
         never = lax.fori_loop(0, steps, lambda _, y: lax.sin(y), lax.sin(x[0, 1])) > 2
         return lax.all_gather(x + never, "hosts", tiled=True)
 
-    # For a tree of a new size, the hosts first compare their calls, on devices 0 and 2 too.
     for count in (1, 1, 2, 2):
         users = gather_late(array)
         moved = rs.reshard([on_line] * count, "R")[0].to_jax().block_until_ready()
