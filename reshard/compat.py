@@ -111,32 +111,34 @@ def high_scan(eqn: Any) -> Mapping[str, Any] | None:
     return function.params if function and type(function).__name__ == "Scan3" else None
 
 
-def let_act_as_arrays(kind: type) -> None:
+def let_act_as_arrays(kind: Any) -> None:
     """Fill the gaps that JAX leaves for a hijax type which is lowered to one array.
 
     Nothing changes for values of any other type.
     """
-    is_array = Tracer._is_traced_array  # noqa: SLF001
+    tracer: Any = Tracer
+    is_array = tracer._is_traced_array  # noqa: SLF001
     # Otherwise a filter for arrays, such as Equinox's, would drop its tracers without a word.
-    Tracer._is_traced_array = lambda x: is_array(x) or type(x.aval) is kind  # type: ignore[method-assign]  # noqa: SLF001
+    tracer._is_traced_array = lambda x: is_array(x) or type(x.aval) is kind  # noqa: SLF001
+    primitive: Any
     for primitive in (ad_util.stop_gradient_p, jax.lax.optimization_barrier_p, name_p):
         if "to_lojax" not in vars(primitive):
-            primitive.is_high = lambda *types, **_: kind in map(type, types)  # type: ignore[method-assign]
-            primitive.to_lojax = functools.partial(_on_lowered, primitive)  # type: ignore[attr-defined]
+            primitive.is_high = lambda *types, **_: kind in map(type, types)
+            primitive.to_lojax = functools.partial(_on_lowered, primitive)
     if _VERSION < (0, 12):
-        lowered = remat_p.to_lojax  # type: ignore[attr-defined]
+        primitive = remat_p
+        primitive.to_lojax = functools.partial(_with_raised_results, primitive.to_lojax, kind)
 
-        def raised(*operands: Any, jaxpr: Any, **params: Any) -> Sequence[Any]:
-            results, types = lowered(*operands, jaxpr=jaxpr, **params), jaxpr.out_avals
-            if len(results) != len(types):
-                return results
-            pairs = zip(results, types, strict=True)
-            return [
-                t.raise_val(x) if type(t) is kind is not type(jax.typeof(x)) else x
-                for x, t in pairs
-            ]
 
-        remat_p.to_lojax = raised  # type: ignore[attr-defined]
+def _with_raised_results(lowered: Any, kind: Any, *operands: Any, **params: Any) -> list[Any]:
+    """A remat would hand back the bare array where its function returns a value of `kind`."""
+    results, types = iter(lowered(*operands, **params)), params["jaxpr"].out_avals
+    if kind not in map(type, types):
+        return [*results]
+    return [
+        t.raise_val(*(next(results) for _ in t.lo_ty())) if t.is_high else next(results)
+        for t in types
+    ]
 
 
 def _on_lowered(primitive: Primitive, *operands: Any, **params: Any) -> Any:

@@ -89,7 +89,7 @@ class DistArrayType(hijax.HiType):
     def lower_val(self, array: DistArray) -> list[Any]:
         return [array.storage]
 
-    def raise_val(self, storage: Any) -> DistArray:  # type: ignore[override]
+    def raise_val(self, storage: Any) -> DistArray:
         return DistArray(storage, self.spec)
 
     def to_tangent_aval(self) -> Any:
@@ -120,7 +120,7 @@ class DistArrayType(hijax.HiType):
         return 0
 
 
-class DistArray(Operators, Array):
+class DistArray(Operators, Array):  # type: ignore[misc]
     """Its operators keep the layout. Most `jax.numpy` functions first make it a plain array."""
 
     __slots__ = ("spec", "storage")
@@ -132,11 +132,11 @@ class DistArray(Operators, Array):
     def aval(self) -> DistArrayType:
         return _type_of(self.storage, self.spec)
 
-    shape = property(lambda self: self.aval.shape)  # type: ignore[assignment]
-    dtype = property(lambda self: self.spec.dtype)  # type: ignore[assignment]
-    ndim = property(lambda self: self.aval.ndim)  # type: ignore[assignment]
-    size = property(lambda self: self.aval.size)  # type: ignore[assignment]
-    nbytes = property(lambda self: self.size * self.dtype.itemsize)  # type: ignore[assignment]
+    shape = property(lambda self: self.aval.shape)
+    dtype = property(lambda self: self.spec.dtype)
+    ndim = property(lambda self: self.aval.ndim)
+    size = property(lambda self: self.aval.size)
+    nbytes = property(lambda self: self.size * self.dtype.itemsize)
     weak_type = property(lambda self: self.aval.weak_type)
 
     sharding = None  # type: ignore[assignment]
@@ -168,9 +168,9 @@ class DistArray(Operators, Array):
             "its raw blocks, use tensor.storage."
         )
 
-    addressable_shards = global_shards = property(_refuse_shards)  # type: ignore[assignment]
-    is_fully_addressable = is_fully_replicated = property(_refuse_shards)  # type: ignore[assignment]
-    addressable_data = _refuse_shards
+    addressable_shards = global_shards = property(_refuse_shards)
+    is_fully_addressable = is_fully_replicated = property(_refuse_shards)
+    addressable_data = _refuse_shards  # type: ignore[assignment]
     committed = True
 
     def __copy__(self) -> DistArray:
@@ -326,7 +326,7 @@ class _Unseal(_Identity):
         return sealed(storage, self.in_avals[0].spec)
 
     def batch(self, _: Any, operands: Any, dims: Any) -> tuple[Any, int | None]:
-        return unsealed(*operands), *dims
+        return unsealed(*operands), dims[0]
 
 
 _constrained = outside_set_mesh(jax.lax.with_sharding_constraint)

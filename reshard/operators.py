@@ -21,6 +21,7 @@ from reshard.propagation.markers import captured, is_inside_spmd
 from reshard.propagation.program import Program
 from reshard.propagation.tracing import TraceCache
 from reshard.storage.native import is_traced
+from reshard.storage.whole import logged_value
 
 _NUMBERS = (bool, int, float, complex)
 _ARRAYS = (jax.Array, compat.Tracer, np.ndarray, np.generic)
@@ -32,14 +33,14 @@ def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Cal
         return function(other, tensor) if reflected else function(tensor, other)
 
     def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, (Operators, *_ARRAYS, *_NUMBERS)):
-            return NotImplemented
         # A number is an argument of the program, which would not know that it is harmless to terms.
         if function is operator.mul and _is_real_number(other) and abs(other) <= 1:
             return self._apply(_times_at_most_one, other)
         if function is operator.truediv and not reflected and _is_real_number(other) and other >= 1:
             return self._apply(_over_at_least_one, other)
-        return self._apply(apply, other)
+        if isinstance(other, (Operators, *_ARRAYS, *_NUMBERS)):
+            return self._apply(apply, other)
+        return NotImplemented
 
     return method
 
@@ -132,6 +133,10 @@ class Operators:
             "reshard.spmd, with the model as an argument."
         )
 
+    def item(self, *index: Any) -> Any:
+        """Return one element as a Python number, as NumPy's `item` does."""
+        return logged_value(*self._storage()).item(*index)
+
     def __len__(self: Any) -> int:
         if not self.shape:
             raise TypeError("A DistTensor of 0 dims has no length. Use float(tensor) or numpy().")
@@ -146,22 +151,26 @@ class Operators:
                 f"The truth of a DistTensor of shape {self.shape} is ambiguous. Use numpy().all() "
                 "or numpy().any(), or `is` to ask whether two are one tensor."
             )
-        return bool(self.numpy())
+        return bool(logged_value(*self._storage()))
 
     def __float__(self: Any) -> float:
-        return float(self.numpy())
+        return float(logged_value(*self._storage()))
 
     def __int__(self: Any) -> int:
-        return int(self.numpy())
+        return int(logged_value(*self._storage()))
 
     def __format__(self: Any, spec: str) -> str:
-        return format(self.numpy(), spec) if spec else str(self)
+        return format(logged_value(*self._storage()), spec) if spec else str(self)
 
     def _reduced(self, function: Callable[..., Any], axis: Axes, keywords: dict[str, Any]) -> Any:
         axes = tuple(axis) if isinstance(axis, Sequence) else axis
         arrays = {k: v for k, v in keywords.items() if isinstance(v, (Operators, *_ARRAYS))}
         rest = tuple((k, v) for k, v in keywords.items() if k not in arrays)
         return self._apply(_reduce, *arrays.values(), static=(function, axes, (*arrays,), rest))
+
+    def _storage(self) -> tuple[jax.Array, TensorSpec]:
+        """Return the storage in the memory of its devices, with its spec."""
+        raise NotImplementedError
 
     def _apply(
         self, function: Callable[..., Any], *others: Any, static: tuple[Any, ...] = ()

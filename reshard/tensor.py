@@ -231,10 +231,6 @@ class DistTensor(Operators, Printed):
         """Return a process's block, on its device and without padding."""
         return block_of(*self._storage(), process)
 
-    def item(self, *index: Any) -> Any:
-        """Return one element as a Python number, as NumPy's `item` does."""
-        return self.numpy().item(*index)
-
     def numpy(self) -> host.HostArray:
         """Return the whole value, with Partial reduced. All hosts call it, unless each has it."""
         return whole_value(*self._storage())
@@ -349,7 +345,6 @@ class DistTensor(Operators, Printed):
         return self._leaf is not None
 
     def _storage(self) -> tuple[Array, TensorSpec]:
-        """Return the storage in the memory of its devices, with its spec."""
         storage, spec = self._stored()
         return in_memory(storage, None) if self._host_memory else storage, spec
 

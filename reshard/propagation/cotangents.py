@@ -8,7 +8,6 @@ never changes a value.
 from __future__ import annotations
 
 import collections
-import itertools
 from collections.abc import Sequence
 
 from reshard.propagation.graph import Graph, Op, Value
@@ -27,9 +26,11 @@ def gradients_among(
         by_type[value.shape, value.dtype].append(number)
         for ending in _endings(path):
             by_ending[value.shape, value.dtype, ending].append(number)
-    read_forwards = collections.defaultdict(set)
-    for op in itertools.filterfalse(_is_backward, graph.ops):
-        read_forwards[op.source_info.traceback].update(op.reads)
+    lines: dict[Value, set[str]] = {value: set() for value in graph.inputs}
+    """Where the forward pass reads each argument."""
+    for op in graph.ops:
+        for value in filter(lines.__contains__, op.reads):
+            lines[value].update(() if _is_backward(op) else [op.source])
 
     found, taken = dict[int, int](), set[int]()
     for number, op in made.items():
@@ -41,12 +42,12 @@ def gradients_among(
             candidates = candidates or by_type[value.shape, value.dtype]
         elif op.name != "broadcast_in_dim" or op.inputs[0].constant is None:
             continue  # The gradient of an argument that the loss does not read is plain zeros.
-        # The transpose of `x @ w` that gives the gradient of `w` reads `x`, and not `w`.
-        forwards, backwards = read_forwards[op.source_info.traceback], _read_at_line(op, makers)
-        ranks = {
-            n: (graph.inputs[n] not in forwards, graph.inputs[n] in backwards, n in taken)
-            for n in candidates
-        }
+        read, ranks = _read_at_line(op, makers) if candidates[1:] else (), {}
+        for n in candidates:
+            # A forward op is gone if only the loss needed it. And the transpose of `x @ w` that
+            # gives the gradient of `w` reads `x`, and not `w`.
+            own = lines[argument := graph.inputs[n]]
+            ranks[n] = op.source not in (own or [op.source]), argument in read, not own, n in taken
         if ranks:
             found[number] = min(ranks, key=ranks.__getitem__)
             taken.add(found[number])
@@ -74,6 +75,6 @@ def _read_at_line(last: Op, makers: dict[Value, Op]) -> set[Value]:
         for value in set(waiting.pop().reads) - read:
             read.add(value)
             op = makers.get(value)
-            if op and op.source_info.traceback == last.source_info.traceback and _is_backward(op):
+            if op and _is_backward(op) and op.source == last.source:
                 waiting.append(op)
     return read

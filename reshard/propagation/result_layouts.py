@@ -37,8 +37,8 @@ def open_results(
     pinned = {op.outputs[0] for op in graph.ops if op.primitive is pin_p}
     ends: list[TensorSpec | Bend] = []
     for number, value in enumerate(graph.outputs):
-        kept = terms.get(value, ()) if value.ndim or value in pinned else ()
-        kept = [(axis, p) for axis, p in kept if keeps_products or p != Partial("prod")]
+        reaching = terms.get(value, ()) if value.ndim or value in pinned else ()
+        kept = [(axis, p) for axis, p in reaching if keeps_products or p != Partial("prod")]
         follows = number in gradients and value.ndim and value not in pinned
         ends.append(gradients[number] if follows else _Keeping(frozenset(kept)))
     return ends

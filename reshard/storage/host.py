@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from reshard.arrays import storage_from_shards
 from reshard.collectives.reductions import PROD, SUM, identity
-from reshard.devices import jax_mesh, local_devices
+from reshard.devices import local_devices
 from reshard.layout import dtypes
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import position_of
@@ -87,16 +86,6 @@ def storage_from_reader(spec: TensorSpec, read: Callable[[Box], HostArray]) -> A
         return blocks[number].reshape(spec.geometry.shard_shape)
 
     return storage_from_shards(spec, shard_of)
-
-
-@functools.lru_cache(maxsize=1024)
-def has_every_block(spec: TensorSpec) -> bool:
-    """Whether every host could read the value from its own devices, with no terms to reduce."""
-    if spec.geometry.partial_axes:
-        return False
-    hosts = [device.process_index for device in jax_mesh(spec.process_mesh).devices.flat]
-    numbers = spec.geometry.block_numbers.tolist()
-    return len({*zip(hosts, numbers, strict=True)}) == len({*numbers}) * jax.process_count()
 
 
 def value_of(storage: Array, spec: TensorSpec) -> HostArray:

@@ -36,9 +36,14 @@ class Result(NamedTuple):
         check_width(self.spec.dtype)
         return sharding_at(self.spec, self.leaf.dtype, self.place)
 
-    def storage_in(self, x: Any) -> Array:
-        """Return the storage of its leaf in `out`. That of a DistTensor may be given bare."""
-        check_has_value(x)
+    def storage_in(self, x: Any, after_failure: bool) -> Array | None:
+        """Return the storage of its leaf in `out`, unless a failed call has freed that.
+
+        The storage of a DistTensor may be given bare.
+        """
+        is_gone = is_freed(x) and (after_failure or isinstance(x, DistTensor))
+        if not is_gone:
+            check_has_value(x)
         leaf, is_bare = described(x), not isinstance(x, DistTensor) and not self.place.sharding
         spec = spec_at(leaf.shape, leaf.dtype, leaf.place) if leaf.place else None
         is_alike = (leaf.dtype, leaf.host_memory) == (self.leaf.dtype, self.place.host_memory)
@@ -48,6 +53,8 @@ class Result(NamedTuple):
                 f"In out it is {in_words(leaf)}, but the result is {in_words(result)}. "
                 "Pass what an earlier call returned."
             )
+        if is_gone:
+            return None
         array = array_of(x)
         is_storage = native.is_storage(array.sharding, array.dtype)
         return array if is_storage else native.as_storage(array, self.spec)
@@ -85,20 +92,19 @@ def results_of(flat: FlatTree, targets: Any) -> list[Result]:
     return results
 
 
-def leaves_of_out(out: Any, prepared: FlatTree, after_failure: bool) -> list[Any]:
-    """Return the leaf of `out` that each result is to fill, or None for one that gets new memory.
-
-    That is the second of two tied variables, and whatever a failed call has freed.
-    """
+def leaves_of_out(out: Any, prepared: FlatTree) -> list[Any]:
+    """Return the leaf of `out` that each result is to fill. The second of two tied ones is None."""
     flat, seen, leaves = matching(out, prepared, "out"), set(), []
     for number, x in zip(flat.numbers, flat.arrays, strict=True):
         is_tied = prepared.ties and number in flat.outline.variables and id(x) in seen
-        leaves.append(None if is_tied or (after_failure and is_freed(x)) else x)
+        leaves.append(None if is_tied else x)
         seen.add(id(x))
     return leaves
 
 
-def lent_storages(results: Sequence[Result], out: Sequence[Any], sources: FlatTree) -> list[Any]:
+def lent_storages(
+    results: Sequence[Result], out: Sequence[Any], sources: FlatTree, after_failure: bool
+) -> list[Any]:
     """Return the storage of each leaf of `out`, once it is sure that all can be filled."""
     pairs = zip(sources.names, sources.arrays, strict=True)
     users = {
@@ -106,7 +112,7 @@ def lent_storages(results: Sequence[Result], out: Sequence[Any], sources: FlatTr
         for name, x in pairs
     }
     storages = [
-        x if x is None else about(r.name, r.storage_in, x)
+        x if x is None else about(r.name, r.storage_in, x, after_failure)
         for r, x in zip(results, out, strict=True)
     ]
     for result, storage in zip(results, storages, strict=True):

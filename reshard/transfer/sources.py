@@ -150,7 +150,9 @@ def check_has_value(x: Any) -> None:
     if native.is_traced(array) or isinstance(array, TensorSpec | jax.ShapeDtypeStruct):
         raise TypeError("The array has no value. Give a Transfer real arrays, outside jax.jit.")
     if isinstance(array, Array) and array.is_deleted():
-        raise ValueError("The array was donated and freed. Use the result of that call.")
+        raise ValueError(
+            "The array was freed by a donation, or by a push that failed. Use that call's result."
+        )
 
 
 def in_words(leaf: Leaf) -> str:

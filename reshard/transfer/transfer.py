@@ -97,10 +97,11 @@ class Transfer:
         """
         flat = self._sources.checked(sources)
         made = self._made or flat
-        olds, storages = [None] * len(self._results), [None] * len(self._results)
+        olds: list[Any] = [None] * len(self._results)
+        storages = [*olds]
         if out is not None:
-            olds = leaves_of_out(out, made, self._has_failed)
-            storages = lent_storages(self._results, olds, flat)
+            olds = leaves_of_out(out, made)
+            storages = lent_storages(self._results, olds, flat, self._has_failed)
         runner, agreement = self._runner(firsts_among(flat.arrays))
         progress = Progress(freeing(flat.arrays, runner.last_reads) if donate else None)
 

@@ -107,7 +107,7 @@ class SpmdFunction:
 
     def _nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run as a part of the function that is being traced, whose arrays lie nowhere yet."""
-        self._warn_of_nesting()
+        self._check_nesting()
         call, arrays, nodes = self._flattened(args, kwargs)
         values = [
             captured(x, argument) if isinstance(argument, TensorSpec) else x
@@ -120,8 +120,15 @@ class SpmdFunction:
         )
         return flat.updates.applied(nodes, made) if flat.updates else made
 
-    def _warn_of_nesting(self) -> None:
+    def _check_nesting(self) -> None:
         strict, options = outer_settings()
+        for name in ("accumulate_dtype", "max_scratch_bytes"):
+            own, outer = getattr(self._options, name), getattr(options, name)
+            if own is not None and (outer is None or outer != own):
+                raise ValueError(
+                    f"An spmd function with {name}={own} is called by one with {name}={outer}, and "
+                    "would run as a part of that. Give the option to the outermost function too."
+                )
         if self._strict > strict or self._options not in (options, options_or_default(None)):
             warnings.warn(
                 "An spmd function that another one calls becomes a part of it, and runs with the "

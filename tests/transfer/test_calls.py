@@ -1,6 +1,9 @@
 """Calling a transfer: memory that is filled, kept apart and freed, and what is refused."""
 
+import functools
 import gc
+import itertools
+import sys
 import time
 
 import jax
@@ -25,9 +28,8 @@ def params(step=0):
 
 
 def addresses(tree):
-    return [
-        s.data.unsafe_buffer_pointer() for x in jax.tree.leaves(tree) for s in x.addressable_shards
-    ]
+    storages = (getattr(x, "storage", x) for x in tree.values())
+    return [s.data.unsafe_buffer_pointer() for x in storages for s in x.addressable_shards]
 
 
 def assert_step(tree, step, names="abc"):
@@ -63,7 +65,7 @@ def test_out_is_filled_where_it_is_and_shares_nothing_with_the_sources(target, l
 
 def test_the_storage_of_a_fused_layout_may_be_kept_as_a_plain_array():
     push = rs.Transfer(params(), attr(SERVER, "S1(split=2)"))
-    plain = {name: jax.tree.leaves(tensor)[0] for name, tensor in push(params()).items()}
+    plain = {name: tensor.storage for name, tensor in push(params()).items()}
     before = addresses(plain)
     plain = push(params(1), out=plain)
     assert addresses(plain) == before
@@ -154,7 +156,7 @@ def test_refusals_speak_of_a_lone_tensor_without_a_name():
 @pytest.mark.parametrize(
     ("limit", "mover", "method"), [(None, Shipment, "send"), (1 << 20, PreparedMove, "run")]
 )
-def test_after_a_failure_each_result_is_old_or_new_and_the_call_can_be_repeated(
+def test_after_a_failure_out_cannot_be_read_until_it_is_repaired(
     target, limit, mover, method, monkeypatch
 ):
     options = rs.Options(combine_count=0, max_scratch_bytes=limit)
@@ -170,9 +172,48 @@ def test_after_a_failure_each_result_is_old_or_new_and_the_call_can_be_repeated(
     monkeypatch.setattr(mover, method, run)
     with pytest.raises(KeyboardInterrupt) as failure:
         push(new, out=served)
-    assert_step(failure.value.tree, 1, "a")
-    assert_step(failure.value.tree, 0, "bc")
+    for tree, name in itertools.product([served, failure.value.tree], "abc"):
+        with pytest.raises(RuntimeError, match=r"failed part-way|deleted"):
+            assert_step(tree, 0, name)
     assert_step(push(new, out=failure.value.tree), 1)
+    if isinstance(served["a"], rs.DistTensor):
+        assert_step(served, 1)
+
+
+def interrupted(call, line):
+    """Return the interrupt that `call` gets before the package's line of this number, if any."""
+    count = itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(("transfer.py", "running.py", "tree_move.py")):
+            return None
+        if event == "line" and next(count) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        sys.settrace(None)
+    return None
+
+
+@pytest.mark.parametrize("is_push", [True, False])
+def test_no_interrupt_loses_a_donated_weight(is_push):
+    target = attr(SERVER, "S1")
+    move = functools.partial(rs.reshard, targets=target, options=ONE_BY_ONE)
+    move = rs.Transfer(params(), target, options=ONE_BY_ONE) if is_push else move
+    move(params())
+    for line in itertools.count():
+        sources = {name: tensor.to_jax() for name, tensor in params().items()}
+        if not (error := interrupted(functools.partial(move, sources, donate=True), line)):
+            break
+        for name, source in sources.items():
+            assert_step(error.tree if source.is_deleted() else sources, 0, name)
+    assert line > 50
 
 
 def test_code_that_cannot_be_a_transform_is_refused():
