@@ -1,10 +1,15 @@
 """Everything that differs between the supported versions of JAX, or that JAX calls private."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax._src import ad_util, distributed
+from jax._src.ad_checkpoint import name_p, remat_p
+from jax.experimental import hijax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
@@ -24,10 +29,30 @@ PLAIN_CALLS = ("closed_call", "core_call", "eval_jaxpr")
 HIGH_CALL = "call_hi_primitive"
 """The primitive that stands for each of JAX's "hijax" functions, until they are lowered."""
 
+HighPrimitive: Any = getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive
+"""The base class of such functions."""
+
 Tracer = jax.core.Tracer
 ShapedArray = jax.core.ShapedArray
 eval_context = jax.core.eval_context
 eval_jaxpr = jax.core.eval_jaxpr
+
+
+def allow_queued_collectives(devices: int) -> None:
+    """Give the CPU backend, before it starts, the threads with which one caller cannot deadlock.
+
+    Each device may hold a thread for the program that runs, and another for the next.
+    """
+    if CPU_COLLECTIVES_MUST_BLOCK:
+        threads = max(2 * devices, int(os.environ.get("PJRT_NPROC") or os.cpu_count() or 1))
+        os.environ["PJRT_NPROC"] = str(threads)
+
+
+def coordination_client() -> Any:
+    """Return this host's connection to the key-value store of `jax.distributed`."""
+    if distributed.global_state.client is None:
+        raise RuntimeError("With several hosts, call jax.distributed.initialize() first.")
+    return distributed.global_state.client
 
 
 def define_derivatives(
@@ -84,6 +109,56 @@ def high_scan(eqn: Any) -> Mapping[str, Any] | None:
     """If an equation is a scan of `jax_scan3`, which has no carry, return its parameters."""
     function = eqn.params["_prim"] if eqn.primitive.name == HIGH_CALL else None
     return function.params if function and type(function).__name__ == "Scan3" else None
+
+
+def let_act_as_arrays(kind: Any) -> None:
+    """Fill the gaps that JAX leaves for a hijax type which is lowered to one array.
+
+    Nothing changes for values of any other type.
+    """
+    tracer: Any = Tracer
+    is_array = tracer._is_traced_array  # noqa: SLF001
+    # Otherwise a filter for arrays, such as Equinox's, would drop its tracers without a word.
+    tracer._is_traced_array = lambda x: is_array(x) or type(x.aval) is kind  # noqa: SLF001
+    primitive: Any
+    for primitive in (ad_util.stop_gradient_p, jax.lax.optimization_barrier_p, name_p):
+        if "to_lojax" not in vars(primitive):
+            primitive.is_high = lambda *types, **_: kind in map(type, types)
+            primitive.to_lojax = functools.partial(_on_lowered, primitive)
+    if _VERSION < (0, 12):
+        primitive = remat_p
+        primitive.to_lojax = functools.partial(_with_raised_results, primitive.to_lojax, kind)
+
+
+def _with_raised_results(lowered: Any, kind: Any, *operands: Any, **params: Any) -> list[Any]:
+    """A remat would hand back the bare array where its function returns a value of `kind`."""
+    results, types = iter(lowered(*operands, **params)), params["jaxpr"].out_avals
+    if kind not in map(type, types):
+        return [*results]
+    return [
+        t.raise_val(*(next(results) for _ in t.lo_ty())) if t.is_high else next(results)
+        for t in types
+    ]
+
+
+def _on_lowered(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    """Apply a primitive that returns its operands as they are."""
+    types = [*map(jax.typeof, operands)]
+    arrays = [t.lower_val(x)[0] if t.is_high else x for x, t in zip(operands, types, strict=True)]
+    made = primitive.bind(*arrays, **params)
+    pairs = zip(made if primitive.multiple_results else [made], types, strict=True)
+    results = [t.raise_val(x) if t.is_high else x for x, t in pairs]
+    return results if primitive.multiple_results else results[0]
+
+
+def weakly_typed(x: Any) -> Any:
+    """Return the same array, without a copy, typed weakly as a Python number is."""
+    if isinstance(x, Tracer):
+        return jax.lax.convert_element_type_p.bind(
+            x, new_dtype=x.dtype, weak_type=True, sharding=None
+        )
+    aval, shards = jax.typeof(x).update(weak_type=True), [s.data for s in x.addressable_shards]
+    return type(x)(aval, x.sharding, shards, committed=x.committed, _skip_checks=True)
 
 
 def primal_of(tracer: Any) -> Any:

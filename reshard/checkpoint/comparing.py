@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from reshard import compat
-from reshard.agreement import Fact
 from reshard.checkpoint.derived import DerivedTensor
 from reshard.checkpoint.files import ChangedError, stamp_of
 from reshard.checkpoint.hosts import Hosts
@@ -21,6 +20,7 @@ from reshard.checkpoint.leaves import as_stored, shared_sharding
 from reshard.checkpoint.request import Request
 from reshard.checkpoint.sources import Source
 from reshard.checkpoint.stored import Checkpoint
+from reshard.hosts.facts import Fact
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.facts import code_facts

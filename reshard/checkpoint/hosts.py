@@ -10,19 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from reshard.agreement import Fact, check_hosts_agree, gathered
 from reshard.arrays import is_key
 from reshard.checkpoint.files import ChangedError
 from reshard.checkpoint.leaves import is_jax_array, shared_sharding
 from reshard.devices import one_device_per_host
+from reshard.hosts.agreement import check_hosts_agree, exchanged
+from reshard.hosts.facts import Fact
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
 from reshard.leaves import is_target
 from reshard.tensor import DistTensor, is_tensor
-
-_MESSAGE_BYTES = 1024
 
 Result = TypeVar("Result")
 
@@ -38,19 +37,8 @@ class Hosts(NamedTuple):
         return len(self.members) > 1
 
     def exchange(self, text: str) -> list[str]:
-        """Return every member's short text. All must call it."""
-        if not self.are_several:
-            return [text]
-        message = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
-        return [row.decode(errors="replace").rstrip() for row in gathered(message, self._line())]
-
-    def exchange_whole(self, message: bytes) -> list[bytes]:
-        """As `exchange`, for messages of any length."""
-        if not self.are_several:
-            return [message]
-        lengths = list(map(int, self.exchange(str(len(message)))))
-        rows = gathered(message.ljust(max(lengths)), self._line())
-        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+        """Return every member's text. All must call it."""
+        return exchanged(text, self.members, "a step of a save or a load")
 
     def all_have(self, value: object) -> bool:
         """Whether `value`, which is of any size and fit for JSON, is the same on every member."""
@@ -67,9 +55,7 @@ class Hosts(NamedTuple):
 
     def check_agree(self, facts: Sequence[Fact]) -> None:
         """Raise on every member, naming the first of `facts` that is not the same on all."""
-        # Alone, check_hosts_agree skips facts that it has seen, and would leave a host with new
-        # ones waiting. Files are slow enough to compare every time.
-        if not self.all_have(facts):
+        if self.are_several:
             check_hosts_agree([self._line()], lambda: facts)
 
     def each(self, work: Callable[..., Result], *arguments: object) -> Result:

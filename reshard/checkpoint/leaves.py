@@ -11,9 +11,7 @@ import numpy as np
 from reshard.arrays import as_numbers, is_key
 from reshard.checkpoint.stateless import check_stateless
 from reshard.flat_tree import FlatTree
-from reshard.leaves import described
 from reshard.storage.host import HostArray
-from reshard.tensor import DistTensor
 
 _ENCODING = "utf-8", "surrogatepass"
 
@@ -42,8 +40,6 @@ def is_jax_array(leaf: Any) -> bool:
 
 def is_weak(leaf: Any) -> bool:
     """Whether an array's type is weak, so that it does not promote what it is combined with."""
-    if isinstance(leaf, DistTensor):
-        return described(leaf).is_weak
     return getattr(leaf, "weak_type", False)
 
 

@@ -46,7 +46,7 @@ def own_leaves(flat: FlatTree, part: str) -> dict[str, Any]:
     return leaves
 
 
-def with_parts(tree: Any, part: str, messages: Iterable[bytes]) -> Any:
+def with_parts(tree: Any, part: str, messages: Iterable[str]) -> Any:
     """Return a tree with the list of all hosts' encoded parts in place of this host's."""
     entries = list(map(_decoded, messages))
 
@@ -92,7 +92,7 @@ def _paths(tree: Any) -> list[Any]:
     return [path for path, _ in jax.tree.leaves_with_path(tree, is_tensor)]
 
 
-def encoded_part(flat: FlatTree, part: str) -> bytes:
+def encoded_part(flat: FlatTree, part: str) -> str:
     fields: dict[str, Any] = {}
     for name, leaf in own_leaves(flat, part).items():
         if not is_number(leaf) and not isinstance(leaf, str):
@@ -100,10 +100,10 @@ def encoded_part(flat: FlatTree, part: str) -> bytes:
             array = array.astype(as_dtype(array.dtype))
             leaf = array.dtype.name, array.shape, base64.b64encode(array.tobytes()).decode()
         fields[name[len(part) + 1 :]] = leaf
-    return json.dumps(fields).encode()
+    return json.dumps(fields)
 
 
-def _decoded(message: bytes) -> Any:
+def _decoded(message: str) -> Any:
     leaves = json.loads(message)
     for name, leaf in leaves.items():
         if isinstance(leaf, list):

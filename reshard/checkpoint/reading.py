@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
+from reshard import compat
 from reshard.arrays import is_key
 from reshard.checkpoint.leaves import (
     as_python_value,
@@ -120,8 +120,4 @@ def _as_weak_as(leaf: Any, loaded: Any) -> Any:
 
 
 def _weakened(array: jax.Array) -> jax.Array:
-    if not array.sharding.addressable_devices:
-        return array
-    return lax.convert_element_type_p.bind(
-        array, new_dtype=array.dtype, weak_type=True, sharding=None
-    )
+    return compat.weakly_typed(array) if array.sharding.addressable_devices else array

@@ -73,13 +73,13 @@ def checked_tensors(
 ) -> tuple[FlatTree, dict[str, Any]]:
     """Return a tree with every host's own part, and its tensors, once the hosts agree on them.
 
-    Training waits for this, so hosts that agree exchange one message, and two more for own parts.
+    Training waits for this, so hosts that agree exchange one message, and one more for own parts.
     """
 
     @functools.cache
-    def prepare() -> tuple[FlatTree, dict[str, Any], bytes]:
+    def prepare() -> tuple[FlatTree, dict[str, Any], str]:
         flat = flattened(tree)
-        own = b"" if per_host is None else encoded_part(flat, per_host)
+        own = "" if per_host is None else encoded_part(flat, per_host)
         return flat, _tensors(flat), own
 
     def shared() -> dict[str, Any]:
@@ -89,7 +89,7 @@ def checked_tensors(
         check_same_save(hosts, shared, {"per_host": repr(per_host), **options})
     flat, tensors, own = prepare()
     if per_host is not None:
-        flat = flattened(with_parts(tree, per_host, hosts.exchange_whole(own)))
+        flat = flattened(with_parts(tree, per_host, hosts.exchange(own)))
         tensors = _tensors(flat)
     return flat, tensors
 

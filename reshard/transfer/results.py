@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.sharding import Sharding
 
+from reshard import compat
 from reshard.arrays import has_devices, memory_of, with_sharding
 from reshard.devices import partition_spec
 from reshard.flat_tree import FlatTree
@@ -17,7 +18,7 @@ from reshard.leaves import Leaf, about, described
 from reshard.storage import native
 from reshard.storage.host import check_width
 from reshard.storage.places import Place, sharding_at, spec_at
-from reshard.tensor import DistTensor, handed, take_over
+from reshard.tensor import DistTensor, handed, spoil, take_over
 from reshard.transfer.sources import array_of, check_has_value, in_words, is_freed, matching
 from reshard.units import quoted
 
@@ -35,9 +36,14 @@ class Result(NamedTuple):
         check_width(self.spec.dtype)
         return sharding_at(self.spec, self.leaf.dtype, self.place)
 
-    def storage_in(self, x: Any) -> Array:
-        """Return the storage of its leaf in `out`. That of a DistTensor may be given bare."""
-        check_has_value(x)
+    def storage_in(self, x: Any, after_failure: bool) -> Array | None:
+        """Return the storage of its leaf in `out`, unless a failed call has freed that.
+
+        The storage of a DistTensor may be given bare.
+        """
+        is_gone = is_freed(x) and (after_failure or isinstance(x, DistTensor))
+        if not is_gone:
+            check_has_value(x)
         leaf, is_bare = described(x), not isinstance(x, DistTensor) and not self.place.sharding
         spec = spec_at(leaf.shape, leaf.dtype, leaf.place) if leaf.place else None
         is_alike = (leaf.dtype, leaf.host_memory) == (self.leaf.dtype, self.place.host_memory)
@@ -47,20 +53,31 @@ class Result(NamedTuple):
                 f"In out it is {in_words(leaf)}, but the result is {in_words(result)}. "
                 "Pass what an earlier call returned."
             )
+        if is_gone:
+            return None
         array = array_of(x)
         is_storage = native.is_storage(array.sharding, array.dtype)
         return array if is_storage else native.as_storage(array, self.spec)
 
-    def handed(self, storage: Array | None, old: Any) -> Any:
+    def handed(self, storage: Array, old: Any) -> Any:
         """Return it as the kind of thing that it is in `out`, or else that its target asks for."""
-        if storage is None or storage.is_deleted():
-            return old
+        storage = compat.weakly_typed(storage) if self.leaf.is_weak else storage
         if isinstance(old, DistTensor):
             take_over(old, storage, self.spec, self.place)
             return old
         if old is not None and self.place.sharding is None:
             return with_sharding(storage, old.sharding)
         return handed(storage, self.spec, self.leaf.dtype, self.place)
+
+
+def spoiled(storage: Array | None, old: Any) -> Any:
+    """Free a leaf of `out` and what a failed call has made for it, and return that leaf."""
+    if isinstance(old, DistTensor):
+        spoil(old, "A push into this DistTensor failed part-way. Push into it again to repair it.")
+    for array in (storage, old):
+        if isinstance(array, Array) and not array.is_deleted():
+            array.delete()
+    return old
 
 
 def results_of(flat: FlatTree, targets: Any) -> list[Result]:
@@ -75,20 +92,19 @@ def results_of(flat: FlatTree, targets: Any) -> list[Result]:
     return results
 
 
-def leaves_of_out(out: Any, prepared: FlatTree, after_failure: bool) -> list[Any]:
-    """Return the leaf of `out` that each result is to fill, or None for one that gets new memory.
-
-    That is the second of two tied variables, and whatever a failed call has freed.
-    """
+def leaves_of_out(out: Any, prepared: FlatTree) -> list[Any]:
+    """Return the leaf of `out` that each result is to fill. The second of two tied ones is None."""
     flat, seen, leaves = matching(out, prepared, "out"), set(), []
     for number, x in zip(flat.numbers, flat.arrays, strict=True):
         is_tied = prepared.ties and number in flat.outline.variables and id(x) in seen
-        leaves.append(None if is_tied or (after_failure and is_freed(x)) else x)
+        leaves.append(None if is_tied else x)
         seen.add(id(x))
     return leaves
 
 
-def lent_storages(results: Sequence[Result], out: Sequence[Any], sources: FlatTree) -> list[Any]:
+def lent_storages(
+    results: Sequence[Result], out: Sequence[Any], sources: FlatTree, after_failure: bool
+) -> list[Any]:
     """Return the storage of each leaf of `out`, once it is sure that all can be filled."""
     pairs = zip(sources.names, sources.arrays, strict=True)
     users = {
@@ -96,7 +112,7 @@ def lent_storages(results: Sequence[Result], out: Sequence[Any], sources: FlatTr
         for name, x in pairs
     }
     storages = [
-        x if x is None else about(r.name, r.storage_in, x)
+        x if x is None else about(r.name, r.storage_in, x, after_failure)
         for r, x in zip(results, out, strict=True)
     ]
     for result, storage in zip(results, storages, strict=True):
