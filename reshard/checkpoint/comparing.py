@@ -5,18 +5,17 @@ from __future__ import annotations
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from reshard import compat
 from reshard.checkpoint.derived import DerivedTensor
 from reshard.checkpoint.files import ChangedError, stamp_of
 from reshard.checkpoint.hosts import Hosts
-from reshard.checkpoint.leaves import as_stored, shared_sharding
+from reshard.checkpoint.leaves import shared_sharding
 from reshard.checkpoint.request import Request
 from reshard.checkpoint.sources import Source
 from reshard.checkpoint.stored import Checkpoint
@@ -24,8 +23,6 @@ from reshard.hosts.facts import Fact
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.facts import code_facts
-from reshard.propagation.graph import Graph
-from reshard.propagation.reading import Reader
 from reshard.tensor import DistTensor, spec_of
 
 
@@ -106,30 +103,13 @@ def _transform_facts(request: Request, where: str) -> list[Fact]:
     for number, (name, tensor) in enumerate(request.sources.items()):
         facts.append((f"the name of tensor {number} that the transform uses", repr(name)))
         facts.append((f"how {name!r} is stored in {where}", _describe(tensor.spec)))
-    facts += _code_facts(request.graph, "the transform")
+    facts += code_facts(request.graph, with_constants=True, title="the transform")
     # Two hosts could return the same values, but under each other's names.
     places = {value: number for number, value in enumerate(request.graph.outputs)}
     for name, result in request.tensors.items():
         assert isinstance(result, DerivedTensor)
         facts.append((f"which result of the transform {name!r} is", str(places.get(result.value))))
     return facts
-
-
-def _code_facts(graph: Graph, title: str) -> Iterator[Fact]:
-    """Yield the ops of a graph, the JAX arrays that it closes over, and the code inside its ops."""
-    for subject, text in code_facts(graph, with_constants=True):
-        yield subject.replace("the function", title), text
-    values = (*(value for op in graph.ops for value in op.inputs), *graph.outputs)
-    arrays = [v.constant for v in dict.fromkeys(values) if isinstance(v.constant, jax.Array)]
-    for number, array in enumerate(arrays):
-        digest = hashlib.sha256(jax.device_get(as_stored(array)).tobytes()).hexdigest()
-        yield f"array {number} that {title} closes over", f"checksum {digest[:16]}"
-    for op in graph.ops:
-        for _, parameter in sorted(op.params.items()):
-            for body in parameter if isinstance(parameter, tuple) else [parameter]:
-                if hasattr(compat.opened(body)[0], "eqns"):
-                    inner = Reader(keep_control_flow=True).graph(body)
-                    yield from _code_facts(inner, f"a {op.name} in {title}")
 
 
 def _checksum(parts: Iterable[Any]) -> str:

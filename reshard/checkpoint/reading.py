@@ -114,10 +114,6 @@ def _as_weak_as(leaf: Any, loaded: Any) -> Any:
     if not is_weak(leaf) or loaded.dtype != leaf.dtype:
         return loaded
     if not isinstance(loaded, DistTensor):
-        return _weakened(loaded)
+        return compat.weakly_typed(loaded)
     (storage, spec), place = stored(loaded), place_of(loaded)
-    return wrap(_weakened(storage), spec, place.explicit_axes, place.host_memory)
-
-
-def _weakened(array: jax.Array) -> jax.Array:
-    return compat.weakly_typed(array) if array.sharding.addressable_devices else array
+    return wrap(compat.weakly_typed(storage), spec, place.explicit_axes, place.host_memory)

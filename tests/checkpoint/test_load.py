@@ -233,7 +233,9 @@ def test_weak_types_come_back_weak(tmp_path):
                 assert jax.typeof(back[name]).weak_type == (name != "strong")
                 np.testing.assert_array_equal(got, want, strict=True)
     laid_out = rs.load(tmp_path, attr(tp(2), "R"), like=state)
-    assert laid_out["loose"].to_jax().weak_type and not laid_out["strong"].to_jax().weak_type
+    assert laid_out["loose"].weak_type and not laid_out["strong"].weak_type
+    again = rs.load(tmp_path, like=laid_out)
+    assert again["loose"].weak_type and not again["strong"].weak_type
 
 
 @contextlib.contextmanager

@@ -319,9 +319,9 @@ def load_together(folder):
         "the name of tensor 0 that the transform uses": {"transform": lambda p: p["kv"[host]]},
         "operation 0 of the transform": {"transform": lambda p: p["q"][host:][:8]},
         "operation 0 of the transform.*2.0": {"transform": lambda p: p["q"] * (2.0 + host)},
-        "array 0 that the transform closes over": {"transform": lambda p: p["q"] + own},
-        "array 0 that the transform closes": {"transform": lambda p: jax.random.bits(key, (4,))},
-        "operation 0 of a scan in the transform": {"transform": scanned},
+        "operation 0 of the transform.*checksum.*int32": {"transform": lambda p: p["q"] + own},
+        "operation 0 of .*checksum.*key": {"transform": lambda p: jax.random.bits(key, (4,))},
+        "operation 0 of operation . of the transform": {"transform": scanned},
         "which result of the transform 'a' is": {
             "transform": lambda p: [{"a": p["k"], "b": p["v"]}, {"0": p["k"], "a": p["v"]}][host],
             "like": {"a": counting(8, 16)},
