@@ -61,7 +61,8 @@ def save(
     def blocks_of(name: str, spec: TensorSpec) -> dict[int, HostArray]:
         tensor = tensors[name]
         if isinstance(tensor, DistTensor) and (per_rank or hosts.are_several):
-            return _local_blocks(tensor.reshard(spec.dist_attr))
+            is_there = spec_of(tensor) == spec  # A move to the same layout would be a copy.
+            return _local_blocks(tensor if is_there else tensor.reshard(spec.dist_attr))
         return dict.fromkeys(spec.process_mesh.process_ids, np.asarray(tensor))
 
     own = local_devices(ProcessMesh(range(jax.device_count())))
