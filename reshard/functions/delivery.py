@@ -15,10 +15,20 @@ from reshard.collectives.relay import Relay
 from reshard.collectives.rounds import Pairs
 from reshard.collectives.transports import Permutes, RaggedAllToAll
 from reshard.layout.cuts import Ints, ranks_within
-from reshard.layout.messages import Parts, choose_senders, is_held, needed_parts
+from reshard.layout.messages import (
+    Parts,
+    by_shape,
+    choose_senders,
+    count_parts,
+    is_held,
+    needed_parts,
+)
 from reshard.layout.spec import TensorSpec
 from reshard.layout.teams import Teams, possible_teams
 from reshard.links import Links
+
+_MOST_CACHED_PARTS = 1 << 15
+"""A delivery takes about 100 bytes for each part, and most are weighed once and never run."""
 
 
 class Batch(NamedTuple):
@@ -38,8 +48,13 @@ class Delivery(NamedTuple):
     call: Call | None
 
 
-@functools.lru_cache(maxsize=64)
 def cheapest_delivery(source: TensorSpec, target: TensorSpec, links: Links) -> Delivery:
+    is_small = count_parts(source, target)[1] <= _MOST_CACHED_PARTS
+    return (_cheapest if is_small else _cheapest.__wrapped__)(source, target, links)
+
+
+@functools.lru_cache(maxsize=64)
+def _cheapest(source: TensorSpec, target: TensorSpec, links: Links) -> Delivery:
     parts = needed_parts(source, target)
     is_kept = is_held(parts, source.geometry.block_numbers, np.arange(links.mesh.size))
     if is_kept.all():
@@ -76,9 +91,11 @@ def _deliveries(
 
     arrangements = possible_teams(source, target, links.hosts) if links.spans_hosts else []
     is_near = is_held(lacking, source.geometry.block_numbers, links.hosts)
-    for teams in () if is_near.all() else arrangements:
-        near = batched(lacking.rows(is_near))
-        far = [b._replace(teams=teams) for b in batched(teams.shares(lacking.rows(~is_near)))]
+    if is_near.all() or not arrangements:
+        return
+    near, distant = batched(lacking.rows(is_near)), lacking.rows(~is_near)
+    for teams in arrangements:
+        far = [b._replace(teams=teams) for b in batched(teams.shares(distant))]
         relay = Relay(*where, Permutes(*where, pairs(near)), Permutes(*where, pairs(far)), teams)
         yield delivery(kept, near + far, relay)
 
@@ -97,34 +114,48 @@ def _senders(parts: Parts, source: TensorSpec, kept: Parts, links: Links) -> Int
     return senders
 
 
+class _Bundle(NamedTuple):
+    """Messages that may become a batch."""
+
+    shape: Ints
+    numbers: list[Ints]
+    loads: Ints
+    """Two rows: how many of them each position sends, and how many it receives."""
+
+    def merged(self, other: _Bundle) -> _Bundle:
+        shape = np.maximum(self.shape, other.shape)
+        return _Bundle(shape, self.numbers + other.numbers, self.loads + other.loads)
+
+
 def _batches(parts: Parts, senders: Ints, itemsize: int, links: Links) -> list[Batch]:
     """Sort messages by shape, and pad them where that takes less time than the rounds it saves."""
+    if not len(senders):
+        return []
     topology = links.machine.topology
     is_far = (links.hosts[senders] != links.hosts[parts.receiver]).any()
     near = topology.latency * topology.bandwidth
     round_bytes = topology.host_latency * topology.host_bandwidth if is_far else near
 
-    def batch(members: Ints) -> Batch:
-        shape = tuple(parts.shape[members].max(axis=0).tolist())
-        return Batch(shape, parts.rows(members), Pairs(senders[members], parts.receiver[members]))
+    def time(bundle: _Bundle) -> float:
+        return int(bundle.loads.max()) * (round_bytes + int(bundle.shape.prod()) * itemsize)
 
-    def time(members: Ints) -> float:
-        found = batch(members)
-        return found.pairs.round_count * (round_bytes + math.prod(found.shape) * itemsize)
-
-    if (parts.shape == parts.shape[:1]).all():
-        return [batch(np.arange(len(senders)))] if len(senders) else []
-    largest_first = np.lexsort((*parts.shape.T, -parts.shape.prod(axis=1)))
-    borders = np.flatnonzero(np.diff(parts.shape[largest_first], axis=0).any(axis=1)) + 1
-    first, *others = np.split(largest_first, borders)
-    groups = [first]
-    for alike in others:
-        merged = np.append(groups[-1], alike)
-        if round_bytes and time(merged) <= time(groups[-1]) + time(alike):
-            groups[-1] = merged
-        else:
-            groups.append(alike)
-    return list(map(batch, groups))
+    bundles: list[_Bundle] = []
+    for shape, numbers in by_shape(parts):
+        ends = senders[numbers], parts.receiver[numbers]
+        loads = np.array([np.bincount(end, minlength=links.mesh.size) for end in ends])
+        bundle = _Bundle(shape, [numbers], loads)
+        if bundles and round_bytes:
+            merged = bundles[-1].merged(bundle)
+            if time(merged) <= time(bundles[-1]) + time(bundle):
+                bundles[-1] = merged
+                continue
+        bundles.append(bundle)
+    batches = []
+    for bundle in bundles:
+        members = parts.rows(numbers := np.concatenate(bundle.numbers))
+        pairs = Pairs(senders[numbers], members.receiver)
+        batches.append(Batch(tuple(bundle.shape.tolist()), members, pairs))
+    return batches
 
 
 def _as_one_round(kept: Parts, batches: list[Batch], target: TensorSpec) -> Batch | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,10 @@ class Parts(NamedTuple):
     shape: Ints
 
     def rows(self, which: NDArray[np.bool_] | Ints) -> Parts:
-        return Parts(*(column[which] for column in self))
+        if which.dtype == np.bool_ and which.all():
+            return self
+        numbers = np.flatnonzero(which) if which.dtype == np.bool_ else which
+        return Parts(*(column.take(numbers, axis=0) for column in self))
 
 
 @functools.lru_cache(maxsize=2048)
@@ -60,19 +64,26 @@ def needed_parts(source: TensorSpec, target: TensorSpec) -> Parts:
     ([0, 0, 1, 1], [0, 1, 1, 2], [2, 1, 1, 2])
     """
     position, block = np.arange(target.process_mesh.size), target.geometry.term_numbers
-    boxes = np.empty((len(position), 3, 0), np.int64)
+    meeting_rows: list[Ints] = []
+    all_meetings = [*map(meetings, source.geometry.cuts, target.geometry.cuts)]
     # Dim by dim, each row becomes one row for every source piece that its own piece meets.
-    for dim, (old, new) in enumerate(zip(source.geometry.cuts, target.geometry.cuts, strict=True)):
-        met, piece = meetings(old, new), target.geometry.piece_numbers(dim)[position]
-        first, beyond = (np.searchsorted(met.target, piece + step) for step in (0, 1))
-        parent = np.repeat(np.arange(len(position)), beyond - first)
-        row = first[parent] + ranks_within(parent)
-        position, block = position[parent], block[parent] * old.count + met.source[row]
-        side = np.column_stack([met.source_offset, met.target_offset, met.length])
-        boxes = np.dstack([boxes[parent], side[row]])
+    for dim, (old, met) in enumerate(zip(source.geometry.cuts, all_meetings, strict=True)):
+        piece = target.geometry.piece_numbers(dim)
+        first, beyond = (np.searchsorted(met.target, piece + step)[position] for step in (0, 1))
+        counts = beyond - first
+        row = np.repeat(beyond - counts.cumsum(), counts) + np.arange(counts.sum())
+        position, block = position.repeat(counts), block.repeat(counts) * old.count
+        block += met.source[row]
+        meeting_rows = [*(earlier.repeat(counts) for earlier in meeting_rows), row]
+    boxes = np.empty((3, len(position), source.ndim), np.int64)
+    for dim, (met, row) in enumerate(zip(all_meetings, meeting_rows, strict=True)):
+        for box, side in zip(
+            boxes, (met.source_offset, met.target_offset, met.length), strict=True
+        ):
+            box[:, dim] = side[row]
     union = union_mesh(source.process_mesh, target.process_mesh)
     receiver = source_positions(union, target.process_mesh)[position]
-    return Parts(block, receiver, boxes[:, 0], boxes[:, 1], boxes[:, 2])
+    return Parts(block, receiver, *boxes)
 
 
 def is_held(parts: Parts, holds: Ints, places: Ints) -> NDArray[np.bool_]:
@@ -80,8 +91,21 @@ def is_held(parts: Parts, holds: Ints, places: Ints) -> NDArray[np.bool_]:
 
     `holds` has the block of each source position, and `places` the place of every position.
     """
-    span = len(places)
-    return np.isin(parts.block * span + places[parts.receiver], holds * span + places[: len(holds)])
+    span = len(holds)
+    held = np.unique(places[:span] * span + holds)
+    wanted = places[parts.receiver] * span + parts.block
+    return held.take(np.searchsorted(held, wanted), mode="clip") == wanted
+
+
+def by_shape(parts: Parts) -> Iterator[tuple[Ints, Ints]]:
+    """Yield each shape with the numbers of the parts that have it, the largest first."""
+    keys = np.zeros(len(parts.shape), np.int64)
+    for lengths in parts.shape.T[::-1]:
+        keys = keys * lengths.max() + lengths - 1
+    order = np.argsort(keys, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+    for numbers in sorted(groups, key=lambda numbers: -parts.shape[numbers[0]].prod()):
+        yield parts.shape[numbers[0]], numbers
 
 
 def choose_senders(parts: Parts, holds: Ints, pools: Ints, preference: Ints) -> Ints:
@@ -96,8 +120,8 @@ def choose_senders(parts: Parts, holds: Ints, pools: Ints, preference: Ints) -> 
     [1, 0, 1]
     """
     # The holders of a block in one pool, and the parts that they serve, share a key.
-    holder_keys = holds * len(pools) + pools[: len(holds)]
-    part_keys = parts.block * len(pools) + pools[parts.receiver]
+    holder_keys = pools[: len(holds)] * len(holds) + holds
+    part_keys = pools[parts.receiver] * len(holds) + parts.block
     holders = np.lexsort((preference, holder_keys))
     first, beyond = (np.searchsorted(holder_keys[holders], part_keys + step) for step in (0, 1))
     if (beyond - first == 1).all():

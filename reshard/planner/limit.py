@@ -11,7 +11,7 @@ import numpy as np
 from reshard.collectives.cost import FullCost
 from reshard.collectives.traffic import link_cost
 from reshard.functions.step import Move, links_in
-from reshard.layout.bound import lower_bound
+from reshard.layout.bound import lower_bound, source_positions
 from reshard.layout.cuts import Ints
 from reshard.layout.link_bound import link_bound
 from reshard.layout.messages import count_parts
@@ -33,6 +33,23 @@ def least_cost(move: Move, rounds: float = 0) -> FullCost:
         total=bound.total,
         waiting=cost.waiting + more * links.latency(False, links.mesh.size),
     )
+
+
+def least_exchange_cost(move: Move, rounds: float) -> FullCost:
+    """As `least_cost`, but for an exchange, whose rounds are slow if they leave the host.
+
+    A device finds at most one part on each device of its host. It shares the receiving of the
+    others with at most the replicas on that host.
+    """
+    cost, links = least_cost(move, rounds), links_in(move)
+    far_parts = count_parts(move.source, move.target)[0] - links.devices_per_host
+    if far_parts <= 0 or links.machine.ragged_all_to_all:
+        return cost
+    hosts = links.hosts[source_positions(links.mesh, move.target.process_mesh)]
+    keys = move.target.geometry.block_numbers * links.mesh.size + hosts
+    team = int(np.unique(keys, return_counts=True)[1].max())
+    waiting = far_parts / team * links.machine.topology.host_latency
+    return cost._replace(waiting=max(cost.waiting, waiting))
 
 
 def limit_seconds(moves: Mapping[Move, int]) -> float:

@@ -21,6 +21,8 @@ from reshard.units import format_bytes
 MAX_CHUNKS = 4096
 _DUMMY_LIMITS = 16 << 20, 1 << 30
 """Between meshes: the scratch to aim for where that costs next to no time, and the most."""
+_SLACK = 0.03
+"""The share of the time that counts as next to none."""
 
 
 class ScratchLimitError(ValueError):
@@ -79,8 +81,11 @@ def with_modest_scratch(best: Route) -> Route:
     # A device outside one of the meshes holds dummy blocks, which need only be a chunk's.
     limit, most = _DUMMY_LIMITS
     while is_timed and limit < most:
-        if free := [route for route in chunked(limit) if route.seconds <= 1.03 * best.seconds]:
-            return free[0]
+        # Each further chunk waits for all rounds again, which may rule it out before it is planned.
+        if (best.scratch_bytes / limit - 1) * best.cost.waiting <= _SLACK * best.seconds:
+            quick = (r for r in chunked(limit) if r.seconds <= (1 + _SLACK) * best.seconds)
+            if found := next(quick, None):
+                return found
         limit *= 4
     return next(chunked(most), best)
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from reshard.collectives.cost import FullCost, Score, plus
 from reshard.functions.base import ReshardFunction
 from reshard.functions.edges import Edge, edge_of, is_opaque
+from reshard.functions.exchange import ExchangeReshardFunction
 from reshard.functions.step import Move
 from reshard.layout.bound import lower_bound
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.planner.limit import least_cost
+from reshard.planner.limit import least_cost, least_exchange_cost
 from reshard.planner.route import scratch_of
 
 MAX_EXPANSIONS = 200
@@ -71,7 +72,9 @@ class Search:
             if rounds is None:
                 self._queue_edge(path.edges, edge_of(function, move), next(self._tickets))
             else:
-                score = plus(path.score, self._score(least_cost(move, rounds)))
+                is_exchange = type(function) is ExchangeReshardFunction
+                least = (least_exchange_cost if is_exchange else least_cost)(move, rounds)
+                score = plus(path.score, self._score(least))
                 self._push(_Path(score, path.edges, move.target, function), next(self._tickets))
 
     def _most_promising(self) -> _Path | None:
