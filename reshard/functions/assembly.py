@@ -105,6 +105,19 @@ class Assembly:
         held = sliced + sum(sizes) + regrouped + again * target.block_bytes
         return sliced + target.block_bytes + regrouped, held
 
+    @functools.cached_property
+    def mask_bytes(self) -> int:
+        """What the masks take under which `unpack` writes padded messages."""
+
+        def of(shapes: Ints) -> int:
+            shape = shapes.max(axis=0, initial=0)
+            return int(shape.prod()) * int((shapes != shape).any(axis=0).sum())
+
+        return of(self.delivery.kept.shape) + sum(
+            of(parts.shape) * pairs.round_count * (teams.size if teams else 1)
+            for _, parts, pairs, teams in self.delivery.batches
+        )
+
     @property
     def _everyone(self) -> Group:
         return whole_mesh(union_mesh(self.source.process_mesh, self.target.process_mesh))

@@ -13,8 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from reshard.collectives.group import Group, row_of
-from reshard.layout.cuts import Copies, Cut, cells, ranks_within
+from reshard.layout.cuts import Copies, Cut, cells, ranks_within, uncut
 from reshard.layout.spec import TensorSpec
+
+_INDEX_BYTES = 8
+"""For each place along a dim, `rearranged` works out two 32-bit numbers."""
 
 
 @attrs.frozen
@@ -126,6 +129,19 @@ def rearranged(
     places = lax.iota(starts.dtype, length)
     run = jnp.searchsorted(starts[1:], places, "right", method="scan_unrolled")
     return jnp.take(x, places + jnp.take(distances, run, mode="clip"), dim, mode="clip")
+
+
+def index_bytes(source: TensorSpec, target: TensorSpec) -> int:
+    """Return the most that the indices of `rearranged` take in a step between two layouts.
+
+    They matter for a long and thin block. A dim whose pieces are only padded at the end needs none.
+    """
+    return sum(
+        _INDEX_BYTES * max(old.block, new.block)
+        for old, new in zip(source.geometry.cuts, target.geometry.cuts, strict=True)
+        for cut in (old, new)
+        if old is not new and not cut.is_plain and _spreading(uncut(cut.length), cut).moves_any
+    )
 
 
 def resized(x: Array, shape: Sequence[int]) -> Array:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from reshard.devices import MAX_SIMULATED_DEVICES
 from reshard.functions.base import ReshardFunction
@@ -16,13 +17,15 @@ from reshard.machine import wants_fewest_bytes
 from reshard.planner.peak import likely_scratch
 from reshard.planner.route import Route, cheapest_route, loop_scratch
 from reshard.planner.search import Search
-from reshard.units import format_bytes
+from reshard.units import format_bytes, quoted
 
 MAX_CHUNKS = 4096
 _DUMMY_LIMITS = 16 << 20, 1 << 30
 """Between meshes: the scratch to aim for where that costs next to no time, and the most."""
 _SLACK = 0.03
 """The share of the time that counts as next to none."""
+
+T = TypeVar("T")
 
 
 class ScratchLimitError(ValueError):
@@ -31,7 +34,33 @@ class ScratchLimitError(ValueError):
             f"Cannot move {what} within max_scratch_bytes={limit}. "
             f"The least that would do is {least} bytes ({format_bytes(least)})."
         )
-        self.least = least
+        self.what, self.least = what, least
+
+
+def refuse_any(refusals: Sequence[tuple[int, str]], limit: int | None) -> None:
+    """Raise for the neediest of some tensors, each given as its least limit and its name."""
+    if refusals:
+        least, name = max(refusals)
+        raise ScratchLimitError(quoted(name), limit or 0, least)
+
+
+def with_least_checked(attempt: Callable[[int | None], T], limit: int | None) -> T:
+    """Return `attempt(limit)`. If that is refused, the error names a limit that is not.
+
+    Each part of a call names its own least limit. Another limit may lead to other routes, so
+    only a trial shows that the largest of those will do for all.
+    """
+    try:
+        return attempt(limit)
+    except ScratchLimitError as error:
+        what, least = error.what, error.least
+    while True:
+        try:
+            attempt(least)
+        except ScratchLimitError as error:
+            what, least = error.what, max(error.least, least + 1)
+        else:
+            raise ScratchLimitError(what, limit or 0, least)
 
 
 def within_limit(best: Route, limit: int, functions: Sequence[ReshardFunction]) -> Route:
@@ -113,8 +142,8 @@ def _least_scratch(
     for chunking in (*finest, None):
         trial: float = limit
         while trial < least:
-            route, trial = _searched(best, chunking, trial, functions)
-            least = min(least, route.scratch_bytes) if route else least
+            route, following = _searched(best, chunking, trial, functions)
+            least, trial = int(trial) if route else least, following
     return least
 
 

@@ -16,10 +16,15 @@ from reshard.functions.step import Move, links_in
 from reshard.layout.changes import with_axis_split, without_trivial_axes
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
-from reshard.planner.memory import ScratchLimitError, with_modest_scratch, within_limit
+from reshard.planner.memory import (
+    ScratchLimitError,
+    refuse_any,
+    with_least_checked,
+    with_modest_scratch,
+    within_limit,
+)
 from reshard.planner.route import Route, cheapest_route
 from reshard.planner.search import Search
-from reshard.units import quoted
 
 Ends: TypeAlias = tuple[tuple[TensorSpec, TensorSpec], ...]
 """The source and the target of each of some tensors."""
@@ -81,15 +86,19 @@ def _landings(move: Move) -> Iterator[TensorSpec]:
 
 def routes_of(names: Sequence[str], ends: Ends, options: Options, now: Context) -> list[Route]:
     """Route every tensor. A refusal names the least scratch that would do for all of them."""
-    routes, refusals = {}, []
-    for pair, name in dict(zip(ends, names, strict=True)).items():
-        try:
-            routes[pair] = route_of(Move(*pair, options), now)
-        except ScratchLimitError as error:
-            refusals.append((error.least, name))
-    if refusals:
-        least, name = max(refusals)
-        raise ScratchLimitError(quoted(name), options.max_scratch_bytes or 0, least)
+    named = dict(zip(ends, names, strict=True))
+
+    def routed(limit: int | None) -> dict[tuple[TensorSpec, TensorSpec], Route]:
+        routes, refusals, limited = {}, [], attrs.evolve(options, max_scratch_bytes=limit)
+        for pair, name in named.items():
+            try:
+                routes[pair] = route_of(Move(*pair, limited), now)
+            except ScratchLimitError as error:
+                refusals.append((error.least, name))
+        refuse_any(refusals, limit)
+        return routes
+
+    routes = with_least_checked(routed, options.max_scratch_bytes)
     return [routes[pair] for pair in ends]
 
 

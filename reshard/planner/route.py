@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 import numpy as np
 
 from reshard.collectives.cost import FullCost, total_cost
+from reshard.functions.blocks import index_bytes
 from reshard.functions.edges import Edge
+from reshard.functions.exchange import ExchangeStep
 from reshard.functions.step import links_in
 from reshard.layout.chunks import Chunking
 from reshard.layout.mesh import describe_mesh, union_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 
-_LOOP_BYTES = 512
-"""Counters and tuple tables of a loop, each of which XLA aligns to 64 bytes."""
+_ALIGNMENT = 64
+"""XLA starts every buffer at a multiple of so many bytes, even that of a scalar."""
+_STEP_BUFFERS, _ROUND_BUFFERS, _ROW_BUFFERS = 4, 4, 3
+"""The small buffers of a step, of each of its rounds, and of each row that it scatters."""
+_LOOP_BYTES = 8 * _ALIGNMENT
+"""Counters and tuple tables of a loop."""
 
 
 @attrs.frozen(eq=False)
@@ -69,8 +75,7 @@ class Route:
     @functools.cached_property
     def scratch_bytes(self) -> int:
         """The most that a device may need beyond the source and the target."""
-        needs = [scratch_of(e, e is self.edges[0], e is self.edges[-1]) for e in self.edges]
-        return max(needs, default=0) + loop_scratch(self.chunking)
+        return scratch_of(self.edges, is_complete=True) + loop_scratch(self.chunking)
 
     def __str__(self) -> str:
         old, new = self.source, self.result
@@ -88,7 +93,31 @@ def cheapest_route(routes: Iterable[Route | None]) -> Route | None:
     return min(filter(None, routes), key=lambda r: r.cost.score(r.options.machine), default=None)
 
 
-def scratch_of(edge: Edge, first: bool, last: bool) -> int:
+def scratch_of(edges: Sequence[Edge], is_complete: bool) -> int:
+    """Return the scratch of a route's first edges, which are all of them if `is_complete`."""
+    last = len(edges) - 1 if is_complete else None
+    blocks = (_block_bytes(edge, n == 0, n == last) for n, edge in enumerate(edges))
+    return max(blocks, default=0) + sum(map(_small_bytes, edges))
+
+
+def _small_bytes(edge: Edge) -> int:
+    """Return what XLA needs for indices, masks and tuple tables, and to align each buffer.
+
+    None of them depends on the data. So it may work out those of all steps at the start, and they
+    add up along a route.
+    """
+    if edge.source == edge.target:
+        return 0
+    call = edge.step.collective
+    rows = call.collective.rows if call else 0
+    buffers = _STEP_BUFFERS + _ROUND_BUFFERS * edge.cost.rounds + _ROW_BUFFERS * rows
+    # A message that is padded is written under a mask, which a loop over chunks makes only once.
+    step, is_chunk = edge.step, edge.source.geometry.chunking
+    masks = step.assembly.mask_bytes if is_chunk and isinstance(step, ExchangeStep) else 0
+    return _ALIGNMENT * buffers + index_bytes(edge.source, edge.target) + masks
+
+
+def _block_bytes(edge: Edge, first: bool, last: bool) -> int:
     """Return what a device holds during a step, beyond its part of the source and the target."""
     source, target = edge.source, edge.target
     before, after = source.block_bytes, target.block_bytes

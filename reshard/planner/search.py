@@ -47,7 +47,7 @@ class Search:
         self.source, self.goal, self.options = move.source, move.target, move.options
         self.functions, self.limit = functions, limit
         self.least_refused = math.inf
-        """The smallest scratch of any step that the limit ruled out."""
+        """The smallest scratch of any path that the limit ruled out."""
         self._start = _Path(self._score(FullCost()), (), self.source)
         self._rests = {self.goal: self._start.score}
         self._expanded: set[TensorSpec] = set()
@@ -105,7 +105,7 @@ class Search:
                     yield function, Move(at, target, self.options)
 
     def _queue_edge(self, before: tuple[Edge, ...], edge: Edge, ticket: int) -> None:
-        if self._fits(edge):
+        if self._fits((*before, edge)):
             self._push(_Path(self._total(*before, edge), (*before, edge), edge.target), ticket)
 
     def _push(self, path: _Path, ticket: int) -> None:
@@ -131,10 +131,10 @@ class Search:
     def _total(self, *edges: Edge) -> Score:
         return tuple(map(sum, zip(*(self._score(edge.cost) for edge in edges), strict=True)))
 
-    def _fits(self, edge: Edge) -> bool:
+    def _fits(self, edges: Sequence[Edge]) -> bool:
         if self.limit == math.inf:
             return True
-        scratch = scratch_of(edge, edge.source == self.source, edge.target == self.goal)
+        scratch = scratch_of(edges, edges[-1].target == self.goal)
         if scratch > self.limit:
             self.least_refused = min(self.least_refused, scratch)
         return scratch <= self.limit
@@ -142,9 +142,13 @@ class Search:
     def _merged(self, edges: tuple[Edge, ...]) -> tuple[Edge, ...]:
         """Return the route with each run of one function made one edge, where that is no worse."""
         route = list(edges[:1])
-        for edge in edges[1:]:
+        for number, edge in enumerate(edges[1:], 1):
             both = self._as_one(route[-1], edge)
-            if both and self._total(both) <= self._total(route[-1], edge) and self._fits(both):
+            if (
+                both
+                and self._total(both) <= self._total(route[-1], edge)
+                and self._fits([*route[:-1], both, *edges[number + 1 :]])
+            ):
                 route[-1] = both
             else:
                 route.append(edge)

@@ -112,4 +112,7 @@ def _read(x: Array, start: Array, width: int, dim: int) -> Array:
 
 def _write(x: Array, bits: Array, start: Array, dim: int) -> Array:
     """Return `x` with a slice replaced. XLA does it in place, both changes of type included."""
+    if travels_as_bits(x.dtype):
+        # Otherwise two writes in a row lose the changes of type between them, and work on a copy.
+        x, start = _in_this_pass(x, start)
     return from_bits(lax.dynamic_update_slice_in_dim(to_bits(x), bits, start, dim), x.dtype)

@@ -6,18 +6,18 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
-from reshard.planner.memory import ScratchLimitError
+from reshard.planner.memory import ScratchLimitError, refuse_any, with_least_checked
 from reshard.planner.planning import Context
 from reshard.propagation.graph import Graph
 from reshard.transfer.expressions import Expressions, Node, Picks, picked_dims, template_of
 from reshard.transfer.kinds import Input, Kind, kind_of
-from reshard.units import quoted
 
 
 class Read(NamedTuple):
@@ -64,6 +64,22 @@ def jobs_of(
     now: Context,
 ) -> list[Job]:
     """Return a job for each output of a graph. `firsts` says which sources are one array."""
+
+    def within(limit: int | None) -> list[Job]:
+        limited = attrs.evolve(options, max_scratch_bytes=limit)
+        return _jobs(graph, sources, firsts, results, limited, now)
+
+    return with_least_checked(within, options.max_scratch_bytes)
+
+
+def _jobs(
+    graph: Graph,
+    sources: Sequence[End],
+    firsts: Sequence[int],
+    results: Sequence[End],
+    options: Options,
+    now: Context,
+) -> list[Job]:
     expressions, ends = Expressions(graph, firsts), [*sources, *results]
     roots = [expressions.of(value) for value in graph.outputs]
     kinds: dict[object, Kind | None] = {}
@@ -97,9 +113,7 @@ def jobs_of(
                 refusals.append((error.least, results[number].name))
         if kind := kinds[key]:
             jobs.append(Job(number, kind, reads, is_late))
-    if refusals:
-        least, name = max(refusals)
-        raise ScratchLimitError(quoted(name), options.max_scratch_bytes or 0, least)
+    refuse_any(refusals, options.max_scratch_bytes)
     return jobs
 
 

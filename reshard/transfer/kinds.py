@@ -15,7 +15,7 @@ from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.planner.memory import ScratchLimitError, in_ever_more_chunks
-from reshard.planner.planning import Context, route_of
+from reshard.planner.planning import Context, route_of, routes_of
 from reshard.planner.route import Route
 from reshard.propagation.graph import Graph
 from reshard.transfer.dims import with_length
@@ -90,10 +90,13 @@ def kind_of(
     held = fetched + busiest_device(needs)
     room = None if limit is None else max(limit - held, 0)
     try:
-        moves = (
-            Move(*ends, attrs.evolve(options, max_scratch_bytes=room)) for ends in split.crossings
+        names, for_moves = (
+            [""] * len(split.crossings),
+            attrs.evolve(options, max_scratch_bytes=room),
         )
-        kind = Kind(inputs, target, split, tuple(route_of(move, now) for move in moves), held)
+        kind = Kind(
+            inputs, target, split, (*routes_of(names, split.crossings, for_moves, now),), held
+        )
         if limit is None or kind.scratch_bytes <= limit:
             return kind
         least = kind.scratch_bytes

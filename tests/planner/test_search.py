@@ -109,10 +109,11 @@ def test_many_small_blocks_are_merged_before_they_cross():
 
 
 @pytest.mark.parametrize("devices_per_host", [None, 1])
-def test_a_swap_of_whole_blocks_needs_no_scratch(devices_per_host):
+def test_a_swap_of_whole_blocks_needs_only_scalars_as_scratch(devices_per_host):
     options = rs.Options(topology=rs.Topology(devices_per_host=devices_per_host))
     plan = planned(attr(mesh_of(2, 2), "S1,R"), "R,S1", (128, 128, 256), options)
-    assert ([step.rounds for step in plan.steps], plan.scratch_bytes) == ([1], 0)
+    assert [step.rounds for step in plan.steps] == [1]
+    assert plan.scratch_bytes < 1024
 
 
 def test_a_move_between_hosts_is_not_chunked_unasked():
