@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,13 +22,13 @@ from reshard.options import Options
 from reshard.propagation.choosing import Chooser
 from reshard.propagation.factors import chains_of
 from reshard.propagation.graph import Graph, Op, Value
+from reshard.propagation.memory.bound import most_scratch
 from reshard.propagation.preparing import prepared
 from reshard.propagation.problem.prices import Prices, only_narrows
 from reshard.propagation.rule import Strategy
-from reshard.propagation.rules import shapes
 from reshard.propagation.rules.registry import rule_for
 from reshard.propagation.schedule.schedule import Schedule, scheduled
-from reshard.propagation.schedule.steps import Compute, Move, communicates
+from reshard.propagation.schedule.steps import Compute, communicates
 from reshard.propagation.strategies import blank_of, strategies
 
 
@@ -71,37 +70,8 @@ class Side:
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
-        """The most that a device holds besides the inputs and the results, if XLA fuses nothing."""
-        steps = [
-            (one.reads, one.writes, self._workspace(one))
-            for step in self.schedule.steps
-            for one in ([step] if isinstance(step, Compute) else step)
-        ]
-        last_reads = {copy: n for n, (reads, _, _) in enumerate(steps) for copy in reads}
-        freed: collections.Counter[int] = collections.Counter()
-        live = most = 0
-        for number, (_, writes, workspace) in enumerate(steps):
-            for copy in (copy for copy in writes if copy not in self.schedule.outputs):
-                live += copy[1].block_bytes
-                freed[last_reads.get(copy, number)] += copy[1].block_bytes
-            most = max(most, live + workspace)
-            live -= freed[number]
-        return most
-
-    def _workspace(self, step: Compute | Move) -> int:
-        """An op that does not only cast or rearrange may copy its largest block, or widen it."""
-        if isinstance(step, Move):
-            return step.plan(self.options).scratch_bytes
-        specs = [spec for _, spec in (*step.reads, *step.writes)]
-        is_padded = any(spec.geometry.is_padded for spec in specs)
-        own = step.rule.scratch(step.op, step.strategy) if step.rule.scratch else 0
-        if step.op.name == "convert_element_type" or (
-            step.op.name in shapes.RULES and not is_padded
-        ):
-            return own
-        return own + max(
-            math.prod(spec.block_shape) * max(spec.dtype.itemsize, 4) for spec in specs
-        )
+        """The most that a device holds besides the inputs and the results."""
+        return most_scratch(self.schedule)
 
 
 @attrs.frozen(eq=False)

@@ -6,6 +6,7 @@ import collections
 import enum
 from collections.abc import Sequence
 
+from reshard.propagation.memory.workspace import HASHES, is_cpu
 from reshard.propagation.problem.prices import only_narrows
 from reshard.propagation.problem.work import READS_A_PART, SAME_BYTES, WRITES_A_PART, is_reduction
 from reshard.propagation.rules import arithmetic, shapes
@@ -92,6 +93,8 @@ class Fusion:
         name = step.op.name
         if name in SAME_BYTES:
             return Way.ALIAS
+        if name in HASHES and is_cpu(self._options.machine.backend):
+            return Way.ALONE
         if name in _CHEAP or name in _COSTLY:
             return Way.CHEAP if name in _CHEAP else Way.COSTLY
         return Way.FUSING if _is_reduction(step) or name in WRITES_A_PART else Way.ALONE

@@ -6,6 +6,7 @@ A step that is fused writes no buffer of its own. What it reads is read by each 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
@@ -14,8 +15,10 @@ from jax import lax
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import BARRIER, REGION, Op, Value
 from reshard.propagation.memory.fusion import Fusion, Way
+from reshard.propagation.memory.workspace import HASH_WORDS, HASHES, unread_bodies, workspace
 from reshard.propagation.problem.work import WRITES_A_PART
 from reshard.propagation.rule import Rule, Strategy
+from reshard.propagation.rules.randomness import is_drawn_whole
 from reshard.propagation.schedule.schedule import Schedule, as_it_stands
 from reshard.propagation.schedule.steps import AFTER, Compute, Copy, Move, Step
 
@@ -98,6 +101,8 @@ class Kernels:
                     self._store(copy)
                 else:
                     self._made[copy] = self._made[reads[0]]
+        elif op and op.name in HASHES and not is_drawn_whole(op):
+            self._add_hash(reads, writes)
         elif members[1:]:
             self._add_shared_collective(reads, writes)
         else:
@@ -117,14 +122,26 @@ class Kernels:
             found = [_Made((*made.buffers, gate), made.is_stored) for made in found]
         self._made.update(zip(writes, found, strict=False))
 
+    def _add_hash(self, reads: list[Copy], writes: list[Copy]) -> None:
+        """A loop turns counters into its state, and the readers work out the bits from that."""
+        word = _buffer(writes[0], self._makers[writes[0]])
+        word.size = 4 * math.prod(writes[0][1].block_shape)
+        counters, state = ([attrs.evolve(word) for _ in range(HASH_WORDS)] for _ in range(2))
+        loop = Kernel([*counters, *self._buffers(reads)], state, HASH_WORDS * word.size, counters)
+        self.kernels += [Kernel((), counters), loop]
+        self._add_derived(writes, tuple(state))
+
+    def _add_derived(self, writes: list[Copy], buffers: tuple[Buffer, ...]) -> None:
+        self._made.update(dict.fromkeys(writes, _Made(buffers)))
+        for copy in writes:
+            if copy in self._fusion.stored:
+                self._store(copy)
+
     def _add_shared_collective(self, reads: list[Copy], writes: list[Copy]) -> None:
         """Its operands are packed into one buffer, and its results are slices of another."""
         sent, received = (Buffer(sum(s.block_bytes for _, s in side)) for side in (reads, writes))
         self.kernels += [Kernel(self._buffers(reads), [sent]), Kernel([sent], [received])]
-        self._made.update(dict.fromkeys(writes, _Made((received,))))
-        for copy in writes:
-            if copy in self._fusion.stored:
-                self._store(copy)
+        self._add_derived(writes, (received,))
 
     def _add_kernel(self, step: Compute | Move) -> None:
         reads, writes = step.reads, step.writes
@@ -138,8 +155,12 @@ class Kernels:
         elif step.op.name in WRITES_A_PART:
             kernel.reads = [table := self._store(reads[0]), *self._buffers(reads)]
             kernel.in_place = [table]
-        elif step.rule.scratch:
-            kernel.scratch = step.rule.scratch(step.op, step.strategy)
+        elif bodies := unread_bodies(step, self._options):
+            # A turn's results lie beside those of the turn before, until one of the two is chosen.
+            kernel.bodies = [*map(Kernels, bodies)]
+            kernel.scratch = sum(buffer.size for buffer in kernel.writes)
+        elif self._fusion.ways[step] is Way.ALONE:
+            kernel.scratch = workspace(step, self._options.machine.backend)
         self.kernels.append(kernel)
         self._made.update(
             (c, _Made((b,), True)) for c, b in zip(writes, kernel.writes, strict=True)
@@ -161,7 +182,7 @@ class Kernels:
             kernel.bodies = [*map(Kernels, step.bodies)]
             return
         count = step.op.carried
-        kernel.bodies = [body := Kernels(step.bodies[-1], count)]
+        kernel.bodies = [*map(Kernels, step.bodies[:-1]), body := Kernels(step.bodies[-1], count)]
         for number in body.handed_on:
             kernel.writes[number].size = 0
         # A stack is made of zeros before the loop, which then fills it.
