@@ -2,39 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import json
 import numbers
-import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import jax
 import numpy as np
 
-from reshard.agreement import from_first_host
-from reshard.garbage import without_collection
 from reshard.layout.checks import integer
 from reshard.layout.mesh import ProcessMesh
 from reshard.links import links_of
 from reshard.machine import Machine
 from reshard.options import Options, options_or_default
-from reshard.progress import step_bar
-from reshard.propagation.auto.layouts import ChosenLayouts
-from reshard.propagation.auto.outcome import Outcome, outcome_of
 from reshard.propagation.auto.search import MOST_AXES
-from reshard.propagation.choosing import Scheduler
+from reshard.propagation.choosing import Chooser, Scheduler
 from reshard.propagation.markers import is_inside_spmd
-from reshard.propagation.report.explanation import Choice, Explanation, table_of_values
-from reshard.propagation.traced import Traced
+from reshard.propagation.report.explanation import Choice, Explanation
+from reshard.propagation.schedule.schedule import Schedule
 from reshard.transforms.abstract import AbstractArguments, as_specs, with_plain_arrays_placed
-from reshard.transforms.flat_function import FlatFunction, parameters_of
+from reshard.transforms.budget import Budget, Chosen, Task
+from reshard.transforms.calls import Call, flattened
+from reshard.transforms.flat_function import parameters_of
+from reshard.transforms.results import follows_arguments
 from reshard.transforms.spmd import SpmdFunction, argnums_of
 from reshard.tree import reshard
-from reshard.units import format_bytes
 
 AXIS_NAMES = ("outer", "inner")
+_MOST_OTHER_CALLS = 64
+
+T = TypeVar("T")
+
+
+class _OtherCall(Exception):
+    """A call has other shapes, layouts or static arguments than the layouts were chosen for."""
 
 
 class AutoFunction(SpmdFunction):
@@ -45,35 +48,87 @@ class AutoFunction(SpmdFunction):
         in_attrs: The layout of each leaf of its arguments, as a tuple of trees.
     """
 
-    def __init__(
-        self,
-        f: Callable[..., Any],
-        out_attrs: Any,
-        options: Options,
-        donate_argnums: tuple[int, ...],
-        arguments: AbstractArguments,
-        outcome: Outcome,
-    ) -> None:
-        scheduler = Scheduler(arguments.mesh, outcome.layouts.schedule)
-        super().__init__(f, out_attrs, False, options, donate_argnums, (), scheduler)
-        self.mesh, self._gap = arguments.mesh, outcome.gap
-        self.in_attrs = arguments.in_attrs(outcome.arguments)
-        self._layouts, self._parameters = arguments.by_path(outcome.arguments), parameters_of(f)
-        self._specs = arguments.placed(outcome.arguments)
+    def __init__(self, budget: Budget, arguments: AbstractArguments, chosen: Chosen) -> None:
+        def schedule(chooser: Chooser) -> Schedule | None:
+            if not chosen.layouts.is_for(chooser):
+                raise _OtherCall
+            return chosen.layouts.schedule(chooser)
+
+        options, scheduler = budget.options_for(chosen.aim), Scheduler(arguments.mesh, schedule)
+        super().__init__(budget.f, budget.out_attrs, False, options, budget.donated, (), scheduler)
+        self.mesh, self._budget, self._chosen = arguments.mesh, budget, chosen
+        self.in_attrs = arguments.in_attrs(chosen.arguments)
+        self._layouts, self._specs = (
+            arguments.by_path(chosen.arguments),
+            arguments.placed(chosen.arguments),
+        )
+        self._parameters = parameters_of(budget.f)
+        self._others: dict[tuple[Call, bool], tuple[SpmdFunction, float]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_inside_spmd():
-            args, kwargs = self._placed(args, kwargs, reshard)
-        return super().__call__(*args, **kwargs)
+        if is_inside_spmd():
+            return super().__call__(*args, **kwargs)
+        args, kwargs = self._placed(args, kwargs, reshard)
+        return self._apply(SpmdFunction.__call__, args, kwargs)[0]
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Return what was chosen, and why. It needs neither arguments nor devices."""
         args, kwargs = self._placed(args if args or kwargs else self._specs, kwargs, as_specs)
-        return attrs.evolve(super().explain(*args, **kwargs), choice=Choice(self.mesh, self._gap))
+        report, gap = self._apply(SpmdFunction.explain, args, kwargs)
+        return attrs.evolve(report, choice=Choice(self.mesh, gap), memory_bytes=self._budget.size)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         args, kwargs = self._placed(args if args or kwargs else self._specs, kwargs, as_specs)
-        return super().lower(*args, **kwargs)
+        return self._apply(SpmdFunction.lower, args, kwargs)[0]
+
+    def _apply(
+        self, method: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[T, float]:
+        """Apply a method to the function that has this call's layouts. Also return their gap."""
+
+        def key() -> tuple[Call, bool]:
+            # A host may explain or lower a call by itself, and must then wait for no other.
+            is_shared = method is SpmdFunction.__call__ and jax.distributed.is_initialized()
+            return flattened(args, kwargs, follows_arguments(self._budget.out_attrs))[0], is_shared
+
+        if not (other := self._others and self._others.get(key())):
+            with contextlib.suppress(_OtherCall):
+                return method(self, *args, **kwargs), self._chosen.gap
+            if len(self._others) >= _MOST_OTHER_CALLS:
+                del self._others[next(iter(self._others))]
+            other = self._others[key()] = self._for_other(*key(), args, kwargs)
+        return method(other[0], *args, **kwargs), other[1]
+
+    def _for_other(
+        self, call: Call, is_shared: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[SpmdFunction, float]:
+        """Keep what applies of the layouts if that fits, or else choose those of the ops anew."""
+        budget = self._budget
+
+        def function(chosen: Chosen) -> SpmdFunction:
+            options = budget.options_for(chosen.aim)
+            scheduler = Scheduler(self.mesh, chosen.layouts.schedule)
+            return SpmdFunction(
+                budget.f, budget.out_attrs, False, options, budget.donated, (), scheduler
+            )
+
+        kept = function(self._chosen)
+        estimate, lower = (
+            kept.explain(*args, **kwargs).peak_bytes,
+            lambda: kept.lower(*args, **kwargs),
+        )
+        if estimate <= budget.size and budget.held(estimate, self.mesh, lower) <= budget.size:
+            return kept, 1.0
+        try:
+            chosen = budget.choose(
+                [Task(call, self.mesh)], lambda one: function(one).lower(*args, **kwargs), is_shared
+            )
+        except ValueError as refusal:
+            raise ValueError(
+                "This call has other shapes, layouts or static arguments than auto_parallel was "
+                f"given. Call auto_parallel with these to have their layouts chosen too. {refusal}"
+            ) from None
+        return function(chosen), chosen.gap
 
     def _placed(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], place: Callable[..., list[Any]]
@@ -126,28 +181,18 @@ def auto_parallel(
     if memory_bytes is not None:
         machine = attrs.evolve(options.machine, memory_bytes=_whole(memory_bytes))
         options = attrs.evolve(options, machine=machine)
-    budget, deadline = options.machine.memory_bytes, time.monotonic() + time_limit
+    budget = Budget(f, out_attrs, donated, options, time_limit, memory_bytes is not None)
     tried = [AbstractArguments(f, args, in_attrs, one) for one in _meshes(mesh, options.machine)]
+    built: list[tuple[Chosen, AutoFunction]] = []
 
-    outcomes = []
-    with without_collection(), step_bar("Choosing layouts", "solve") as on_solve:
-        for number, arguments in enumerate(tried):
-            flat = FlatFunction(f, out_attrs, arguments.call, donated, arguments.undecided)
-            traced = Traced(flat, arguments.call.arguments, False, options)
-            share = (deadline - time.monotonic()) / (len(tried) - number)
-            task = traced, arguments.mesh, arguments.undecided, flat.follows, flat.donated
-            outcomes.append(outcome_of(*task, flat.names(), options, share, on_solve))
-    best = min(range(len(tried)), key=lambda n: outcomes[n].rank(budget))
-    outcome, refusal = outcomes[best], _refusal(outcomes[best], budget)
-    # Under a time limit, hosts may end with different layouts.
-    text = json.dumps([best, refusal, outcome.arguments, outcome.layouts, outcome.gap])
-    best, refusal, *chosen = json.loads(from_first_host(text, [tried[0].mesh]))
-    if refusal:
-        raise ValueError(refusal)
-    outcome = outcome._replace(
-        arguments=chosen[0], layouts=ChosenLayouts(*chosen[1]), gap=chosen[2]
-    )
-    return AutoFunction(f, out_attrs, options, donated, tried[best], outcome)
+    def function(chosen: Chosen) -> AutoFunction:
+        """The one that was compiled to check its memory is not compiled again."""
+        if not built or built[-1][0] != chosen:
+            built[:] = [(chosen, AutoFunction(budget, tried[chosen.number], chosen))]
+        return built[-1][1]
+
+    tasks = [Task(one.call, one.mesh, one.undecided) for one in tried]
+    return function(budget.choose(tasks, lambda chosen: function(chosen).lower()))
 
 
 def _whole(size: Any) -> int:
@@ -179,15 +224,3 @@ def _meshes(given: Any, machine: Machine) -> Iterator[ProcessMesh]:
 
 
 _MOST_MESHES = 3
-
-
-def _refusal(outcome: Outcome, budget: int) -> str:
-    report = outcome.report
-    if report.peak_bytes <= budget:
-        return ""
-    return (
-        f"No layouts were found that fit into {format_bytes(budget)} per device. The least is "
-        f"{format_bytes(report.peak_bytes)} (memory_bytes={report.peak_bytes}), of which the most "
-        f"is held by:\n{table_of_values(report.live)}\n"
-        "Use more devices, a smaller batch, jax.checkpoint, or donate_argnums for the state."
-    )

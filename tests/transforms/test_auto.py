@@ -3,7 +3,6 @@
 import functools
 import itertools
 import re
-import warnings
 import xml.etree.ElementTree
 
 import jax
@@ -91,7 +90,7 @@ def test_less_memory_takes_longer_and_gives_the_values_of_one_device(scanned):
     report = step.explain()
     assert report.peak_bytes <= budget < free.peak_bytes
     assert report.seconds > free.seconds
-    assert xla_peak(step) <= 1.1 * budget
+    assert xla_peak(step) <= budget
     values = filled(args)
     params, x = rs.reshard(values, step.in_attrs)
     results = step(params, x)
@@ -204,11 +203,63 @@ def test_the_explanation_folds_layers_and_draws_itself():
     assert "gap to the solver's bound" in text
 
 
-def test_other_shapes_warn_and_run():
+def test_other_shapes_run():
     step = chosen(model(8, 8, 8, layers=1), options=SLOW)
-    values = filled(model(8, 8, 12, layers=1))
-    with pytest.warns(UserWarning, match="other shapes"):
+    for rows in 12, 8, 12:
+        values = filled(model(8, 8, rows, layers=1))
         assert_matches(step(*rs.reshard(values, step.in_attrs)), jax.jit(train)(*values))
+    x = jax.jit(lambda *values: step(*values)[1])(*rs.reshard(values, step.in_attrs))
+    assert_matches(x, train(*values)[1])
+
+
+def gram(x):
+    return jnp.tanh(x @ x.T) @ x
+
+
+@pytest.mark.parametrize(("rows", "layout"), [(512, "R"), (500, "S1"), (256, "R")])
+def test_other_shapes_and_layouts_get_new_layouts_inside_or_are_refused(rows, layout):
+    """Where links are this slow, every device would rather do all the work."""
+    slow_links = rs.Options(topology=rs.Topology(latency=0.1))
+    settings = {"out_attrs": "R", "options": slow_links}
+    x = rs.DistTensor(value := filled(floats(rows, 8)), attr(LINE, layout))
+    with pytest.raises(ValueError, match=r"(?s)other shapes.*No layouts") as error:
+        rs.auto_parallel(gram, (floats(8, 8),), LINE, memory_bytes=4096, **settings)(x)
+    least = int(re.search(r"memory_bytes=(\d+)", str(error.value))[1])
+    step = rs.auto_parallel(gram, (floats(8, 8),), LINE, memory_bytes=least, **settings)
+    assert xla_peak(step, x) <= least < rs.spmd(gram, **settings).explain(x).peak_bytes
+    assert_matches(step(x), gram(value))
+
+
+def test_a_tensor_that_lies_otherwise_counts_against_the_budget():
+    step = rs.auto_parallel(jnp.tanh, (floats(256, 256),), LINE, memory_bytes=200_000)
+    with pytest.raises(ValueError, match="other shapes, layouts"):
+        step(rs.DistTensor(np.ones((256, 256), "float32"), attr(LINE, "R")))
+
+
+def batched_loop(x):
+    return jax.vmap(lambda x: lax.while_loop(lambda x: x.sum() < 9, gram, x))(x)
+
+
+def swapping_loop(x):
+    """XLA takes more for this than the estimate says."""
+    return lax.fori_loop(0, 5, lambda _, c: (c[1] + 1, c[0].T.reshape(x.shape)), (x, x * 2))[0]
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [
+        (batched_loop, (2, 256, 4)),
+        (swapping_loop, (256, 64)),
+        (lambda x: jnp.searchsorted(x[0], x), (256, 64)),
+        (lambda x: gram(x.astype("bfloat16")), (256, 4)),
+    ],
+)
+def test_the_least_budget_is_accepted_and_holds_under_xla(f, shape):
+    with pytest.raises(ValueError, match="No layouts") as error:
+        rs.auto_parallel(f, (floats(*shape),), LINE, memory_bytes=1)
+    least = int(re.search(r"memory_bytes=(\d+)", str(error.value))[1])
+    step = rs.auto_parallel(f, (floats(*shape),), LINE, memory_bytes=least)
+    assert xla_peak(step) <= least == step.explain().memory_bytes
 
 
 @pytest.mark.parametrize("shape", [(4, 2), (8,)])
@@ -227,8 +278,8 @@ def test_an_initialiser_of_only_a_key_runs_on_the_mesh_within_its_budget():
     def init(key):
         return jax.random.normal(key, (64, 64))
 
-    step = rs.auto_parallel(init, (key := jax.random.key(0),), GRID, memory_bytes=12_000)
-    assert step.explain().peak_bytes <= 12_000
+    step = rs.auto_parallel(init, (key := jax.random.key(0),), GRID, memory_bytes=24_000)
+    assert max(step.explain().peak_bytes, xla_peak(step)) <= 24_000
     assert step(key).process_mesh == GRID
     assert_matches(step(key), init(key))
 
@@ -243,11 +294,9 @@ def test_no_result_is_left_partial(rows):
 def test_a_scalar_may_come_as_a_number_or_an_array_and_an_argument_by_name(scale):
     x = filled(floats(8, 4))
     step = rs.auto_parallel(lambda scale, x: x * scale, (scale, x), LINE, options=SLOW)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*other shapes")
-        for found in step(0.5, x), step(jnp.float32(0.5), x=x), step(x=x, scale=0.5):
-            assert not found.dist_attr.is_replicated()
-            assert_matches(found, x / 2)
+    for found in step(0.5, x), step(jnp.float32(0.5), x=x), step(x=x, scale=0.5):
+        assert not found.dist_attr.is_replicated()
+        assert_matches(found, x / 2)
 
 
 def test_a_search_with_no_time_still_gives_layouts():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -24,26 +23,25 @@ class ChosenLayouts(NamedTuple):
     Attributes:
         code: Stands for the nodes that they were chosen for.
         layouts: Those of each node's operands and results. Without any, the quick solver chooses.
-        ends: Those of the function's results.
+        starts, ends: Those of the function's arguments, and of its results.
         kept: The nodes whose results keep their gathered copies, by their numbers.
     """
 
     code: str
     layouts: list[list[str]]
+    starts: list[str]
     ends: list[str]
     kept: list[int]
+
+    def is_for(self, chooser: Chooser) -> bool:
+        """Whether they were chosen for this code, with its arguments in these layouts."""
+        given = [str(spec.dist_attr) for node in chooser.nodes.arguments for _, spec in node.given]
+        return given == self.starts and _code(_inner(chooser.nodes)) == self.code
 
     def schedule(self, chooser: Chooser) -> Schedule | None:
         """Return the schedule with these layouts, if there are any and the code is the same."""
         nodes = _inner(chooser.nodes)
-        if _code(nodes) != self.code:
-            warnings.warn(
-                "auto_parallel chose its layouts for other shapes, dtypes or static arguments. "
-                "This call runs as under spmd, and may not keep to the budget.",
-                stacklevel=1,
-            )
-            return None
-        if not self.layouts:
+        if not self.layouts or _code(nodes) != self.code:
             return None
         attrs = {
             text: TensorDistAttr(chooser.mesh, text)
@@ -73,6 +71,7 @@ def chosen_layouts(
     return ChosenLayouts(
         _code(inner),
         [[texts[spec] for spec in row] for row in specs],
+        [str(spec.dist_attr) for _, spec in schedule.inputs],
         [str(spec.dist_attr) for _, spec in schedule.outputs],
         [number for number, node in enumerate(inner) if any(v in kept for v in node.writes)],
     )

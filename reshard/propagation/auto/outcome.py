@@ -10,7 +10,7 @@ import attrs
 
 from reshard.layout.changes import without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import MAX_BYTES, TensorSpec
+from reshard.layout.spec import TensorSpec
 from reshard.options import Options
 from reshard.propagation.auto.layouts import ChosenLayouts, chosen_layouts
 from reshard.propagation.auto.search import Search
@@ -64,38 +64,27 @@ def outcome_of(
     pinned = {op.outputs[0] for op in graph.ops if op.params.get("is_result")}
     ends = [None if value in pinned else settled for value in graph.outputs]
     chooser = Chooser(graph, mesh, options, inputs, ends)
-    search = Search(chooser, returned, donated, on_solve)
+    found = Search(chooser, returned, donated, on_solve).best(budget, deadline)
+    pairs = enumerate(zip(found.schedule.inputs, given, strict=True))
+    specs = [chosen if n in undecided else spec for n, ((_, chosen), spec) in pairs]
+    texts = [str(spec.dist_attr) for spec in specs]
+    layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
+    report = explained_schedule(found.schedule, mesh, found.peak, names)
 
-    def best(limit: int, until: float) -> Outcome:
-        found = search.best(limit, until)
-        pairs = enumerate(zip(found.schedule.inputs, given, strict=True))
-        specs = [chosen if n in undecided else spec for n, ((_, chosen), spec) in pairs]
-        texts = [str(spec.dist_attr) for spec in specs]
-        layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
-        report = explained_schedule(found.schedule, mesh, found.peak, names)
+    own = Outcome(texts, layouts, found.gap, report)
 
-        own = Outcome(texts, layouts, found.gap, report)
-
-        targets = dict(zip(graph.inputs, specs, strict=True))
-        results = {result: targets[value] for result, value in returned.items()}
-        if report.peak_bytes <= budget:
-            entries = [*map(without_trivial_axes, specs)]
-            rival = Chooser(_with_results(graph, results), mesh, options, entries, ends)
-            if rival.solution.price > _FAR_SLOWER * found.price:
-                return own
-        arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
-        placed, scheduler = _with_results(traced.graph, results), Scheduler(mesh)
-        quick = partitioned(placed, arguments, mesh, options, donated=donated, scheduler=scheduler)
-        other = own._replace(layouts=layouts._replace(layouts=[]), report=explained(quick, names))
-        return min(own, other, key=lambda outcome: outcome.rank(budget))
-
-    if (outcome := best(budget, deadline)).report.peak_bytes <= budget:
-        return outcome
-    # Neither of these depends on the budget, so a budget of the lesser peak will be met.
-    extremes = [
-        best(limit, max(deadline, time.monotonic() + seconds / 4)) for limit in (0, MAX_BYTES)
-    ]
-    return min(extremes, key=lambda outcome: outcome.rank(budget))
+    targets = dict(zip(graph.inputs, specs, strict=True))
+    results = {result: targets[value] for result, value in returned.items()}
+    if report.peak_bytes <= budget:
+        entries = [*map(without_trivial_axes, specs)]
+        rival = Chooser(_with_results(graph, results), mesh, options, entries, ends)
+        if rival.solution.price > _FAR_SLOWER * found.price:
+            return own
+    arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
+    placed, scheduler = _with_results(traced.graph, results), Scheduler(mesh)
+    quick = partitioned(placed, arguments, mesh, options, donated=donated, scheduler=scheduler)
+    other = own._replace(layouts=layouts._replace(layouts=[]), report=explained(quick, names))
+    return min(own, other, key=lambda outcome: outcome.rank(budget))
 
 
 def _with_results(graph: Graph, specs: Mapping[Value, TensorSpec]) -> Graph:
