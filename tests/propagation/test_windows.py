@@ -80,6 +80,22 @@ def test_a_convolution_and_its_gradients_match_one_device(taps, stride, padding,
     assert_offers_match(with_gradients(f), [integers(1, 1, 14), integers(1, 1, taps)], CONV)
 
 
+@pytest.mark.parametrize("tensor", range(3), ids=["image", "kernel", "cotangent"])
+@pytest.mark.parametrize(("stride", "padding", "dilation"), [(1, (0, 0), 1), (1, (2, 2), 2)])
+def test_an_infinity_meets_no_padding_of_a_cut(tensor, stride, padding, dilation):
+    def f(x, kernel, dy):
+        def convolve(*xs):
+            return lax.conv_general_dilated(*xs, [stride], [padding], [dilation])
+
+        y, pull = jax.vjp(convolve, x, kernel)
+        return y, pull(dy)
+
+    lengths = 13, 4, (12 * dilation + sum(padding) - 3) // stride + 1
+    arguments = [abs(integers(1, 1, length)) + 1 for length in lengths]
+    arguments[tensor][..., [0, -1]] = np.inf
+    assert_offers_match(f, arguments, CONV, each=3, pairs=0)
+
+
 def test_an_image_cut_both_ways_gets_its_corners():
     def f(x, kernel):
         numbers = "NHWC", "HWIO", "NHWC"

@@ -228,6 +228,18 @@ def _cut_slots(factors: Sequence[Factor], at: Strategy) -> Iterator[tuple[Slot, 
                 yield slot, frames.elements if place < factor.readings else frames.windows, frames
 
 
+def needed_places(factors: Sequence[Factor], at: Strategy) -> dict[Slot, list[range]]:
+    """Return, for each frame of an operand and each mesh position, the places that are no fill."""
+    found = {}
+    for (tensor, dim), frame, _ in _cut_slots(factors, at):
+        if tensor < len(at.operands):
+            pairs = zip(frame.needed, frame.starts, strict=True)
+            spans = [range(span.start - start, span.stop - start) for span, start in pairs]
+            pieces = at.operands[tensor].geometry.piece_numbers(dim)
+            found[tensor, dim] = [spans[piece] for piece in pieces.tolist()]
+    return found
+
+
 def on_frames(
     factors: Sequence[Factor],
     at: Strategy,

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
+from reshard.collectives.group import whole_mesh
 from reshard.functions.blocks import with_padding
-from reshard.propagation.factors import Factor, Groups, Same
+from reshard.propagation.factors import Factor, Groups, Same, Slot
 from reshard.propagation.graph import Op
 from reshard.propagation.rule import Rule, Strategy
 from reshard.propagation.rules.arithmetic import sum_of_products
-from reshard.propagation.rules.borders import Paddings, Slide, Sliding, on_frames, with_borders
+from reshard.propagation.rules.borders import (
+    Paddings,
+    Slide,
+    Sliding,
+    needed_places,
+    on_frames,
+    with_borders,
+)
+from reshard.propagation.rules.places import by_rank
 
 _COUNTS = ("batch_group_count", "feature_group_count")
 """In the order of the image's dims that they divide."""
@@ -64,12 +76,52 @@ def _convolution_block(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]:
         # XLA may keep groups apart by multiplying with zeros, which would spread a NaN.
         blocks = tuple(map(with_padding, blocks, at.operands))
 
+    factors = [*_spatial(op)]
+    # Zeros that stand for no entry of the kernel would turn an infinity in the image into NaN.
+    # Those for the image's padding do that on one device too, unless XLA skips its padding there.
+    skips_padding = _skips_padding(op)
+    needed = {s: spans for s, spans in needed_places(factors, at).items() if s[0] or skips_padding}
+    variants = [*zip(*needed.values(), strict=True)] or [()]
+
     def run(frames: list[Array], paddings: Paddings) -> list[Array]:
         ends = zip(dims[2:], op.params["padding"], strict=True)
-        padding = tuple(paddings.get((0, dim), own) for dim, own in ends)
-        return op.bind(*frames, padding=padding, **counts)
+        padding = [paddings.get((0, dim), own) for dim, own in ends]
 
-    return on_frames([*_spatial(op)], at, blocks, [0, 0], run)
+        def convolve(spans: Sequence[range], *frames: Array) -> list[Array]:
+            return _without_fill(op, frames, dict(zip(needed, spans, strict=True)), padding, counts)
+
+        return by_rank(whole_mesh(image.process_mesh), variants, convolve, *frames)
+
+    return on_frames(factors, at, blocks, [0, 0], run)
+
+
+def _skips_padding(op: Op) -> bool:
+    """Whether XLA may leave an image's padding out of the sums, and not multiply by its zeros."""
+    (image, kernel), numbers = op.inputs, op.params["dimension_numbers"]
+    pairs = zip(numbers.lhs_spec[2:], numbers.rhs_spec[2:], strict=True)
+    is_shorter = any(image.shape[a] < kernel.shape[b] for a, b in pairs)
+    return is_shorter or max(op.params["lhs_dilation"], default=1) > 1 or image.dtype.itemsize > 4
+
+
+def _without_fill(
+    op: Op,
+    frames: Sequence[Array],
+    spans: Mapping[Slot, range],
+    padding: Sequence[tuple[int, int]],
+    counts: Mapping[str, int],
+) -> list[Array]:
+    """Convolve only some places of the frames. The padding changes so that none of them shifts."""
+    if not all(spans.values()):
+        whole = functools.partial(op.bind, padding=(*padding,), **counts)
+        return [jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(whole, *frames)]
+    frames, padding = [*frames], [*padding]
+    for (tensor, dim), span in spans.items():
+        number = op.params["dimension_numbers"][tensor].index(dim) - 2
+        step = -op.params["rhs_dilation"][number] if tensor else op.params["lhs_dilation"][number]
+        (low, high), after = padding[number], frames[tensor].shape[dim] - span.stop
+        padding[number] = low + step * span.start, high + step * after
+        frames[tensor] = lax.slice_in_dim(frames[tensor], span.start, span.stop, axis=dim)
+    return op.bind(*frames, padding=(*padding,), **counts)
 
 
 RULES: dict[str, Callable[[Op], Rule]] = {"conv_general_dilated": _convolution}
