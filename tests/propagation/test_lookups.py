@@ -1,12 +1,15 @@
 """Top-k, and reads and writes at computed indices of a cut dim."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
-from tests.propagation.cases import MESH, assert_all_match, sample
+import reshard as rs
+from tests.propagation.cases import LINE, MESH, assert_all_match, sample
 from tests.propagation.offers import assert_offers_match, integers, traffic
 from tests.support import attr
 
@@ -34,6 +37,14 @@ def test_dynamic_slices_and_updates_match_one_device(starts, window):
 
     arguments = integers(11, 5), integers(*window, seed=1) + 20, starts
     assert_offers_match(f, arguments, "dynamic_slice dynamic_update_slice")
+
+
+@pytest.mark.parametrize("read", [lambda x, at: x[at], lambda x, at: x[at[0]]])
+def test_the_terms_of_a_lookup_add_up_to_its_very_bits(read):
+    value, at = np.float32([[-0.0, 0.0, 1]] * 7), np.int32([5, 0])
+    found = rs.spmd(read, "P")(rs.DistTensor(value, attr(LINE, "S0")), at)
+    total = functools.reduce(np.add, (np.asarray(found.local(n)) for n in LINE.process_ids))
+    assert total.tobytes() == read(value, at).tobytes()
 
 
 def read_and_write(cache, new, at):

@@ -12,7 +12,13 @@ from reshard.collectives.reductions import ANY, SUM
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Op
 from reshard.propagation.rule import EVERY_TYPE, Rule, Strategy, einsum
-from reshard.propagation.rules.places import clamped, global_indices, held_before, local_places
+from reshard.propagation.rules.places import (
+    clamped,
+    global_indices,
+    held_before,
+    held_or_zero,
+    local_places,
+)
 
 
 def _labels(whole: Sequence[int], window: Sequence[int]) -> tuple[range, list[int | None]]:
@@ -66,7 +72,7 @@ def _slice_block(op: Op, at: Strategy, block: Array, *given: Array) -> Sequence[
     for dim in dims:
         found, is_held = local_places(spec, dim, starts[dim] + jnp.arange(window[dim]))
         part = jnp.take(part, found - places[dim], dim, mode="clip")
-        part = lax.select(_along(dim, is_held, part), part, jnp.zeros_like(part))
+        part = held_or_zero(_along(dim, is_held, part), part)
     return [part]
 
 

@@ -14,7 +14,7 @@ from reshard.collectives.reductions import ANY, SUM
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.graph import Op, Value
 from reshard.propagation.rule import EVERY_TYPE, Rule, Strategy, einsum
-from reshard.propagation.rules.places import local_places
+from reshard.propagation.rules.places import held_or_zero, local_places
 
 _CLIP, _DROP = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP
 _SUMMING = ("scatter-add", "scatter-sub")
@@ -140,7 +140,7 @@ def _gather_block(op: Op, at: Strategy, table: Array, indices: Array) -> Sequenc
     sizes = tuple(map(min, lookup.window, table.shape))
     (rows,) = op.bind(table, indices, slice_sizes=sizes, **_NO_PROMISES)
     is_held = jnp.expand_dims(is_held, op.params["dimension_numbers"].offset_dims)
-    return [jnp.where(is_held, rows, jnp.zeros((), rows.dtype))]
+    return [held_or_zero(is_held, rows)]
 
 
 def _scatter(op: Op) -> Rule:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from reshard.collectives.group import Group, whole_mesh
 from reshard.collectives.reductions import SUM, identity
 from reshard.functions.blocks import resized
+from reshard.layout.dtypes import is_inexact
 from reshard.layout.spec import TensorSpec
 from reshard.propagation.rule import Strategy
 
@@ -68,6 +69,12 @@ def held_before(spec: TensorSpec, dim: int, indices: Array) -> Array:
     starts, _, lengths = (jnp.expand_dims(x, range(indices.ndim)) for x in _runs(spec, dim))
     along = indices[..., None].astype(starts.dtype) - starts
     return jnp.clip(along, 0, lengths).sum(-1, dtype=indices.dtype)
+
+
+def held_or_zero(is_held: Array, x: Array) -> Array:
+    """Return this device's term of a lookup. Added to any float, even to -0.0, -0.0 keeps it."""
+    zero = np.zeros((), x.dtype)
+    return jnp.where(is_held, x, -zero if is_inexact(x.dtype) else zero)
 
 
 def clamped(index: Array, most: int) -> Array:
