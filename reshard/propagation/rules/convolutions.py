@@ -96,11 +96,20 @@ def _convolution_block(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]:
 
 
 def _skips_padding(op: Op) -> bool:
-    """Whether XLA may leave an image's padding out of the sums, and not multiply by its zeros."""
-    (image, kernel), numbers = op.inputs, op.params["dimension_numbers"]
-    pairs = zip(numbers.lhs_spec[2:], numbers.rhs_spec[2:], strict=True)
-    is_shorter = any(image.shape[a] < kernel.shape[b] for a, b in pairs)
-    return is_shorter or max(op.params["lhs_dilation"], default=1) > 1 or image.dtype.itemsize > 4
+    """Whether XLA may leave an image's padding out of the sums, and not multiply by its zeros.
+
+    It does for holes, crops, wide types and very long or short windows.
+    """
+    (image, kernel), params = op.inputs, op.params
+    dims = (spec[2:] for spec in params["dimension_numbers"][:2])
+    sides = zip(
+        *dims, params["padding"], params["lhs_dilation"], params["rhs_dilation"], strict=True
+    )
+    for of_image, of_kernel, padding, dilation, step in sides:
+        extent = (kernel.shape[of_kernel] - 1) * step + 1
+        if dilation > 1 or not 0 <= min(padding) <= max(padding) < extent <= image.shape[of_image]:
+            return True
+    return image.dtype.itemsize > 4
 
 
 def _without_fill(
