@@ -162,6 +162,7 @@ def auto_parallel(
             `jax.ShapeDtypeStruct`s, and no devices are needed.
         mesh: The mesh, or a number of devices for which to choose one.
         memory_bytes: The most that a device may hold. By default it is the machine's memory.
+            If it is given and JAX has the devices, the choice is compiled to check it.
         in_attrs: The layouts that are decided already: a tuple of trees with None for the others,
             or `Rules` for the paths that they match, which begin with the names of parameters.
         out_attrs: As for `spmd`. With `like(n)`, a state comes back as it went in.

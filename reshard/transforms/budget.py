@@ -17,6 +17,7 @@ from reshard.garbage import without_collection
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import MAX_BYTES
 from reshard.options import Options
+from reshard.planner.memory import with_least_checked
 from reshard.platforms import expected_platform
 from reshard.progress import step_bar
 from reshard.propagation.auto.layouts import ChosenLayouts
@@ -97,8 +98,15 @@ class Budget:
             is_shared: Whether all hosts make this call. Under a time limit they may end with
                 different layouts, so all take those of the first.
         """
+
+        def search(limit: int | None) -> tuple[Chosen, str]:
+            # Another limit on the moves' scratch is only tried, for an error to name it.
+            options = attrs.evolve(self.options, max_scratch_bytes=limit)
+            trial = attrs.evolve(self, options=options, is_given=False)
+            return _Search(self if options == self.options else trial, tasks, lower, on_solve).run()
+
         with without_collection(), step_bar("Choosing layouts", "solve") as on_solve:
-            chosen, refusal = _Search(self, tasks, lower, on_solve).run()
+            chosen, refusal = with_least_checked(search, self.options.max_scratch_bytes)
         if is_shared:
             text = from_first_host(json.dumps([refusal, *chosen]), [tasks[0].mesh])
             refusal, number, arguments, layouts, gap, aim = json.loads(text)

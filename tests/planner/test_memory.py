@@ -61,6 +61,26 @@ def test_a_program_keeps_to_the_limit(shape, dtype, source, target):
     assert_every_block_matches(tensor.reshard(target, options=options), whole)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "sizes", "source", "target"),
+    [
+        ((24,), "int8", (8,), "R", "S0"),
+        ((4, 3), "int8", (5,), "S1", "S0"),
+        ((60,), "float32", (8,), "S0", "S0(sections=(45,15))"),
+        ((528, 456), "bfloat16", (2, 3), "S1(unit=5),S0", "S0,R"),
+        ((108081,), "int4", (2, 2, 2), "P(avg),S0,R", "S0,S0,R"),
+    ],
+)
+@pytest.mark.parametrize("share", [0, 0.6])
+def test_a_limit_covers_scalars_and_uneven_blocks(shape, dtype, sizes, source, target, share):
+    source = attr(mesh_of(*sizes), source)
+    free = rs.plan(shape, dtype, source, target).scratch_bytes
+    limit = max(least_scratch(shape, dtype, source, target), int(share * free))
+    options = rs.Options(max_scratch_bytes=limit)
+    used = compiled_memory(shape, dtype, source, target, options).temp_size_in_bytes
+    assert used <= rs.plan(shape, dtype, source, target, options=options).scratch_bytes <= limit
+
+
 def test_programs_between_meshes_keep_to_the_limit(monkeypatch):
     needs, launcher = [], crossing.launcher
 

@@ -138,6 +138,22 @@ def test_the_peak_counts_arguments_and_results_less_what_is_donated():
     assert peaks == [2 * 4096, 4096]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("layout", ["S0", "R"])
+def test_an_initialiser_holds_the_state_of_its_hash(dtype, layout):
+    step = rs.spmd(lambda key: jax.random.normal(key, (SIDE, SIDE), dtype), attr(LINE, layout))
+    key = jax.random.key(0)
+    assert 0.6 <= xla_peak(step, key) / step.explain(key).peak_bytes <= 1.05
+
+
+def test_a_loop_under_vmap_is_counted_too():
+    def converged(x):
+        return lax.while_loop(lambda x: x.sum() < 9, lambda x: jnp.tanh(x @ x.T) @ x, x)
+
+    step, x = rs.spmd(jax.vmap(converged)), spec((2, SIDE, 4), "R")
+    assert 0.6 <= xla_peak(step, x) / step.explain(x).peak_bytes <= 1.05
+
+
 def test_flops_and_seconds_are_one_devices_and_count_every_turn():
     def f(x, w):
         return lax.scan(lambda x, _: (x @ w, None), x, length=5)[0]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import reshard as rs
 from reshard.transfer import programs
@@ -191,3 +192,47 @@ def test_a_large_model_is_planned_without_devices_and_prints_briefly():
     assert list(plan.tensors) == [*map(str, range(40))]
     assert plan.cross_host_bytes == 40 * 4096 * 2048 * 2
     assert len(str(deeper).splitlines()) < 15 and deeper.scratch_bytes == plan.scratch_bytes
+
+
+def gram(x):
+    return jnp.tanh(x @ x.T) @ x
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda x: lax.fori_loop(0, 2, lambda _, x: gram(x), x),
+        lambda x: lax.while_loop(lambda x: gram(x)[0, 0] < 9, lambda x: x + 1, x),
+        lambda x: lax.cond(x[0, 0] > 0, jax.jit(lambda x: lax.map(gram, x[None])[0]), jnp.sin, x),
+        lambda x: lax.custom_linear_solve(lambda x: x, x, lambda _, x: gram(x)),
+        lambda x: x + jax.random.normal(jax.random.key(0), (512, 512))[:, :8],
+        lambda x: sum(gram(x.astype("bfloat16") * n) for n in range(2, 6)),
+    ],
+    ids=["fori_loop", "while_loop", "cond", "linear_solve", "normal", "branches"],
+)
+def test_a_limit_covers_all_that_a_transform_runs(transform, compiled):
+    x = rs.DistTensor(np.ones((512, 8), "float32"), attr(mesh_of(1), "R"))
+
+    def push(limit):
+        options = rs.Options(max_scratch_bytes=limit)
+        return rs.Transfer(x, attr(mesh_of(1, first=1), "R"), transform=transform, options=options)
+
+    with pytest.raises(ValueError, match="least that would do") as error:
+        push(1 << 19)
+    push(error.value.least)(x)
+    temporaries = [program.memory_analysis().temp_size_in_bytes for program in compiled.values()]
+    assert max(temporaries) <= error.value.least
+
+
+@pytest.mark.parametrize("layouts", [("S1", "S0"), ("S0", "S1"), ("R", "S0", "S1")])
+@pytest.mark.parametrize("limit", [1, 1 << 21])
+def test_the_least_limit_does_for_all_values_that_are_sent(layouts, limit):
+    sources = [spec((1024, 1024), layout, mesh=mesh_of(2)) for layout in layouts]
+
+    def push(limit):
+        target, options = attr(mesh_of(3, first=4), "S1"), rs.Options(max_scratch_bytes=limit)
+        return rs.Transfer(sources, target, transform=jnp.concatenate, options=options)
+
+    with pytest.raises(ValueError, match="least that would do") as error:
+        push(limit)
+    assert push(error.value.least).plan.scratch_bytes <= error.value.least

@@ -219,7 +219,7 @@ def gram(x):
 @pytest.mark.parametrize(("rows", "layout"), [(512, "R"), (500, "S1"), (256, "R")])
 def test_other_shapes_and_layouts_get_new_layouts_inside_or_are_refused(rows, layout):
     """Where links are this slow, every device would rather do all the work."""
-    slow_links = rs.Options(topology=rs.Topology(latency=0.1))
+    slow_links = rs.Options(topology=rs.Topology(latency=0.01))
     settings = {"out_attrs": "R", "options": slow_links}
     x = rs.DistTensor(value := filled(floats(rows, 8)), attr(LINE, layout))
     with pytest.raises(ValueError, match=r"(?s)other shapes.*No layouts") as error:
@@ -228,6 +228,17 @@ def test_other_shapes_and_layouts_get_new_layouts_inside_or_are_refused(rows, la
     step = rs.auto_parallel(gram, (floats(8, 8),), LINE, memory_bytes=least, **settings)
     assert xla_peak(step, x) <= least < rs.spmd(gram, **settings).explain(x).peak_bytes
     assert_matches(step(x), gram(value))
+
+
+def test_the_least_scratch_does_for_every_move():
+    def step(limit):
+        settings = {"in_attrs": ("S1", "S0"), "out_attrs": ("S0", "R")}
+        options, args = rs.Options(max_scratch_bytes=limit), (floats(64, 8), floats(301, 203))
+        return rs.auto_parallel(lambda *xs: xs, args, LINE, options=options, **settings)
+
+    with pytest.raises(ValueError, match="least that would do") as error:
+        step(1)
+    assert len(step(error.value.least).explain().moves) == 2
 
 
 def test_a_tensor_that_lies_otherwise_counts_against_the_budget():

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 
+from reshard.layout.dtypes import is_narrow_float
 from reshard.propagation.graph import REGION
 from reshard.propagation.memory.peak import peak_of
-from reshard.propagation.memory.workspace import unread_bodies, wide_bytes, workspace
+from reshard.propagation.memory.workspace import is_cpu, unread_bodies, wide_bytes, workspace
+from reshard.propagation.problem.work import is_product
 from reshard.propagation.rules import shapes
 from reshard.propagation.schedule.schedule import Schedule, as_it_stands
 from reshard.propagation.schedule.steps import Compute, Move
@@ -25,8 +27,16 @@ def most_scratch(schedule: Schedule) -> int:
     """
     if not schedule.steps:
         return 0
-    likely = int(_MARGIN * (peak_of(schedule).size - _ends_bytes(schedule)))
+    likely = int(_MARGIN * _widening(schedule) * (peak_of(schedule).size - _ends_bytes(schedule)))
     return max(_unfused(schedule), likely) + _SMALL_BYTES * len(schedule.steps)
+
+
+def _widening(schedule: Schedule) -> int:
+    """On CPU, what passes from one product of narrow floats to the next may stay float32."""
+    products = (c for c in schedule.computes if is_product(c.op, c.rule))
+    dtypes = (spec.dtype for compute in products for _, spec in compute.reads)
+    is_widened = is_cpu(schedule.options.machine.backend)
+    return max((4 // d.itemsize for d in dtypes if is_widened and is_narrow_float(d)), default=1)
 
 
 def _ends_bytes(schedule: Schedule) -> int:
