@@ -64,24 +64,23 @@ def jobs_of(
     now: Context,
 ) -> list[Job]:
     """Return a job for each output of a graph. `firsts` says which sources are one array."""
+    expressions = Expressions(graph, firsts)
+    roots = [expressions.of(value) for value in graph.outputs]
 
     def within(limit: int | None) -> list[Job]:
-        limited = attrs.evolve(options, max_scratch_bytes=limit)
-        return _jobs(graph, sources, firsts, results, limited, now)
+        return _jobs(roots, sources, results, attrs.evolve(options, max_scratch_bytes=limit), now)
 
     return with_least_checked(within, options.max_scratch_bytes)
 
 
 def _jobs(
-    graph: Graph,
+    roots: list[Node],
     sources: Sequence[End],
-    firsts: Sequence[int],
     results: Sequence[End],
     options: Options,
     now: Context,
 ) -> list[Job]:
-    expressions, ends = Expressions(graph, firsts), [*sources, *results]
-    roots = [expressions.of(value) for value in graph.outputs]
+    ends = [*sources, *results]
     kinds: dict[object, Kind | None] = {}
     made: dict[tuple[int, ...], dict[Node, int]] = {}
     """For each list of devices, the expressions that earlier jobs make there."""

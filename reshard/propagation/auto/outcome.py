@@ -65,8 +65,8 @@ def outcome_of(
     ends = [None if value in pinned else settled for value in graph.outputs]
     chooser = Chooser(graph, mesh, options, inputs, ends)
     found = Search(chooser, returned, donated, on_solve).best(budget, deadline)
-    pairs = enumerate(zip(found.schedule.inputs, given, strict=True))
-    specs = [chosen if n in undecided else spec for n, ((_, chosen), spec) in pairs]
+    rows = enumerate(zip(found.schedule.inputs, given, strict=True))
+    specs = [chosen if n in undecided else spec for n, ((_, chosen), spec) in rows]
     texts = [str(spec.dist_attr) for spec in specs]
     layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
     report = explained_schedule(found.schedule, mesh, found.peak, names)
