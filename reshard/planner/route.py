@@ -13,7 +13,7 @@ from reshard.collectives.cost import FullCost, total_cost
 from reshard.functions.blocks import index_bytes
 from reshard.functions.edges import Edge
 from reshard.functions.exchange import ExchangeStep
-from reshard.functions.step import links_in
+from reshard.functions.step import keep_received, links_in, send_block
 from reshard.layout.chunks import Chunking
 from reshard.layout.mesh import describe_mesh, union_mesh
 from reshard.layout.spec import TensorSpec
@@ -23,6 +23,8 @@ _ALIGNMENT = 64
 """XLA starts every buffer at a multiple of so many bytes, even that of a scalar."""
 _STEP_BUFFERS, _ROUND_BUFFERS, _ROW_BUFFERS = 4, 4, 3
 """The small buffers of a step, of each of its rounds, and of each row that it scatters."""
+SHARING_BYTES = 4 * _ALIGNMENT
+"""The offsets by which a tensor is packed into a bucket and taken out again."""
 _LOOP_BYTES = 8 * _ALIGNMENT
 """Counters and tuple tables of a loop."""
 
@@ -106,13 +108,13 @@ def _small_bytes(edge: Edge) -> int:
     None of them depends on the data. So it may work out those of all steps at the start, and they
     add up along a route.
     """
-    if edge.source == edge.target:
+    step, call, is_chunk = edge.step, edge.step.collective, edge.source.geometry.chunking
+    is_bare = (step.pack, step.unpack) == (send_block, keep_received) and edge.cost.rounds == 1
+    if edge.source == edge.target or (is_bare and not edge.cost.scratch and not is_chunk):
         return 0
-    call = edge.step.collective
     rows = call.collective.rows if call else 0
     buffers = _STEP_BUFFERS + _ROUND_BUFFERS * edge.cost.rounds + _ROW_BUFFERS * rows
     # A message that is padded is written under a mask, which a loop over chunks makes only once.
-    step, is_chunk = edge.step, edge.source.geometry.chunking
     masks = step.assembly.mask_bytes if is_chunk and isinstance(step, ExchangeStep) else 0
     return _ALIGNMENT * buffers + index_bytes(edge.source, edge.target) + masks
 

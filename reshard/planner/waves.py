@@ -13,7 +13,7 @@ import numpy as np
 
 from reshard.functions.edges import Edge
 from reshard.options import Options
-from reshard.planner.route import Route
+from reshard.planner.route import SHARING_BYTES, Route
 
 DEPARTURE, CROSSING, ARRIVAL = range(3)
 """The legs of a move: on the source's mesh, between meshes, and on the target's."""
@@ -167,7 +167,7 @@ def shared_scratch(route: Route) -> int:
     """Return a route's scratch in a wave, where payloads and results are copied into buckets."""
     edges = [edge for edge in route.edges if edge.cost.rounds]
     copies = (e.source.block_bytes + e.target.block_bytes + e.cost.received for e in edges)
-    return route.scratch_bytes + max(copies, default=0)
+    return route.scratch_bytes + max(copies, default=0) + SHARING_BYTES * len(edges)
 
 
 def _leg(route: Route, edge: Edge) -> int:
