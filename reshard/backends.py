@@ -33,6 +33,8 @@ class Backend:
     """The scratch to aim for when a move is cut into chunks for that reason."""
     uses_libraries: bool = False
     """Whether products and reductions are calls of a library, which takes buffers in one order."""
+    loops_over_kernels: bool = False
+    """Whether it runs as loops and as several passes what an accelerator has one kernel for."""
     runs_breadth_first: bool = False
     """Whether it runs every op as soon as its operands are there, whatever memory that takes."""
 
@@ -55,6 +57,7 @@ BACKENDS = {
         slow_scratch_bytes=24 << 20,
         chunk_scratch_bytes=6 << 20,
         uses_libraries=True,
+        loops_over_kernels=True,
         runs_breadth_first=True,
     ),
     "gpu": Backend(platform="gpu"),

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from reshard.collectives.cost import FullCost, Score, plus
 from reshard.functions.base import ReshardFunction
 from reshard.functions.edges import Edge, edge_of, is_opaque
+from reshard.functions.exchange import ExchangeReshardFunction
 from reshard.functions.step import Move
 from reshard.layout.bound import lower_bound
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.planner.limit import least_cost
+from reshard.planner.limit import least_cost, least_exchange_cost
 from reshard.planner.route import scratch_of
 
 MAX_EXPANSIONS = 200
@@ -46,7 +47,7 @@ class Search:
         self.source, self.goal, self.options = move.source, move.target, move.options
         self.functions, self.limit = functions, limit
         self.least_refused = math.inf
-        """The smallest scratch of any step that the limit ruled out."""
+        """The smallest scratch of any path that the limit ruled out."""
         self._start = _Path(self._score(FullCost()), (), self.source)
         self._rests = {self.goal: self._start.score}
         self._expanded: set[TensorSpec] = set()
@@ -71,7 +72,9 @@ class Search:
             if rounds is None:
                 self._queue_edge(path.edges, edge_of(function, move), next(self._tickets))
             else:
-                score = plus(path.score, self._score(least_cost(move, rounds)))
+                is_exchange = type(function) is ExchangeReshardFunction
+                least = (least_exchange_cost if is_exchange else least_cost)(move, rounds)
+                score = plus(path.score, self._score(least))
                 self._push(_Path(score, path.edges, move.target, function), next(self._tickets))
 
     def _most_promising(self) -> _Path | None:
@@ -102,7 +105,7 @@ class Search:
                     yield function, Move(at, target, self.options)
 
     def _queue_edge(self, before: tuple[Edge, ...], edge: Edge, ticket: int) -> None:
-        if self._fits(edge):
+        if self._fits((*before, edge)):
             self._push(_Path(self._total(*before, edge), (*before, edge), edge.target), ticket)
 
     def _push(self, path: _Path, ticket: int) -> None:
@@ -128,10 +131,10 @@ class Search:
     def _total(self, *edges: Edge) -> Score:
         return tuple(map(sum, zip(*(self._score(edge.cost) for edge in edges), strict=True)))
 
-    def _fits(self, edge: Edge) -> bool:
+    def _fits(self, edges: Sequence[Edge]) -> bool:
         if self.limit == math.inf:
             return True
-        scratch = scratch_of(edge, edge.source == self.source, edge.target == self.goal)
+        scratch = scratch_of(edges, edges[-1].target == self.goal)
         if scratch > self.limit:
             self.least_refused = min(self.least_refused, scratch)
         return scratch <= self.limit
@@ -139,9 +142,13 @@ class Search:
     def _merged(self, edges: tuple[Edge, ...]) -> tuple[Edge, ...]:
         """Return the route with each run of one function made one edge, where that is no worse."""
         route = list(edges[:1])
-        for edge in edges[1:]:
+        for number, edge in enumerate(edges[1:], 1):
             both = self._as_one(route[-1], edge)
-            if both and self._total(both) <= self._total(route[-1], edge) and self._fits(both):
+            if (
+                both
+                and self._total(both) <= self._total(route[-1], edge)
+                and self._fits([*route[:-1], both, *edges[number + 1 :]])
+            ):
                 route[-1] = both
             else:
                 route.append(edge)

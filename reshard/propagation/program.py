@@ -23,6 +23,7 @@ from reshard.hosts.facts import Fact, value_facts
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
+from reshard.planner.memory import with_least_checked
 from reshard.propagation.arguments import Argument, Plain, as_it_lies, placed
 from reshard.propagation.choosing import Scheduler
 from reshard.propagation.compiling import jitted
@@ -117,12 +118,13 @@ class Program:
         self._like = next(
             (s for spec, s in spread if all_plain and spec.process_mesh == mesh), None
         )
-        try:
-            self._partition = partition = partitioned(
+
+        def within(limit: int | None) -> Partition:
+            found = partitioned(
                 graph,
                 self._arguments,
                 mesh,
-                options,
+                attrs.evolve(options, max_scratch_bytes=limit),
                 first_mesh=first_mesh,
                 strict=strict,
                 is_transformed=is_transformed or self.holds_tracers,
@@ -131,6 +133,14 @@ class Program:
                 donated=self._donated,
                 scheduler=scheduler,
             )
+            if limit is not None:
+                explained(
+                    found, names()
+                )  # Plans every move, so that one past the limit is refused.
+            return found
+
+        try:
+            self._partition = partition = with_least_checked(within, options.max_scratch_bytes)
         except ValueError as refusal:
             if strict or not all_plain or is_placed:
                 raise

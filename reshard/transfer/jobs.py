@@ -6,18 +6,18 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.options import Options
-from reshard.planner.memory import ScratchLimitError
+from reshard.planner.memory import ScratchLimitError, refuse_any, with_least_checked
 from reshard.planner.planning import Context
 from reshard.propagation.graph import Graph
 from reshard.transfer.expressions import Expressions, Node, Picks, picked_dims, template_of
 from reshard.transfer.kinds import Input, Kind, kind_of
-from reshard.units import quoted
 
 
 class Read(NamedTuple):
@@ -64,8 +64,23 @@ def jobs_of(
     now: Context,
 ) -> list[Job]:
     """Return a job for each output of a graph. `firsts` says which sources are one array."""
-    expressions, ends = Expressions(graph, firsts), [*sources, *results]
+    expressions = Expressions(graph, firsts)
     roots = [expressions.of(value) for value in graph.outputs]
+
+    def within(limit: int | None) -> list[Job]:
+        return _jobs(roots, sources, results, attrs.evolve(options, max_scratch_bytes=limit), now)
+
+    return with_least_checked(within, options.max_scratch_bytes)
+
+
+def _jobs(
+    roots: list[Node],
+    sources: Sequence[End],
+    results: Sequence[End],
+    options: Options,
+    now: Context,
+) -> list[Job]:
+    ends = [*sources, *results]
     kinds: dict[object, Kind | None] = {}
     made: dict[tuple[int, ...], dict[Node, int]] = {}
     """For each list of devices, the expressions that earlier jobs make there."""
@@ -97,9 +112,7 @@ def jobs_of(
                 refusals.append((error.least, results[number].name))
         if kind := kinds[key]:
             jobs.append(Job(number, kind, reads, is_late))
-    if refusals:
-        least, name = max(refusals)
-        raise ScratchLimitError(quoted(name), options.max_scratch_bytes or 0, least)
+    refuse_any(refusals, options.max_scratch_bytes)
     return jobs
 
 

@@ -15,9 +15,9 @@ from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.patterns import PatternIndex
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import about, described
+from reshard.leaves import Leaf, about, described
 from reshard.tensor import DistTensor
-from reshard.transforms.calls import flattened
+from reshard.transforms.calls import WeakSpec, flattened
 from reshard.transforms.flat_function import parameters_of
 
 
@@ -40,6 +40,7 @@ class AbstractArguments:
             )
         ]
         self.call, arrays = flattened(self._flat.rebuilt(specs), {}, with_places=True)
+        specs = [x.spec if isinstance(x, WeakSpec) else x for x in specs]
         numbers = {id(x): number for number, x in enumerate(arrays)}
         self._numbers = [numbers.get(id(spec)) for spec in specs]
         rows = zip(self._numbers, specs, targets, strict=True)
@@ -101,7 +102,7 @@ class AbstractArguments:
                 f"in_attrs puts it on the mesh {describe_mesh(layout.process_mesh)}, but the "
                 f"layouts are chosen on {describe_mesh(self.mesh)}. Pass the first as `mesh`."
             )
-        return TensorSpec(leaf.shape, leaf.dtype, layout)
+        return _spec_of(leaf, layout)
 
 
 def with_plain_arrays_placed(
@@ -132,6 +133,10 @@ def with_plain_arrays_placed(
     return rebuilt if place is as_specs else models.with_nodes_of(args, rebuilt)
 
 
-def as_specs(arrays: Sequence[Any], layouts: Sequence[TensorDistAttr]) -> list[TensorSpec]:
-    pairs = zip(map(described, arrays), layouts, strict=True)
-    return [TensorSpec(leaf.shape, leaf.dtype, layout) for leaf, layout in pairs]
+def as_specs(arrays: Sequence[Any], layouts: Sequence[TensorDistAttr]) -> list[Any]:
+    return [*map(_spec_of, map(described, arrays), layouts)]
+
+
+def _spec_of(leaf: Leaf, layout: TensorDistAttr) -> TensorSpec | WeakSpec:
+    spec = TensorSpec(leaf.shape, leaf.dtype, layout)
+    return WeakSpec(spec) if leaf.is_weak else spec

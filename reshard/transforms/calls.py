@@ -33,6 +33,13 @@ class Static:
 
 
 @attrs.frozen
+class WeakSpec:
+    """Stands for a tensor whose type is weak, which a `TensorSpec` does not record."""
+
+    spec: TensorSpec
+
+
+@attrs.frozen
 class Call:
     """What a trace depends on.
 
@@ -144,6 +151,9 @@ def flattened_with_nodes(
             pairs.append(pair := storage_of(leaf))
             if pair[0].weak_type:
                 weak.append(len(pairs) - 1)
+        elif isinstance(leaf, WeakSpec):
+            weak.append(len(pairs))
+            pairs.append((leaf := leaf.spec, leaf))
         elif isinstance(leaf, TensorSpec):
             pairs.append((leaf, leaf))
         elif isinstance(leaf, _PLAIN) or (

@@ -65,7 +65,9 @@ def loss(params, x):
 
 def test_each_gradient_lies_like_its_argument():
     texts = {"a": "S0,S1", "b": "S1,R", "stack": "S1,S2", "unused": "R,S0"}
-    wholes = {name: np.stack([WHOLE] * 3) if name == "stack" else WHOLE for name in texts}
+    rng = np.random.default_rng(0)
+    shapes = {name: (3, 8, 8) if name == "stack" else (8, 8) for name in texts}
+    wholes = {name: rng.standard_normal(shape, np.float32) / 3 for name, shape in shapes.items()}
     params = {name: placed(text, wholes[name]) for name, text in texts.items()}
     gradient = jax.value_and_grad(loss, (0, 1))
     value, found = rs.spmd(gradient)(params, placed("S0,R"))

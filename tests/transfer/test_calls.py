@@ -40,7 +40,7 @@ def assert_step(tree, step, names="abc"):
         )
 
 
-@pytest.mark.parametrize("limit", [None, 2400])
+@pytest.mark.parametrize("limit", [None, 3200])
 @pytest.mark.parametrize(
     "target",
     [
