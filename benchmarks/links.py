@@ -93,7 +93,7 @@ def checked(move, wholes, shardings):
 
 def by_xla(tensors, wholes, shardings):
     """Return the contender and its collectives. The terms of a Partial are leading dims to sum."""
-    storages = jax.tree.leaves(tensors)
+    storages = [tensor.storage for tensor in tensors]
     term_dims = tuple(range(len(tensors[0].dist_attr.partial_status)))
     summed = jax.jit(lambda xs: [x.sum(term_dims) for x in xs], out_shardings=shardings)
     return checked(lambda: summed(storages), wholes, shardings), collectives_in(summed, storages)

@@ -12,7 +12,7 @@ import numpy as np
 
 import reshard as rs
 from benchmarks.timing import ms, table, timed
-from reshard.devices import partition_spec, storage_sharding
+from reshard.devices import partition_spec
 from reshard.planner.waves import Wave
 from reshard.runtime.per_device import run_wave
 from reshard.units import format_bytes, format_seconds
@@ -82,10 +82,7 @@ def compile_times():
     mesh = mesh_of(32)
 
     def seconds(rows, source, target):
-        spec = rs.TensorSpec((rows, 1024), "float32", rs.TensorDistAttr(mesh, source))
-        shape, sharding = spec.geometry.storage_shape, storage_sharding(spec)
-        storage = jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)
-        tensor = rs.DistTensor.tree_unflatten((spec.shape, spec.dist_attr), [storage])
+        tensor = rs.DistTensor(np.zeros((rows, 1024), np.float32), rs.TensorDistAttr(mesh, source))
         return timed(lambda: jax.jit(lambda t: t.reshard(target)).lower(tensor).compile())[0]
 
     for move in [

@@ -38,7 +38,7 @@ def verify_blocks(served, wholes, rules):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         spec = rs.TensorSpec(whole.shape, whole.dtype, rules.match(name))
         (placement,) = spec.dist_attr.placements
-        for shard in jax.tree.leaves(leaf)[0].addressable_shards:
+        for shard in getattr(leaf, "storage", leaf).addressable_shards:
             process, expected = jax.devices().index(shard.device), np.asarray(whole)
             for dim, runs in enumerate(spec.ranges(process)):
                 expected = expected.take([index for run in runs for index in run], dim)

@@ -69,6 +69,7 @@ CALLS = {
     "arrays": lambda t, *_: by_columns(t),
     "one function": lambda t, *_: rs.functions.SToRReshardFunction().eval(t, "R"),
     "push": lambda t, *_: pushed(t, attr(OTHERS, "S1")),
+    "push in one exchange": lambda t, *_: pushed(t, attr(mesh_of(2, first=4), "S1")),
     "push in place": lambda t, *_: pushed(t, attr(LINE, "S1")),
     "transform": lambda t, *_: pushed(
         t, attr(OTHERS, "S1"), transform=lambda p: {"w": jnp.abs(p["w"].T).T}

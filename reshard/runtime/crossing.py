@@ -14,7 +14,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from reshard.arrays import absent, regrouped, stacked_on
-from reshard.devices import jax_mesh, launcher, local_devices, partition_spec
+from reshard.devices import jax_mesh, launcher, local_devices, outside_set_mesh, partition_spec
 from reshard.layout.mesh import ProcessMesh, union_mesh
 from reshard.planner.waves import ARRIVAL, DEPARTURE, Wave
 from reshard.runtime.per_device import Blocks, Legs, legs_of
@@ -42,7 +42,7 @@ class Site(NamedTuple):
         return lambda *arguments: jax.tree.map(
             lambda sharding, part: jax.tree.map(lambda x: absent(x.shape, x.dtype, sharding), part),
             shardings,
-            jax.eval_shape(program, *arguments),
+            outside_set_mesh(jax.eval_shape)(program, *arguments),
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from reshard import models
+from reshard.devices import outside_set_mesh
 from reshard.flat_tree import FlatTree
 from reshard.garbage import without_collection
 from reshard.hosts.agreement import Agreement, agreement_on
@@ -152,6 +153,7 @@ class Transfer:
             ) from None
         return batches_of(jobs, self._options)
 
+    @outside_set_mesh
     def _built(self, firsts: tuple[int, ...]) -> tuple[Runner, Agreement | None]:
         specs = [*self._sources.specs, *(result.spec for result in self._results)]
         shardings = [about(result.name, result.sharding) for result in self._results]

@@ -1,4 +1,4 @@
-"""`shard_optimizer`: an optax transformation that sees values, with state beside its parameters."""
+"""`shard_optimizer`: an optax transformation under `spmd`, with state beside its parameters."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ from reshard.transforms.spmd import spmd
 def shard_optimizer(tx: Any) -> Any:
     """Return an optax transformation like `tx`, for parameters that are DistTensors or sharded.
 
-    On its own, optax sees a tensor's storage: the terms of a Partial, and padding. This one sees
-    values. Its state and its updates lie as the parameters do, so `optax.apply_updates` is right.
+    It runs as one planned program. Its state and its updates lie as the parameters do, so
+    `optax.apply_updates` moves nothing.
     """
     import optax
 

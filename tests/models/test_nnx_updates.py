@@ -340,3 +340,13 @@ def test_auto_parallel_updates_a_model_that_shares_its_argument_with_a_plain_arr
     model = rs.reshard(Net(), step.in_attrs[0]["model"])
     assert step({"model": model, "x": X}) is model
     np.testing.assert_allclose(float(model.a.calls), X.sum(), rtol=1e-5)
+
+
+def test_local_map_refuses_a_change_that_would_be_lost():
+    def doubles(layer):
+        layer.kernel[...] *= 2
+        return layer.kernel[...]
+
+    layer = rs.reshard(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), attr(MESH, "R,R"))
+    with pytest.raises(ValueError, match="the change would be lost"):
+        rs.local_map(doubles)(layer)
