@@ -14,7 +14,7 @@ test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 # The models again, with the settings that are due to become JAX's defaults. jax_scan3 is not among
-# them, since JAX cannot differentiate a scan under it; tests/propagation covers that one.
+# them, since JAX cannot differentiate a scan under it; tests/ir covers that one.
 test-upgrades: $(VENV)/has-test
 	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 $(BIN)/python -m pytest -q tests/models $(ARGS)
 

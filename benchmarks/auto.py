@@ -83,7 +83,7 @@ def modelled():
         print(*rows[-1], flush=True)
     small = _chosen(*_large_gpt2((8, 8)), _mesh((8, 8)), 12 << 30).explain()
     tied = _chosen(*_large_gpt2((8, 8), 4), _mesh((8, 8))).explain()
-    with mock.patch("reshard.propagation.solver.ties._numbered", lambda keys: range(len(keys))):
+    with mock.patch("reshard.partitioner.solver.symmetry._numbered", lambda keys: range(len(keys))):
         untied = _chosen(*_large_gpt2((8, 8), 4), _mesh((8, 8))).explain()
     header = ["Mesh", *gpt2.RULES, "Chosen within the least of those peaks", "Chosen", "Time saved"]
     header += ["Of the chosen time, computing", "Gap to the solver's bound"]

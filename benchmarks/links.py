@@ -16,7 +16,7 @@ import reshard as rs
 from benchmarks import network
 from benchmarks.timing import collectives_in, interleaved, sharding_of, table, verify
 from benchmarks.trees import GPT2_PLACEMENTS, TINY_SHAPE, TINY_TENSORS, gpt2_rules
-from reshard.units import format_bytes
+from reshard.utils.units import format_bytes
 from tests.cluster import run_workers
 
 HOSTS, RATE, SHAPE, PAIRS, REPEATS = 4, 25_000_000, (96, 96, 96), 10, 3

@@ -12,10 +12,10 @@ import numpy as np
 
 import reshard as rs
 from benchmarks.timing import ms, table, timed
-from reshard.devices import partition_spec
+from reshard.devices.meshes import partition_spec
 from reshard.planner.waves import Wave
 from reshard.runtime.per_device import run_wave
-from reshard.units import format_bytes, format_seconds
+from reshard.utils.units import format_bytes, format_seconds
 
 GPUS = rs.Machine.named("h100")
 

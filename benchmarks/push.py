@@ -21,7 +21,7 @@ from benchmarks import network
 from benchmarks.plain_push import PlainPush, cut_on
 from benchmarks.timing import interleaved, resident_bytes, table, timed
 from examples import llama
-from reshard.units import format_bytes
+from reshard.utils.units import format_bytes
 from tests.cluster import run_workers
 
 TRAINERS, SERVERS, RATE, REPEATS = [0, 1], [2, 3], 25_000_000, 3

@@ -6,7 +6,7 @@ import numpy as np
 
 import reshard as rs
 from benchmarks.timing import interleaved, ms, table
-from reshard.units import format_bytes
+from reshard.utils.units import format_bytes
 
 LINE = rs.ProcessMesh(range(8), ["dp"])
 ALGORITHMS = ("native", "circulant", "pipelined", "auto")

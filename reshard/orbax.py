@@ -16,13 +16,13 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("reshard.orbax needs Orbax: pip install 'reshard[orbax]'.") from error
 
-from reshard.checkpoint.bridge.arrays import open_arrays
-from reshard.checkpoint.bridge.blocks import Blocks, BlocksHandler
-from reshard.checkpoint.bridge.raw_storage import with_raw_storage_as_tensors
-from reshard.checkpoint.bridge.trees import plain_tree
 from reshard.checkpoint.hosts import all_hosts
-from reshard.checkpoint.reading import read
-from reshard.checkpoint.request import checked_request
+from reshard.checkpoint.orbax.arrays import open_arrays
+from reshard.checkpoint.orbax.blocks import HostBlocks, HostBlocksHandler
+from reshard.checkpoint.orbax.raw_storage import with_raw_storage_as_tensors
+from reshard.checkpoint.orbax.trees import plain_tree
+from reshard.checkpoint.read.fill import read
+from reshard.checkpoint.read.request import checked_request
 
 __all__ = ["Restore", "Save"]
 
@@ -31,7 +31,7 @@ class _Handler(ocp.AsyncCheckpointHandler):
     def __init__(self) -> None:
         handlers = ocp.type_handlers
         usual = [(kind, handlers.get_type_handler(kind)) for kind in handlers.supported_types()]
-        registry = handlers.create_type_handler_registry((Blocks, BlocksHandler()), *usual)
+        registry = handlers.create_type_handler_registry((HostBlocks, HostBlocksHandler()), *usual)
         self._plain = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
         # A checkpoint names the handler that opens it, and Orbax's own opens these.
         self.typestr = ocp.StandardCheckpointHandler.typestr

@@ -14,7 +14,7 @@ from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh, as_mesh
 from reshard.layout.placements import Partial, Placement, Shard
 from reshard.layout.placements import Replicated as Replicate
-from reshard.tensor import DistTensor
+from reshard.tensor.dist_tensor import DistTensor
 
 __all__ = [
     "Partial",

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import reshard as rs
-from reshard.tensor import wrap
+from reshard.tensor.dist_tensor import wrap
 
 FEWEST_BYTES = rs.Options(topology=rs.Topology(latency=0))
 REDUCE = {

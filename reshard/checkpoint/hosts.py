@@ -10,23 +10,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from reshard.arrays import is_key
-from reshard.checkpoint.files import ChangedError
+from reshard.checkpoint.format.headers import ChangedError
 from reshard.checkpoint.leaves import is_jax_array, shared_sharding
-from reshard.devices import one_device_per_host
-from reshard.hosts.agreement import check_hosts_agree, exchanged
-from reshard.hosts.facts import Fact
+from reshard.devices.arrays import is_key
+from reshard.devices.hosts.agreement import check_hosts_agree, exchanged
+from reshard.devices.hosts.facts import Fact
+from reshard.devices.meshes import one_device_per_host
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import is_target
-from reshard.tensor import DistTensor, is_tensor
+from reshard.tensor.dist_tensor import DistTensor, is_tensor
+from reshard.tensor.leaves import is_target
 
 Result = TypeVar("Result")
 
 
-class Hosts(NamedTuple):
+class Participants(NamedTuple):
     """This host's number, and those of all that take part. By default, it works alone."""
 
     own: int = 0
@@ -99,14 +99,14 @@ class Hosts(NamedTuple):
         return ProcessMesh([processes[host] for host in self.members], ["hosts"])
 
 
-def all_hosts() -> Hosts:
-    return Hosts(jax.process_index(), tuple(range(jax.process_count())))
+def all_hosts() -> Participants:
+    return Participants(jax.process_index(), tuple(range(jax.process_count())))
 
 
-def loading_hosts(targets: Any, like: Any) -> Hosts:
+def loading_hosts(targets: Any, like: Any) -> Participants:
     """Return the hosts that a load puts tensors on. Any other host loads on its own."""
     if jax.process_count() == 1:
-        return Hosts()
+        return Participants()
     members = _hosts_named_in(targets)
     # A leaf without a target stays where `like` has it, and a random key may.
     if not members or any(target is None for target in jax.tree.leaves(targets, is_target)):
@@ -114,7 +114,7 @@ def loading_hosts(targets: Any, like: Any) -> Hosts:
     leaves = jax.tree.leaves(like, is_tensor)
     members |= _hosts_named_in([x for x in leaves if is_jax_array(x) and is_key(x.dtype)])
     own = jax.process_index()
-    return Hosts(own, tuple(sorted(members)) if own in members else (own,))
+    return Participants(own, tuple(sorted(members)) if own in members else (own,))
 
 
 def _hosts_named_in(tree: Any) -> set[int]:

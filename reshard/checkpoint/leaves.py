@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
 import numpy as np
 
-from reshard.arrays import as_numbers, is_key
 from reshard.checkpoint.stateless import check_stateless
-from reshard.flat_tree import FlatTree
+from reshard.devices.arrays import as_numbers, is_key
 from reshard.storage.host import HostArray
+from reshard.tensor.flat_tree import FlatTree
+from reshard.utils.caches import cached
 
 _ENCODING = "utf-8", "surrogatepass"
 
@@ -54,7 +54,7 @@ def shared_sharding(leaf: Any) -> jax.sharding.Sharding | None:
     return sharding if sharding and _spans_hosts(sharding) else None
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _spans_hosts(sharding: Any) -> bool:
     return len({device.process_index for device in sharding.device_set}) > 1
 

@@ -15,11 +15,11 @@ import jax
 import numpy as np
 
 from reshard.checkpoint.leaves import as_stored, is_number, shared_sharding
-from reshard.flat_tree import FlatTree
 from reshard.layout.dtypes import as_dtype
 from reshard.layout.spec import TensorSpec
-from reshard.tensor import DistTensor, is_tensor
-from reshard.units import counted
+from reshard.tensor.dist_tensor import DistTensor, is_tensor
+from reshard.tensor.flat_tree import FlatTree
+from reshard.utils.units import counted
 
 Tensor = TypeVar("Tensor")
 

@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-from reshard.devices import outside_set_mesh
+from reshard.devices.programs import outside_set_mesh
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

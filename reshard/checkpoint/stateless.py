@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from reshard.tensor import DistTensor
+from reshard.tensor.dist_tensor import DistTensor
 
 _STATE = (jax.Array, np.ndarray, DistTensor, np.random.BitGenerator, random.Random)
 _SHARED = (type, types.ModuleType, types.CodeType, types.FrameType)

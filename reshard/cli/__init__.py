@@ -11,14 +11,16 @@ from typing import NoReturn
 from reshard.cli import bench, checkpoints, moves
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}; see '{self.prog} --help'\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Bad input prints one line and gives a non-zero exit status."""
-    parser = _Parser(prog="reshard", description="Plan and run moves of distributed tensors.")
+    parser = _CommandParser(
+        prog="reshard", description="Plan and run moves of distributed tensors."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     moves.add_commands(commands)
     bench.add_commands(commands)

@@ -12,10 +12,10 @@ import jax
 from reshard.cli.measuring import measured_machine
 from reshard.cli.moves import parse_size
 from reshard.cli.racing import Race, races
-from reshard.devices import simulate_devices
-from reshard.machine import Machine
-from reshard.platforms import expected_platform
-from reshard.units import format_bytes, format_seconds, format_table
+from reshard.devices.simulation import simulate_devices
+from reshard.hardware.machine import Machine
+from reshard.hardware.platforms import expected_platform
+from reshard.utils.units import format_bytes, format_seconds, format_table
 
 
 def add_commands(commands: Any) -> None:

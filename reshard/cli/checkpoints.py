@@ -7,22 +7,28 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from reshard.checkpoint import converting, pipeline
-from reshard.checkpoint.elements import FLOATS
-from reshard.checkpoint.indexes import SINGLE
-from reshard.checkpoint.new_files import mode_of
-from reshard.checkpoint.opening import open_checkpoint
-from reshard.checkpoint.overwrites import retried
-from reshard.checkpoint.side_files import ModelFolder, SideFile, model_folder, side_files_to_write
-from reshard.checkpoint.stored import Checkpoint, whole_bytes
-from reshard.checkpoint.writing import Output, OutputFile
+from reshard.checkpoint import convert
+from reshard.checkpoint.format import stages
+from reshard.checkpoint.format.elements import FLOATS
+from reshard.checkpoint.format.indexes import SINGLE
+from reshard.checkpoint.format.stored import Checkpoint, whole_bytes
+from reshard.checkpoint.read.open_files import open_checkpoint
+from reshard.checkpoint.read.overwrites import retried
+from reshard.checkpoint.write.new_files import mode_of
+from reshard.checkpoint.write.output import Output, OutputFile
+from reshard.checkpoint.write.side_files import (
+    ModelFolder,
+    SideFile,
+    model_folder,
+    side_files_to_write,
+)
 from reshard.cli.moves import parse_size
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.paths import local_path
 from reshard.layout.rules import Rules, layouts_by_rules
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.layout.text import parse_mesh
-from reshard.units import counted, format_bytes, format_table
+from reshard.utils.units import counted, format_bytes, format_table
 
 
 def add_commands(commands: Any) -> None:
@@ -100,7 +106,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     print(format_table(rows, indent=""))
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     meshes = [spec.process_mesh for spec in stored.values() if checkpoint.is_per_rank]
-    if any(pipeline.AXIS in mesh.dim_names for mesh in meshes) and arguments.source_mesh:
+    if any(stages.AXIS in mesh.dim_names for mesh in meshes) and arguments.source_mesh:
         meshes = [parse_mesh(arguments.source_mesh)]  # Each tensor's own has only its stages.
     print(f"\n{_summary(len(stored), size, len(checkpoint.files), meshes)}")
     if targets:
@@ -116,10 +122,10 @@ def _convert(arguments: argparse.Namespace) -> None:
 def _convert_once(arguments: argparse.Namespace) -> None:
     checkpoint, targets = _opened(arguments)
     source = local_path(arguments.checkpoint)
-    converting.check_source(source, checkpoint)
+    convert.check_source(source, checkpoint)
     specs = targets or {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
     dtype = FLOATS.get(arguments.dtype)
-    specs = {name: converting.with_floats_as(spec, dtype) for name, spec in specs.items()}
+    specs = {name: convert.with_floats_as(spec, dtype) for name, spec in specs.items()}
     per_rank = any(spec.process_mesh.size > 1 for spec in (targets or {}).values())
     output = Output(
         arguments.destination,
@@ -137,11 +143,11 @@ def _convert_once(arguments: argparse.Namespace) -> None:
         beside = model_folder(source, checkpoint, folder)
     if not output.destination.is_file or output.head == SINGLE:
         side_files = side_files_to_write(beside.to_copy, folder, dtype, arguments.overwrite)
-    converting.check_names(output, side_files)
+    convert.check_names(output, side_files)
     if arguments.dry_run:
-        converting.check_casts(tensors, output)
+        convert.check_casts(tensors, output)
     else:
-        converting.convert(tensors, output, side_files, arguments.overwrite)
+        convert.convert(tensors, output, side_files, arguments.overwrite)
     meshes = [spec.process_mesh for spec in specs.values() if per_rank]
     summary = _summary(len(specs), sum(map(whole_bytes, specs.values())), len(output.files), meshes)
     print(f"{'would write' if arguments.dry_run else 'wrote'} {arguments.destination}: {summary}")

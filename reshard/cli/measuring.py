@@ -14,11 +14,11 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from reshard.collectives.permute import permute
-from reshard.devices import jax_mesh
+from reshard.devices.meshes import jax_mesh
+from reshard.hardware.links import Links, links_of
+from reshard.hardware.machine import Machine, default_machine
 from reshard.layout.cuts import Ints, ranks_within
 from reshard.layout.mesh import ProcessMesh
-from reshard.links import Links, links_of
-from reshard.machine import Machine, default_machine
 
 _LONG_ENOUGH, _MOST_BYTES = 0.02, 256 << 20
 

@@ -12,12 +12,12 @@ import attrs
 from reshard.cli.paths import parse_path
 from reshard.cli.trial import run_and_verify
 from reshard.drawing.page import to_page
+from reshard.hardware.machine import PRESETS, Machine, Topology
+from reshard.hardware.options import Options
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.text import parse_mesh, parse_shape
-from reshard.machine import PRESETS, Machine, Topology
-from reshard.options import Options
 from reshard.planner.plan import TensorPlan, plan
-from reshard.units import counted, format_seconds
+from reshard.utils.units import counted, format_seconds
 from reshard.views.plans import plan_picture
 
 _UNITS = {

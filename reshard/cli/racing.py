@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array
 
 from reshard.cli.measuring import slowest_seconds
-from reshard.devices import storage_sharding
+from reshard.devices.meshes import storage_sharding
+from reshard.hardware.links import links_of
+from reshard.hardware.machine import Machine
+from reshard.hardware.options import Options
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
-from reshard.links import links_of
-from reshard.machine import Machine
-from reshard.options import Options
 from reshard.planner.plan import plan_move
-from reshard.tensor import storage_of, wrap
+from reshard.tensor.dist_tensor import storage_of, wrap
 
 _MOVES = [
     ("S0,S0", "R,R"),

@@ -9,16 +9,16 @@ import time
 import jax
 import numpy as np
 
-from reshard.devices import simulate_devices
+from reshard.devices.simulation import simulate_devices
+from reshard.hardware.options import Options
+from reshard.hardware.platforms import expected_platform
 from reshard.layout import dtypes
 from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec
-from reshard.options import Options
 from reshard.planner.plan import plan_move
-from reshard.platforms import expected_platform
 from reshard.storage.host import HostArray
-from reshard.tensor import DistTensor, spec_of
-from reshard.units import format_bytes
+from reshard.tensor.dist_tensor import DistTensor, spec_of
+from reshard.utils.units import format_bytes
 
 _REDUCE = {
     ReduceType.SUM: np.sum,

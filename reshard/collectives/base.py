@@ -16,7 +16,7 @@ from jax import Array, lax
 from reshard.collectives.cost import FullCost, total_cost
 from reshard.collectives.group import Group
 from reshard.collectives.traffic import Traffic
-from reshard.links import Links
+from reshard.hardware.links import Links
 
 
 class Work(NamedTuple):
@@ -47,6 +47,9 @@ class Collective(abc.ABC):
     """Whether a part has a leading dim with a row for each member."""
     takes_any_shape: ClassVar[bool] = False
     """Whether a lone payload keeps its shape. A copy that also flattens is several times slower."""
+    can_be_shared: ClassVar[bool] = True
+    knows_all_scratch: ClassVar[bool] = False
+    """Whether its scratch includes what XLA takes to widen narrow floats."""
 
     @property
     @abc.abstractmethod
@@ -82,7 +85,7 @@ class Alone(Collective):
 
 
 @attrs.frozen
-class Call:
+class CollectiveCall:
     """A collective with the size of its payload."""
 
     collective: Collective
@@ -99,8 +102,8 @@ class Call:
         return total_cost([own, *(one.cost(self.collective.links) for one in self.work.traffic)])
 
 
-def cheapest(choices: Iterable[Collective], itemsize: int, elements: int) -> Call:
-    calls = (Call(collective, itemsize, (elements,)) for collective in choices)
+def cheapest(choices: Iterable[Collective], itemsize: int, elements: int) -> CollectiveCall:
+    calls = (CollectiveCall(collective, itemsize, (elements,)) for collective in choices)
     return min(calls, key=lambda call: call.cost.score(call.collective.links.machine))
 
 
@@ -109,10 +112,10 @@ def run_together(
 ) -> Sequence[Sequence[Array]]:
     """Run one collective for the payloads of several tensors, and return each one's result."""
     shapes = [[x.shape for x in payload] for payload in payloads]
-    return taken_apart(collective, collective.run(*put_together(collective, payloads)), shapes)
+    return separated(collective, collective.run(*concatenated(collective, payloads)), shapes)
 
 
-def put_together(collective: Collective, payloads: Sequence[Sequence[Array]]) -> Sequence[Array]:
+def concatenated(collective: Collective, payloads: Sequence[Sequence[Array]]) -> Sequence[Array]:
     """Return the payloads of several tensors as one."""
     if len(payloads) == 1 and collective.takes_any_shape:
         return payloads[0]
@@ -123,7 +126,7 @@ def put_together(collective: Collective, payloads: Sequence[Sequence[Array]]) ->
     ]
 
 
-def taken_apart(
+def separated(
     collective: Collective, joint: Sequence[Array], sent: Sequence[Sequence[tuple[int, ...]]]
 ) -> Sequence[Sequence[Array]]:
     """Return each tensor's share of a result. `sent` has the shapes of each one's payload."""

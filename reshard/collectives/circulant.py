@@ -14,7 +14,7 @@ from reshard.collectives.group import Group
 from reshard.collectives.permute import permute_in, shift
 from reshard.collectives.schedules import Message, skips
 from reshard.collectives.traffic import InGroups, Pattern
-from reshard.links import Links
+from reshard.hardware.links import Links
 
 Combine: TypeAlias = Callable[[Array, Array], Array]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from reshard.machine import Machine, copy_rate, wants_fewest_bytes
+from reshard.hardware.machine import Machine, copy_rate, wants_fewest_bytes
 
 _NOT_NEGATIVE = attrs.validators.ge(0)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import attrs
 import numpy as np
 from jax import Array, lax
@@ -12,7 +10,8 @@ from reshard.collectives import circulant
 from reshard.collectives.base import Collective, Work
 from reshard.collectives.group import Group, levels_of
 from reshard.collectives.traffic import InGroups, Pattern
-from reshard.links import Links
+from reshard.hardware.links import Links
+from reshard.utils.caches import cached
 
 
 @attrs.frozen
@@ -75,7 +74,7 @@ class TwoLevelAllGather(Collective):
         return both.then(Work([], self.group.size * row, (self.group.size + hosts) * row))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def all_gathers(group: Group, links: Links) -> list[Collective]:
     """Return the all-gathers worth weighing, of which the cheapest is taken."""
     native = AllGather(group, links)

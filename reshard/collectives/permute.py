@@ -8,8 +8,8 @@ from jax import Array, lax
 
 from reshard.collectives.group import Group, whole_mesh
 from reshard.collectives.wire import from_bits, to_bits
+from reshard.hardware.links import Links
 from reshard.layout.cuts import Ints
-from reshard.links import Links
 
 
 def permute(x: Array, senders: Ints, receivers: Ints, links: Links) -> Array:

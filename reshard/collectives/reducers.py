@@ -18,7 +18,8 @@ from reshard.collectives.reductions import MAX, MIN, PROD, SUM, Reduction
 from reshard.collectives.schedules import broadcast_rounds, chunk_count, reduce_rounds
 from reshard.collectives.traffic import InGroups, Pattern, Sends
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.links import Links
+from reshard.hardware.links import Links
+from reshard.utils.caches import cached
 
 _NATIVE = {SUM: lax.psum, MAX: lax.pmax, MIN: lax.pmin}
 
@@ -212,7 +213,7 @@ class PipelinedAllReduce(Reducer):
         return chunk_count(elements, self.reduction.wire_itemsize, self.chunk_bytes)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def reduce_scatters(
     group: Group, links: Links, reduction: Reduction, algorithm: str
 ) -> list[Collective]:
@@ -232,7 +233,7 @@ def reduce_scatters(
     return choices
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def all_reduces(
     group: Group, links: Links, reduction: Reduction, algorithm: str, chunk_bytes: int
 ) -> list[Collective]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple
+
+from reshard.utils.caches import cached
 
 MAX_CHUNKS = 32
 """Rounds are unrolled into the program, so a tiny chunk size must not make thousands."""
@@ -16,7 +17,7 @@ class Message(NamedTuple):
     block: int
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def skips(processes: int) -> tuple[int, ...]:
     """Return the distances of the ceil(log2 p) rounds, followed by p.
 
@@ -26,7 +27,7 @@ def skips(processes: int) -> tuple[int, ...]:
     return (1,) if processes == 1 else (*skips((processes + 1) // 2), processes)
 
 
-@functools.lru_cache(maxsize=64)
+@cached(64)
 def receive_table(processes: int) -> tuple[tuple[int, ...], ...]:
     """Return what each rank receives in each round of a phase, with rank 0 as the root.
 
@@ -59,7 +60,7 @@ def receive_table(processes: int) -> tuple[tuple[int, ...], ...]:
     return tuple(table)
 
 
-@functools.lru_cache(maxsize=64)
+@cached(64)
 def broadcast_rounds(processes: int, blocks: int) -> tuple[tuple[Message, ...], ...]:
     """Return the n - 1 + ceil(log2 p) rounds that bring n blocks from rank 0 to all others."""
     if processes == 1:

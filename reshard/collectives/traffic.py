@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,8 +10,9 @@ from numpy.typing import NDArray
 
 from reshard.collectives.cost import FullCost
 from reshard.collectives.group import Group
+from reshard.hardware.links import Links
 from reshard.layout.cuts import Ints
-from reshard.links import Links
+from reshard.utils.caches import cached
 
 
 class Pattern(enum.Enum):
@@ -37,6 +37,21 @@ class InGroups(NamedTuple):
         # In a ppermute, the whole mesh waits.
         crowd = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
         return link_cost(links, 1, self.received, crowd, far, round(total * self.received))
+
+    def inbox(self, links: Links) -> Ints:
+        return np.full(links.mesh.size, self.received)
+
+
+class Declared(NamedTuple):
+    """Rounds of which only the totals are known. Every device counts as the busiest."""
+
+    rounds: int
+    received: int
+    crowd: int
+    """How many devices wait for each other."""
+
+    def cost(self, links: Links) -> FullCost:
+        return link_cost(links, self.rounds, self.received, self.crowd)
 
     def inbox(self, links: Links) -> Ints:
         return np.full(links.mesh.size, self.received)
@@ -76,7 +91,7 @@ class Sends(NamedTuple):
         return [np.bincount(end, sizes, links.mesh.size) for end in (self.receivers, self.senders)]
 
 
-Traffic: TypeAlias = InGroups | Sends
+Traffic: TypeAlias = InGroups | Sends | Declared
 
 
 def link_cost(
@@ -97,7 +112,7 @@ def link_cost(
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def _far_shares(group: Group, pattern: Pattern, distance: int, links: Links) -> tuple[float, float]:
     """Return what the busiest slow link and all of them carry, for each byte that a member gets."""
     if not links.spans_hosts:

@@ -1,1 +1,4 @@
-"""Plain index ranges and numbers in, SVG or text out."""
+"""SVG, HTML and ASCII pictures, drawn from the plain data in `model`.
+
+It knows no other part of the package but `utils`. `reshard.views` gives it that data.
+"""

@@ -10,12 +10,12 @@ import numpy as np
 
 from reshard.drawing import svg
 from reshard.drawing.elision import GAP, clipped, shown
-from reshard.drawing.holdings import Look, Owners
 from reshard.drawing.model import Grid, Layout
+from reshard.drawing.owners import Look, Owners
 from reshard.drawing.page import Picture
 from reshard.drawing.svg import Figure
 from reshard.drawing.tables import Table
-from reshard.units import counted
+from reshard.utils.units import counted
 
 _SPACE, _GAP_SIZE, _PADDING, _LINE = 4, 18, 8, 13
 _NO_COLOUR = Look(len(svg.COLOURS) - 1)

@@ -50,7 +50,7 @@ class Numbers(NamedTuple):
     """By process id, without padding."""
 
 
-class Tensor(NamedTuple):
+class DrawnTensor(NamedTuple):
     layout: Layout
     dtype: str
     dims: tuple[Dim, ...]
@@ -58,7 +58,7 @@ class Tensor(NamedTuple):
     numbers: Numbers | None = None
 
 
-class Groups(NamedTuple):
+class GroupTraffic(NamedTuple):
     """In each row of `members`, every process receives `received` bytes from all the others."""
 
     members: Ints
@@ -69,22 +69,22 @@ class Groups(NamedTuple):
         """What it receives from each of them, if the bytes are spread evenly."""
         return self.received / (self.members.shape[1] - 1)
 
-    def times(self, repeats: int) -> Groups:
+    def times(self, repeats: int) -> GroupTraffic:
         return self._replace(received=self.received * repeats)
 
 
-class Pairs(NamedTuple):
+class PairTraffic(NamedTuple):
     """Messages between processes. A pair may come more than once."""
 
     senders: Ints
     receivers: Ints
     sizes: Ints
 
-    def times(self, repeats: int) -> Pairs:
+    def times(self, repeats: int) -> PairTraffic:
         return self._replace(sizes=self.sizes * repeats)
 
 
-class Step(NamedTuple):
+class DrawnStep(NamedTuple):
     function: str
     action: str
     """Its collective, and where that runs."""
@@ -93,7 +93,7 @@ class Step(NamedTuple):
     sources: Ints
     targets: Ints
     """The process ids that may send, and those of the mesh after the step, in rising order."""
-    traffic: Groups | Pairs | None
+    traffic: GroupTraffic | PairTraffic | None
     """None where the function does not tell."""
 
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from reshard.drawing import svg, tensors
 from reshard.drawing.elision import clipped
-from reshard.drawing.holdings import Blocks
-from reshard.drawing.model import Step, Tensor, Totals
+from reshard.drawing.model import DrawnStep, DrawnTensor, Totals
+from reshard.drawing.owners import BlockOwners
 from reshard.drawing.page import Picture
 from reshard.drawing.sheets import Limits, face_of
 from reshard.drawing.svg import Figure
 from reshard.drawing.tables import Table
 from reshard.drawing.traffic import traffic_figure
-from reshard.units import counted, format_bytes, format_ratio, format_seconds
+from reshard.utils.units import counted, format_bytes, format_ratio, format_seconds
 
 _FEW, _MANY = Limits(sheets=4, rows=12, columns=16), Limits(sheets=2, rows=4, columns=8)
 _SHEET_SIZE, _BAR_WIDTH, _MOST_HOLE = (192, 104), 220, 48
@@ -46,13 +46,13 @@ def ranking(header: Sequence[str], rows: Sequence[tuple[Sequence[str], int]], mo
 
 
 def move_picture(
-    title: str, layouts: Sequence[Tensor], steps: Sequence[Step], totals: Totals
+    title: str, layouts: Sequence[DrawnTensor], steps: Sequence[DrawnStep], totals: Totals
 ) -> Picture:
     """Draw a move, given the tensor before the first step and after each one.
 
     The source and each step have a panel of their own, so that they can wrap on a narrow page.
     """
-    face, blocks = face_of(layouts), [Blocks(tensor) for tensor in layouts]
+    face, blocks = face_of(layouts), [BlockOwners(tensor) for tensor in layouts]
     limits = _FEW if max(t.layout.grid.ids.size for t in layouts) <= 32 else _MANY
     drawn = [tensors.blocks_figure(b, face, limits, _SHEET_SIZE, svg.PHONE_WIDTH) for b in blocks]
     headings = [_heading("Source", "" if steps else "nothing to do", layouts[0])]
@@ -115,7 +115,7 @@ def _headed(heading: str, body: Figure) -> Figure:
     return svg.column([svg.paragraph(heading, bold=True), body], 6)
 
 
-def _heading(name: str, action: str, tensor: Tensor) -> Figure:
+def _heading(name: str, action: str, tensor: DrawnTensor) -> Figure:
     layout = tensor.layout
     where = f"{clipped(','.join(layout.placements), 60)} on {clipped(layout.grid.title, 60)}"
     parts = [
@@ -126,7 +126,7 @@ def _heading(name: str, action: str, tensor: Tensor) -> Figure:
     return svg.column(parts, 2)
 
 
-def _step_costs(step: Step) -> Figure:
+def _step_costs(step: DrawnStep) -> Figure:
     cost = f"{format_bytes(step.received)} in {counted(step.rounds, 'round')}"
     return _headed(f"Receives {cost}" if step.rounds else "Local", traffic_figure(step))
 

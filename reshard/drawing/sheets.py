@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from reshard.drawing.elision import shown
-from reshard.drawing.holdings import Blocks, Look
-from reshard.drawing.model import Dim, Ints, Tensor
+from reshard.drawing.model import Dim, DrawnTensor, Ints
 from reshard.drawing.numbers import MOST_MATRICES, MOST_PER_DIM, lines_of, written
+from reshard.drawing.owners import BlockOwners, Look
 
 
 class Span(NamedTuple):
@@ -63,7 +63,7 @@ _MOST_LABEL_LINES = 256
 """Bounds the size of a picture. Hatching takes about as many bytes as one more line."""
 
 
-def face_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+def face_of(tensors: Sequence[DrawnTensor]) -> tuple[int, ...]:
     """Return the dims to draw one tensor's layouts by: the two that are cut the finest."""
     dims = range(len(tensors[0].dims))
     if not tensors[0].numbers:
@@ -73,7 +73,7 @@ def face_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def sheets_of(
-    blocks: Blocks, face: Sequence[int], limits: Limits, fits: Callable[[Sheet], bool]
+    blocks: BlockOwners, face: Sequence[int], limits: Limits, fits: Callable[[Sheet], bool]
 ) -> tuple[list[Sheet], int]:
     """Return the fullest sheets that are narrow enough to fit, and how many more there are.
 
@@ -111,7 +111,7 @@ def _band(sheet: Sheet, start: int, stop: int) -> Sheet:
     return sheet._replace(columns=sheet.columns[start:stop], cells=cells)
 
 
-def _sheets(blocks: Blocks, face: Sequence[int], limits: Limits) -> tuple[list[Sheet], int]:
+def _sheets(blocks: BlockOwners, face: Sequence[int], limits: Limits) -> tuple[list[Sheet], int]:
     """An empty tensor has none."""
     dims, numbers = blocks.tensor.dims, blocks.tensor.numbers
     if 0 in blocks.padded_shape:

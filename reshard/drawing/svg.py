@@ -10,7 +10,7 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from reshard.drawing.holdings import Look
+from reshard.drawing.owners import Look
 from reshard.drawing.wrapping import columns_of, wrapped
 
 FONT = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"

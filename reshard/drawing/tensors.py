@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from reshard.drawing import meshes, svg
 from reshard.drawing.elision import GAP, listed
-from reshard.drawing.holdings import Blocks, Look, shape_text
-from reshard.drawing.model import Tensor
+from reshard.drawing.model import DrawnTensor
 from reshard.drawing.numbers import lines_within, written
+from reshard.drawing.owners import BlockOwners, Look, shape_text
 from reshard.drawing.page import Picture
 from reshard.drawing.sheets import Cell, Limits, Sheet, Span, edge_indices, face_of, sheets_of
 from reshard.drawing.svg import Figure
 from reshard.drawing.wrapping import wrapped
-from reshard.units import counted, format_bytes
+from reshard.utils.units import counted, format_bytes
 
 LIMITS = Limits(sheets=8, rows=24, columns=24)
 _MOST_CARD_LINES, _MOST_CARD_CHARACTERS = 16, 10_000
@@ -23,8 +23,8 @@ _CARD_LINE = 60
 _SPACE, _SECTION_SPACE, _GAP_SIZE = 2, 9, 22
 
 
-def tensor_picture(tensor: Tensor) -> Picture:
-    blocks = Blocks(tensor)
+def tensor_picture(tensor: DrawnTensor) -> Picture:
+    blocks = BlockOwners(tensor)
     whole = blocks_figure(blocks, face_of([tensor]), LIMITS, (280, 160), svg.CELL_WIDTH)
     panels = [
         svg.column([svg.label("The tensor, and who holds each block"), whole], 6),
@@ -33,14 +33,14 @@ def tensor_picture(tensor: Tensor) -> Picture:
     return Picture(tensor_title(tensor), panels, legend([blocks]))
 
 
-def tensor_title(tensor: Tensor) -> str:
+def tensor_title(tensor: DrawnTensor) -> str:
     return (
         f"{tensor.dtype}{[dim.length for dim in tensor.dims]}: "
         f"{meshes.layout_title(tensor.layout)}, {format_bytes(tensor.block_bytes)} per device"
     )
 
 
-def legend(layouts: Sequence[Blocks]) -> list[Figure]:
+def legend(layouts: Sequence[BlockOwners]) -> list[Figure]:
     """Return a key to the marks that any of these layouts has."""
     marks = zip(*(blocks.features() for blocks in layouts), strict=True)
     keys = meshes.legend(Look(*map(any, marks)))
@@ -50,7 +50,7 @@ def legend(layouts: Sequence[Blocks]) -> list[Figure]:
 
 
 def blocks_figure(
-    blocks: Blocks, face: Sequence[int], limits: Limits, size: tuple[int, int], width: int
+    blocks: BlockOwners, face: Sequence[int], limits: Limits, size: tuple[int, int], width: int
 ) -> Figure:
     """Return a tensor's sheets within `width`, each about `size` unless its labels need more."""
     sheets, more = sheets_of(blocks, face, limits, lambda s: _sheet(s, size).width <= width)
@@ -64,7 +64,7 @@ def blocks_figure(
     return svg.column(figures, 6)
 
 
-def remarks(blocks: Blocks, more_sheets: int) -> list[str]:
+def remarks(blocks: BlockOwners, more_sheets: int) -> list[str]:
     """Return what the sheets cannot show."""
     idle = blocks.idle()
     notes = [
@@ -172,7 +172,7 @@ def _block(cell: Cell, width: int, height: int) -> Figure:
     return Figure(width, height, f'<g class="block">{"".join(drawn)}</g>')
 
 
-def _cards(blocks: Blocks) -> Figure:
+def _cards(blocks: BlockOwners) -> Figure:
     grid, numbers = blocks.layout.grid, blocks.tensor.numbers
     table = meshes.table_of(grid, 32, 4)
     local = {}

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from reshard.drawing import meshes, tensors, traffic
 from reshard.drawing.elision import GAP, clipped, shown
-from reshard.drawing.holdings import Blocks, shape_text
-from reshard.drawing.model import Grid, Step, Tensor
+from reshard.drawing.model import DrawnStep, DrawnTensor, Grid
 from reshard.drawing.numbers import lines_of, written
+from reshard.drawing.owners import BlockOwners, shape_text
 from reshard.drawing.sheets import Limits, Sheet, edge_indices, face_of, sheets_of
 from reshard.drawing.tables import Table
-from reshard.units import format_table
+from reshard.utils.units import format_table
 
 _LIMITS = Limits(sheets=4, rows=12, columns=24)
 _MOST_CHARACTERS = 96
@@ -34,8 +34,8 @@ def mesh_text(grid: Grid) -> str:
     return f"{meshes.mesh_title(grid)}\n{format_table([('', *table.column_names), *rows])}"
 
 
-def tensor_text(tensor: Tensor) -> str:
-    blocks = Blocks(tensor)
+def tensor_text(tensor: DrawnTensor) -> str:
+    blocks = BlockOwners(tensor)
     sheets, more = sheets_of(blocks, face_of([tensor]), _LIMITS, _fits)
     lines = [line for sheet in sheets for line in _sheet(sheet)] + tensors.remarks(blocks, more)
     table = meshes.axes_table(tensor.layout)
@@ -44,7 +44,7 @@ def tensor_text(tensor: Tensor) -> str:
     return tensors.tensor_title(tensor) + "\n" + "\n\n".join(parts)
 
 
-def traffic_text(steps: Sequence[Step]) -> list[str]:
+def traffic_text(steps: Sequence[DrawnStep]) -> list[str]:
     """Return lines on who sends how much to whom, for each step that sends anything."""
     lines = []
     for n, step in enumerate(steps, start=1):
@@ -101,7 +101,7 @@ def _owners(owners: list[str], numbers: list[str]) -> list[str]:
     return [f"on {owners[0]}", *owners[1:]] if numbers else owners
 
 
-def _holdings(blocks: Blocks) -> str:
+def _holdings(blocks: BlockOwners) -> str:
     ids, numbers = blocks.layout.grid.ids.ravel(), blocks.tensor.numbers
     # The sheets show only what the terms reduce to.
     terms = numbers.blocks if numbers and blocks.layout.operator else {}

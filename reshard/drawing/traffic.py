@@ -10,22 +10,22 @@ from numpy.typing import NDArray
 
 from reshard.drawing import svg
 from reshard.drawing.elision import GAP, listed, shown
-from reshard.drawing.model import Groups, Ints, Pairs, Step
+from reshard.drawing.model import DrawnStep, GroupTraffic, Ints, PairTraffic
 from reshard.drawing.svg import Figure
-from reshard.units import counted, format_bytes
+from reshard.utils.units import counted, format_bytes
 
 _MOST_WITH_NUMBERS, _MOST_BINS = 16, 32
 _Matrix: TypeAlias = NDArray[Any]
 
 
-def summary(step: Step) -> str:
+def summary(step: DrawnStep) -> str:
     """Return a step's traffic in one sentence."""
     traffic = step.traffic
     if not step.received:
         return "nothing is sent"
     if traffic is None:
         return "the function does not say who sends to whom"
-    if isinstance(traffic, Groups):
+    if isinstance(traffic, GroupTraffic):
         count, size = traffic.members.shape
         groups = [f"{{{listed(members)}}}" for members in traffic.members[: 4 if count <= 4 else 2]]
         others = f" and {count - 2:,} more groups" if count > 4 else ""
@@ -37,16 +37,16 @@ def summary(step: Step) -> str:
     return f"{amounts} in {pairs}; at most {senders} to a process"
 
 
-def _exchange(groups: Groups, others: int) -> str:
+def _exchange(groups: GroupTraffic, others: int) -> str:
     if not groups.share.is_integer():
         return f"receives {format_bytes(groups.received)} in all from the other {others:,}"
     whom = "the other" if others == 1 else f"each of the other {others:,}"
     return f"sends {format_bytes(groups.share)} to {whom}"
 
 
-def sends(step: Step) -> list[str]:
+def sends(step: DrawnStep) -> list[str]:
     """Return a line for each sender of a step that names its pairs, such as `0 -> 2,3: 64 B`."""
-    if not isinstance(step.traffic, Pairs) or not step.received:
+    if not isinstance(step.traffic, PairTraffic) or not step.received:
         return []
     senders, receivers, sizes = _merged(step.traffic)
     distinct, lines = np.unique(senders), []
@@ -63,10 +63,10 @@ def sends(step: Step) -> list[str]:
     return lines
 
 
-def traffic_figure(step: Step) -> Figure:
+def traffic_figure(step: DrawnStep) -> Figure:
     """Return the matrix and the summary. Less than a byte for each pair makes no matrix."""
     words = svg.paragraph(summary(step), size=svg.SMALL)
-    is_too_little = isinstance(step.traffic, Groups) and step.traffic.share < 1
+    is_too_little = isinstance(step.traffic, GroupTraffic) and step.traffic.share < 1
     if step.traffic is None or not step.received or is_too_little:
         return words
     sides = step.sources, step.targets
@@ -82,17 +82,19 @@ def traffic_figure(step: Step) -> Figure:
     return svg.column([squares, svg.label(*key, size=svg.SMALL), words], 6)
 
 
-def _merged(pairs: Pairs) -> Pairs:
+def _merged(pairs: PairTraffic) -> PairTraffic:
     """Return each pair once, by rising sender and then receiver."""
     span = int(pairs.receivers.max()) + 1
     keys, which = np.unique(pairs.senders * span + pairs.receivers, return_inverse=True)
-    return Pairs(keys // span, keys % span, np.bincount(which, pairs.sizes).astype(np.int64))
+    return PairTraffic(keys // span, keys % span, np.bincount(which, pairs.sizes).astype(np.int64))
 
 
-def _binned(traffic: Groups | Pairs, sources: Ints, targets: Ints, per_bin: int) -> _Matrix:
+def _binned(
+    traffic: GroupTraffic | PairTraffic, sources: Ints, targets: Ints, per_bin: int
+) -> _Matrix:
     """Return the bytes from each run of `per_bin` sources to each such run of targets."""
     rows, columns = (math.ceil(len(ids) / per_bin) for ids in (sources, targets))
-    if isinstance(traffic, Pairs):
+    if isinstance(traffic, PairTraffic):
         row = np.searchsorted(sources, traffic.senders) // per_bin
         column = np.searchsorted(targets, traffic.receivers) // per_bin
         return np.bincount(row * columns + column, traffic.sizes, rows * columns).reshape(rows, -1)

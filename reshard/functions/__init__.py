@@ -1,4 +1,8 @@
-"""The registry: every move that the planner can make, one transition a file."""
+"""The registry: every move that the planner can make, one transition a file.
+
+`base` has `ReshardFunction`, and `step` what one returns. `s_to_r` and its like are transitions.
+`exchange` makes any other move, with the help of `delivery` and `assembly`.
+"""
 
 from reshard.collectives.cost import Cost
 from reshard.functions.base import ReshardFunction

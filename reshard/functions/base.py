@@ -12,11 +12,11 @@ from jax import Array
 
 from reshard.collectives.cost import Cost
 from reshard.functions.step import Move, Step, full_cost, run_steps
+from reshard.hardware.options import Options, options_or_default
 from reshard.layout.changes import Change, change_between
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr
 from reshard.layout.dtypes import DType
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.options import Options, options_or_default
 
 
 class Described(Protocol):

@@ -15,6 +15,7 @@ from jax import Array, lax
 from reshard.collectives.group import Group, row_of
 from reshard.layout.cuts import Copies, Cut, cells, ranks_within, uncut
 from reshard.layout.spec import TensorSpec
+from reshard.utils.caches import cached
 
 _INDEX_BYTES = 8
 """For each place along a dim, `rearranged` works out two 32-bit numbers."""
@@ -103,7 +104,7 @@ class Pieces:
         ]
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def _spreading(coarse: Cut, fine: Cut) -> Copies:
     found, count = cells(coarse, fine), fine.count // coarse.count
     written = found.target % count * fine.block + found.target_offset

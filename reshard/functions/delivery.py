@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from reshard.collectives.base import Call, Collective
+from reshard.collectives.base import Collective, CollectiveCall
 from reshard.collectives.group import whole_mesh
 from reshard.collectives.relay import Relay
 from reshard.collectives.rounds import Pairs
 from reshard.collectives.transports import Permutes, RaggedAllToAll
+from reshard.hardware.links import Links
 from reshard.layout.cuts import Ints, ranks_within
 from reshard.layout.messages import (
     Parts,
@@ -25,13 +25,13 @@ from reshard.layout.messages import (
 )
 from reshard.layout.spec import TensorSpec
 from reshard.layout.teams import Teams, possible_teams
-from reshard.links import Links
+from reshard.utils.caches import cached
 
 _MOST_CACHED_PARTS = 1 << 15
 """A delivery takes about 100 bytes for each part, and most are weighed once and never run."""
 
 
-class Batch(NamedTuple):
+class MessageGroup(NamedTuple):
     """Messages that are padded to one shape. A message is a part with a sender."""
 
     shape: tuple[int, ...]
@@ -44,8 +44,8 @@ class Batch(NamedTuple):
 class Delivery(NamedTuple):
     kept: Parts
     """The parts that their receivers hold already."""
-    batches: Sequence[Batch]
-    call: Call | None
+    batches: Sequence[MessageGroup]
+    call: CollectiveCall | None
 
 
 def cheapest_delivery(source: TensorSpec, target: TensorSpec, links: Links) -> Delivery:
@@ -53,7 +53,7 @@ def cheapest_delivery(source: TensorSpec, target: TensorSpec, links: Links) -> D
     return (_cheapest if is_small else _cheapest.__wrapped__)(source, target, links)
 
 
-@functools.lru_cache(maxsize=64)
+@cached(64)
 def _cheapest(source: TensorSpec, target: TensorSpec, links: Links) -> Delivery:
     parts = needed_parts(source, target)
     is_kept = is_held(parts, source.geometry.block_numbers, np.arange(links.mesh.size))
@@ -71,14 +71,14 @@ def _deliveries(
     """Yield the direct deliveries, and then those in which receivers pass parts on."""
     where, itemsize = (whole_mesh(links.mesh), links), source.dtype.itemsize
 
-    def delivery(kept: Parts, batches: list[Batch], transport: Collective) -> Delivery:
+    def delivery(kept: Parts, batches: list[MessageGroup], transport: Collective) -> Delivery:
         elements = tuple(math.prod(batch.shape) for batch in batches)
-        return Delivery(kept, batches, Call(transport, itemsize, elements))
+        return Delivery(kept, batches, CollectiveCall(transport, itemsize, elements))
 
-    def batched(parts: Parts) -> list[Batch]:
+    def batched(parts: Parts) -> list[MessageGroup]:
         return _batches(parts, _senders(parts, source, kept, links), itemsize, links)
 
-    def pairs(batches: list[Batch]) -> tuple[Pairs, ...]:
+    def pairs(batches: list[MessageGroup]) -> tuple[Pairs, ...]:
         return tuple(batch.pairs for batch in batches)
 
     direct = batched(lacking)
@@ -127,7 +127,7 @@ class _Bundle(NamedTuple):
         return _Bundle(shape, self.numbers + other.numbers, self.loads + other.loads)
 
 
-def _batches(parts: Parts, senders: Ints, itemsize: int, links: Links) -> list[Batch]:
+def _batches(parts: Parts, senders: Ints, itemsize: int, links: Links) -> list[MessageGroup]:
     """Sort messages by shape, and pad them where that takes less time than the rounds it saves."""
     if not len(senders):
         return []
@@ -154,11 +154,13 @@ def _batches(parts: Parts, senders: Ints, itemsize: int, links: Links) -> list[B
     for bundle in bundles:
         members = parts.rows(numbers := np.concatenate(bundle.numbers))
         pairs = Pairs(senders[numbers], members.receiver)
-        batches.append(Batch(tuple(bundle.shape.tolist()), members, pairs))
+        batches.append(MessageGroup(tuple(bundle.shape.tolist()), members, pairs))
     return batches
 
 
-def _as_one_round(kept: Parts, batches: list[Batch], target: TensorSpec) -> Batch | None:
+def _as_one_round(
+    kept: Parts, batches: list[MessageGroup], target: TensorSpec
+) -> MessageGroup | None:
     """Return a round that delivers every new block as it is, so that none has to be put together.
 
     A device that holds its new block already sends it to itself.
@@ -168,4 +170,4 @@ def _as_one_round(kept: Parts, batches: list[Batch], target: TensorSpec) -> Batc
         return None
     parts = Parts(*map(np.concatenate, zip(first.parts, kept, strict=True)))
     pairs = Pairs(np.append(first.pairs.senders, kept.receiver), parts.receiver)
-    return Batch(first.shape, parts, pairs) if pairs.round_count == 1 else None
+    return MessageGroup(first.shape, parts, pairs) if pairs.round_count == 1 else None

@@ -8,11 +8,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from reshard.collectives.cost import Cost, FullCost
-from reshard.collectives.traffic import Traffic, link_cost
+from reshard.collectives.cost import FullCost
+from reshard.collectives.traffic import Traffic
+from reshard.functions.adapter import as_written
 from reshard.functions.base import ReshardFunction
 from reshard.functions.step import Move, Step, full_cost, links_in
-from reshard.layout.changes import change_between
 from reshard.layout.cuts import Ints
 from reshard.layout.spec import TensorSpec
 
@@ -37,13 +37,11 @@ class Edge:
 
     @property
     def name(self) -> str:
-        return type(self.function).__name__
+        return type(as_written(self.function)).__name__
 
     @property
     def collective_name(self) -> str:
-        if call := self.step.collective:
-            return call.collective.name
-        return "custom" if is_opaque(self.function) else "local"
+        return self.step.collective.collective.name if self.step.collective else "local"
 
     @property
     def mesh_axes(self) -> tuple[str, ...]:
@@ -70,33 +68,7 @@ class Edge:
 
 
 def edge_of(function: ReshardFunction, move: Move) -> Edge:
-    if is_opaque(function):
-        return _adapted(function, move)
     step = function.step(move)
     if not isinstance(step, Step):
         raise TypeError(f"{type(function).__name__}.step must return a Step(...), got {step!r}.")
     return Edge(function, move, step, full_cost(step, move))
-
-
-def is_opaque(function: ReshardFunction) -> bool:
-    """Whether it has its own `cost` or `apply`, so that what it sends cannot be seen."""
-    return (type(function).cost, type(function).apply) != (
-        ReshardFunction.cost,
-        ReshardFunction.apply,
-    )
-
-
-def _adapted(function: ReshardFunction, move: Move) -> Edge:
-    """Return an edge that runs `apply`, with every device as busy as `cost` says of the busiest."""
-    source, target, links = move.source, move.target, links_in(move)
-    arguments = source, target.dist_attr, move.options
-    given = function.cost(*arguments)
-    if not isinstance(given, Cost):
-        raise TypeError(f"A reshard function's cost must return a Cost(...), got {given!r}.")
-    crowd = links.mesh.size
-    if source.process_mesh == target.process_mesh:
-        change = change_between(source, target)
-        crowd = source.geometry.count([*change.joined_axes, *change.reduced])
-    cost = link_cost(links, given.rounds, given.received_bytes, crowd)
-    step = Step(unpack=lambda _, block: function.apply(block, *arguments))
-    return Edge(function, move, step, cost._replace(scratch=given.scratch_bytes))

@@ -12,11 +12,11 @@ from reshard.functions.base import Described, ReshardFunction, change_of, specs_
 from reshard.functions.delivery import cheapest_delivery
 from reshard.functions.step import Move, Step, links_in
 from reshard.functions.suggestions import finer_layouts, idle_axes, pending_axes
+from reshard.hardware.machine import wants_fewest_bytes
 from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.messages import count_parts
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.machine import wants_fewest_bytes
 
 MAX_MESSAGES = 1 << 21
 MAX_SENDERS = 32

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 
 import attrs
 
+from reshard.functions.adapter import adapted, as_written
 from reshard.functions.base import Described, ReshardFunction, specs_of
 from reshard.functions.edges import edge_of
 from reshard.functions.exchange import ExchangeReshardFunction
@@ -19,8 +21,8 @@ from reshard.functions.s_to_p import SToPReshardFunction
 from reshard.functions.s_to_r import SToRReshardFunction
 from reshard.functions.s_to_s import SToSReshardFunction
 from reshard.functions.step import Move
+from reshard.hardware.options import Options, options_or_default
 from reshard.layout.dist_attr import Placements, TensorDistAttr
-from reshard.options import Options, options_or_default
 
 BUILT_IN: tuple[ReshardFunction, ...] = (
     RToSReshardFunction(),
@@ -58,10 +60,10 @@ class Registry:
 
     entries: tuple[Registration, ...] = ()
 
-    @property
+    @functools.cached_property
     def functions(self) -> tuple[ReshardFunction, ...]:
         """All functions, newest first, which is the order in which ties are won."""
-        return (*(entry.function for entry in reversed(self.entries)), *BUILT_IN)
+        return (*(adapted(entry.function) for entry in reversed(self.entries)), *BUILT_IN)
 
 
 _lock = threading.Lock()
@@ -103,9 +105,9 @@ def choose_reshard_function(
         )
 
     if 0 in source.shape:
-        return suitable[0]
+        return as_written(suitable[0])
     move = Move(source, target, chosen)
-    return min(suitable, key=lambda function: edge_of(function, move).cost.score(chosen.machine))
+    return as_written(min(suitable, key=lambda f: edge_of(f, move).cost.score(chosen.machine)))
 
 
 def is_built_in(function: ReshardFunction) -> bool:

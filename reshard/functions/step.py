@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 from jax import Array
 
-from reshard.collectives.base import Alone, Call, Collective, cheapest, run_together
+from reshard.collectives.base import Alone, Collective, CollectiveCall, cheapest, run_together
 from reshard.collectives.cost import FullCost
 from reshard.collectives.group import Group
 from reshard.collectives.moves import AllToAll, all_gathers
@@ -23,11 +23,11 @@ from reshard.collectives.reductions import Reduction
 from reshard.collectives.rounds import Pairs
 from reshard.collectives.transports import Permutes
 from reshard.collectives.wire import from_bits, to_bits, travels_as_bits
+from reshard.hardware.links import Links, links_of
+from reshard.hardware.options import Options
 from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import TensorSpec
-from reshard.links import Links, links_of
-from reshard.options import Options
-from reshard.units import counted
+from reshard.utils.units import counted
 
 Axes: TypeAlias = Sequence[str | int]
 Shape: TypeAlias = Sequence[int] | None
@@ -46,15 +46,15 @@ class Move:
     target: TensorSpec
     options: Options
 
-    def all_gather(self, axes: Axes, shape: Shape = None) -> Call:
+    def all_gather(self, axes: Axes, shape: Shape = None) -> CollectiveCall:
         """Each device gets the arrays of all, stacked along a new first dim."""
         return self._cheapest(all_gathers, axes, shape, added_dims=1)
 
-    def all_to_all(self, axes: Axes, shape: Shape = None) -> Call:
+    def all_to_all(self, axes: Axes, shape: Shape = None) -> CollectiveCall:
         """Each device sends a stack with a row of `shape` for each, and gets one from each."""
         return self._cheapest(lambda *where: [AllToAll(*where)], axes, shape)
 
-    def all_reduce(self, axes: Axes, shape: Shape = None) -> Call:
+    def all_reduce(self, axes: Axes, shape: Shape = None) -> CollectiveCall:
         """Each device gets the arrays of all, reduced as the source's Partial says."""
 
         def choices(group: Group, links: Links) -> list[Collective]:
@@ -63,7 +63,7 @@ class Move:
 
         return self._cheapest(choices, axes, shape)
 
-    def reduce_scatter(self, axes: Axes, shape: Shape = None) -> Call:
+    def reduce_scatter(self, axes: Axes, shape: Shape = None) -> CollectiveCall:
         """Each device sends a stack with a row of `shape` for each, and gets its row, reduced."""
 
         def choices(group: Group, links: Links) -> list[Collective]:
@@ -71,7 +71,9 @@ class Move:
 
         return self._cheapest(choices, axes, shape, added_dims=-1)
 
-    def permute(self, axes: Axes, pairs: Iterable[tuple[int, int]], shape: Shape = None) -> Call:
+    def permute(
+        self, axes: Axes, pairs: Iterable[tuple[int, int]], shape: Shape = None
+    ) -> CollectiveCall:
         """Arrays go along (sender, receiver) pairs of ranks. The other devices get zeros."""
         ends = np.array(list(pairs), np.int64).reshape(-1, 2).T
 
@@ -93,7 +95,7 @@ class Move:
         axes: Axes,
         shape: Shape,
         added_dims: int = 0,
-    ) -> Call:
+    ) -> CollectiveCall:
         links = links_in(self)
         group = Group(links.mesh, tuple(_axis_number(links.mesh.dim_names, a) for a in axes))
         if len(set(group.axes)) < len(group.axes):
@@ -143,7 +145,7 @@ class Step:
             which XLA moves without widening them.
     """
 
-    collective: Call | None = None
+    collective: CollectiveCall | None = None
     pack: Callable[[Array], Sequence[Array]] = attrs.Factory(lambda: send_block)
     unpack: Callable[[Sequence[Array], Array], Array] = attrs.Factory(lambda: keep_received)
     copied_bytes: int = attrs.field(default=0, validator=attrs.validators.ge(0))
@@ -158,7 +160,8 @@ class Step:
 def full_cost(step: Step, move: Move) -> FullCost:
     cost, dtype = step.collective.cost if step.collective else FullCost(), move.source.dtype
     scratch = cost.scratch + step.scratch_bytes
-    if travels_as_bits(dtype):
+    is_complete = step.collective and step.collective.collective.knows_all_scratch
+    if travels_as_bits(dtype) and not is_complete:
         # Changing the type, or computing in a wider one, is a pass over each block.
         widening = 1 if step.as_bits else 4 // dtype.itemsize
         scratch += (move.source.block_bytes + move.target.block_bytes) * widening

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +10,7 @@ from reshard.layout.changes import with_cuts
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.placements import Partial, ReduceType, Shard
 from reshard.layout.spec import TensorSpec
+from reshard.utils.caches import cached
 
 _MOST_DIMS = 3
 
@@ -75,4 +75,4 @@ def useful_dims(spec: TensorSpec, other: TensorSpec) -> list[int]:
     return sorted(dims[:_MOST_DIMS])
 
 
-plain_shard = functools.lru_cache(maxsize=64)(Shard)
+plain_shard = cached(64)(Shard)

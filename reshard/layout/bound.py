@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from reshard.layout.dtypes import is_inexact
 from reshard.layout.mesh import ProcessMesh, positions, ranks_along, union_mesh
 from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec
+from reshard.utils.caches import cached
 
 
 class Bound(NamedTuple):
@@ -24,7 +24,7 @@ class Bound(NamedTuple):
     """Bytes that all devices together must receive."""
 
 
-@functools.lru_cache(maxsize=8192)
+@cached(8192)
 def lower_bound(source: TensorSpec, target: TensorSpec) -> Bound:
     """Return the bound, which is exact for pure moves and may be out of reach from Partial.
 
@@ -78,7 +78,7 @@ def _distinct_sum(values: Ints, groups: Ints, pieces: Ints) -> int:
     return sum(dict(zip(keys, values.tolist(), strict=True)).values())
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def source_positions(source: ProcessMesh, target: ProcessMesh) -> Ints:
     """Return where each process of `target` stands in `source`, or -1."""
     known = positions(source)
@@ -106,7 +106,7 @@ def _overlaps(source: TensorSpec, target: TensorSpec) -> Ints:
     return held
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def _dim_overlaps(
     source_mesh: ProcessMesh,
     target_mesh: ProcessMesh,

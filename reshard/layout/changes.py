@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable
 
@@ -12,6 +11,7 @@ from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec, with_layout
+from reshard.utils.caches import cached
 
 
 @attrs.frozen
@@ -38,7 +38,7 @@ class Change:
         return not self.reduced and not self.deferred
 
 
-@functools.lru_cache(maxsize=8192)
+@cached(8192)
 def change_between(source: TensorSpec, target: TensorSpec) -> Change:
     joined, split = [], []
     for dim, (old, new) in enumerate(
@@ -81,7 +81,7 @@ def with_placement(
 _REPLICATED = Replicated()
 
 
-@functools.lru_cache(maxsize=8192)
+@cached(8192)
 def _layout(like: TensorDistAttr, placements: tuple[Placement, ...]) -> TensorDistAttr:
     return TensorDistAttr(like.process_mesh, placements)
 

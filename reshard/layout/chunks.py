@@ -15,6 +15,7 @@ from reshard.layout.cuts import Cells, Cut, Ints, cells, cut_at
 from reshard.layout.geometry import Chain
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, chunk_spec
+from reshard.utils.caches import cached
 
 
 @attrs.frozen(cache_hash=True)
@@ -50,7 +51,7 @@ class Chunking:
         return None
 
 
-@functools.lru_cache(maxsize=512)
+@cached(512)
 def _inherited_cut(chunking: Chunking, side: int, depth: int) -> Cut:
     """Return a chunk's pieces under the first `depth` cuts of the source (0) or target (1)."""
     whole = (chunking.source, chunking.target)[side]

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reshard.layout.placements import Shard
-from reshard.units import counted
+from reshard.utils.caches import cached
+from reshard.utils.units import counted
 
 Ints: TypeAlias = NDArray[np.int64]
 Piece: TypeAlias = tuple[range, ...]
@@ -70,13 +71,13 @@ def cut_at(starts: Ints, owners: Ints, length: int, count: int) -> Cut:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def uncut(length: int) -> Cut:
     first = np.zeros(min(length, 1), np.int64)
     return cut_at(first, first, length, 1)
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def subdivided(cut: Cut, shard: Shard, parts: int) -> Cut:
     """Cut each piece of `cut` into `parts`, as `shard` says.
 
@@ -194,7 +195,7 @@ class Cells(NamedTuple):
     target_offset: Ints
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def cells(source: Cut, target: Cut) -> Cells:
     starts = _merged(source.runs[:, 0], target.runs[:, 0])
 
@@ -217,7 +218,7 @@ class Meetings(NamedTuple):
     of_cell: Ints
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def meetings(source: Cut, target: Cut) -> Meetings:
     found, parts = cells(source, target), source.count
     keys = found.target * parts + found.source
@@ -245,7 +246,7 @@ class Copies(NamedTuple):
         return self._replace(read=self.write, write=self.read)
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def grouping(source: Cut, target: Cut) -> tuple[Copies, Copies]:
     """Return how the pieces of each cut put side by side what they share with one other piece.
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 
-from reshard.display import Pictured
 from reshard.layout.checks import integer
 from reshard.layout.jax_types import is_named_sharding, is_partition_spec, placements_by_axis
 from reshard.layout.mesh import ProcessMesh, as_mesh, axis_number, with_explicit_axes
@@ -21,7 +19,9 @@ from reshard.layout.placements import (
     shard_on,
 )
 from reshard.layout.text import parse_placements
-from reshard.units import counted
+from reshard.utils.caches import cached
+from reshard.utils.display import Pictured
+from reshard.utils.units import counted
 
 Placements: TypeAlias = str | Placement | Iterable[Any]
 """One for each mesh axis, or their text; a dict by axis name; or a `PartitionSpec`."""
@@ -233,7 +233,7 @@ def as_dist_attr(target: Any, mesh: ProcessMesh) -> TensorDistAttr:
     return as_layout(target) if is_named_sharding(target) else TensorDistAttr(mesh, target)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def _remembered(
     mesh: ProcessMesh, explicit_axes: tuple[str, ...], placements: Any
 ) -> TensorDistAttr:

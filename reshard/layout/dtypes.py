@@ -1,19 +1,19 @@
 """Which element types can be laid out, and which reductions each can have."""
 
-import functools
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
 from reshard.layout.placements import ReduceType
+from reshard.utils.caches import cached
 
-Kind: TypeAlias = Literal["bool", "int", "float", "complex"]
+DTypeKind: TypeAlias = Literal["bool", "int", "float", "complex"]
 DType: TypeAlias = np.dtype[Any]
 
 _ARITHMETIC = (ReduceType.SUM, ReduceType.AVG, ReduceType.PROD)
 _ORDERED = (ReduceType.MAX, ReduceType.MIN)
-_REDUCE_TYPES: dict[Kind, tuple[ReduceType, ...]] = {
+_REDUCE_TYPES: dict[DTypeKind, tuple[ReduceType, ...]] = {
     "bool": (ReduceType.ANY, ReduceType.ALL, ReduceType.PROD, *_ORDERED),
     "int": _ARITHMETIC + _ORDERED,
     "float": _ARITHMETIC + _ORDERED,
@@ -35,8 +35,8 @@ def as_dtype(value: Any) -> DType:
     return np.dtype(dtype.type)
 
 
-@functools.cache
-def kind(dtype: DType) -> Kind:
+@cached(256)
+def kind(dtype: DType) -> DTypeKind:
     if dtype.kind == "b":
         return "bool"
     if dtype.name.startswith(("int", "uint")):
@@ -48,7 +48,7 @@ def kind(dtype: DType) -> Kind:
     raise TypeError(f"A tensor holds numbers or bools, not {dtype}. Convert it first.")
 
 
-@functools.cache
+@cached(256)
 def bits(dtype: DType) -> int:
     """Return the width of one element; NumPy stores the narrowest ones in a whole byte."""
     if kind(dtype) == "int":
@@ -70,7 +70,7 @@ def has_narrow_range(dtype: DType) -> bool:
     return kind(dtype) == "float" and ml_dtypes.finfo(dtype).maxexp < 128
 
 
-@functools.cache
+@cached(256)
 def check_reduce_type(dtype: DType, reduce_type: ReduceType) -> None:
     has_zero = np.zeros(()).astype(dtype) == 0  # float8_e8m0fnu has only powers of two.
     allowed = _REDUCE_TYPES[kind(dtype)] if has_zero else _ORDERED

@@ -12,10 +12,11 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from reshard.display import Printed
 from reshard.layout.checks import integer
 from reshard.layout.jax_types import is_jax_mesh
-from reshard.units import counted
+from reshard.utils.caches import cached
+from reshard.utils.display import Printed
+from reshard.utils.units import counted
 
 MAX_PROCESSES = 32_768
 
@@ -48,7 +49,7 @@ class ProcessMesh(Printed):
     @classmethod
     def from_jax(cls, mesh: Any) -> ProcessMesh:
         """Return a JAX mesh with its devices in their order. An abstract one counts from 0."""
-        from reshard.devices import process_ids_of
+        from reshard.devices.meshes import process_ids_of
 
         if not is_jax_mesh(mesh):
             raise TypeError(f"from_jax takes a jax.sharding.Mesh, got {_brief(mesh)}.")
@@ -177,7 +178,7 @@ def describe_mesh(mesh: ProcessMesh) -> str:
     return f"{axes} (processes {','.join(map(str, ids[:8]))}{',...' if mesh.size > 8 else ''})"
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def positions(mesh: ProcessMesh) -> dict[int, int]:
     """Return each process id's place in the flattened mesh."""
     return {process: position for position, process in enumerate(mesh.process_ids)}
@@ -193,7 +194,7 @@ def position_of(mesh: ProcessMesh, process: int) -> int:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def ranks_along(shape: tuple[int, ...], axes: tuple[int, ...]) -> NDArray[np.int64]:
     """Return each flat mesh position's index along `axes`, the first of which is major."""
     coordinates = np.indices(shape).reshape(len(shape), -1)
@@ -203,7 +204,7 @@ def ranks_along(shape: tuple[int, ...], axes: tuple[int, ...]) -> NDArray[np.int
     return ranks
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def union_mesh(source: ProcessMesh, target: ProcessMesh) -> ProcessMesh:
     """Return the mesh that a move runs on: `source`, or a line of both if it lacks processes."""
     extra = [process for process in target.process_ids if process not in positions(source)]

@@ -6,7 +6,6 @@ are taken to be grouped as `cuts.grouping` says, so that every part is one box.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from reshard.layout.bound import source_positions
 from reshard.layout.cuts import Cut, Ints, meetings, ranks_within
 from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import TensorSpec
+from reshard.utils.caches import cached
 
 
 class Parts(NamedTuple):
@@ -39,7 +39,7 @@ class Parts(NamedTuple):
         return Parts(*(column.take(numbers, axis=0) for column in self))
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def _most_partners(source: Cut, target: Cut) -> tuple[int, int]:
     met = meetings(source, target)
     return int(np.bincount(met.target).max()), len(met.length)

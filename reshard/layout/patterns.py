@@ -27,7 +27,7 @@ class PatternIndex:
     def __init__(self, patterns: Iterable[str]) -> None:
         self._patterns = list(patterns)
         self._exact: dict[str, int] = {}
-        self._root = _Node()
+        self._root = _TrieNode()
         for number, pattern in enumerate(self._patterns):
             if not has_wildcard(pattern):
                 self._exact[pattern] = number
@@ -35,7 +35,7 @@ class PatternIndex:
             node = self._root
             for part in filter(None, _WILDCARD.split(pattern)):
                 node.lengths.add(len(part))
-                node = node.children.setdefault(part, _Node())
+                node = node.children.setdefault(part, _TrieNode())
             node.numbers.append(number)
 
     def matches(self, name: str) -> list[int]:
@@ -57,10 +57,10 @@ class PatternIndex:
 
 
 @attrs.define
-class _Node:
+class _TrieNode:
     numbers: list[int] = attrs.Factory(list)
     """The patterns that have no further plain part."""
-    children: dict[str, _Node] = attrs.Factory(dict)
+    children: dict[str, _TrieNode] = attrs.Factory(dict)
     """The other patterns, by their next plain part."""
     lengths: set[int] = attrs.Factory(set)
     """The lengths of those parts."""

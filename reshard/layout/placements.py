@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from reshard.layout.checks import integer, lengths
+from reshard.utils.caches import cached
 
 
 class ReduceType(enum.StrEnum):
@@ -137,7 +138,7 @@ TEXT_KEYS = {
 }
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def shard_on(shard: Shard, dim: int, order: int = 0) -> Shard:
     """Return the same kind of cut on another dim or at another place in the order."""
     return attrs.evolve(shard, dim=dim, shard_order=order)

@@ -22,7 +22,7 @@ from reshard.layout.patterns import PatternIndex, has_wildcard
 from reshard.layout.placements import Replicated
 from reshard.layout.spec import TensorSpec
 from reshard.layout.text import MAX_TEXT
-from reshard.units import quoted
+from reshard.utils.units import quoted
 
 VALUE_SUFFIX = ".value"
 """What the path of a Flax variable ends in."""
@@ -90,7 +90,7 @@ class Rules:
         return PatternIndex(pattern for pattern, _ in self.patterns)
 
 
-class Choice(NamedTuple):
+class RuleMatch(NamedTuple):
     """The first pattern that matches a tensor, and the layout that it gives that tensor."""
 
     pattern: str
@@ -99,7 +99,7 @@ class Choice(NamedTuple):
 
 def choose_rules(
     rules: Rules, ndims: Iterable[tuple[str, int]], variables: Container[str] = ()
-) -> tuple[list[Choice], str]:
+) -> tuple[list[RuleMatch], str]:
     """Return the rule for each name and number of dims, and a warning if some match no name.
 
     Args:
@@ -114,7 +114,7 @@ def choose_rules(
         if ndim == 0 and has_wildcard(pattern):
             uncut = [Replicated() if p.is_shard() else p for p in layout.placements]
             layout = TensorDistAttr(layout.process_mesh, uncut)
-        choices.append(Choice(pattern, layout))
+        choices.append(RuleMatch(pattern, layout))
     unused = [pattern for number, (pattern, _) in enumerate(rules.patterns) if number not in used]
     if not unused or not names:
         return choices, ""

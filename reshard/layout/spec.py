@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from reshard.display import Printed
 from reshard.layout.checks import lengths
 from reshard.layout.cuts import Piece
 from reshard.layout.dist_attr import TensorDistAttr, as_layout, resolved
@@ -19,6 +18,8 @@ from reshard.layout.dtypes import DType, as_dtype, check_reduce_type
 from reshard.layout.geometry import Geometry, geometry_of
 from reshard.layout.mesh import ProcessMesh, position_of
 from reshard.layout.placements import Placement
+from reshard.utils.caches import cached
+from reshard.utils.display import Printed
 
 if TYPE_CHECKING:
     from reshard.layout.chunks import Chunking
@@ -100,7 +101,7 @@ class TensorSpec(Printed):
         return tuple(sum(map(len, piece)) for piece in self.ranges(process))
 
 
-@functools.lru_cache(maxsize=8192)
+@cached(8192)
 def with_layout(spec: TensorSpec, dist_attr: TensorDistAttr) -> TensorSpec:
     """Return the spec of the same tensor, or of the same chunk, in another layout."""
     return chunk_spec(spec.shape, spec.dtype, dist_attr, spec.geometry.chunking)

@@ -27,7 +27,7 @@ def parse_placements(text: str) -> tuple[Placement, ...]:
     """
     if len(text) > MAX_TEXT:
         raise ValueError(f"Layout text of {len(text):,} characters is past {MAX_TEXT:,}.")
-    return _Parser(_plain(text)).layout()
+    return _PlacementParser(_plain(text)).layout()
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -62,7 +62,7 @@ def _plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").split())
 
 
-class _Parser:
+class _PlacementParser:
     def __init__(self, text: str) -> None:
         self.text = text
         self.tokens = [(match[0].lower(), match.start()) for match in _TOKEN.finditer(text)]

@@ -6,18 +6,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from reshard.devices import MAX_SIMULATED_DEVICES
+from reshard.devices.simulation import MAX_SIMULATED_DEVICES
 from reshard.functions.base import ReshardFunction
-from reshard.functions.edges import edge_of, is_opaque
+from reshard.functions.edges import edge_of
 from reshard.functions.step import Move
+from reshard.hardware.machine import wants_fewest_bytes
 from reshard.layout.chunks import Chunking, chunk_counts
 from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import with_layout
-from reshard.machine import wants_fewest_bytes
 from reshard.planner.peak import likely_scratch
 from reshard.planner.route import Route, cheapest_route, loop_scratch
-from reshard.planner.search import Search
-from reshard.units import format_bytes, quoted
+from reshard.planner.search import RouteSearch
+from reshard.utils.units import format_bytes, quoted
 
 MAX_CHUNKS = 4096
 _DUMMY_LIMITS = 16 << 20, 1 << 30
@@ -126,8 +126,7 @@ def _searched(
     source, target, extra = best.source, best.target, loop_scratch(chunking)
     if chunking:
         source, target = chunking.chunk_of(source), chunking.chunk_of(target)
-        functions = [function for function in functions if not is_opaque(function)]
-    search = Search(Move(source, target, best.options), functions, limit - extra)
+    search = RouteSearch(Move(source, target, best.options), functions, limit - extra)
     edges = search.run()
     route = Route(best.source, best.target, edges, best.options) if edges else None
     return route, search.least_refused + extra
@@ -170,7 +169,7 @@ def _in_chunks(best: Route, chunking: Chunking) -> Route | None:
             after = with_layout(at, edge.target.dist_attr)
         except ValueError:  # Sections and units on the way may not fit a chunk's length.
             return None
-        if is_opaque(edge.function) or not edge.function.is_suitable(at, after.dist_attr):
+        if not edge.function.is_suitable(at, after.dist_attr):
             return None
         edges.append(edge_of(edge.function, Move(at, after, best.options)))
         at = after

@@ -20,46 +20,35 @@ from reshard.collectives.reducers import AllReduce, ReduceScatter
 from reshard.collectives.reductions import SUM
 from reshard.collectives.transports import Permutes
 from reshard.collectives.wire import travels_as_bits
-from reshard.functions.edges import Edge, is_opaque
+from reshard.functions.edges import Edge
 from reshard.functions.step import keep_received, send_block
+from reshard.planner.liveness import LiveRange, not_placed_in, peak_of_ranges
 from reshard.planner.route import Route
 
 
 @attrs.define
-class _Buffers:
-    """Some buffers of one size, with the times at which they are written and last read."""
-
-    size: int
-    count: int
-    first: int
-    last: int
-
-
-@attrs.define
-class _Program:
+class _RouteBuffers:
     """The buffers of a route, listed edge by edge."""
 
-    buffers: list[_Buffers] = attrs.Factory(list)
-    latest: list[_Buffers] = attrs.Factory(list)
+    buffers: list[LiveRange] = attrs.Factory(list)
+    latest: list[LiveRange] = attrs.Factory(list)
     """Those that hold the tensor. At first there are none, since the source is no scratch."""
     has_local_code: bool = False
     """Whether some local code has yet to run on them."""
     time: int = 0
 
-    def write(self, size: int, count: int = 1, reading: Sequence[_Buffers] | None = None) -> None:
+    def write(self, size: int, count: int = 1, reading: Sequence[LiveRange] | None = None) -> None:
         """Add a pass or a call that reads the latest buffers, or others, and writes new ones."""
         self.time += 1
         for buffers in self.latest if reading is None else reading:
             buffers.last = self.time
-        self.latest, self.has_local_code = [_Buffers(size, count, self.time, self.time)], False
+        self.latest = [LiveRange(size, self.time, self.time) for _ in range(count)]
+        self.has_local_code = False
         self.buffers += self.latest
 
     def add(self, edge: Edge) -> None:
         step, call = edge.step, edge.step.collective
-        if is_opaque(edge.function):
-            self.write(edge.target.block_bytes)
-            self.buffers.append(_Buffers(edge.cost.scratch, 1, self.time, self.time))
-        elif not call or not edge.cost.rounds:
+        if not call or not edge.cost.rounds:
             if self.has_local_code and step.scratch_bytes:  # Rearranged runs are not fused twice.
                 self.write(edge.source.block_bytes)
             self.has_local_code = True
@@ -77,7 +66,7 @@ class _Program:
             ):
                 self.write(sent, count)
             self.write(received, count)
-            self.buffers.append(_Buffers(scratch, 1, self.time, self.time))
+            self.buffers.append(LiveRange(scratch, self.time, self.time))
             self.has_local_code = (
                 converts or count > 1 or (copies and step.unpack is not keep_received)
             )
@@ -108,28 +97,15 @@ class _Program:
 def likely_scratch(route: Route) -> int:
     if route.source.process_mesh != route.target.process_mesh or not route.edges:
         return route.scratch_bytes
-    program = _Program(has_local_code=bool(route.chunking))
+    program = _RouteBuffers(has_local_code=bool(route.chunking))
     for edge in route.edges:
         program.add(edge)
     if program.has_local_code or route.chunking:
         program.write(route.target.block_bytes)
     (target,), buffers = program.latest, program.buffers
     buffers.remove(target)
-    if not route.chunking:
-        _lend(target, buffers)
-    times = range(program.time + 1)
-    most = max(sum(b.size * b.count for b in buffers if b.first <= t <= b.last) for t in times)
-    return min(most, route.scratch_bytes)
-
-
-def _lend(target: _Buffers, buffers: list[_Buffers]) -> None:
-    """Take out the buffers that fit into the target before it is written, the largest first."""
-    busy = set(range(target.first, target.last + 1))
-    for found in sorted(buffers, key=lambda found: -found.size):
-        life = range(found.first, found.last + 1)
-        if 0 < found.size <= target.size and busy.isdisjoint(life):
-            found.count -= 1
-            busy.update(life)
+    idle = [] if route.chunking else [LiveRange(target.size, 0, target.first - 1)]
+    return min(peak_of_ranges(not_placed_in(buffers, idle))[0], route.scratch_bytes)
 
 
 def _sizes(edge: Edge) -> tuple[int, int, int, int]:

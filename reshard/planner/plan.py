@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
-from reshard.display import Printed
+from reshard.functions.adapter import as_written
 from reshard.functions.base import ReshardFunction
 from reshard.functions.step import Move
+from reshard.hardware.options import Options, options_or_default
 from reshard.layout.bound import lower_bound
 from reshard.layout.dist_attr import Placements, TensorDistAttr, as_dist_attr
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.options import Options, options_or_default
 from reshard.planner.limit import limit_seconds
 from reshard.planner.peak import likely_scratch
-from reshard.planner.planning import context, route_of
 from reshard.planner.route import Route
+from reshard.planner.routing import context, route_of
+from reshard.utils.caches import cached
+from reshard.utils.display import Printed
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -134,11 +135,11 @@ def plan_move(source: TensorSpec, target: TensorSpec, options: Options) -> Tenso
     return plan_of(route_of(Move(source, target, options), context()))
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def plan_of(route: Route) -> TensorPlan:
     steps = tuple(
         PlannedStep(
-            edge.function,
+            as_written(edge.function),
             (route.source if edge is route.edges[0] else edge.source).dist_attr,
             (route.result if edge is route.edges[-1] else edge.target).dist_attr,
             edge.collective_name,

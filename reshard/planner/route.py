@@ -14,10 +14,10 @@ from reshard.functions.blocks import index_bytes
 from reshard.functions.edges import Edge
 from reshard.functions.exchange import ExchangeStep
 from reshard.functions.step import keep_received, links_in, send_block
+from reshard.hardware.options import Options
 from reshard.layout.chunks import Chunking
 from reshard.layout.mesh import describe_mesh, union_mesh
 from reshard.layout.spec import TensorSpec
-from reshard.options import Options
 
 _ALIGNMENT = 64
 """XLA starts every buffer at a multiple of so many bytes, even that of a scalar."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from reshard.collectives.cost import FullCost, Score, plus
 from reshard.functions.base import ReshardFunction
-from reshard.functions.edges import Edge, edge_of, is_opaque
+from reshard.functions.edges import Edge, edge_of
 from reshard.functions.exchange import ExchangeReshardFunction
 from reshard.functions.step import Move
 from reshard.layout.bound import lower_bound
@@ -23,7 +23,7 @@ MAX_EXPANSIONS = 200
 """After this many layouts the search heads for the goal, and may miss the cheapest route."""
 
 
-class _Path(NamedTuple):
+class _PartialRoute(NamedTuple):
     """Some edges from the source, and the layout that they reach."""
 
     score: Score
@@ -33,7 +33,7 @@ class _Path(NamedTuple):
     """A function whose edge to `end` is not worked out yet. The score has its lower bound."""
 
 
-class Search:
+class RouteSearch:
     """One search for the cheapest route that keeps within `limit` bytes of scratch.
 
     From `S0,R` to `R,S1`, it first queues a gather to `R,R`, a slice to `S0,S1` and an exchange
@@ -48,36 +48,38 @@ class Search:
         self.functions, self.limit = functions, limit
         self.least_refused = math.inf
         """The smallest scratch of any path that the limit ruled out."""
-        self._start = _Path(self._score(FullCost()), (), self.source)
+        self._start = _PartialRoute(self._score(FullCost()), (), self.source)
         self._rests = {self.goal: self._start.score}
         self._expanded: set[TensorSpec] = set()
-        self._queue: list[tuple[tuple[float, ...], int, _Path]] = []
+        self._queue: list[tuple[tuple[float, ...], int, _PartialRoute]] = []
         self._tickets = itertools.count()
         self._uncut_axes = _all_reduced_axes(move)
 
     def run(self) -> tuple[Edge, ...] | None:
-        path: _Path | None = self._start
+        path: _PartialRoute | None = self._start
         while path and path.end != self.goal:
             self._expand(path)
             path = self._most_promising()
         return self._merged(path.edges) if path else None
 
-    def _expand(self, path: _Path) -> None:
+    def _expand(self, path: _PartialRoute) -> None:
         """Queue every path that is one edge longer."""
         self._expanded.add(path.end)
         if len(self._expanded) == MAX_EXPANSIONS + 1:
             self._queue = sorted((self._rank(old), ticket, old) for _, ticket, old in self._queue)
         for function, move in self._moves_from(path.end):
-            rounds = None if is_opaque(function) else function.least_rounds(move)
+            rounds = function.least_rounds(move)
             if rounds is None:
                 self._queue_edge(path.edges, edge_of(function, move), next(self._tickets))
             else:
                 is_exchange = type(function) is ExchangeReshardFunction
                 least = (least_exchange_cost if is_exchange else least_cost)(move, rounds)
                 score = plus(path.score, self._score(least))
-                self._push(_Path(score, path.edges, move.target, function), next(self._tickets))
+                self._push(
+                    _PartialRoute(score, path.edges, move.target, function), next(self._tickets)
+                )
 
-    def _most_promising(self) -> _Path | None:
+    def _most_promising(self) -> _PartialRoute | None:
         """Return the best path to a new layout. A pending edge is worked out once it leads."""
         while self._queue:
             _, ticket, path = heapq.heappop(self._queue)
@@ -106,12 +108,14 @@ class Search:
 
     def _queue_edge(self, before: tuple[Edge, ...], edge: Edge, ticket: int) -> None:
         if self._fits((*before, edge)):
-            self._push(_Path(self._total(*before, edge), (*before, edge), edge.target), ticket)
+            self._push(
+                _PartialRoute(self._total(*before, edge), (*before, edge), edge.target), ticket
+            )
 
-    def _push(self, path: _Path, ticket: int) -> None:
+    def _push(self, path: _PartialRoute, ticket: int) -> None:
         heapq.heappush(self._queue, (self._rank(path), ticket, path))
 
-    def _rank(self, path: _Path) -> tuple[float, ...]:
+    def _rank(self, path: _PartialRoute) -> tuple[float, ...]:
         """Return what orders the queue. Of equal scores, fewer edges and less to go come first."""
         if path.end not in self._rests:
             self._rests[path.end] = self._score(least_cost(Move(path.end, self.goal, self.options)))
@@ -157,7 +161,7 @@ class Search:
     def _as_one(self, first: Edge, second: Edge) -> Edge | None:
         function, move = first.function, Move(first.source, second.target, self.options)
         if function is second.function and function.is_suitable(move.source, move.target.dist_attr):
-            is_last_resort = not is_opaque(function) and function.least_rounds(move) == math.inf
+            is_last_resort = function.least_rounds(move) == math.inf
             return None if is_last_resort else edge_of(function, move)
         return None
 

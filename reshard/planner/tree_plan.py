@@ -10,9 +10,9 @@ import attrs
 
 from reshard.functions.edges import Edge
 from reshard.functions.step import Move
+from reshard.hardware.options import Options
 from reshard.layout.bound import joint_lower_bound
 from reshard.layout.spec import TensorSpec
-from reshard.options import Options
 from reshard.planner.limit import limit_seconds
 from reshard.planner.plan import Plan, TensorPlan, plan_of
 from reshard.planner.route import Route, busiest_inbox

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
+import math
 from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
-import numpy as np
 
 from reshard.functions.edges import Edge
-from reshard.options import Options
+from reshard.hardware.options import Options
 from reshard.planner.route import SHARING_BYTES, Route
+from reshard.utils.buckets import Usage, bucketed
+from reshard.utils.caches import cached
 
 DEPARTURE, CROSSING, ARRIVAL = range(3)
 """The legs of a move: on the source's mesh, between meshes, and on the target's."""
@@ -65,68 +66,57 @@ def form_waves(
 
     The routes whose numbers are in `apart` each get a wave of their own.
     """
+    limits = bucket_limits(options)
     for family in _families(routes, apart):
-        filled = _filled(family, routes, options)
-        for kinds, run in itertools.groupby(filled, lambda group: {routes[n] for n in group}):
-            groups = list(run)
-            if len(kinds) == 1:
-                # Shared out evenly, equal tensors make equal waves, which are compiled once.
-                groups = [part.tolist() for part in np.array_split(np.hstack(groups), len(groups))]
-            for members in groups:
-                yield members, Wave(tuple(routes[number] for number in members))
+        groups = ((numbers, _usage(routes[numbers[0]])) for numbers in family)
+        for members in bucketed(groups, limits):
+            yield members, Wave(tuple(routes[number] for number in members))
 
 
-def _filled(family: list[int], routes: Sequence[Route], options: Options) -> Iterator[list[int]]:
-    """Cut a family into runs, each as long as the limits allow."""
-    members: list[int] = []
-    counts: collections.Counter[Hashable] = collections.Counter()
-    sizes: collections.Counter[Hashable] = collections.Counter()
-    scratch, limit = 0, options.max_scratch_bytes
-    for number in family:
-        loads, need = _loads(routes[number]), shared_scratch(routes[number])
-        full = (limit is not None and scratch + need > limit) or any(
-            counts[key] >= options.combine_count or sizes[key] + size > options.combine_bytes
-            for key, size in loads.items()
-        )
-        if members and full:
-            yield members
-            members, scratch = [], 0
-            counts.clear()
-            sizes.clear()
-        members.append(number)
-        counts.update(loads.keys())
-        sizes.update(loads)
-        scratch += need
-    yield members
+def bucket_limits(options: Options) -> dict[str, float]:
+    scratch = math.inf if options.max_scratch_bytes is None else options.max_scratch_bytes
+    return {"count": options.combine_count, "bytes": options.combine_bytes, "scratch": scratch}
 
 
-def _families(routes: Sequence[Route], apart: Container[int]) -> list[list[int]]:
+def shared_collectives(route: Route) -> frozenset[Hashable]:
+    """Return a key for each collective of a route that other routes may share."""
+    return frozenset(_loads(route)) - {"local"}
+
+
+def _usage(route: Route) -> Usage:
+    usage: dict[tuple[str, Hashable], int] = {("scratch", None): shared_scratch(route)}
+    for key, size in _loads(route).items():
+        usage |= {("count", key): 1, ("bytes", key): size}
+    return usage
+
+
+def _families(routes: Sequence[Route], apart: Container[int]) -> list[list[list[int]]]:
     """Group the routes that could share a collective, directly or through others.
 
-    Equal routes stand side by side, so that the waves of a model's layers come out equal.
+    Within a family, equal routes form a group, so that the waves of a model's layers come out equal.
     """
     alike: dict[Route, list[int]] = collections.defaultdict(list)
-    alone: list[list[int]] = []
+    alone: list[list[list[int]]] = []
     for number, route in enumerate(routes):
         if number in apart:
-            alone.append([number])
+            alone.append([[number]])
         else:
             alike[route].append(number)
-    families: list[tuple[set[Hashable], list[int]]] = []
+    families: list[tuple[set[Hashable], list[list[int]]]] = []
     for route, numbers in alike.items():
         meshes = route.source.process_mesh, route.target.process_mesh
         keys: set[Hashable] = {(meshes, key) for key in _loads(route)}
         if not keys:
-            alone += [[number] for number in numbers]
+            alone += [[[number]] for number in numbers]
             continue
         related = [family for family in families if family[0] & keys]
         families = [family for family in families if not family[0] & keys]
-        earlier = [number for _, members in related for number in members]
-        families.append((keys.union(*(other for other, _ in related)), earlier + numbers))
+        earlier = [group for _, groups in related for group in groups]
+        families.append((keys.union(*(other for other, _ in related)), earlier + [numbers]))
     return [members for _, members in families] + alone
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def _loads(route: Route) -> dict[Hashable, int]:
     """Return the result bytes that a route adds to each kind of bucket."""
     if (
@@ -147,14 +137,14 @@ def _loads(route: Route) -> dict[Hashable, int]:
     return dict(loads)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def _key(edge: Edge) -> Hashable | None:
     """Return what edges must agree on to share a collective, or None if this one cannot."""
     call, is_small = (
         edge.step.collective,
         edge.target.block_bytes <= edge.move.options.combine_bytes,
     )
-    if not (call and edge.cost.rounds and is_small):
+    if not (call and call.collective.can_be_shared and edge.cost.rounds and is_small):
         return None
     return call.collective, edge.source.dtype, edge.step.as_bits
 

@@ -13,8 +13,9 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from reshard.arrays import absent, regrouped, stacked_on
-from reshard.devices import jax_mesh, launcher, local_devices, outside_set_mesh, partition_spec
+from reshard.devices.arrays import absent, regrouped, stacked_on
+from reshard.devices.meshes import jax_mesh, local_devices, partition_spec
+from reshard.devices.programs import launcher, outside_set_mesh
 from reshard.layout.mesh import ProcessMesh, union_mesh
 from reshard.planner.waves import ARRIVAL, DEPARTURE, Wave
 from reshard.runtime.per_device import Blocks, Legs, legs_of

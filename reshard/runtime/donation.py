@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 from jax import Array
 
-from reshard.arrays import memory_of
+from reshard.devices.arrays import memory_of
 
 
 class Donation:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from reshard.functions.edges import Edge, is_opaque
 from reshard.functions.step import run_steps
 from reshard.planner.waves import ARRIVAL, CROSSING, DEPARTURE, Wave
-from reshard.runtime.windows import Window
+from reshard.runtime.windows import ChunkWindow
 
 Blocks: TypeAlias = Sequence[Array]
 Repeat: TypeAlias = Callable[[int, Callable[[Any], Any], Any], Any]
@@ -86,12 +86,12 @@ def legs_of(wave: Wave) -> Legs:
     def take(sources: Blocks, count: Array) -> tuple[Blocks, Array]:
         assert route.chunking
         block = sources[0].reshape(route.source.block_shape)
-        chunk = Window(route.chunking, is_source=True).take(block, count[0])
+        chunk = ChunkWindow(route.chunking, is_source=True).take(block, count[0])
         return along(DEPARTURE, [chunk]), count + 1
 
     def put(block: Array, count: Array, chunk: Blocks) -> tuple[Array, Array]:
         assert route.chunking
-        window = Window(route.chunking, is_source=False)
+        window = ChunkWindow(route.chunking, is_source=False)
         return window.put(block, along(ARRIVAL, chunk)[0], count[0]), count + 1
 
     return Legs(

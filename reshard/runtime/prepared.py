@@ -13,25 +13,26 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Sharding
 
-from reshard import compat
-from reshard.arrays import copy_of, host_memory_of, in_memory, with_sharding
-from reshard.devices import jax_mesh, local_devices, partition_spec, storage_sharding
+from reshard.devices import compat
+from reshard.devices.arrays import copy_of, host_memory_of, in_memory, with_sharding
+from reshard.devices.hosts.agreement import Agreement, agreement_on
+from reshard.devices.hosts.facts import Fact, option_facts
+from reshard.devices.meshes import jax_mesh, local_devices, partition_spec, storage_sharding
 from reshard.functions.base import ReshardFunction
 from reshard.functions.registry import Registry
 from reshard.functions.step import Move
-from reshard.hosts.agreement import Agreement, agreement_on
-from reshard.hosts.facts import Fact, option_facts
+from reshard.hardware.options import Options, options_or_default
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.options import Options, options_or_default
-from reshard.planner.planning import Context, Ends, route_by, route_of, routes_of
 from reshard.planner.route import Route
+from reshard.planner.routing import PlanContext, SpecPairs, route_by, route_of, routes_of
 from reshard.planner.waves import Wave, form_waves
-from reshard.progress import progress_bar
 from reshard.runtime.crossing import Crossing
 from reshard.runtime.donation import Donation
 from reshard.runtime.program import Program, program_of, trace_foreign_steps
-from reshard.units import quoted
+from reshard.utils.caches import cached
+from reshard.utils.progress import progress_bar
+from reshard.utils.units import quoted
 
 _LONG_MOVE_BYTES = 32 << 20
 
@@ -166,12 +167,12 @@ def _written_bytes(wave: Wave) -> int:
     return sum(route.target.block_bytes for route in wave.routes)
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def prepare(
     names: tuple[str, ...],
-    ends: Ends,
+    ends: SpecPairs,
     options: Options,
-    now: Context,
+    now: PlanContext,
     handover: Handover = _PLAINLY,
 ) -> PreparedMove:
     """Return the move of named tensors."""
@@ -179,7 +180,7 @@ def prepare(
         return PreparedMove(routes_of(names, ends, options, now), options, handover, agreement)
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def prepare_one(
     source: TensorSpec,
     target: TensorDistAttr | str,
@@ -190,25 +191,25 @@ def prepare_one(
     end = with_layout(source, as_dist_attr(target, source.process_mesh))
     move = Move(source, end, options_or_default(options))
     with _agreement([""], ((source, end),), move.options, registry.functions) as agreement:
-        route = route_of(move, Context(registry, jax.distributed.is_initialized()))
+        route = route_of(move, PlanContext(registry, jax.distributed.is_initialized()))
         return PreparedMove([route], move.options, agreement=agreement)
 
 
-def prepare_step(function: ReshardFunction, move: Move, now: Context) -> PreparedMove:
+def prepare_step(function: ReshardFunction, move: Move, now: PlanContext) -> PreparedMove:
     """Return the move by one function. One that has no hash is compiled every time."""
-    cached = _prepare_step if isinstance(function, Hashable) else _prepare_step.__wrapped__
-    return cached(function, move, now)
+    prepare = _prepare_step if isinstance(function, Hashable) else _prepare_step.__wrapped__
+    return prepare(function, move, now)
 
 
-@functools.lru_cache(maxsize=256)
-def _prepare_step(function: ReshardFunction, move: Move, _: Context) -> PreparedMove:
+@cached(256)
+def _prepare_step(function: ReshardFunction, move: Move, _: PlanContext) -> PreparedMove:
     with _agreement([""], ((move.source, move.target),), move.options, [function]) as agreement:
         return PreparedMove([route_by(function, move)], move.options, agreement=agreement)
 
 
 @contextlib.contextmanager
 def _agreement(
-    names: Sequence[str], ends: Ends, options: Options, functions: Sequence[ReshardFunction]
+    names: Sequence[str], ends: SpecPairs, options: Options, functions: Sequence[ReshardFunction]
 ) -> Iterator[Agreement | None]:
     """Give what hosts compare. One that cannot prepare the move compares it before it raises."""
 

@@ -11,14 +11,9 @@ import jax
 from jax import Array
 from jax.sharding import Sharding
 
-from reshard.arrays import empty_storage, with_sharding
-from reshard.devices import (
-    jax_mesh,
-    launcher,
-    local_devices,
-    outside_set_mesh,
-    partition_spec,
-)
+from reshard.devices.arrays import empty_storage, with_sharding
+from reshard.devices.meshes import jax_mesh, local_devices, partition_spec
+from reshard.devices.programs import launcher, outside_set_mesh
 from reshard.functions.registry import is_built_in
 from reshard.functions.step import links_in
 from reshard.planner.waves import Wave

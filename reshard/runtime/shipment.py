@@ -16,10 +16,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding
 
-from reshard.arrays import stacked_on
-from reshard.collectives.base import Collective, put_together, taken_apart
+from reshard.collectives.base import Collective, concatenated, separated
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.devices import jax_mesh, local_devices, outside_set_mesh
+from reshard.devices.arrays import stacked_on
+from reshard.devices.meshes import jax_mesh, local_devices
+from reshard.devices.programs import outside_set_mesh
 from reshard.functions.assembly import Assembly
 from reshard.functions.edges import Edge
 from reshard.functions.exchange import ExchangeStep
@@ -139,7 +140,7 @@ def _packed(wave: Wave, storages: tuple[Array, ...]) -> Parcels:
                 )
                 for number, edge in stage.members
             ]
-            parts = put_together(_collective(stage), payloads)
+            parts = concatenated(_collective(stage), payloads)
             parcels.append([parts[number][None] for number in sorted({*_first_rounds(stage)})])
         return parcels
 
@@ -167,7 +168,7 @@ def _assembled(wave: Wave, parcels: Parcels) -> list[Array]:
         bits = {}
         for stage, parcel in zip(_crossings(wave), parcels, strict=True):
             shapes = [_assembly(edge).message_shapes for _, edge in stage.members]
-            received = taken_apart(_collective(stage), [x[0] for x in parcel], shapes)
+            received = separated(_collective(stage), [x[0] for x in parcel], shapes)
             for (number, edge), messages in zip(stage.members, received, strict=True):
                 assembly = attrs.evolve(_assembly(edge), site=edge.target.process_mesh)
                 bits[number] = jnp.atleast_1d(assembly.unpack(messages, None))

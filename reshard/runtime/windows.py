@@ -13,7 +13,7 @@ from reshard.collectives.wire import from_bits, to_bits, travels_as_bits
 from reshard.layout.chunks import Chunking
 
 
-class Window:
+class ChunkWindow:
     """Where the cells of one end of a chunked move lie, in its block and in its chunk's block."""
 
     def __init__(self, chunking: Chunking, is_source: bool) -> None:

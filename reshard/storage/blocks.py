@@ -10,17 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from reshard.arrays import storage_from_shards
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.devices import local_devices, outside_set_mesh, storage_sharding
+from reshard.devices.arrays import is_traced, storage_from_shards
+from reshard.devices.meshes import local_devices, storage_sharding
+from reshard.devices.programs import outside_set_mesh, run_jitted
 from reshard.functions.blocks import resized
-from reshard.jitting import run_jitted
 from reshard.layout.dist_attr import TensorDistAttr, resolved
 from reshard.layout.mesh import position_of, ranks_along
 from reshard.layout.spec import TensorSpec
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
 from reshard.storage.host import blank_shard, check_width, narrowed_dtype
-from reshard.storage.native import is_traced
 from reshard.storage.replicas import check_replicas
 
 

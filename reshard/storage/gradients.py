@@ -15,18 +15,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from reshard.collectives.reductions import AVG, MAX, PROD, SUM, divided
-from reshard.devices import outside_set_mesh, storage_sharding
+from reshard.devices.meshes import storage_sharding
+from reshard.devices.programs import outside_set_mesh
+from reshard.hardware.options import Options
 from reshard.layout.changes import with_placement
 from reshard.layout.dtypes import is_inexact
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.options import Options
-from reshard.planner.planning import Ends, context
+from reshard.planner.routing import SpecPairs, context
 from reshard.runtime.prepared import PreparedMove, prepare
 from reshard.storage.native import restored
 
 
 @outside_set_mesh
-def moved_under_trace(storages: Sequence[Array], moves: Ends, options: Options) -> list[Array]:
+def moved_under_trace(storages: Sequence[Array], moves: SpecPairs, options: Options) -> list[Array]:
     """Return the moved storages, with the planned moves back as their backward pass."""
     # A prod raises when a gradient reaches it, so it must not share a rule with the others.
     groups: dict[object, list[int]] = {}

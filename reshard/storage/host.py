@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from reshard.arrays import storage_from_shards
 from reshard.collectives.reductions import PROD, SUM, identity
-from reshard.devices import local_devices
+from reshard.devices.arrays import storage_from_shards
+from reshard.devices.meshes import local_devices
 from reshard.layout import dtypes
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import position_of

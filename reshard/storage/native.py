@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -12,34 +11,26 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, Sharding
 
-from reshard import compat
-from reshard.arrays import (
+from reshard.collectives.wire import from_bits, to_bits
+from reshard.devices import compat
+from reshard.devices.arrays import (
     empty_storage,
     host_memory_of,
     in_memory,
     is_key,
+    is_traced,
     unreduced_axes,
     with_sharding,
 )
-from reshard.collectives.wire import from_bits, to_bits
-from reshard.devices import (
-    outside_set_mesh,
-    partition_spec,
-    process_id,
-    storage_sharding,
-    typed_mesh,
-)
+from reshard.devices.meshes import partition_spec, process_id, storage_sharding, typed_mesh
+from reshard.devices.programs import outside_set_mesh, per_device, run_jitted
 from reshard.functions.blocks import resized
-from reshard.jitting import run_jitted
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.jax_types import placements_by_axis
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Replicated, Shard
 from reshard.layout.spec import TensorSpec
-
-
-def is_traced(x: object) -> bool:
-    return isinstance(x, compat.Tracer)
+from reshard.utils.caches import cached
 
 
 def restored(leaf: Any, spec: TensorSpec) -> Array:
@@ -74,7 +65,7 @@ def layout_of(sharding: Sharding, ndim: int) -> TensorDistAttr:
     return TensorDistAttr(mesh, [*map(Shard, range(ndim)), Replicated()])
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def sharding_of(
     spec: TensorSpec, explicit_axes: tuple[str, ...], host_memory: str | None
 ) -> NamedSharding:
@@ -116,19 +107,13 @@ def as_array(storage: Array, spec: TensorSpec, sharding: Sharding, dtype: Any) -
     )
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _term_reshaper(unreduced: Any, spec: TensorSpec, to_storage: bool) -> Any:
     """Return the program that gives terms a leading dim for each Partial axis, or takes it away."""
     splits = [unreduced.spec, partition_spec(spec)]
     old, new = splits if to_storage else splits[::-1]
     shape = spec.geometry.shard_shape if to_storage else spec.block_shape
-    mapped = jax.shard_map(
-        lambda x: x.reshape(shape),
-        mesh=unreduced.mesh,
-        in_specs=old,
-        out_specs=new,
-        check_vma=False,
-    )
+    mapped = per_device(lambda x: x.reshape(shape), unreduced.mesh, old, new)
     return jax.jit(
         lambda x: mapped(jax.device_put(x, NamedSharding(unreduced.mesh, old))),
         out_shardings=NamedSharding(unreduced.mesh, new),

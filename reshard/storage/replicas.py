@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 
-from reshard.devices import jax_mesh
-from reshard.hosts.agreement import Agreement, exchanged, hosts_of
-from reshard.hosts.facts import Fact, content_of, value_facts
+from reshard.devices.arrays import is_traced
+from reshard.devices.hosts.agreement import Agreement, exchanged, hosts_of
+from reshard.devices.hosts.facts import Fact, content_of, value_facts
+from reshard.devices.meshes import jax_mesh
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import position_of
 from reshard.layout.spec import TensorSpec
-from reshard.storage.native import is_traced
-from reshard.units import quoted
+from reshard.utils.units import quoted
 
 
 def check_same_values(

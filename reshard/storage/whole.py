@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-
 import jax
 from jax import Array
 
-from reshard import compat
-from reshard.devices import jax_mesh, one_device_per_host
+from reshard.devices import compat
+from reshard.devices.arrays import is_traced
+from reshard.devices.meshes import jax_mesh, one_device_per_host
 from reshard.functions.registry import current_registry
 from reshard.layout.changes import with_placement
 from reshard.layout.dist_attr import replicated
 from reshard.layout.spec import TensorSpec
 from reshard.runtime.prepared import prepare_one
 from reshard.storage.host import HostArray, value_of
-from reshard.storage.native import is_traced
+from reshard.utils.caches import cached
 
 
 def whole_value(storage: Array, spec: TensorSpec) -> HostArray:
@@ -47,7 +46,7 @@ def logged_value(storage: Array, spec: TensorSpec) -> HostArray:
     return value_of(storage, spec)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def hosts_with_the_value(spec: TensorSpec) -> frozenset[int]:
     """Return the hosts of the mesh if each has every block, with no terms to reduce, or none."""
     hosts = [device.process_index for device in jax_mesh(spec.process_mesh).devices.flat]

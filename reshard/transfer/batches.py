@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
 
+from reshard.hardware.options import Options
 from reshard.layout.spec import TensorSpec
-from reshard.options import Options
 from reshard.planner.plan import plan_move
 from reshard.planner.route import Route
 from reshard.planner.tree_plan import TransferPlan, tree_plan_of
-from reshard.planner.waves import Wave, form_waves, shared_scratch
+from reshard.planner.waves import Wave, bucket_limits, form_waves, shared_scratch
+from reshard.transfer.job_plan import JobPlan
 from reshard.transfer.jobs import Job
-from reshard.transfer.kinds import Kind
+from reshard.utils.buckets import Usage, bucketed
 
 _MOST_INPUTS = 64
 """Past this many arrays, a program takes longer to compile than it saves in calls."""
 
 
 @attrs.frozen(cache_hash=True)
-class Shape:
+class BatchPlan:
     """The kinds of the jobs in a batch. Batches of one shape share their programs."""
 
-    kinds: tuple[Kind, ...]
+    kinds: tuple[JobPlan, ...]
     options: Options
 
     @functools.cached_property
@@ -55,62 +55,42 @@ class Shape:
 
 class Batch(NamedTuple):
     jobs: tuple[Job, ...]
-    shape: Shape
+    shape: BatchPlan
 
 
 def batches_of(jobs: Sequence[Job], options: Options) -> list[Batch]:
     """Return the batches in the order in which they run."""
-    alike: dict[tuple[bool, Kind], list[Job]] = collections.defaultdict(list)
+    alike: dict[tuple[bool, JobPlan], list[Job]] = collections.defaultdict(list)
     for job in jobs:
         alike[job.is_late, job.kind].append(job)
-    families: dict[object, dict[Kind, list[Job]]] = collections.defaultdict(dict)
+    families: dict[object, dict[JobPlan, list[Job]]] = collections.defaultdict(dict)
     for is_late, kind in sorted(alike, key=lambda key: key[0]):
         families[is_late, _family(kind)][kind] = alike[is_late, kind]
-    shapes = functools.cache(lambda kinds: Shape(kinds, options))
+    limits = bucket_limits(options) | {
+        "count": min(options.combine_count, _MOST_INPUTS),
+        "streams": 1,
+    }
+    shapes = functools.cache(lambda kinds: BatchPlan(kinds, options))
     return [
         Batch(tuple(run), shapes(tuple(job.kind for job in run)))
         for family in families.values()
-        for run in _runs(family, options)
+        for run in bucketed(((jobs, _usage(plan)) for plan, jobs in family.items()), limits)
     ]
 
 
-def _family(kind: Kind) -> object:
+def _family(kind: JobPlan) -> object:
     """Jobs can share programs only if they run on the same devices."""
     sides = (*kind.split.departures, kind.split.arrival)
     return kind if kind.is_streamed else tuple(side.mesh.process_ids for side in sides)
 
 
-def _load(kind: Kind, options: Options) -> float:
-    """Return the share of a batch that one job takes."""
-    if kind.is_streamed or not options.combine_count or not options.combine_bytes:
-        return 1
-    shares = [
-        kind.target.block_bytes / options.combine_bytes,
-        max(len(kind.inputs), 1) / min(options.combine_count, _MOST_INPUTS),
-    ]
-    if options.max_scratch_bytes is not None:
-        need = kind.held_bytes + sum(map(shared_scratch, kind.routes))
-        shares.append(need / max(options.max_scratch_bytes, 1))
-    return min(max(shares), 1)
-
-
-def _runs(family: dict[Kind, list[Job]], options: Options) -> Iterator[list[Job]]:
-    """Share out each kind evenly over as few batches as it needs. Small kinds then join up."""
-    mixed: list[Job] = []
-    filled = 0.0
-    for kind, jobs in family.items():
-        load = _load(kind, options)
-        if (count := math.ceil(len(jobs) / int(1 / load))) > 1:
-            yield from (
-                jobs[len(jobs) * n // count : len(jobs) * (n + 1) // count] for n in range(count)
-            )
-            continue
-        if mixed and filled + load * len(jobs) > 1:
-            yield mixed
-            mixed, filled = [], 0
-        mixed, filled = mixed + jobs, filled + load * len(jobs)
-    if mixed:
-        yield mixed
+def _usage(plan: JobPlan) -> Usage:
+    return {
+        ("bytes", None): max(plan.target.block_bytes, 1),
+        ("count", None): max(len(plan.inputs), 1),
+        ("scratch", None): plan.held_bytes + sum(map(shared_scratch, plan.routes)),
+        ("streams", None): plan.is_streamed,
+    }
 
 
 def plan_of_batches(
@@ -147,7 +127,7 @@ def plan_of_batches(
     return TransferPlan(**figures, asked=asked)
 
 
-def _other_routes(kind: Kind) -> list[Wave]:
+def _other_routes(kind: JobPlan) -> list[Wave]:
     """Return the communication inside a job's sides. A job that sends nothing stays in place."""
     departures = [kind.chunkwise.side] if kind.chunkwise else kind.split.departures
     sides = (*departures, kind.split.arrival)

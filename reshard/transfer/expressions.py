@@ -16,11 +16,13 @@ import numpy as np
 from jax import lax
 from jax.extend.source_info_util import new_source_info
 
+from reshard.ir.graph import Graph, Op, Value
+from reshard.ir.markers import pin_p
+from reshard.ir.slices import SLICES, slice_ranges
 from reshard.layout import dtypes
-from reshard.propagation.graph import Graph, Op, Value
-from reshard.propagation.markers import pin_p
-from reshard.propagation.rules import registry
-from reshard.transfer.dims import operand_dims, resized
+from reshard.rules import registry
+from reshard.rules.slicing import operand_dims, resized
+from reshard.utils.recursion import Recursion, without_stack
 
 Picks: TypeAlias = tuple[tuple[int, int], ...]
 """Dims in rising order, each with the one index that is kept of it."""
@@ -30,7 +32,7 @@ _LOOKUPS = {"gather": (16, 32), "dynamic_slice": (8, 16, 32, 64)}
 
 
 @attrs.define(eq=False)
-class Node:
+class Expression:
     """A value. Equal expressions are one object.
 
     Attributes:
@@ -42,25 +44,28 @@ class Node:
     number: int
     value: Value
     form: Hashable
-    operands: tuple[Node, ...] = ()
+    operands: tuple[Expression, ...] = ()
     op: Op | None = None
     output: int = 0
     source: int | None = None
     picks: Picks = ()
 
 
-class Expressions:
+class ExpressionBuilder:
     """Builds the nodes of a graph. `firsts` gives each input the first that is the same array."""
 
     def __init__(self, graph: Graph, firsts: Sequence[int]) -> None:
         self._sources = dict(zip(graph.inputs, firsts, strict=True))
         self._makers = {value: op for op in graph.ops for value in op.outputs}
-        self._by_value: dict[tuple[Value, Picks], Node] = {}
-        self._by_content: dict[Hashable, Node] = {}
+        self._by_value: dict[tuple[Value, Picks], Expression] = {}
+        self._by_content: dict[Hashable, Expression] = {}
         self._forms: dict[Hashable, int] = {}
         self._rule = functools.cache(registry.rule_for)
 
-    def of(self, value: Value, picks: Picks = ()) -> Node:
+    def of(self, value: Value) -> Expression:
+        return without_stack(self._of(value, ()))
+
+    def _of(self, value: Value, picks: Picks) -> Recursion[Expression]:
         if (node := self._by_value.get((value, picks))) is not None:
             return node
         op = self._makers.get(value)
@@ -70,15 +75,15 @@ class Expressions:
         elif op is None:
             node = self._constant(value, picks)
         elif op.primitive is pin_p:
-            node = self.of(op.inputs[0], picks)
-        elif op.name in ("slice", "split", "unstack"):
-            node = self._part(op, value, picks)
+            node = yield self._of(op.inputs[0], picks)
+        elif op.name in SLICES:
+            node = yield from self._part(op, value, picks)
         elif not picks:
-            node = self._applied(op, value, (), [()] * len(op.inputs))
+            node = yield from self._applied(op, value, (), [()] * len(op.inputs))
         elif (passed := self._passed(op, picks)) is not None:
-            node = self._applied(op, value, picks, passed)
+            node = yield from self._applied(op, value, picks, passed)
         else:
-            node = self._sliced(self.of(value), _bounds(value.shape, picks), op)
+            node = self._sliced((yield self._of(value, ())), _bounds(value.shape, picks), op)
         self._by_value[value, picks] = node
         return node
 
@@ -86,21 +91,21 @@ class Expressions:
         self,
         value: Value,
         form: Hashable,
-        operands: tuple[Node, ...] = (),
+        operands: tuple[Expression, ...] = (),
         op: Op | None = None,
         output: int = 0,
         source: int | None = None,
         picks: Picks = (),
-    ) -> Node:
+    ) -> Expression:
         number = self._forms.setdefault((form, value.shape, value.dtype), len(self._forms))
         key = number, operands, source, picks
         if (node := self._by_content.get(key)) is None:
-            node = self._by_content[key] = Node(
+            node = self._by_content[key] = Expression(
                 len(self._by_content), value, number, operands, op, output, source, picks
             )
         return node
 
-    def _constant(self, value: Value, picks: Picks) -> Node:
+    def _constant(self, value: Value, picks: Picks) -> Expression:
         if value.is_opaque:
             whole = self._node(value, id(value.constant))
             return self._sliced(whole, _bounds(value.shape, picks), None) if picks else whole
@@ -117,10 +122,12 @@ class Expressions:
                 pairs += [] if its_dim is None else [(its_dim, index)]
         return [tuple(sorted(pairs)) for pairs in found]
 
-    def _applied(self, op: Op, value: Value, picks: Picks, passed: Sequence[Picks]) -> Node:
+    def _applied(
+        self, op: Op, value: Value, picks: Picks, passed: Sequence[Picks]
+    ) -> Recursion[Expression]:
         operands = []
         for operand, its_picks in zip(op.inputs, passed, strict=True):
-            operands.append(self.of(operand, its_picks))
+            operands.append((yield self._of(operand, its_picks)))
         output, value = op.outputs.index(value), _picked(value, picks)
         op = resized(op, value) if picks else op
         is_float = jnp.issubdtype(value.dtype, jnp.floating)
@@ -128,16 +135,16 @@ class Expressions:
             return self._gathered_as_bits(op, *operands)
         return self._result(op, tuple(operands), output)
 
-    def _result(self, op: Op, operands: tuple[Node, ...], output: int = 0) -> Node:
+    def _result(self, op: Op, operands: tuple[Expression, ...], output: int = 0) -> Expression:
         form = op.primitive, tuple(op.params.items()), output
         return self._node(op.outputs[output], form, operands, op=op, output=output)
 
-    def _gathered_as_bits(self, op: Op, table: Node, *indices: Node) -> Node:
+    def _gathered_as_bits(self, op: Op, table: Expression, *indices: Expression) -> Expression:
         """Rows of a cut table are gathered by a sum with zeros, which would turn -0.0 into 0.0."""
         (result,), fill = op.outputs, op.params.get("fill_value")
         bits = np.dtype(f"uint{8 * result.dtype.itemsize}")
 
-        def cast(node: Node, dtype: Any) -> Node:
+        def cast(node: Expression, dtype: Any) -> Expression:
             made = (Value(node.value.shape, dtype),)
             bitcast = Op(lax.bitcast_convert_type_p, {"new_dtype": dtype}, (), made, op.source_info)
             return self._result(bitcast, (node,))
@@ -148,16 +155,17 @@ class Expressions:
         gather = attrs.evolve(op, params=op.params | filled, outputs=(Value(result.shape, bits),))
         return cast(self._result(gather, (cast(table, bits), *indices)), result.dtype)
 
-    def _part(self, op: Op, value: Value, picks: Picks) -> Node:
+    def _part(self, op: Op, value: Value, picks: Picks) -> Recursion[Expression]:
         """Return one result of a slice, a split or an unstack, with all that it can as picks."""
-        whole, bounds = op.inputs[0], _part_bounds(op, value)
+        whole, ranges = op.inputs[0], slice_ranges(op, op.outputs.index(value))
+        bounds = [(kept.start, kept.stop, kept.step) for kept in ranges]
         if op.name == "unstack":
             picks = tuple((dim + (dim >= op.params["axis"]), index) for dim, index in picks)
         for dim, index in picks:
             start = bounds[dim][0] + index * bounds[dim][2]
             bounds[dim] = start, start + 1, 1
         ones = [d for d, bound in enumerate(bounds) if len(range(*bound)) == 1 < whole.shape[d]]
-        node = self.of(whole, tuple((dim, bounds[dim][0]) for dim in ones))
+        node = yield self._of(whole, tuple((dim, bounds[dim][0]) for dim in ones))
         node = self._sliced(node, [(0, 1, 1) if d in ones else b for d, b in enumerate(bounds)], op)
         if op.name != "unstack":
             return node
@@ -167,7 +175,9 @@ class Expressions:
             Op(lax.squeeze_p, {"dimensions": (axis,)}, (), (result,), op.source_info), (node,)
         )
 
-    def _sliced(self, node: Node, bounds: Sequence[tuple[int, int, int]], near: Op | None) -> Node:
+    def _sliced(
+        self, node: Expression, bounds: Sequence[tuple[int, int, int]], near: Op | None
+    ) -> Expression:
         shape = tuple(len(range(*bound)) for bound in bounds)
         if shape == node.value.shape:
             return node
@@ -196,25 +206,13 @@ def _bounds(shape: Sequence[int], picks: Picks) -> list[tuple[int, int, int]]:
     return bounds
 
 
-def _part_bounds(op: Op, part: Value) -> list[tuple[int, int, int]]:
-    params, bounds = op.params, _bounds(op.inputs[0].shape, ())
-    if op.name == "slice":
-        strides = params["strides"] or [1] * part.ndim
-        return [*zip(params["start_indices"], params["limit_indices"], strides, strict=True)]
-    number = op.outputs.index(part)
-    sizes = params["sizes"] if op.name == "split" else [1] * len(op.outputs)
-    start = int(sum(sizes[:number]))
-    bounds[params["axis"]] = start, start + int(sizes[number]), 1
-    return bounds
-
-
 class Template(NamedTuple):
     """An expression without the names of what it reads. Equal layers have equal keys."""
 
     key: tuple[Hashable, ...]
-    nodes: tuple[Node, ...]
+    nodes: tuple[Expression, ...]
     """Those of one such expression, each after its operands."""
-    inputs: tuple[Node, ...]
+    inputs: tuple[Expression, ...]
 
     def graph(self) -> Graph:
         values = {node: attrs.evolve(node.value) for node in self.nodes}
@@ -229,22 +227,22 @@ class Template(NamedTuple):
         return Graph(inputs, tuple(ops), (values[self.nodes[-1]],))
 
 
-def template_of(root: Node, given: Mapping[Node, object]) -> Template:
+def template_of(root: Expression, given: Mapping[Expression, object]) -> Template:
     """Return the template of an expression. Its inputs are sources, and the nodes in `given`."""
-    numbers: dict[Node, int] = {}
+    numbers: dict[Expression, int] = {}
     key: list[Hashable] = []
-    inputs: list[Node] = []
-    _visit(root, given, numbers, key, inputs)
+    inputs: list[Expression] = []
+    without_stack(_visit(root, given, numbers, key, inputs))
     return Template(tuple(key), tuple(numbers), tuple(inputs))
 
 
 def _visit(
-    node: Node,
-    given: Mapping[Node, object],
-    numbers: dict[Node, int],
+    node: Expression,
+    given: Mapping[Expression, object],
+    numbers: dict[Expression, int],
     key: list[Hashable],
-    inputs: list[Node],
-) -> None:
+    inputs: list[Expression],
+) -> Recursion[None]:
     """As a closure this would be a cycle, which keeps all that it sees until a collection."""
     if node in given or node.source is not None:
         inputs.append(node)
@@ -252,6 +250,6 @@ def _visit(
     else:
         for operand in node.operands:
             if operand not in numbers:
-                _visit(operand, given, numbers, key, inputs)
+                yield _visit(operand, given, numbers, key, inputs)
         key.append((node.form, *map(numbers.get, node.operands)))
     numbers[node] = len(numbers)

@@ -9,15 +9,22 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from reshard.hardware.options import Options
+from reshard.ir.graph import Graph
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.options import Options
 from reshard.planner.memory import ScratchLimitError, refuse_any, with_least_checked
-from reshard.planner.planning import Context
-from reshard.propagation.graph import Graph
-from reshard.transfer.expressions import Expressions, Node, Picks, picked_dims, template_of
-from reshard.transfer.kinds import Input, Kind, kind_of
+from reshard.planner.routing import PlanContext
+from reshard.transfer.expressions import (
+    Expression,
+    ExpressionBuilder,
+    Picks,
+    picked_dims,
+    template_of,
+)
+from reshard.transfer.job_plan import Input, JobPlan, plan_job
+from reshard.utils.caches import cached
 
 
 class Read(NamedTuple):
@@ -36,13 +43,13 @@ class Read(NamedTuple):
 
 class Job(NamedTuple):
     result: int
-    kind: Kind
+    kind: JobPlan
     reads: tuple[Read, ...]
     is_late: bool
     """Whether it reads other results, as a tied head does, and so runs after all the rest."""
 
 
-class End(NamedTuple):
+class NamedSpec(NamedTuple):
     """A source or a result."""
 
     name: str
@@ -57,14 +64,14 @@ class End(NamedTuple):
 
 def jobs_of(
     graph: Graph,
-    sources: Sequence[End],
+    sources: Sequence[NamedSpec],
     firsts: Sequence[int],
-    results: Sequence[End],
+    results: Sequence[NamedSpec],
     options: Options,
-    now: Context,
+    now: PlanContext,
 ) -> list[Job]:
     """Return a job for each output of a graph. `firsts` says which sources are one array."""
-    expressions = Expressions(graph, firsts)
+    expressions = ExpressionBuilder(graph, firsts)
     roots = [expressions.of(value) for value in graph.outputs]
 
     def within(limit: int | None) -> list[Job]:
@@ -74,15 +81,15 @@ def jobs_of(
 
 
 def _jobs(
-    roots: list[Node],
-    sources: Sequence[End],
-    results: Sequence[End],
+    roots: list[Expression],
+    sources: Sequence[NamedSpec],
+    results: Sequence[NamedSpec],
     options: Options,
-    now: Context,
+    now: PlanContext,
 ) -> list[Job]:
     ends = [*sources, *results]
-    kinds: dict[object, Kind | None] = {}
-    made: dict[tuple[int, ...], dict[Node, int]] = {}
+    kinds: dict[object, JobPlan | None] = {}
+    made: dict[tuple[int, ...], dict[Expression, int]] = {}
     """For each list of devices, the expressions that earlier jobs make there."""
     made_on = functools.cache(lambda mesh: made.setdefault(mesh.process_ids, {}))
     jobs, refusals, fetching = [], [], any(end.is_offloaded for end in ends)
@@ -106,7 +113,7 @@ def _jobs(
             pairs = zip(reads, template.inputs, strict=True)
             inputs = tuple(Input(r.part, () if is_late else picked_dims(n.picks)) for r, n in pairs)
             try:
-                kinds[key] = kind_of(template.graph(), inputs, target, fetched, options, now)
+                kinds[key] = plan_job(template.graph(), inputs, target, fetched, options, now)
             except ScratchLimitError as error:
                 kinds[key] = None
                 refusals.append((error.least, results[number].name))
@@ -116,14 +123,14 @@ def _jobs(
     return jobs
 
 
-def _read(node: Node, sources: Sequence[End]) -> Read:
+def _read(node: Expression, sources: Sequence[NamedSpec]) -> Read:
     assert node.source is not None
     if not node.picks:
         return Read(node.source, sources[node.source].spec)
     return Read(node.source, *_holders(sources[node.source].spec, node.picks))
 
 
-@functools.lru_cache(maxsize=8192)
+@cached(8192)
 def _holders(spec: TensorSpec, picks: Picks) -> tuple[TensorSpec, tuple[int, ...]]:
     """Return the part of a tensor that has the picks, and where they lie in its blocks.
 
@@ -141,7 +148,7 @@ def _holders(spec: TensorSpec, picks: Picks) -> tuple[TensorSpec, tuple[int, ...
     return _part(spec, picked_dims(picks), tuple(coordinates.items())), tuple(starts)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def _part(
     spec: TensorSpec, dims: tuple[int, ...], coordinates: tuple[tuple[int, int], ...]
 ) -> TensorSpec:

@@ -13,27 +13,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Sharding
 
-from reshard.arrays import absent, with_sharding
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.devices import (
-    jax_mesh,
-    launcher,
-    local_devices,
-    outside_set_mesh,
-    partition_spec,
-    storage_sharding,
-)
+from reshard.devices.arrays import absent, with_sharding
+from reshard.devices.meshes import jax_mesh, local_devices, partition_spec, storage_sharding
+from reshard.devices.programs import launcher, outside_set_mesh
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.partitioner.codegen import as_shard
+from reshard.partitioner.schedule.lowering import run_schedule
 from reshard.planner.route import Route
 from reshard.planner.waves import ARRIVAL, DEPARTURE
-from reshard.propagation.compiling import as_shard
-from reshard.propagation.schedule.lowering import run_schedule
 from reshard.runtime.prepared import Handover, PreparedMove
 from reshard.runtime.shipment import Assembled, Parcels, Shipment, can_ship
-from reshard.runtime.windows import Window
-from reshard.transfer.batches import Shape
-from reshard.transfer.kinds import Input, Kind, is_direct
+from reshard.runtime.windows import ChunkWindow
+from reshard.transfer.batches import BatchPlan
+from reshard.transfer.job_plan import Input, JobPlan, is_direct
 from reshard.transfer.sides import Side
 
 Reads = Sequence[Sequence[Array]]
@@ -46,7 +40,7 @@ _HANDOVER = Handover(waits_for_sends=True, shares_memory=True)
 class BatchPrograms(abc.ABC):
     """Runs any batch of one shape, whose results have `shardings`."""
 
-    def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
+    def __init__(self, shape: BatchPlan, shardings: Sequence[Sharding]) -> None:
         self.kinds, self.shardings = shape.kinds, shardings
         counts = [sum(len(one.picked_dims) for one in kind.inputs) for kind in self.kinds]
         self._first_starts = [0, *itertools.accumulate(counts)]
@@ -107,7 +101,7 @@ class BatchPrograms(abc.ABC):
 class MovingPrograms(BatchPrograms):
     """A program on each mesh of the sources, a move like any other, and one for the results."""
 
-    def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
+    def __init__(self, shape: BatchPlan, shardings: Sequence[Sharding]) -> None:
         super().__init__(shape, shardings)
         self._move = PreparedMove(shape.routes, shape.move_options, _HANDOVER)
         self._departures = functools.cache(self._departure_program)
@@ -154,7 +148,7 @@ class MovingPrograms(BatchPrograms):
 class ShippingPrograms(BatchPrograms):
     """Between separate devices, the senders' program also packs what it makes."""
 
-    def __init__(self, shape: Shape, shardings: Sequence[Sharding]) -> None:
+    def __init__(self, shape: BatchPlan, shardings: Sequence[Sharding]) -> None:
         super().__init__(shape, shardings)
         self._shipment = shipment = Shipment(shape.waves)
         self._sides = [kind.split.departures[0] for kind in self.kinds]
@@ -179,7 +173,9 @@ class ShippingPrograms(BatchPrograms):
         return self._arrival(reads, received, starts, out)
 
 
-def programs_of(shape: Shape, shardings: tuple[Sharding, ...]) -> BatchPrograms | StreamPrograms:
+def programs_of(
+    shape: BatchPlan, shardings: tuple[Sharding, ...]
+) -> BatchPrograms | StreamPrograms:
     first = shape.kinds[0]
     if first.is_streamed:
         return StreamPrograms(first, shardings[0])
@@ -193,7 +189,7 @@ def _given(sides: Sequence[Side], reads: Reads) -> list[list[Array]]:
     return [[arrays[n] for n in side.reads] for side, arrays in zip(sides, reads, strict=True)]
 
 
-def _arrives_whole(kind: Kind) -> bool:
+def _arrives_whole(kind: JobPlan) -> bool:
     """Whether what is received is the result, in memory of its own."""
     is_moved = len(kind.routes) == 1 and kind.routes[0].source != kind.routes[0].target
     return is_moved and kind.split.arrival.is_idle
@@ -209,7 +205,7 @@ class StreamPrograms:
         put: Writes a chunk that was received into the result.
     """
 
-    def __init__(self, kind: Kind, sharding: Sharding) -> None:
+    def __init__(self, kind: JobPlan, sharding: Sharding) -> None:
         (route,), (departure,) = kind.routes, kind.split.departures
         assert route.chunking
         self.kind, self.route, self.chunking = kind, route, route.chunking
@@ -234,7 +230,7 @@ class StreamPrograms:
         self.blank = _blank(new, [[self.result]], [[sharding]])
 
     def _take(self, arrays: Sequence[Array], starts: Array, number: Array) -> list[list[Array]]:
-        window, chunkwise = Window(self.chunking, is_source=True), self.kind.chunkwise
+        window, chunkwise = ChunkWindow(self.chunking, is_source=True), self.kind.chunkwise
         inputs = self.kind.inputs if chunkwise else [Input(self.route.source)]
         dims = chunkwise.dims if chunkwise else [self.chunking.dim]
 
@@ -258,7 +254,7 @@ class StreamPrograms:
                 (chunk,) = cast.op.bind(chunk)
             block = shard.reshape(self.result.block_shape)
             return (
-                Window(self.chunking, is_source=False)
+                ChunkWindow(self.chunking, is_source=False)
                 .put(block, chunk, number)
                 .reshape(shard.shape)
             )

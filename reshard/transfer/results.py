@@ -8,25 +8,25 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.sharding import Sharding
 
-from reshard import compat
-from reshard.arrays import has_devices, memory_of, with_sharding
-from reshard.devices import partition_spec
-from reshard.flat_tree import FlatTree
+from reshard.devices import compat
+from reshard.devices.arrays import has_devices, memory_of, with_sharding
+from reshard.devices.meshes import partition_spec
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import Leaf, about, described
 from reshard.storage import native
 from reshard.storage.host import check_width
-from reshard.storage.places import Place, sharding_at, spec_at
-from reshard.tensor import DistTensor, handed, spoil, take_over
+from reshard.storage.locations import Location, sharding_at, spec_at
+from reshard.tensor.dist_tensor import DistTensor, handed, spoil, take_over
+from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import Leaf, about, described
 from reshard.transfer.sources import array_of, check_has_value, in_words, is_freed, matching
-from reshard.units import quoted
+from reshard.utils.units import quoted
 
 
 class Result(NamedTuple):
     name: str
     leaf: Leaf
-    place: Place
+    place: Location
     spec: TensorSpec
 
     def sharding(self) -> Sharding:

@@ -12,15 +12,16 @@ import numpy as np
 from jax import Array
 from jax.sharding import Sharding
 
-from reshard.arrays import host_memory_of, in_memory, regrouped
-from reshard.devices import everywhere, outside_set_mesh, storage_sharding
+from reshard.devices.arrays import host_memory_of, in_memory, regrouped
+from reshard.devices.meshes import everywhere, storage_sharding
+from reshard.devices.programs import outside_set_mesh
+from reshard.hardware.options import Options
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.options import Options
-from reshard.progress import progress_bar
 from reshard.transfer.batches import Batch
 from reshard.transfer.jobs import Read
 from reshard.transfer.programs import BatchPrograms, Reads, StreamPrograms, programs_of
+from reshard.utils.progress import progress_bar
 
 _LONG_BYTES = 32 << 20
 

@@ -14,22 +14,24 @@ from typing import NamedTuple
 
 import attrs
 
+from reshard.hardware.options import Options
+from reshard.ir.dead_code import live_steps
+from reshard.ir.graph import Graph, Op, Value
 from reshard.layout.bound import lower_bound
 from reshard.layout.changes import with_axis_split, without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.options import Options
-from reshard.propagation.choosing import Chooser
-from reshard.propagation.factors import chains_of
-from reshard.propagation.graph import Graph, Op, Value
-from reshard.propagation.memory.bound import most_scratch
-from reshard.propagation.preparing import prepared
-from reshard.propagation.problem.prices import Prices, only_narrows
-from reshard.propagation.rule import Strategy
-from reshard.propagation.rules.registry import rule_for
-from reshard.propagation.schedule.schedule import Schedule, scheduled
-from reshard.propagation.schedule.steps import Compute, communicates
-from reshard.propagation.strategies import blank_of, strategies
+from reshard.partitioner.canonical_graph import canonical_graph
+from reshard.partitioner.chooser import Chooser
+from reshard.partitioner.memory.bound import most_scratch
+from reshard.partitioner.problem.cost_model import CostModel, only_narrows
+from reshard.partitioner.schedule.schedule import Schedule, scheduled
+from reshard.partitioner.schedule.steps import Compute, communicates
+from reshard.rules.factors import chains_of
+from reshard.rules.registry import rule_for
+from reshard.rules.rule import Strategy
+from reshard.rules.strategies import blank_of, strategies
+from reshard.utils.recursion import Recursion, without_stack
 
 
 @attrs.frozen(eq=False)
@@ -89,24 +91,24 @@ class Split:
     arrival: Side
 
 
-class _Cost(NamedTuple):
+class _Volume(NamedTuple):
     received: int = 0
     sent: int = 0
     """The size of the values. A head that several devices need is best repeated by those."""
     tensors: int = 0
 
-    def plus(self, other: _Cost) -> _Cost:
-        return _Cost(*(a + b for a, b in zip(self, other, strict=True)))
+    def plus(self, other: _Volume) -> _Volume:
+        return _Volume(*(a + b for a, b in zip(self, other, strict=True)))
 
 
-class _Choice(NamedTuple):
+class _Option(NamedTuple):
     """How a value gets to the target's mesh: by an op there, or else by being sent."""
 
-    cost: _Cost
+    cost: _Volume
     strategy: Strategy | None = None
 
 
-_IMPOSSIBLE = _Cost(1 << 80)
+_IMPOSSIBLE = _Volume(1 << 80)
 
 
 class Splitter:
@@ -115,18 +117,18 @@ class Splitter:
     def __init__(
         self, graph: Graph, sources: Sequence[TensorSpec], target: TensorSpec, options: Options
     ) -> None:
-        self.graph, self.target = prepared(graph, target.process_mesh, []), target
+        self.graph, self.target = canonical_graph(graph, target.process_mesh, options, []), target
         self.options = attrs.evolve(options, max_scratch_bytes=None)
         self.sources = dict(zip(graph.inputs, sources, strict=True))
         self.makers = {value: op for op in self.graph.ops for value in op.outputs}
-        self.homes = dict(self.sources)
+        self.producer_layouts = dict(self.sources)
         """The layout of each value that can be made on the mesh of its sources."""
-        self.tolls: collections.Counter[Value] = collections.Counter()
+        self.received_bytes: collections.Counter[Value] = collections.Counter()
         """The bytes that a device receives there in order to make it."""
         self.computes: dict[ProcessMesh, Sequence[Compute]] = {}
         for mesh in dict.fromkeys(spec.process_mesh for spec in sources):
             self._solve_on(mesh)
-        self._choices: dict[tuple[Value, TensorSpec], _Choice] = {}
+        self._options: dict[tuple[Value, TensorSpec], _Option] = {}
 
     def _solve_on(self, mesh: ProcessMesh) -> None:
         inputs = [value for value, spec in self.sources.items() if spec.process_mesh == mesh]
@@ -142,23 +144,26 @@ class Splitter:
             [without_trivial_axes(self.sources[v]) for v in inputs],
         )
         schedule = Chooser(graph, mesh, self.options, specs, []).quickest()
-        self.computes[mesh], homes = schedule.computes, dict(schedule.inputs)
+        self.computes[mesh], producer_layouts = schedule.computes, dict(schedule.inputs)
         for compute in schedule.computes:
-            reads = {(v, spec) for v, spec in compute.reads if v in homes}
-            toll = sum(self.tolls[v] + lower_bound(homes[v], spec).busiest for v, spec in reads)
-            homes.update(compute.writes)
+            reads = {(v, spec) for v, spec in compute.reads if v in producer_layouts}
+            received = sum(
+                self.received_bytes[v] + lower_bound(producer_layouts[v], spec).busiest
+                for v, spec in reads
+            )
+            producer_layouts.update(compute.writes)
             for value, spec in compute.writes:
                 if value in own and not value.is_opaque:
-                    self.homes[value], self.tolls[value] = spec, toll
+                    self.producer_layouts[value], self.received_bytes[value] = spec, received
 
     def cheapest(self) -> Split:
         """Return the split that sends the fewest bytes."""
         (result,) = self.graph.outputs
         target = min(
             self._targets(),
-            key=lambda spec: self._choice(result, without_trivial_axes(spec)).cost[:2],
+            key=lambda spec: self._best_option(result, without_trivial_axes(spec)).cost[:2],
         )
-        return self._split(target, lambda value, spec: self._choice(value, spec).strategy)
+        return self._split(target, lambda value, spec: self._best_option(value, spec).strategy)
 
     def sending_one(self) -> Split | None:
         """Return the split that sends a single value and only casts it after, if there is one."""
@@ -166,13 +171,14 @@ class Splitter:
         while (op := self.makers.get(value)) and op.name == "convert_element_type":
             is_widening = op.inputs[0].dtype.itemsize <= value.dtype.itemsize
             is_reduced = (
-                op.inputs[0] in self.homes and self.homes[op.inputs[0]].geometry.partial_axes
+                op.inputs[0] in self.producer_layouts
+                and self.producer_layouts[op.inputs[0]].geometry.partial_axes
             )
             if self.target.geometry.partial_axes or not is_widening or is_reduced:
                 break
             casts.add(value)
             value = op.inputs[0]
-        if value not in self.homes:
+        if value not in self.producer_layouts:
             return None
 
         def strategy(value: Value, spec: TensorSpec) -> Strategy | None:
@@ -191,34 +197,39 @@ class Splitter:
         yield self.target
         repeats = (op for op in self.graph.ops if op.name in ("broadcast_in_dim", "tile"))
         if any(
-            op.inputs[0] in self.homes and op.inputs[0].size < op.outputs[0].size for op in repeats
+            op.inputs[0] in self.producer_layouts and op.inputs[0].size < op.outputs[0].size
+            for op in repeats
         ):
             for axis, length in enumerate(self.target.process_mesh.shape):
                 for size in range(2, length):
                     if split := with_axis_split(self.target, axis, size):
                         yield split
 
-    def _choice(self, value: Value, wanted: TensorSpec) -> _Choice:
-        if (value, wanted) not in self._choices:
-            choices = [_Choice(self._sending(value, wanted))]
-            if op := self.makers.get(value):
-                for strategy in _local_strategies(op, value, wanted):
-                    cost = _Cost()
-                    for operand, spec in dict.fromkeys(
-                        zip(op.inputs, strategy.operands, strict=True)
-                    ):
-                        cost = cost.plus(self._choice(operand, spec).cost)
-                    choices.append(_Choice(cost, strategy))
-            self._choices[value, wanted] = min(choices, key=lambda choice: choice.cost)
-        return self._choices[value, wanted]
+    def _best_option(self, value: Value, wanted: TensorSpec) -> _Option:
+        return without_stack(self._option(value, wanted))
 
-    def _sending(self, value: Value, wanted: TensorSpec) -> _Cost:
+    def _option(self, value: Value, wanted: TensorSpec) -> Recursion[_Option]:
+        if (value, wanted) not in self._options:
+            found = [_Option(self._sending(value, wanted))]
+            op = self.makers.get(value)
+            for strategy in _local_strategies(op, value, wanted) if op else ():
+                assert op
+                cost = _Volume()
+                for operand in dict.fromkeys(zip(op.inputs, strategy.operands, strict=True)):
+                    cost = cost.plus((yield self._option(*operand)).cost)
+                found.append(_Option(cost, strategy))
+            self._options[value, wanted] = min(found, key=lambda option: option.cost)
+        return self._options[value, wanted]
+
+    def _sending(self, value: Value, wanted: TensorSpec) -> _Volume:
         if value.constant is not None or self._is_at_hand(value, wanted):
-            return _Cost()
-        if value not in self.homes:
+            return _Volume()
+        if value not in self.producer_layouts:
             return _IMPOSSIBLE
-        received = lower_bound(self.homes[value], wanted).busiest + self.tolls[value]
-        return _Cost(received, value.size * value.dtype.itemsize, 1)
+        received = (
+            lower_bound(self.producer_layouts[value], wanted).busiest + self.received_bytes[value]
+        )
+        return _Volume(received, value.size * value.dtype.itemsize, 1)
 
     def _is_at_hand(self, value: Value, wanted: TensorSpec) -> bool:
         source = self.sources.get(value)
@@ -237,11 +248,16 @@ class Splitter:
         at_hand: dict[Value, None] = {}
         sent: dict[Value, tuple[Value, TensorSpec]] = {}
 
-        @functools.cache
-        def arrived(value: Value, wanted: TensorSpec) -> Value:
+        copies: dict[tuple[Value, TensorSpec], Value] = {}
+
+        def arrived(value: Value, wanted: TensorSpec) -> Recursion[Value]:
             if (strategy := strategy_of(value, wanted)) is not None:
                 op = self.makers[value]
-                operands = tuple(map(arrived, op.inputs, strategy.operands))
+                pairs = [*zip(op.inputs, strategy.operands, strict=True)]
+                for pair in pairs:
+                    if pair not in copies:
+                        copies[pair] = yield arrived(*pair)
+                operands = tuple(copies[pair] for pair in pairs)
                 copy = attrs.evolve(
                     op, inputs=operands, outputs=tuple(map(attrs.evolve, op.outputs))
                 )
@@ -257,10 +273,10 @@ class Splitter:
             return new
 
         (result,), numbers = self.graph.outputs, {value: n for n, value in enumerate(self.sources)}
-        made = arrived(result, without_trivial_axes(target))
+        made = without_stack(arrived(result, without_trivial_axes(target)))
         by_mesh = collections.defaultdict(list)
         for new, (value, _) in sent.items():
-            by_mesh[self.homes[value].process_mesh].append(new)
+            by_mesh[self.producer_layouts[value].process_mesh].append(new)
         order = [new for group in by_mesh.values() for new in group]
         departures = [
             self._departure(mesh, [sent[new][0] for new in group], numbers)
@@ -275,21 +291,16 @@ class Splitter:
         ]
         return Split(
             tuple(departures),
-            tuple((self.homes[sent[new][0]], sent[new][1]) for new in order),
+            tuple((self.producer_layouts[sent[new][0]], sent[new][1]) for new in order),
             self._side(reads, inputs, computes, [made], [target]),
         )
 
     def _departure(self, mesh: ProcessMesh, values: list[Value], numbers: dict[Value, int]) -> Side:
-        needed, computes = set(values), []
-        for compute in reversed(self.computes[mesh]):
-            if needed.intersection(compute.op.outputs):
-                needed.update(compute.op.inputs)
-                computes.append(compute)
+        computes = live_steps(self.computes[mesh], values, lambda compute: compute.op)
+        needed = {*values, *(value for compute in computes for value in compute.op.inputs)}
         inputs = {value: spec for value, spec in self.sources.items() if value in needed}
-        results = [self.homes[value] for value in values]
-        return self._side(
-            [numbers[value] for value in inputs], inputs, computes[::-1], values, results
-        )
+        results = [self.producer_layouts[value] for value in values]
+        return self._side([numbers[value] for value in inputs], inputs, computes, values, results)
 
     def _side(
         self,
@@ -301,7 +312,7 @@ class Splitter:
     ) -> Side:
         graph = Graph((*inputs,), tuple(compute.op for compute in computes), (*outputs,))
         given, made = ([*map(without_trivial_axes, specs)] for specs in (inputs.values(), results))
-        schedule = scheduled(graph, given, computes, made, Prices(self.options))
+        schedule = scheduled(graph, given, computes, made, CostModel(self.options))
         return Side((*reads,), (*inputs.values(),), schedule, (*results,), self.options)
 
 

@@ -11,18 +11,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from reshard.arrays import is_key, memory_of
-from reshard.flat_tree import FlatTree
+from reshard.devices.arrays import is_key, memory_of
 from reshard.layout.dist_attr import TensorDistAttr, replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import Leaf, about, described
 from reshard.storage import native
 from reshard.storage.host import narrowed_dtype
-from reshard.storage.places import place_of_layout, spec_at
-from reshard.tensor import DistTensor, placed
-from reshard.ties import first_appearances
+from reshard.storage.locations import location_of_layout, spec_at
+from reshard.tensor.dist_tensor import DistTensor, placed
+from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import Leaf, about, described
+from reshard.tensor.tied_leaves import first_appearances
 
 _SMALL_BYTES = 1 << 20
 
@@ -64,7 +64,7 @@ class Sources:
         if not is_key(leaf.dtype) and math.prod(leaf.shape) * leaf.dtype.itemsize > _SMALL_BYTES:
             longest = Shard(int(np.argmax(leaf.shape)))
             layout = TensorDistAttr(self._mesh, [longest] * self._mesh.ndim)
-        return spec_at(leaf.shape, leaf.dtype, place_of_layout(layout))
+        return spec_at(leaf.shape, leaf.dtype, location_of_layout(layout))
 
     def _check(self, x: Any, leaf: Leaf, own: Leaf) -> None:
         check_has_value(x)

@@ -9,28 +9,28 @@ from typing import Any
 
 import jax
 
-from reshard import models
-from reshard.devices import outside_set_mesh
-from reshard.flat_tree import FlatTree
-from reshard.garbage import without_collection
-from reshard.hosts.agreement import Agreement, agreement_on
-from reshard.hosts.facts import Fact, option_facts, value_facts
+from reshard.devices.hosts.agreement import Agreement, agreement_on
+from reshard.devices.hosts.facts import Fact, option_facts, tensor_facts, value_facts
+from reshard.devices.programs import outside_set_mesh
+from reshard.hardware.options import Options, options_or_default
+from reshard.ir.accumulation import with_wide_sums
+from reshard.ir.fingerprint import code_facts
+from reshard.ir.graph import Graph, Value
 from reshard.layout.mesh import ProcessMesh
-from reshard.leaves import about
-from reshard.options import Options, options_or_default
-from reshard.planner.planning import context
+from reshard.planner.routing import context
 from reshard.planner.tree_plan import TreePlan
-from reshard.propagation.accumulation import with_wide_sums
-from reshard.propagation.facts import code_facts, tensor_facts
-from reshard.propagation.graph import Graph, Value
+from reshard.tensor import models
+from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import about
+from reshard.tensor.transform_graph import traced_transform
 from reshard.transfer.batches import Batch, batches_of, plan_of_batches
-from reshard.transfer.jobs import End, jobs_of
-from reshard.transfer.kinds import busiest_device
+from reshard.transfer.job_plan import busiest_device
+from reshard.transfer.jobs import NamedSpec, jobs_of
 from reshard.transfer.results import Result, leaves_of_out, lent_storages, results_of, spoiled
 from reshard.transfer.running import Progress, Runner
 from reshard.transfer.sources import Sources, firsts_among, freeing
-from reshard.transfer.tracing import traced_transform
-from reshard.units import counted, quoted
+from reshard.utils.garbage_collection import without_collection
+from reshard.utils.units import counted, quoted
 
 _NOTES = {
     False: "The transfer stopped part-way, so `out` cannot be read. To repair it, pass this "
@@ -142,15 +142,9 @@ class Transfer:
     def _planned(self, firsts: tuple[int, ...]) -> list[Batch]:
         flat = self._sources.flat
         rows = zip(flat.names, self._sources.specs, flat.described, strict=True)
-        sources = [End(name, spec, bool(leaf.host_memory)) for name, spec, leaf in rows]
-        results = [End(r.name, r.spec, bool(r.place.host_memory)) for r in self._results]
-        try:
-            jobs = jobs_of(self._graph, sources, firsts, results, self._options, self._context)
-        except RecursionError:
-            raise ValueError(
-                "The transform makes a result by a chain of several hundred ops, which is past the "
-                "limit. Join many arrays with one jnp.stack or jnp.concatenate."
-            ) from None
+        sources = [NamedSpec(name, spec, bool(leaf.host_memory)) for name, spec, leaf in rows]
+        results = [NamedSpec(r.name, r.spec, bool(r.place.host_memory)) for r in self._results]
+        jobs = jobs_of(self._graph, sources, firsts, results, self._options, self._context)
         return batches_of(jobs, self._options)
 
     @outside_set_mesh

@@ -1,1 +1,5 @@
-"""Functions over DistTensors: `spmd` partitions ordinary code, `local_map` runs per-device code."""
+"""The function transforms: `spmd`, `auto_parallel`, `local_map` and `shard_optimizer`.
+
+They turn calls with trees into flat functions for `reshard.partitioner`, and its results into
+trees.
+"""

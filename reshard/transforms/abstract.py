@@ -7,16 +7,16 @@ from typing import Any
 
 import jax
 
-from reshard import models
-from reshard.arrays import is_key
-from reshard.flat_tree import FlatTree
+from reshard.devices.arrays import is_key
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.patterns import PatternIndex
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import Leaf, about, described
-from reshard.tensor import DistTensor
+from reshard.tensor import models
+from reshard.tensor.dist_tensor import DistTensor
+from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import Leaf, about, described
 from reshard.transforms.calls import WeakSpec, flattened
 from reshard.transforms.flat_function import parameters_of
 

@@ -12,23 +12,23 @@ import attrs
 import jax
 import numpy as np
 
+from reshard.hardware.links import links_of
+from reshard.hardware.machine import Machine
+from reshard.hardware.options import Options, options_or_default
+from reshard.ir.markers import is_inside_spmd
 from reshard.layout.checks import integer
 from reshard.layout.mesh import ProcessMesh
-from reshard.links import links_of
-from reshard.machine import Machine
-from reshard.options import Options, options_or_default
-from reshard.propagation.auto.search import MOST_AXES
-from reshard.propagation.choosing import Chooser, Scheduler
-from reshard.propagation.markers import is_inside_spmd
-from reshard.propagation.report.explanation import Choice, Explanation
-from reshard.propagation.schedule.schedule import Schedule
+from reshard.partitioner.auto.search import MOST_AXES
+from reshard.partitioner.chooser import Chooser, Scheduler
+from reshard.partitioner.report.explanation import Explanation, SearchSummary
+from reshard.partitioner.schedule.schedule import Schedule
+from reshard.tensor.tree import reshard
 from reshard.transforms.abstract import AbstractArguments, as_specs, with_plain_arrays_placed
-from reshard.transforms.budget import Budget, Chosen, Task
-from reshard.transforms.calls import Call, flattened
+from reshard.transforms.budget import Budget, Chosen, SearchTask
+from reshard.transforms.calls import CallSignature, flattened
 from reshard.transforms.flat_function import parameters_of
 from reshard.transforms.results import follows_arguments
 from reshard.transforms.spmd import SpmdFunction, argnums_of
-from reshard.tree import reshard
 
 AXIS_NAMES = ("outer", "inner")
 _MOST_OTHER_CALLS = 64
@@ -63,7 +63,7 @@ class AutoFunction(SpmdFunction):
             arguments.placed(chosen.arguments),
         )
         self._parameters = parameters_of(budget.f)
-        self._others: dict[tuple[Call, bool], tuple[SpmdFunction, float]] = {}
+        self._others: dict[tuple[CallSignature, bool], tuple[SpmdFunction, float]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
@@ -75,7 +75,9 @@ class AutoFunction(SpmdFunction):
         """Return what was chosen, and why. It needs neither arguments nor devices."""
         args, kwargs = self._placed(args if args or kwargs else self._specs, kwargs, as_specs)
         report, gap = self._apply(SpmdFunction.explain, args, kwargs)
-        return attrs.evolve(report, choice=Choice(self.mesh, gap), memory_bytes=self._budget.size)
+        return attrs.evolve(
+            report, choice=SearchSummary(self.mesh, gap), memory_bytes=self._budget.size
+        )
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         args, kwargs = self._placed(args if args or kwargs else self._specs, kwargs, as_specs)
@@ -86,7 +88,7 @@ class AutoFunction(SpmdFunction):
     ) -> tuple[T, float]:
         """Apply a method to the function that has this call's layouts. Also return their gap."""
 
-        def key() -> tuple[Call, bool]:
+        def key() -> tuple[CallSignature, bool]:
             # A host may explain or lower a call by itself, and must then wait for no other.
             is_shared = method is SpmdFunction.__call__ and jax.distributed.is_initialized()
             return flattened(args, kwargs, follows_arguments(self._budget.out_attrs))[0], is_shared
@@ -100,7 +102,7 @@ class AutoFunction(SpmdFunction):
         return method(other[0], *args, **kwargs), other[1]
 
     def _for_other(
-        self, call: Call, is_shared: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, call: CallSignature, is_shared: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[SpmdFunction, float]:
         """Keep what applies of the layouts if that fits, or else choose those of the ops anew."""
         budget = self._budget
@@ -121,7 +123,9 @@ class AutoFunction(SpmdFunction):
             return kept, 1.0
         try:
             chosen = budget.choose(
-                [Task(call, self.mesh)], lambda one: function(one).lower(*args, **kwargs), is_shared
+                [SearchTask(call, self.mesh)],
+                lambda one: function(one).lower(*args, **kwargs),
+                is_shared,
             )
         except ValueError as refusal:
             raise ValueError(
@@ -192,7 +196,7 @@ def auto_parallel(
             built[:] = [(chosen, AutoFunction(budget, tried[chosen.number], chosen))]
         return built[-1][1]
 
-    tasks = [Task(one.call, one.mesh, one.undecided) for one in tried]
+    tasks = [SearchTask(one.call, one.mesh, one.undecided) for one in tried]
     return function(budget.choose(tasks, lambda chosen: function(chosen).lower()))
 
 

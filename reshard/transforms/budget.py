@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 import attrs
 import jax
 
-from reshard.devices import has_devices_for, local_devices
-from reshard.garbage import without_collection
-from reshard.hosts.agreement import exchanged, hosts_of
+from reshard.devices.hosts.agreement import exchanged, hosts_of
+from reshard.devices.meshes import has_devices_for, local_devices
+from reshard.hardware.options import Options
+from reshard.hardware.platforms import expected_platform
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import MAX_BYTES
-from reshard.options import Options
+from reshard.partitioner.auto.layouts import ChosenLayouts
+from reshard.partitioner.auto.outcome import Outcome, outcome_of
+from reshard.partitioner.report.explanation import table_of_values
+from reshard.partitioner.traced_function import TracedFunction
 from reshard.planner.memory import with_least_checked
-from reshard.platforms import expected_platform
-from reshard.progress import step_bar
-from reshard.propagation.auto.layouts import ChosenLayouts
-from reshard.propagation.auto.outcome import Outcome, outcome_of
-from reshard.propagation.report.explanation import table_of_values
-from reshard.propagation.traced import Traced
-from reshard.transforms.calls import Call
+from reshard.transforms.calls import CallSignature
 from reshard.transforms.flat_function import FlatFunction
-from reshard.units import format_bytes
+from reshard.utils.garbage_collection import without_collection
+from reshard.utils.progress import step_bar
+from reshard.utils.units import format_bytes
 
 _MOST_AIMS = 3
 """How often the search runs for a budget, each time lower by what XLA took beyond the estimate."""
@@ -48,10 +48,10 @@ class Chosen(NamedTuple):
     aim: int
 
 
-class Task(NamedTuple):
+class SearchTask(NamedTuple):
     """A call on a mesh, with the numbers of the arguments whose layouts are to be chosen."""
 
-    call: Call
+    call: CallSignature
     mesh: ProcessMesh
     undecided: Collection[int] = ()
 
@@ -89,7 +89,7 @@ class Budget:
         return max(estimate, int(ends + sizes.temp_size_in_bytes))
 
     def choose(
-        self, tasks: Sequence[Task], lower: Callable[[Chosen], Any], is_shared: bool = True
+        self, tasks: Sequence[SearchTask], lower: Callable[[Chosen], Any], is_shared: bool = True
     ) -> Chosen:
         """Return the fastest choice that fits, or refuse.
 
@@ -103,7 +103,9 @@ class Budget:
             # Another limit on the moves' scratch is only tried, for an error to name it.
             options = attrs.evolve(self.options, max_scratch_bytes=limit)
             trial = attrs.evolve(self, options=options, is_given=False)
-            return _Search(self if options == self.options else trial, tasks, lower, on_solve).run()
+            return _FitLoop(
+                self if options == self.options else trial, tasks, lower, on_solve
+            ).run()
 
         with without_collection(), step_bar("Choosing layouts", "solve") as on_solve:
             chosen, refusal = with_least_checked(search, self.options.max_scratch_bytes)
@@ -117,11 +119,11 @@ class Budget:
         return chosen
 
 
-class _Search:
+class _FitLoop:
     def __init__(
         self,
         budget: Budget,
-        tasks: Sequence[Task],
+        tasks: Sequence[SearchTask],
         lower: Callable[[Chosen], Any],
         on_solve: Callable[[], object],
     ) -> None:
@@ -144,10 +146,12 @@ class _Search:
         held, chosen, outcome = min(extremes, key=lambda e: (max(e[0], size), e[2].report.seconds))
         return chosen, "" if held <= size else _refusal(outcome, held, size)
 
-    def _traced(self, task: Task) -> tuple[FlatFunction, Traced]:
+    def _traced(self, task: SearchTask) -> tuple[FlatFunction, TracedFunction]:
         budget = self._budget
         flat = FlatFunction(budget.f, budget.out_attrs, task.call, budget.donated, task.undecided)
-        return flat, Traced(flat, task.call.arguments, False, budget.options, task.call.weak)
+        return flat, TracedFunction(
+            flat, task.call.arguments, False, budget.options, task.call.weak
+        )
 
     def _best(self, aim: int) -> tuple[Chosen, Outcome]:
         number, outcome = min(enumerate(self._outcomes(aim)), key=lambda pair: pair[1].rank(aim))

@@ -10,16 +10,18 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from reshard import compat, models
-from reshard.flat_tree import Outline, outline_of
+from reshard.devices import compat
+from reshard.devices.arrays import is_traced
+from reshard.ir.arguments import Argument
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import ARRAYS, NUMBERS, Leaf, described, mesh_for_specs
-from reshard.propagation.arguments import Argument, plain_argument
-from reshard.storage.native import is_traced
-from reshard.tensor import DistTensor, as_tensor, is_tensor, storage_of
-from reshard.ties import Ties
-from reshard.units import counted
+from reshard.partitioner.plain_arguments import plain_argument
+from reshard.tensor import models
+from reshard.tensor.dist_tensor import DistTensor, as_tensor, is_tensor, storage_of
+from reshard.tensor.flat_tree import Outline, outline_of
+from reshard.tensor.leaves import ARRAYS, NUMBERS, Leaf, described, mesh_for_specs
+from reshard.tensor.tied_leaves import Ties
+from reshard.utils.units import counted
 
 _PLAIN = (*ARRAYS, jax.ShapeDtypeStruct)
 
@@ -40,7 +42,7 @@ class WeakSpec:
 
 
 @attrs.frozen
-class Call:
+class CallSignature:
     """What a trace depends on.
 
     Attributes:
@@ -123,7 +125,7 @@ def dotted_path(path: Sequence[Any], parameters: Sequence[str]) -> str:
 
 def flattened(
     args: tuple[Any, ...], kwargs: dict[str, Any], with_places: bool = False
-) -> tuple[Call, list[Any]]:
+) -> tuple[CallSignature, list[Any]]:
     """Return a call, and its arrays: the storage of each DistTensor, and the plain ones.
 
     Args:
@@ -134,7 +136,7 @@ def flattened(
 
 def flattened_with_nodes(
     args: tuple[Any, ...], kwargs: dict[str, Any], with_places: bool
-) -> tuple[Call, list[Any], Sequence[Any]]:
+) -> tuple[CallSignature, list[Any], Sequence[Any]]:
     """As `flattened`, and return the NNX nodes among the arguments too."""
     leaves, structure = jax.tree.flatten((args, kwargs), is_tensor)
     outline = outline_of(structure)
@@ -168,7 +170,7 @@ def flattened_with_nodes(
         if isinstance(leaf, DistTensor) and (mesh := leaf.process_mesh).explicit_axes:
             explicit_axes[mesh] = mesh.explicit_axes
     places = tuple(map(_described, given)) if with_places or nodes else ()
-    call = Call(
+    call = CallSignature(
         structure,
         tuple([argument for _, argument in pairs]),
         tuple(weak),

@@ -6,18 +6,18 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from reshard import models
-from reshard.arrays import is_key
+from reshard.devices.arrays import is_key
+from reshard.ir.known_layouts import note_layout
+from reshard.ir.markers import captured, pin
 from reshard.layout.dist_attr import replicated
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.known_layouts import note_layout
-from reshard.propagation.markers import captured, pin
-from reshard.propagation.report.accounts import Names
-from reshard.storage.places import Place
-from reshard.tensor import DistTensor, storage_of
-from reshard.transforms.calls import Call, dotted_path
+from reshard.partitioner.report.accounts import Names
+from reshard.storage.locations import Location
+from reshard.tensor import models
+from reshard.tensor.dist_tensor import DistTensor, storage_of
+from reshard.transforms.calls import CallSignature, dotted_path
 from reshard.transforms.results import PLAIN, Results, flat_results
-from reshard.transforms.updates import Output, Recorder, Updates
+from reshard.transforms.updates import Recorder, ReturnedArray, Updates
 
 
 class FlatFunction:
@@ -39,7 +39,7 @@ class FlatFunction:
         self,
         f: Callable[..., Any],
         out_attrs: Any,
-        call: Call,
+        call: CallSignature,
         donate_argnums: Sequence[int],
         undecided: Collection[int] = (),
     ) -> None:
@@ -71,7 +71,7 @@ class FlatFunction:
             made = self._with_updates(recorder.outputs)
         return [*zip(made, self.results.targets, strict=True)]
 
-    def _with_updates(self, outputs: Sequence[Output]) -> list[Any]:
+    def _with_updates(self, outputs: Sequence[ReturnedArray]) -> list[Any]:
         """Take `outputs` for the results, and return their arrays."""
         arrays = {number: x.array for number, x in enumerate(outputs)}
         targets = {number: x.target for number, x in enumerate(outputs)}
@@ -114,7 +114,7 @@ def pinned_result(x: Any, target: Any) -> Any:
         return x
     if target is PLAIN:
         return pin(x, "R", is_result=True, is_plain=True)
-    if isinstance(target, Place):
+    if isinstance(target, Location):
         # Keys are made whole on every device, and cut afterwards.
         target = replicated(target.layout.process_mesh) if is_key(x.dtype) else target.layout
     return pin(x, target.dist_attr if isinstance(target, TensorSpec) else target, is_result=True)

@@ -10,7 +10,7 @@ from jax.tree_util import GetAttrKey, keystr
 
 from reshard.layout.checks import integer
 
-Path: TypeAlias = tuple[str, ...]
+LeafPath: TypeAlias = tuple[str, ...]
 
 
 @attrs.frozen(repr=False)
@@ -30,24 +30,24 @@ def like(argument: int) -> Like:
     return Like(integer(argument, "The number of an argument", 0))
 
 
-def path_of(keys: Sequence[Any]) -> Path:
+def path_of(keys: Sequence[Any]) -> LeafPath:
     """Return a path in a form that is the same for a model and for a dict of its state."""
     is_variable = keys and keys[-1] == GetAttrKey("value")
     return tuple(keystr((key,), simple=True) for key in (keys[:-1] if is_variable else keys))
 
 
-class Namesakes:
+class LeafMatcher:
     """Finds the leaf of one tree that a leaf of another is named after.
 
     That is the leaf whose path it contains. Of several, the one that ends last and is longest wins.
 
-    >>> Namesakes([("w",), ("mlp", "w")]).find(("0", "mu", "mlp", "w"))
+    >>> LeafMatcher([("w",), ("mlp", "w")]).find(("0", "mu", "mlp", "w"))
     1
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[LeafPath]) -> None:
         self._numbers = {path: number for number, path in enumerate(paths)}
 
-    def find(self, path: Path) -> int | None:
+    def find(self, path: LeafPath) -> int | None:
         parts = (path[start:end] for end in range(len(path), 0, -1) for start in range(end))
         return next((self._numbers[part] for part in (*parts, ()) if part in self._numbers), None)

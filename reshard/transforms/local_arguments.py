@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 
-from reshard.arrays import is_key
-from reshard.flat_tree import FlatTree
+from reshard.devices.arrays import is_key
+from reshard.ir.known_layouts import WHOLE, noted_layout, traced_mesh
+from reshard.ir.markers import captured
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, as_layout
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import about, is_target
-from reshard.propagation.known_layouts import WHOLE, noted_layout, traced_mesh
-from reshard.propagation.markers import captured
-from reshard.tensor import DistTensor, is_tensor, spec_of, storage_of
-from reshard.tree import reshard
+from reshard.tensor.dist_tensor import DistTensor, is_tensor, spec_of, storage_of
+from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import about, is_target
+from reshard.tensor.tree import reshard
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -12,48 +12,51 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
 
-from reshard import compat
-from reshard.arrays import typed_as
 from reshard.collectives.group import Group
-from reshard.devices import (
+from reshard.devices import compat
+from reshard.devices.arrays import is_traced, typed_as
+from reshard.devices.hosts.facts import Fact, tensor_facts
+from reshard.devices.meshes import (
     abstract_mesh,
     everywhere,
     jax_mesh,
-    partition_spec,
     storage_sharding,
 )
+from reshard.devices.programs import per_device
 from reshard.functions.blocks import with_padding
-from reshard.hosts.facts import Fact
+from reshard.hardware.links import links_of
+from reshard.hardware.options import options_or_default
+from reshard.ir.arguments import Plain
+from reshard.ir.fingerprint import code_facts
+from reshard.ir.graph import Graph, Value, evaluate
+from reshard.ir.known_layouts import traced_mesh
+from reshard.ir.markers import is_inside_spmd, outer_settings, outside_spmd, pin
+from reshard.ir.offloading import fetched, offloaded_results
+from reshard.ir.reader import Reader
+from reshard.ir.tracing import traced_per_device
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
 from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
-from reshard.propagation.arguments import Plain, placed
-from reshard.propagation.compiling import as_shard
-from reshard.propagation.facts import code_facts, tensor_facts
-from reshard.propagation.graph import Graph, Value, evaluate
-from reshard.propagation.known_layouts import traced_mesh
-from reshard.propagation.launching import checked_launcher
-from reshard.propagation.markers import is_inside_spmd, outside_spmd, pin
-from reshard.propagation.offloading import fetched, offloaded_results
-from reshard.propagation.program import CLOSED_OVER
-from reshard.propagation.reading import Reader
-from reshard.propagation.replicas import varying_axes
-from reshard.propagation.scatter_creation import with_reduce_scatters
-from reshard.propagation.storage_form import to_storage, to_value
-from reshard.propagation.strategies import whole
-from reshard.propagation.tracing import TraceCache, traced_per_device
+from reshard.partitioner.codegen import as_shard
+from reshard.partitioner.launcher import checked_launcher
+from reshard.partitioner.manual.replicas import varying_axes
+from reshard.partitioner.manual.scatter_creation import with_reduce_scatters
+from reshard.partitioner.plain_arguments import placed
+from reshard.partitioner.program import CLOSED_OVER
+from reshard.partitioner.storage_form import to_storage, to_value
+from reshard.partitioner.trace_cache import TraceCache
+from reshard.rules.strategies import whole
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
-from reshard.storage.native import is_traced
-from reshard.storage.places import Place
-from reshard.tensor import is_tensor, spec_of
-from reshard.transforms.calls import Call, flattened
+from reshard.storage.locations import Location
+from reshard.tensor.dist_tensor import is_tensor, spec_of
+from reshard.transforms.calls import CallSignature, flattened
 from reshard.transforms.local_arguments import meshes_in, resharded, with_specs
 from reshard.transforms.results import PLAIN, Results, flat_results, follows_arguments
-from reshard.transforms.updates import Output, Recorder
+from reshard.transforms.updates import Recorder, ReturnedArray
 
 
-class _Code(NamedTuple):
+class _TracedBlocks(NamedTuple):
     """A function traced on blocks. The spec of an argument that arrives whole is None."""
 
     jaxpr: Any
@@ -70,7 +73,7 @@ class _Code(NamedTuple):
 
 class _Mapped(NamedTuple):
     program: Callable[..., Sequence[Array]]
-    code: _Code
+    code: _TracedBlocks
 
     @property
     def holds_tracers(self) -> bool:
@@ -123,8 +126,8 @@ def local_map(
 
 
 def _traced(
-    f: Callable[..., Any], out_attrs: Any, call: Call, default: ProcessMesh | None
-) -> _Code:
+    f: Callable[..., Any], out_attrs: Any, call: CallSignature, default: ProcessMesh | None
+) -> _TracedBlocks:
     specs = [a if isinstance(a, TensorSpec) else None for a in call.arguments]
     tensors = [spec for spec in specs if spec]
     mesh = _one_mesh(meshes_in([tensors, out_attrs]), default)
@@ -152,14 +155,17 @@ def _traced(
         for number, a in enumerate(call.arguments)
     ]
     jaxpr = traced_per_device(flat, shapes, mesh)
-    graph = with_reduce_scatters(Reader(keep_derivatives=True).graph(jaxpr), mesh)
+    graph = Reader(keep_derivatives=True).graph(jaxpr)
+    options = outer_settings()[1] if is_inside_spmd() else options_or_default(None)
+    if not links_of(mesh, options.machine).avoids_psum_scatter:
+        graph = with_reduce_scatters(graph, mesh)
     (returned,) = seen
     pairs = zip(graph.outputs, returned.targets, strict=True)
     results = [_result(block, target, tensors, mesh) for block, target in pairs]
-    return _Code(jaxpr, graph, mesh, specs, results, returned)
+    return _TracedBlocks(jaxpr, graph, mesh, specs, results, returned)
 
 
-def _check_nothing_is_lost(outputs: Sequence[Output]) -> None:
+def _check_nothing_is_lost(outputs: Sequence[ReturnedArray]) -> None:
     """Per-device code works on copies of NNX models, since it sees blocks and not values."""
     if any(output.result is None for output in outputs):
         raise ValueError(
@@ -168,15 +174,15 @@ def _check_nothing_is_lost(outputs: Sequence[Output]) -> None:
         )
 
 
-def _check(code: _Code, check_replicas: bool) -> None:
+def _check(code: _TracedBlocks, check_replicas: bool) -> None:
     for sentence in offloaded_results(code.graph):
         warnings.warn(sentence, stacklevel=1)
     if check_replicas:
         _check_replicas(code.jaxpr, code.specs, code.results, code.mesh)
 
 
-def _on_storage(code: _Code, mesh: Mesh | AbstractMesh) -> Callable[..., list[Array]]:
-    def per_device(*shards: Array) -> list[Array]:
+def _on_storage(code: _TracedBlocks, mesh: Mesh | AbstractMesh) -> Callable[..., list[Array]]:
+    def on_shards(*shards: Array) -> list[Array]:
         blocks = [
             with_padding(x.reshape(spec.block_shape), spec) if spec else x
             for x, spec in zip(shards, code.specs, strict=True)
@@ -184,16 +190,14 @@ def _on_storage(code: _Code, mesh: Mesh | AbstractMesh) -> Callable[..., list[Ar
         made = [fetched(jnp.asarray(x)) for x in evaluate(code.graph, blocks, {})]
         return [*map(typed_as, code.jaxpr.out_avals, map(as_shard, made, code.results))]
 
-    return jax.shard_map(
-        per_device,
-        mesh=mesh,
-        in_specs=tuple(partition_spec(spec) if spec else jax.P() for spec in code.specs),
-        out_specs=[*map(partition_spec, code.results)],
-        check_vma=False,
+    return per_device(
+        on_shards, mesh, tuple(spec or jax.P() for spec in code.specs), [*code.results]
     )
 
 
-def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: Call) -> _Mapped:
+def _mapped(
+    f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: CallSignature
+) -> _Mapped:
     jaxpr, graph, mesh, specs, results, returned = code = _traced(f, out_attrs, call, None)
 
     def facts() -> Iterator[Fact]:
@@ -219,8 +223,12 @@ def _mapped(f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: C
 
 
 def _region(
-    f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: Call, mesh: ProcessMesh
-) -> _Code:
+    f: Callable[..., Any],
+    out_attrs: Any,
+    check_replicas: bool,
+    call: CallSignature,
+    mesh: ProcessMesh,
+) -> _TracedBlocks:
     if get_abstract_mesh().manual_axes:
         raise ValueError("local_map is called in per-device code, whose arrays are blocks already.")
     with outside_spmd():
@@ -229,7 +237,7 @@ def _region(
     return code
 
 
-def _under_spmd(code: _Code, arrays: Sequence[Any]) -> Any:
+def _under_spmd(code: _TracedBlocks, arrays: Sequence[Any]) -> Any:
     """Run the code as a part of the function that is being traced, on whole arrays."""
 
     def pinned(x: Array, spec: TensorSpec) -> Array:
@@ -267,7 +275,9 @@ def _result(
     if isinstance(target, TensorSpec):
         spec = TensorSpec(target.shape, block.dtype, target.dist_attr)
     else:
-        target = target.layout if isinstance(target, Place) else "R" if target is PLAIN else target
+        target = (
+            target.layout if isinstance(target, Location) else "R" if target is PLAIN else target
+        )
         layout = resolved(as_dist_attr(target, mesh), block.ndim)
         shape = [_length(block.shape[d], layout, d, block.ndim, tensors) for d in range(block.ndim)]
         spec = TensorSpec(shape, block.dtype, layout)

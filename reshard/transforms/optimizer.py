@@ -10,17 +10,17 @@ import attrs
 import jax
 from jax.sharding import NamedSharding
 
-from reshard.devices import partition_spec
-from reshard.flat_tree import FlatTree
+from reshard.devices.arrays import is_traced
+from reshard.devices.meshes import partition_spec
+from reshard.ir.markers import is_inside_spmd
 from reshard.layout.dist_attr import TensorDistAttr, resolved
 from reshard.layout.placements import Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import Leaf
-from reshard.propagation.markers import is_inside_spmd
-from reshard.storage.native import is_traced
-from reshard.storage.places import Place, place_of_sharding
-from reshard.tensor import is_tensor
-from reshard.transforms.like import Namesakes, Path, like, path_of
+from reshard.storage.locations import Location, location_of_sharding
+from reshard.tensor.dist_tensor import is_tensor
+from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import Leaf
+from reshard.transforms.like import LeafMatcher, LeafPath, like, path_of
 from reshard.transforms.results import PLAIN, following
 from reshard.transforms.spmd import spmd
 
@@ -45,7 +45,7 @@ def shard_optimizer(tx: Any) -> Any:
 class _Optimizer:
     def __init__(self, tx: Any) -> None:
         self._tx = tx
-        self._parameters: dict[Path, Leaf] = {}
+        self._parameters: dict[LeafPath, Leaf] = {}
         """As `init` last saw them. An `update` without them lays its results out so."""
         self._beside_parameters = spmd(self._update, (like(2), like(1)))
         self._to_targets = functools.lru_cache(maxsize=16)(self._program)
@@ -79,7 +79,7 @@ class _Optimizer:
         by_number = dict(zip(numbers, targets, strict=True))
         return spmd(self._update, (structure.unflatten(map(by_number.get, range(count))), like(1)))
 
-    def _target_of_update(self, path: Path, gradient: Leaf) -> Any:
+    def _target_of_update(self, path: LeafPath, gradient: Leaf) -> Any:
         if gradient.place is None:
             return following(gradient)
         parameter, mesh = self._parameters.get(path), gradient.place.layout.process_mesh
@@ -91,7 +91,7 @@ class _Optimizer:
         return _place_by_dims(gradient, range(gradient.ndim), gradient.shape)
 
 
-def _paths(flat: FlatTree) -> list[Path]:
+def _paths(flat: FlatTree) -> list[LeafPath]:
     return [path_of(flat.outline.paths[number]) for number in flat.numbers]
 
 
@@ -109,7 +109,7 @@ def _state_targets(init: Callable[[Any], Any], params: FlatTree) -> Any:
             probe, shapes = found, distinct
     except (TypeError, ValueError):
         pass  # An optimizer may accept only some shapes. The first dim of equal length then serves.
-    namesakes, targets = Namesakes(_paths(params)), list[Any]()
+    namesakes, targets = LeafMatcher(_paths(params)), list[Any]()
     for path, leaf, probed in zip(_paths(state), state.arrays, probe.arrays, strict=True):
         number = namesakes.find(path)
         if number is None or following(parameter := params.described[number]) is PLAIN:
@@ -147,7 +147,7 @@ def _distinct(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(lengths)
 
 
-def _place_by_dims(model: Leaf, dims: Sequence[int | None], shape: tuple[int, ...]) -> Place:
+def _place_by_dims(model: Leaf, dims: Sequence[int | None], shape: tuple[int, ...]) -> Location:
     """Return the place without Partial in which each dim of `model` that is kept keeps its cuts.
 
     Args:
@@ -169,4 +169,4 @@ def _place_by_dims(model: Leaf, dims: Sequence[int | None], shape: tuple[int, ..
     if not isinstance(place.sharding, NamedSharding):
         return attrs.evolve(place, layout=layout, sharding=None)
     spec = partition_spec(TensorSpec(shape, "float32", layout))
-    return place_of_sharding(place.sharding.update(spec=spec), len(shape))
+    return location_of_sharding(place.sharding.update(spec=spec), len(shape))

@@ -11,21 +11,20 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import keystr
 
-from reshard import models
-from reshard.arrays import has_devices, is_single_device, with_sharding
-from reshard.flat_tree import FlatTree, outline_of
+from reshard.devices.arrays import has_devices, is_single_device, is_traced, with_sharding
+from reshard.ir.arguments import Plain
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import ARRAYS, NUMBERS, Leaf, about, is_target, place_for
-from reshard.propagation.arguments import Plain
-from reshard.storage.native import is_traced
-from reshard.storage.places import Place, spec_at
-from reshard.tensor import as_tensor, handed, is_tensor, wrap
-from reshard.transforms.calls import Call
-from reshard.transforms.like import Like, Namesakes, path_of
-from reshard.tree import reshard
-from reshard.units import counted
+from reshard.storage.locations import Location, spec_at
+from reshard.tensor import models
+from reshard.tensor.dist_tensor import as_tensor, handed, is_tensor, wrap
+from reshard.tensor.flat_tree import FlatTree, outline_of
+from reshard.tensor.leaves import ARRAYS, NUMBERS, Leaf, about, is_target, location_for
+from reshard.tensor.tree import reshard
+from reshard.transforms.calls import CallSignature
+from reshard.transforms.like import LeafMatcher, Like, path_of
+from reshard.utils.units import counted
 
 PLAIN = "a replicated jax.Array on whatever mesh the program runs on"
 """The target of a result that follows an argument which lies nowhere in particular."""
@@ -36,7 +35,7 @@ class Results(NamedTuple):
 
     Attributes:
         flat: The tree, with a placeholder for each array.
-        targets: For each array, a `Place`, a `TensorSpec`, bare placements, `PLAIN` or None.
+        targets: For each array, a `Location`, a `TensorSpec`, bare placements, `PLAIN` or None.
         follows: For each array that is to lie as an argument does, the number of that argument.
     """
 
@@ -48,13 +47,15 @@ class Results(NamedTuple):
     def names(self) -> list[str]:
         return [keystr(self.flat.outline.paths[number]) or "0" for number in self.flat.numbers]
 
-    def rebuilt(self, arrays: Sequence[Any], specs: Sequence[TensorSpec | None], call: Call) -> Any:
+    def rebuilt(
+        self, arrays: Sequence[Any], specs: Sequence[TensorSpec | None], call: CallSignature
+    ) -> Any:
         """Return the tree, given storage with its spec, or else a plain array, for each leaf."""
         explicit_axes, leaves = dict(call.explicit_axes), []
         for x, spec, target, dtype in zip(arrays, specs, self.targets, self.dtypes, strict=True):
             if target is PLAIN and spec is None:
                 leaves.append(_typed_as_arguments(x, call))
-            elif type(target) is not Place:
+            elif type(target) is not Location:
                 axes = explicit_axes.get(spec.process_mesh, ()) if spec and explicit_axes else ()
                 leaves.append(x if spec is None else wrap(x, spec, axes))
             elif spec is None:
@@ -64,7 +65,7 @@ class Results(NamedTuple):
         return self.flat.rebuilt(leaves)
 
 
-def _typed_as_arguments(x: Any, call: Call) -> Any:
+def _typed_as_arguments(x: Any, call: CallSignature) -> Any:
     """Return a replicated array on the mesh of the JAX arrays among the arguments, if it fits."""
     shardings = (a.sharding for a in call.arguments if isinstance(a, Plain))
     mesh = next(
@@ -77,7 +78,7 @@ def _typed_as_arguments(x: Any, call: Call) -> Any:
 
 
 def flat_results(
-    results: Any, out_attrs: Any, call: Call, are_blocks: bool = False
+    results: Any, out_attrs: Any, call: CallSignature, are_blocks: bool = False
 ) -> tuple[list[Any], Results]:
     """Return the arrays that a function returned, and all else that is known of them."""
     flat, follows = _flattened(results, call), dict[int, int]()
@@ -96,7 +97,7 @@ def flat_results(
     for name, leaf, target in (
         () if are_blocks else zip(flat.names, flat.described, targets, strict=True)
     ):
-        if isinstance(target, Place) and target.sharding is not None:
+        if isinstance(target, Location) and target.sharding is not None:
             about(name, spec_at, leaf.shape, leaf.dtype, target)
     arrays, dtypes = flat.arrays, [leaf.dtype for leaf in flat.described]
     flat.forget_arrays()
@@ -121,7 +122,7 @@ def following(model: Leaf) -> Any:
     return PLAIN if model.place is None or is_single_device(model.place.sharding) else model.place
 
 
-def _flattened(results: Any, call: Call) -> FlatTree:
+def _flattened(results: Any, call: CallSignature) -> FlatTree:
     """Numbers become arrays. The settings of a model and functions are handed back as they are."""
     structure: Any
     leaves, structure = jax.tree.flatten(results, is_tensor)
@@ -141,7 +142,7 @@ def _flattened(results: Any, call: Call) -> FlatTree:
 
 
 def _followed(
-    targets: list[Any], out_attrs: Any, flat: FlatTree, call: Call
+    targets: list[Any], out_attrs: Any, flat: FlatTree, call: CallSignature
 ) -> tuple[list[Any], dict[int, int]]:
     """Return the targets with each `like` replaced, and the arguments that those point to."""
     groups: dict[tuple[Like, Any], list[int]] = collections.defaultdict(list)
@@ -154,7 +155,7 @@ def _followed(
     found, follows = list(targets), {}
     for (target, start), numbers in groups.items():
         by_path = call.arrays_of([target.argument], repr(target))
-        arrays, namesakes = [*by_path.values()], Namesakes([path_of(p[2:]) for p in by_path])
+        arrays, namesakes = [*by_path.values()], LeafMatcher([path_of(p[2:]) for p in by_path])
         for position, number in enumerate(numbers):
             leaf, path = flat.described[number], flat.outline.paths[flat.numbers[number]]
             at = namesakes.find(path_of(path[len(start) :]))
@@ -175,13 +176,13 @@ def _followed(
     return found, follows
 
 
-def _resolved(target: Any, leaf: Leaf, call: Call) -> Any:
-    """Return a target as a `Place` if it names a mesh."""
+def _resolved(target: Any, leaf: Leaf, call: CallSignature) -> Any:
+    """Return a target as a `Location` if it names a mesh."""
     has_tensors = any(isinstance(argument, TensorSpec) for argument in call.arguments)
     if isinstance(target, PartitionSpec) and not has_tensors and call.mesh:
         target = NamedSharding(call.mesh, target)
     if isinstance(
         target, TensorDistAttr | Sharding | jax.Array | jax.ShapeDtypeStruct
     ) or is_tensor(target):
-        target = place_for(target, Leaf(leaf.shape, leaf.dtype, is_jax_array=True)) or PLAIN
+        target = location_for(target, Leaf(leaf.shape, leaf.dtype, is_jax_array=True)) or PLAIN
     return target

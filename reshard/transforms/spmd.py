@@ -12,21 +12,22 @@ from typing import Any, NamedTuple, overload
 import jax
 from jax.sharding import NamedSharding, Sharding
 
-from reshard.flat_tree import FlatTree
+from reshard.devices.arrays import is_traced
+from reshard.hardware.options import Options, options_or_default
+from reshard.ir.known_layouts import note_layout
+from reshard.ir.markers import captured, is_inside_spmd, outer_settings, pin
 from reshard.layout.checks import integer
 from reshard.layout.dist_attr import Placements, TensorDistAttr
 from reshard.layout.spec import TensorSpec
-from reshard.leaves import NUMBERS
-from reshard.options import Options, options_or_default
-from reshard.propagation.choosing import Scheduler
-from reshard.propagation.known_layouts import note_layout
-from reshard.propagation.markers import captured, is_inside_spmd, outer_settings, pin
-from reshard.propagation.program import Program
-from reshard.propagation.report.explanation import Explanation
-from reshard.propagation.tracing import TraceCache
-from reshard.storage.native import is_traced
-from reshard.tensor import DistTensor
-from reshard.transforms.calls import Call, flattened_with_nodes, static_of
+from reshard.partitioner.chooser import Scheduler
+from reshard.partitioner.program import SpmdProgram
+from reshard.partitioner.report.explanation import Explanation
+from reshard.partitioner.trace_cache import TraceCache
+from reshard.tensor.dist_tensor import DistTensor
+from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import NUMBERS
+from reshard.tensor.tree import reshard
+from reshard.transforms.calls import CallSignature, flattened_with_nodes, static_of
 from reshard.transforms.flat_function import FlatFunction, as_value, pinned_result
 from reshard.transforms.results import (
     PLAIN,
@@ -35,13 +36,12 @@ from reshard.transforms.results import (
     names_only_shardings,
 )
 from reshard.transforms.updates import Updates
-from reshard.tree import reshard
 
 
-class _Traced(NamedTuple):
+class _Specialisation(NamedTuple):
     """A program, and the way from its outputs to the function's results."""
 
-    program: Program
+    program: SpmdProgram
     results: Results
     updates: Updates | None
 
@@ -98,7 +98,7 @@ class SpmdFunction:
 
     def _flattened(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Call, list[Any], Sequence[Any]]:
+    ) -> tuple[CallSignature, list[Any], Sequence[Any]]:
         if self._static_argnums:
             numbers = {n if n >= 0 else n + len(args) for n in self._static_argnums}
             args = tuple(static_of(x) if n in numbers else x for n, x in enumerate(args))
@@ -136,10 +136,10 @@ class SpmdFunction:
                 stacklevel=3,
             )
 
-    def _trace(self, call: Call, is_transformed: bool) -> _Traced:
+    def _trace(self, call: CallSignature, is_transformed: bool) -> _Specialisation:
         donated = () if is_transformed else self._donate_argnums
         flat = FlatFunction(self._f, self._out_attrs, call, donated)
-        program = Program(
+        program = SpmdProgram(
             flat,
             call.arguments,
             self._options,
@@ -151,7 +151,7 @@ class SpmdFunction:
             wants_arrays=names_only_shardings(self._out_attrs),
             scheduler=self._scheduler,
         )
-        return _Traced(program, flat.results, flat.updates)
+        return _Specialisation(program, flat.results, flat.updates)
 
 
 def _names(f: Callable[..., Any], argnums: Sequence[int]) -> set[str]:

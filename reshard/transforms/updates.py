@@ -14,18 +14,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from reshard import models
-from reshard.leaves import ARRAYS, NUMBERS
-from reshard.tensor import is_tensor
-from reshard.transforms.calls import Call
+from reshard.tensor import models
+from reshard.tensor.dist_tensor import is_tensor
+from reshard.tensor.leaves import ARRAYS, NUMBERS
+from reshard.transforms.calls import CallSignature
 from reshard.transforms.results import Results, following
 
 KeyPath: TypeAlias = tuple[Any, ...]
-Slot: TypeAlias = tuple[int, int]
+ChildSlot: TypeAlias = tuple[int, int]
 """Where a leaf is held: the `id` of its node, and its position among that node's children."""
 
 
-class Source(enum.IntEnum):
+class ChildSource(enum.IntEnum):
     """Where a child of a node comes from, after a call."""
 
     OUTPUT = 0
@@ -39,7 +39,7 @@ class Contents(NamedTuple):
     """What a node holds after a call. Each child is a source, and an index into that."""
 
     structure: Any
-    children: list[tuple[Source, int]]
+    children: list[tuple[ChildSource, int]]
 
 
 class Updates(NamedTuple):
@@ -75,7 +75,7 @@ class Updates(NamedTuple):
         return built(self.returned)[0]
 
 
-class Output(NamedTuple):
+class ReturnedArray(NamedTuple):
     """An array that the program must return.
 
     Attributes:
@@ -107,7 +107,7 @@ class Recorder:
         outputs: The arrays that the function returns, or leaves in the nodes.
     """
 
-    def __init__(self, call: Call, arguments: Any) -> None:
+    def __init__(self, call: CallSignature, arguments: Any) -> None:
         self._call, self._nodes = call, models.nodes_in(arguments)
         self._numbers = {id(x): n for n, x in reversed([*enumerate(self._nodes)])}
         self._given: dict[int, _Given] = {}
@@ -115,12 +115,12 @@ class Recorder:
         leaves = jax.tree.leaves(arguments, is_tensor)
         self._arrays = [leaves[number] for number in call.numbers]
         self._by_path = call.by_path
-        self._asked: dict[Slot, Output | None] = {}
+        self._asked: dict[ChildSlot, ReturnedArray | None] = {}
         self._new: dict[int, int] = {}
         self._created: list[Contents] = []
         self._constants: list[Any] = []
         self._kept: set[int] = set()
-        self.outputs: list[Output] = []
+        self.outputs: list[ReturnedArray] = []
 
     def updates(self, returned: Any, arrays: Sequence[Any], results: Results) -> Updates:
         """Compare the nodes with what they were, given what the function has returned."""
@@ -130,7 +130,7 @@ class Recorder:
                 self._asked[slot] = None
             elif not (first := self._asked.get(slot)) or first.target is None:
                 target, follows = results.targets[n], results.follows.get(n)
-                self._asked[slot] = Output(arrays[n], target, follows, n)
+                self._asked[slot] = ReturnedArray(arrays[n], target, follows, n)
         result, values, changed = self._contents(root, None), {}, {}
         for given in self._given.values():
             node = self._nodes[given.number]
@@ -155,10 +155,10 @@ class Recorder:
             if models.is_node(child) and id(child) not in self._given:
                 self._note(child, path + keys)
 
-    def _unchanged(self, position: int, child: Any) -> tuple[Source, int]:
+    def _unchanged(self, position: int, child: Any) -> tuple[ChildSource, int]:
         if models.is_node(child):
-            return Source.GIVEN_NODE, self._numbers[id(child)]
-        return Source.OLD_CHILD, position
+            return ChildSource.GIVEN_NODE, self._numbers[id(child)]
+        return ChildSource.OLD_CHILD, position
 
     def _contents(self, parent: Any, path: KeyPath | None) -> Contents:
         children, structure = models.children_of(parent)
@@ -173,29 +173,29 @@ class Recorder:
             is_old = given and keys in old and given.children[old[keys]] is child
             if is_old and not (output and self._is_moved(child, output)):
                 self._kept.add(id(child))
-                found.append((Source.OLD_CHILD, old[keys]))
+                found.append((ChildSource.OLD_CHILD, old[keys]))
             elif output:
-                found.append((Source.OUTPUT, len(self.outputs)))
+                found.append((ChildSource.OUTPUT, len(self.outputs)))
                 self.outputs.append(output)
             else:
-                found.append((Source.CONSTANT, len(self._constants)))
+                found.append((ChildSource.CONSTANT, len(self._constants)))
                 self._constants.append(child)
         return Contents(structure, found)
 
-    def _node(self, node: Any, path: KeyPath | None) -> tuple[Source, int]:
+    def _node(self, node: Any, path: KeyPath | None) -> tuple[ChildSource, int]:
         if id(node) in self._given:
-            return Source.GIVEN_NODE, self._numbers[id(node)]
+            return ChildSource.GIVEN_NODE, self._numbers[id(node)]
         if id(node) not in self._new:
             if jax.tree_util.all_leaves([node]):
                 models.check_is_pytree(node)
             self._created.append(self._contents(node, path))
             self._new[id(node)] = len(self._created) - 1
-        return Source.NEW_NODE, self._new[id(node)]
+        return ChildSource.NEW_NODE, self._new[id(node)]
 
-    def _output(self, leaf: Any, slot: Slot, path: KeyPath | None) -> Output | None:
+    def _output(self, leaf: Any, slot: ChildSlot, path: KeyPath | None) -> ReturnedArray | None:
         """Unless `out_attrs` gives it a target, an array lies as the one that it replaces."""
         is_array = isinstance(leaf, (*ARRAYS, *NUMBERS))
-        output = self._asked.get(slot, Output(leaf, None, None, None) if is_array else None)
+        output = self._asked.get(slot, ReturnedArray(leaf, None, None, None) if is_array else None)
         if output is None or path is None:
             return output
         output, number = output._replace(path=path), self._by_path.get(path)
@@ -206,7 +206,7 @@ class Recorder:
             return output
         return output._replace(target=following(old), follows=number)
 
-    def _is_moved(self, leaf: Any, output: Output) -> bool:
+    def _is_moved(self, leaf: Any, output: ReturnedArray) -> bool:
         """Whether `out_attrs` asks that an array which the function leaves alone lie elsewhere."""
         if output.follows is None:
             return output.target is not None
@@ -218,7 +218,7 @@ def _is_new_value(node: Any, contents: Contents) -> bool:
     return (
         models.is_variable(node)
         and contents.structure.num_nodes == 2
-        and [source for source, _ in contents.children] == [Source.OUTPUT]
+        and [source for source, _ in contents.children] == [ChildSource.OUTPUT]
     )
 
 
@@ -227,7 +227,7 @@ def _paths(structure: Any) -> list[KeyPath]:
     return [path for path, _ in jax.tree.leaves_with_path(skeleton)]
 
 
-def _slots(parent: Any) -> Iterator[Slot]:
+def _slots(parent: Any) -> Iterator[ChildSlot]:
     """Yield the slot of each leaf, in the order in which JAX flattens a tree."""
     for position, child in enumerate(models.children_of(parent)[0]):
         yield from _slots(child) if models.is_node(child) else [(id(parent), position)]

@@ -13,18 +13,18 @@ from reshard.layout.cuts import Cut, section_lengths, subdivided, uncut
 from reshard.layout.mesh import ProcessMesh, describe_mesh, ranks_along
 from reshard.layout.placements import Partial, Placement, Shard
 from reshard.layout.spec import TensorSpec
-from reshard.units import counted
+from reshard.utils.units import counted
 
 
 def drawn_mesh(mesh: ProcessMesh) -> model.Grid:
     return model.Grid(mesh.mesh, mesh.dim_names, describe_mesh(mesh))
 
 
-def drawn_spec(spec: TensorSpec) -> model.Tensor:
+def drawn_spec(spec: TensorSpec) -> model.DrawnTensor:
     mesh, geometry = spec.process_mesh, spec.geometry
     dims = tuple(_drawn_dim(*dim, mesh) for dim in zip(geometry.cuts, geometry.chains, strict=True))
     layout = drawn_layout(mesh, spec.placements)
-    return model.Tensor(layout, spec.dtype.name, dims, spec.block_bytes)
+    return model.DrawnTensor(layout, spec.dtype.name, dims, spec.block_bytes)
 
 
 def drawn_layout(mesh: ProcessMesh, placements: Sequence[Placement]) -> model.Layout:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from reshard.collectives.traffic import InGroups, Pattern, Sends, Traffic
+from reshard.collectives.traffic import Declared, InGroups, Pattern, Sends, Traffic
 from reshard.drawing import model
 from reshard.drawing.page import Picture
 from reshard.drawing.plans import memory_words, move_picture, tree_picture
 from reshard.drawing.terminal import ranking_text, traffic_text
-from reshard.functions.edges import Edge, is_opaque
+from reshard.functions.edges import Edge
 from reshard.functions.step import links_in
 from reshard.layout.mesh import describe_axes
 from reshard.layout.spec import with_layout
 from reshard.planner.axis_names import BETWEEN_MESHES, axes_in_words, renamed
 from reshard.planner.plan import Plan, PlannedStep, TensorPlan
 from reshard.planner.tree_plan import TreePlan
-from reshard.units import format_bytes, format_ratio, format_seconds, format_table
+from reshard.utils.units import format_bytes, format_ratio, format_seconds, format_table
 from reshard.views.layouts import drawn_mesh, drawn_spec
 from reshard.views.trees import buckets_text, costliest_buckets, costliest_tensors, tree_title
 
@@ -79,7 +79,7 @@ def _steps_table(plan: TensorPlan) -> str:
     return format_table([header, *rows]) if rows else "  nothing to do"
 
 
-def _drawn_after(edge: Edge, plan: TensorPlan) -> model.Tensor:
+def _drawn_after(edge: Edge, plan: TensorPlan) -> model.DrawnTensor:
     """Return the tensor as an edge leaves it. After the last edge, that is the caller's target."""
     if edge is plan.route.edges[-1]:
         return drawn_spec(plan.target)
@@ -91,39 +91,40 @@ def _drawn_after(edge: Edge, plan: TensorPlan) -> model.Tensor:
     return tensor._replace(layout=tensor.layout._replace(grid=grid))
 
 
-def _drawn_steps(plan: TensorPlan) -> list[model.Step]:
-    def drawn(step: PlannedStep, edge: Edge) -> model.Step:
+def _drawn_steps(plan: TensorPlan) -> list[model.DrawnStep]:
+    def drawn(step: PlannedStep, edge: Edge) -> model.DrawnStep:
         axes = axes_in_words(edge, plan.target.process_mesh)
         where = axes if axes in ("", BETWEEN_MESHES) else f"on {axes}"
         figures = edge.name, f"{step.collective} {where}", step.rounds, step.received_bytes
         old, new = (np.sort(end.process_mesh.process_ids) for end in (step.source, step.target))
         traffic = _drawn_traffic(edge)
-        if isinstance(traffic, model.Pairs):  # Receivers that pass data on are senders too.
+        if isinstance(traffic, model.PairTraffic):  # Receivers that pass data on are senders too.
             old = np.union1d(old, traffic.senders)
-        return model.Step(*figures, old, new, traffic and traffic.times(plan.chunks))
+        return model.DrawnStep(*figures, old, new, traffic and traffic.times(plan.chunks))
 
     return list(map(drawn, plan.steps, plan.route.edges))
 
 
-def _drawn_traffic(edge: Edge) -> model.Groups | model.Pairs | None:
+def _drawn_traffic(edge: Edge) -> model.GroupTraffic | model.PairTraffic | None:
     """Return who sends to whom. A collective that the backend routes is spread evenly."""
-    if is_opaque(edge.function) or not edge.traffic:
+    if not edge.traffic or isinstance(edge.traffic[0], Declared):
         return None
     ids, first = links_in(edge.move).mesh.mesh.ravel(), edge.traffic[0]
     if isinstance(first, InGroups) and all(
         isinstance(one, InGroups) and one.pattern is not Pattern.SHIFT and one.group == first.group
         for one in edge.traffic
     ):
-        return model.Groups(ids[first.group.members], edge.cost.received)
+        return model.GroupTraffic(ids[first.group.members], edge.cost.received)
     columns = zip(*(_as_sends(traffic)[:3] for traffic in edge.traffic), strict=True)
     senders, receivers, sizes = map(np.concatenate, columns)
     sent = sizes > 0
-    return model.Pairs(ids[senders[sent]], ids[receivers[sent]], sizes[sent])
+    return model.PairTraffic(ids[senders[sent]], ids[receivers[sent]], sizes[sent])
 
 
 def _as_sends(traffic: Traffic) -> Sends:
     if isinstance(traffic, Sends):
         return traffic
+    assert isinstance(traffic, InGroups)
     members, is_shift = traffic.group.members, traffic.pattern is Pattern.SHIFT
     distances = [traffic.distance] if is_shift else range(1, traffic.group.size)
     senders = np.concatenate([np.roll(members, d, axis=1).ravel() for d in distances])

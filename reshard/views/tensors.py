@@ -5,18 +5,18 @@ from __future__ import annotations
 import jax
 import numpy as np
 
-from reshard.devices import local_devices
-from reshard.drawing.model import Numbers, Tensor
+from reshard.devices.meshes import local_devices
+from reshard.drawing.model import DrawnTensor, Numbers
 from reshard.drawing.numbers import is_small
 from reshard.storage import native
-from reshard.tensor import DistTensor, spec_of
+from reshard.tensor.dist_tensor import DistTensor, spec_of
 from reshard.views.layouts import drawn_spec
 
 _MOST_TO_REDUCE = 32
 """The value of a Partial tensor takes a program, which compiles slowly for more processes."""
 
 
-def drawn_tensor(tensor: DistTensor) -> Tensor | None:
+def drawn_tensor(tensor: DistTensor) -> DrawnTensor | None:
     """Describe a tensor, unless `jax.tree.map` has put something other than an array in it."""
     try:
         spec = spec_of(tensor)

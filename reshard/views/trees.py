@@ -10,12 +10,12 @@ from reshard.drawing.tables import Table
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.planner.axis_names import axes_in_words, renamed
 from reshard.planner.tree_plan import Bucket, TransferPlan, TreePlan
-from reshard.units import counted, format_bytes, format_table
+from reshard.utils.units import counted, format_bytes, format_table
 
 _MOST_ROWS = 12
 
 
-class _Asked(NamedTuple):
+class _Subject(NamedTuple):
     """The tensor that a move is for: its path, and the mesh that it is to end on."""
 
     name: str
@@ -70,11 +70,11 @@ def buckets_text(plan: TreePlan) -> str:
     return body
 
 
-def _asked(plan: TreePlan, key: str) -> _Asked:
+def _asked(plan: TreePlan, key: str) -> _Subject:
     if isinstance(plan, TransferPlan):
         name, spec = plan.asked[key]
-        return _Asked(name, spec.process_mesh)
-    return _Asked(key, plan.tensors[key].target.process_mesh)
+        return _Subject(name, spec.process_mesh)
+    return _Subject(key, plan.tensors[key].target.process_mesh)
 
 
 def _members(plan: TreePlan, buckets: Sequence[Bucket]) -> str:

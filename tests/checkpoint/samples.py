@@ -10,7 +10,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 import reshard as rs
-from reshard.tensor import is_tensor, stored
+from reshard.tensor.dist_tensor import is_tensor, stored
 from tests.support import assert_every_block_matches, holdings, mesh_of
 
 RULES_FOLDER = Path(__file__).parents[2] / "examples" / "rules"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import stored
+from reshard.checkpoint.format import stored
 from tests.checkpoint.samples import assert_holds, tp, write_foreign_ranks
 from tests.support import assert_every_block_matches, attr, mesh_of
 

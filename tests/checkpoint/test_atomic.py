@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.checkpoint.new_files import NewFile
+from reshard.checkpoint.write.new_files import NewFile
 from tests.checkpoint.samples import (
     INDEX,
     RANK_INDEX,

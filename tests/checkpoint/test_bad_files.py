@@ -7,7 +7,7 @@ import pytest
 import safetensors
 
 import reshard as rs
-from reshard.checkpoint.opening import open_checkpoint
+from reshard.checkpoint.read.open_files import open_checkpoint
 from tests.checkpoint.samples import INDEX, edit_header, edit_json, read_plainly, rules, saved, tp
 
 SECOND = "model-00002-of-00003.safetensors"

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import writing
-from reshard.checkpoint.new_files import NewFile
+from reshard.checkpoint.write import output
+from reshard.checkpoint.write.new_files import NewFile
 from reshard.cli import main
 from tests.checkpoint.buckets import mount
 from tests.checkpoint.samples import RULES_TEXT, assert_holds, model, names_in, rules, saved
@@ -18,7 +18,7 @@ from tests.checkpoint.test_atomic import KINDS, seed_of
 @pytest.mark.parametrize("can_rename", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_file_is_written_once_and_in_order(tmp_path, monkeypatch, kind, can_rename):
-    monkeypatch.setattr(writing, "MAX_OPEN_FILES", 3)
+    monkeypatch.setattr(output, "MAX_OPEN_FILES", 3)
     clean = names_in(saved(tmp_path / "disk", **KINDS[kind]))
     uploads = mount(monkeypatch, tmp_path / "bucket", can_rename)
     folder = saved(tmp_path / "bucket" / "step", **KINDS[kind])

@@ -7,7 +7,7 @@ import pytest
 import safetensors
 
 import reshard as rs
-from reshard.checkpoint import elements, stored
+from reshard.checkpoint.format import elements, stored
 from reshard.cli import main
 from tests.checkpoint.samples import assert_holds, names_in, read_plainly, tp
 from tests.support import attr, mesh_of

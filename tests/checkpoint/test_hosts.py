@@ -12,9 +12,10 @@ import pytest
 from jax.experimental.multihost_utils import sync_global_devices
 
 import reshard as rs
-from reshard.checkpoint import files, loading
-from reshard.checkpoint.folders import saving_folder
-from reshard.checkpoint.indexes import SINGLE
+from reshard.checkpoint import load
+from reshard.checkpoint.format import headers
+from reshard.checkpoint.format.folders import saving_folder
+from reshard.checkpoint.format.indexes import SINGLE
 from reshard.cli import main
 from tests.checkpoint.samples import assert_holds, model, names_in, rules, saved, tp
 from tests.cluster import run_workers
@@ -179,14 +180,14 @@ def fail_on_one_host():
         raise OSError(5, "Input/output error")
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="Input/output"):
-        patch.setattr(files.Entry, "view", mine(files.Entry.view, broken_disk))
+        patch.setattr(headers.HeaderEntry, "view", mine(headers.HeaderEntry.view, broken_disk))
         rs.load("old", CUT)
 
 
 def meet_an_overwrite():
     """Host 1 finds the checkpoint replaced, when host 0 has already opened it or read it all."""
     for step in ("open_checkpoint", "read"):
-        real, calls = getattr(loading, step), []
+        real, calls = getattr(load, step), []
 
         def overwrite_between_hosts(*arguments, step=step, real=real, calls=calls):
             calls.append(step)
@@ -201,7 +202,7 @@ def meet_an_overwrite():
             return real(*arguments)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loading, step, overwrite_between_hosts)
+            patch.setattr(load, step, overwrite_between_hosts)
             assert_values(rs.load(step, rules(4)), model(1))
         assert len(calls) == 2
 

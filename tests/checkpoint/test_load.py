@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import reshard as rs
-from reshard.checkpoint import elements, files, stored
-from reshard.checkpoint.opening import open_checkpoint
+from reshard.checkpoint.format import elements, headers, stored
+from reshard.checkpoint.read.open_files import open_checkpoint
 from tests.checkpoint.samples import (
     INDEX,
     assert_files_hold,
@@ -117,8 +117,10 @@ def test_targets_must_name_layouts(tmp_path, targets):
 
 def test_only_the_wanted_blocks_are_read(tmp_path, monkeypatch):
     rs.save({"x": rs.DistTensor(counting(8, 4), attr(tp(4), "S0"))}, tmp_path, per_rank=True)
-    tensor, seen, view = open_checkpoint(tmp_path).tensors["x"], [], files.Entry.view
-    monkeypatch.setattr(files.Entry, "view", lambda e, box: seen.append(e.path) or view(e, box))
+    tensor, seen, view = open_checkpoint(tmp_path).tensors["x"], [], headers.HeaderEntry.view
+    monkeypatch.setattr(
+        headers.HeaderEntry, "view", lambda e, box: seen.append(e.path) or view(e, box)
+    )
     blocks = tensor.blocks(rs.TensorSpec((8, 4), np.float32, attr(tp(2), "S0")), [1])
     np.testing.assert_array_equal(blocks[1], counting(8, 4)[4:])
     assert [path.name for path in seen] == ["rank-00002.safetensors", "rank-00003.safetensors"]

@@ -13,8 +13,9 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from reshard.checkpoint import evaluation, reading
-from reshard.checkpoint.stored import StoredTensor
+from reshard.checkpoint.format.stored import StoredTensor
+from reshard.checkpoint.lazy import evaluator
+from reshard.checkpoint.read import fill
 from tests.checkpoint.samples import assert_holds, edit_header, tp
 from tests.cluster import run_workers
 from tests.support import assert_every_block_matches, attr, counting, mesh_of
@@ -257,10 +258,10 @@ def test_the_work_grows_as_the_number_of_tensors(tmp_path, monkeypatch):
 
     def parts_made(count):
         rs.save({f"w{n}": counting(4) for n in range(count)}, tmp_path / str(count))
-        made, recipe = [], evaluation.Recipe
+        made, recipe = [], evaluator.Recipe
         with monkeypatch.context() as patch:
-            patch.setattr(evaluation, "Recipe", lambda *x: made.append(1) or recipe(*x))
-            patch.setattr(reading, "_READERS", 1)
+            patch.setattr(evaluator, "Recipe", lambda *x: made.append(1) or recipe(*x))
+            patch.setattr(fill, "_READERS", 1)
             loaded = rs.load(tmp_path / str(count), attr(tp(2), "S0"), transform=transform)
         assert_every_block_matches(loaded[-1], counting(4) / 4)
         return len(made)

@@ -16,9 +16,9 @@ import pytest
 import tensorstore as ts
 
 import reshard as rs
-from reshard.checkpoint.bridge import arrays, blocks
+from reshard.checkpoint.orbax import arrays, blocks
 from reshard.orbax import Restore, Save
-from reshard.tensor import is_tensor
+from reshard.tensor.dist_tensor import is_tensor
 from tests.checkpoint.samples import buffers_of, random_bits, tp
 from tests.checkpoint.test_load import SETTINGS
 from tests.checkpoint.test_ranks import GRID, LAYOUTS

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import reshard as rs
-from reshard.checkpoint import stored
+from reshard.checkpoint.format import stored
 from reshard.cli import main
 from tests.checkpoint.samples import (
     INDEX,

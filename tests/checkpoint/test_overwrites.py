@@ -10,8 +10,9 @@ import jax
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import loading, opening, overwrites, reading
-from reshard.checkpoint.new_files import NewFile
+from reshard.checkpoint import load
+from reshard.checkpoint.read import fill, open_files, overwrites
+from reshard.checkpoint.write.new_files import NewFile
 from reshard.cli import main
 from tests.checkpoint.samples import INDEX, assert_holds, model, names_in, rules, saved
 from tests.checkpoint.test_atomic import KINDS, before_each_change, seed_of, with_old_checkpoint
@@ -98,7 +99,7 @@ def test_a_load_in_step_with_a_save_gives_one_of_the_two(
 
 
 def test_an_old_index_is_not_used_for_new_shards_of_the_same_names(tmp_path, monkeypatch):
-    old, read_index, listed = model(0), opening.read_index, []
+    old, read_index, listed = model(0), open_files.read_index, []
     new = model(1) | {"sums": old["norm"]}
     rs.save(old, tmp_path, **KINDS["shards"])
 
@@ -109,20 +110,20 @@ def test_an_old_index_is_not_used_for_new_shards_of_the_same_names(tmp_path, mon
             listed.extend([index.files, read_index(path).files])
         return index
 
-    monkeypatch.setattr(opening, "read_index", read_and_overwrite)
+    monkeypatch.setattr(open_files, "read_index", read_and_overwrite)
     assert_holds(rs.load(tmp_path, rules(3)), new)
     assert listed[0] == listed[1]
 
 
 def before_reading_data(patch, call):
     """Have `call(n)` run once the nth attempt at a load has opened the checkpoint."""
-    count, read = itertools.count(), loading.read
-    patch.setattr(loading, "read", lambda *arguments: (call(next(count)), read(*arguments))[1])
+    count, read = itertools.count(), load.read
+    patch.setattr(load, "read", lambda *arguments: (call(next(count)), read(*arguments))[1])
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_second_attempt_has_the_memory_of_the_first(tmp_path, monkeypatch, kind):
-    storage, placed, counts = reading._storage, [], []  # noqa: SLF001
+    storage, placed, counts = fill._storage, [], []  # noqa: SLF001
 
     def place(spec, blocks):
         placed.append(spec)
@@ -131,8 +132,8 @@ def test_a_second_attempt_has_the_memory_of_the_first(tmp_path, monkeypatch, kin
         return storage(spec, blocks)
 
     saved(tmp_path, **KINDS[kind])
-    monkeypatch.setattr(reading, "_READ_AHEAD_BYTES", 1)
-    monkeypatch.setattr(reading, "_storage", place)
+    monkeypatch.setattr(fill, "_READ_AHEAD_BYTES", 1)
+    monkeypatch.setattr(fill, "_storage", place)
     before_reading_data(monkeypatch, lambda _: counts.append(len(jax.live_arrays())))
     gc.collect()
     gc.disable()

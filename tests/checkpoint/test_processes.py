@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.checkpoint import files, writing
-from reshard.checkpoint.new_files import NewFile
+from reshard.checkpoint.format import headers
+from reshard.checkpoint.write import output
+from reshard.checkpoint.write.new_files import NewFile
 from tests.checkpoint.buckets import mount
 from tests.checkpoint.samples import (
     assert_files_hold,
@@ -29,9 +30,11 @@ def save_and_load_together(folder):
     rs.save(tree, folder / "ranks", per_rank=True)
 
     # Each host opens the files of its own ranks only.
-    seen, view = set(), files.Entry.view
+    seen, view = set(), headers.HeaderEntry.view
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files.Entry, "view", lambda e, box: seen.add(e.path.stem) or view(e, box))
+        patch.setattr(
+            headers.HeaderEntry, "view", lambda e, box: seen.add(e.path.stem) or view(e, box)
+        )
         back = rs.load(folder / "ranks", like={"qkv": tree["qkv"], "rows": tree["rows"]})
     assert seen == [{"rank-00000", "rank-00001"}, {"rank-00002"}][host]
     assert back["rows"].numpy().tobytes() == model()["rows"].tobytes()
@@ -67,7 +70,7 @@ def save_and_load_together(folder):
 
     # Host 0 has two ranks and so two rounds, and host 1 has one.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writing, "MAX_OPEN_FILES", 1)
+        patch.setattr(output, "MAX_OPEN_FILES", 1)
         uploads = mount(patch, folder / "bucket", can_rename=False)
         rs.save(rs.reshard(tree, rules(3)), folder / "bucket", per_rank=True)
     written = [path.stem for path in uploads if path.suffix == ".safetensors"]

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import reshard as rs
-from reshard.checkpoint import stored
+from reshard.checkpoint.format import stored
 from tests.checkpoint.samples import (
     PATTERNS,
     RANK_INDEX,

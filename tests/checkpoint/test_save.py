@@ -9,8 +9,8 @@ import pytest
 from safetensors import safe_open
 
 import reshard as rs
-from reshard.checkpoint import new_files
-from reshard.checkpoint.files import read_header
+from reshard.checkpoint.format.headers import read_header
+from reshard.checkpoint.write import new_files
 from tests.checkpoint.samples import INDEX, assert_files_hold, model, names_in, saved, tp
 from tests.support import attr, counting, mesh_of, random_tensor
 

@@ -10,9 +10,9 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import reshard as rs
-from reshard import progress
-from reshard.checkpoint.sources import LARGE_BYTES
+from reshard.checkpoint.format.source import LARGE_BYTES
 from reshard.cli import main
+from reshard.utils import progress
 from tests.checkpoint.samples import (
     RULES_FOLDER,
     RULES_TEXT,

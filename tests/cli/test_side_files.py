@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import reshard as rs
-from reshard.checkpoint import side_files, writing
-from reshard.checkpoint.new_files import NewFile
+from reshard.checkpoint.write import output, side_files
+from reshard.checkpoint.write.new_files import NewFile
 from tests.checkpoint.samples import INDEX, RULES_TEXT, assert_files_hold, names_in, saved
 from tests.checkpoint.test_atomic import before_each_change
 from tests.support import counting
@@ -155,7 +155,7 @@ def test_copies_keep_their_permissions(run):
 def test_the_weights_keep_the_name_that_their_tool_looks_for(
     run, monkeypatch, name, merged, is_in_place
 ):
-    monkeypatch.setattr(writing, "MAX_FILE_BYTES", 310)
+    monkeypatch.setattr(output, "MAX_FILE_BYTES", 310)
     rs.save(WEIGHTS, f"a/{name}.safetensors")
     b, c = "aa" if is_in_place else "bc"
     run(f"convert a {b} {SPLIT} --overwrite")

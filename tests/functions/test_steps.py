@@ -5,7 +5,7 @@ import pytest
 
 import reshard as rs
 from reshard.functions import ReshardFunction, Step, SToRReshardFunction, register_reshard_function
-from reshard.planner.search import Search
+from reshard.planner.search import RouteSearch
 from tests.support import assert_every_block_matches, attr, collectives_in, mesh_of, random_tensor
 
 MESH = mesh_of(4, names=["x"])
@@ -62,7 +62,7 @@ def test_registering_makes_the_search_no_wider(monkeypatch):
         ends = (rs.TensorSpec((64, 64), "int8", attr(mesh_of(2, 4), t)) for t in ("P,S0", "S1,R"))
         built_in = rs.functions.registry.BUILT_IN
         others = [f for f in built_in if type(f) is not type(function)]
-        Search(rs.functions.Move(*ends, rs.Options()), [function, *others]).run()
+        RouteSearch(rs.functions.Move(*ends, rs.Options()), [function, *others]).run()
         return len(tried)
 
     assert layouts_tried(Gather()) == layouts_tried(SToRReshardFunction()) > 0

@@ -1,6 +1,6 @@
 import pytest
 
-from reshard.propagation.markers import is_inside_spmd
+from reshard.ir.markers import is_inside_spmd
 from reshard.transforms.spmd import SpmdFunction
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import reshard as rs
 from benchmarks.planning import llama_70b
-from reshard.views import html_of
+from reshard.views.dispatch import html_of
 from tests import strategies
 from tests.support import (
     assert_every_block_matches,

@@ -12,11 +12,11 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from reshard.hosts.agreement import exchanged, hosts_of
-from reshard.tensor import is_tensor
+from reshard.devices.hosts.agreement import exchanged, hosts_of
+from reshard.tensor.dist_tensor import is_tensor
 from tests.cluster import run_workers
-from tests.propagation.test_memory import xla_peak
-from tests.propagation.test_programs import STEPS
+from tests.partitioner.test_memory import xla_peak
+from tests.partitioner.test_programs import STEPS
 from tests.support import attr, layouts, mesh_of
 
 LINE, GRID = mesh_of(4, names=["x"]), mesh_of(2, 2, names=["a", "b"])

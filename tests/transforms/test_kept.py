@@ -10,8 +10,8 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 import reshard as rs
-from tests.propagation.cases import LINE, spec
-from tests.propagation.compiled import collectives_of
+from tests.partitioner.compiled import collectives_of
+from tests.rules.cases import LINE, spec
 from tests.support import assert_every_block_matches, attr, counting
 
 X, W = counting(6, 4) / 24, counting(4, 4) / 16

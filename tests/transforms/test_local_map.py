@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from tests.propagation.cases import LINE, sample, spec, weighted_sum
+from tests.rules.cases import LINE, sample, spec, weighted_sum
 from tests.support import assert_every_block_matches, attr, collectives_in, mesh_of
 
 GRID = mesh_of(2, 4, names=["a", "b"])

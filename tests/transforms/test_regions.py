@@ -11,12 +11,12 @@ from jax.experimental import pallas
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import reshard as rs
-from reshard.propagation.graph import REGION
-from reshard.propagation.preparing import prepared
-from reshard.propagation.reading import Reader
-from reshard.propagation.rule import Call
-from reshard.propagation.rules.registry import rule_for
-from tests.propagation.cases import LINE, sample, spec, weighted_sum
+from reshard.ir.graph import REGION
+from reshard.ir.reader import Reader
+from reshard.partitioner.canonical_graph import canonical_graph
+from reshard.rules.registry import rule_for
+from reshard.rules.rule import OpCollective
+from tests.rules.cases import LINE, sample, spec, weighted_sum
 from tests.support import assert_every_block_matches, attr, mesh_of
 
 GRID = mesh_of(2, 4, names=["a", "b"])
@@ -235,13 +235,13 @@ def test_the_rule_of_a_region_lists_its_collectives():
 
     f = jax.shard_map(ring, mesh=JAX_GRID, in_specs=P(("a", "b")), out_specs=P("b"))
     graph = Reader(is_program=True).graph(jax.make_jaxpr(f)(np.zeros(80, "f4")))
-    op = prepared(graph, GRID, []).ops[-1]
+    op = canonical_graph(graph, GRID, rs.Options(), []).ops[-1]
     assert op.params[REGION].inputs[0].shape == (10,)
     assert rule_for(op).calls(op, rule_for(op).only) == [
-        Call("ppermute", (1,), 40, 3),
-        Call("psum", (0,), 40),
-        Call("all_gather", (1,), 120),
-        Call("psum_scatter", (1,), 120),
+        OpCollective("ppermute", (1,), 40, 3),
+        OpCollective("psum", (0,), 40),
+        OpCollective("all_gather", (1,), 120),
+        OpCollective("psum_scatter", (1,), 120),
     ]
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import io_callback
 
 import reshard as rs
-from tests.propagation.cases import LINE, MESH, sample, weighted_sum
+from tests.rules.cases import LINE, MESH, sample, weighted_sum
 from tests.support import assert_every_block_matches, attr, counting, layouts, mesh_of
 
 PAIR = mesh_of(2)

@@ -1,1 +1,0 @@
-"""The insides of `reshard.orbax`. Only these files need Orbax."""

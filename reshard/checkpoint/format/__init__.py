@@ -1,0 +1,1 @@
+"""What is on disk: safetensors headers, indexes and per-rank files, ours and other tools'."""

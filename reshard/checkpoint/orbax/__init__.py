@@ -1,0 +1,1 @@
+"""The insides of `reshard.orbax`: tensors as leaves for Orbax, and its leaves as sources."""

@@ -1,0 +1,148 @@
+"""`save`: a tree of tensors to safetensors files."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from reshard.checkpoint.format.source import WHOLE
+from reshard.checkpoint.host_checks import check_same_save
+from reshard.checkpoint.hosts import Participants, all_hosts
+from reshard.checkpoint.leaves import as_stored, flattened
+from reshard.checkpoint.per_host import encoded_part, is_under, with_parts
+from reshard.checkpoint.settings import with_default_settings
+from reshard.checkpoint.write.output import Output
+from reshard.devices.arrays import is_traced, unreduced_axes
+from reshard.devices.meshes import local_devices
+from reshard.layout.dist_attr import replicated
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.storage.host import HostArray
+from reshard.tensor.dist_tensor import DistTensor, spec_of, storage_of, stored
+from reshard.tensor.flat_tree import FlatTree
+
+
+@with_default_settings
+def save(
+    tree: Any,
+    path: str | os.PathLike[str],
+    *,
+    per_rank: bool = False,
+    overwrite: bool = False,
+    max_file_bytes: int | None = None,
+    per_host: str | None = None,
+) -> None:
+    """Save a tree as safetensors, atomically. With several hosts, all must call it.
+
+    Args:
+        tree: Any pytree of DistTensors, arrays, numbers and strings, each named by its dotted path.
+        path: A folder, or a name that ends in `.safetensors` for one file.
+        per_rank: Write each process's blocks to a file of its own, instead of whole tensors.
+        overwrite: Replace an earlier checkpoint. Other files in the folder are left alone.
+        max_file_bytes: The most tensor data in one file, by default 2 GiB for a folder.
+            A larger tensor gets a file of its own.
+        per_host: The dotted path of a part of the tree that is each host's own, such as a data
+            loader's state. All else must be the same on all hosts.
+    """
+    hosts = all_hosts()
+    hosts.check_agree([("the call", "save")])
+    options = {"per_rank": per_rank, "overwrite": overwrite, "max_file_bytes": max_file_bytes}
+    _, tensors = checked_tensors(tree, hosts, per_host, options)
+    output = hosts.each(
+        lambda: Output(path, _specs(tensors, per_rank), {}, per_rank, max_file_bytes)
+    )
+
+    def blocks_of(name: str, spec: TensorSpec) -> dict[int, HostArray]:
+        tensor = tensors[name]
+        if isinstance(tensor, DistTensor) and (per_rank or hosts.are_several):
+            is_there = spec_of(tensor) == spec  # A move to the same layout would be a copy.
+            return _local_blocks(tensor if is_there else tensor.reshard(spec.dist_attr))
+        return dict.fromkeys(spec.process_mesh.process_ids, np.asarray(tensor))
+
+    own = local_devices(ProcessMesh(range(jax.device_count())))
+    output.write(blocks_of, "save", overwrite, hosts, own)
+
+
+def checked_tensors(
+    tree: Any, hosts: Participants, per_host: str | None, options: Mapping[str, Any]
+) -> tuple[FlatTree, dict[str, Any]]:
+    """Return a tree with every host's own part, and its tensors, once the hosts agree on them.
+
+    Training waits for this, so hosts that agree exchange one message, and one more for own parts.
+    """
+
+    @functools.cache
+    def prepare() -> tuple[FlatTree, dict[str, Any], str]:
+        flat = flattened(tree)
+        own = "" if per_host is None else encoded_part(flat, per_host)
+        return flat, _tensors(flat), own
+
+    def shared() -> dict[str, Any]:
+        return {name: x for name, x in prepare()[1].items() if not is_under(name, per_host)}
+
+    if hosts.are_several:
+        check_same_save(hosts, shared, {"per_host": repr(per_host), **options})
+    flat, tensors, own = prepare()
+    if per_host is not None:
+        flat = flattened(with_parts(tree, per_host, hosts.exchange(own)))
+        tensors = _tensors(flat)
+    return flat, tensors
+
+
+def _tensors(flat: FlatTree) -> dict[str, Any]:
+    """Return what is to be saved, each as a DistTensor or an array that this host has whole."""
+    if flat.leaves and not flat.arrays:
+        raise TypeError("The tree has only functions, so there is nothing to save. Give its state.")
+    tensors = {}
+    for name, leaf in zip(flat.names, flat.arrays, strict=True):
+        # `stored` checks a tensor, and leaves it offloaded until its turn comes.
+        held = stored(leaf)[0] if isinstance(leaf, DistTensor) else leaf
+        if is_traced(held) or isinstance(held, TensorSpec | jax.ShapeDtypeStruct):
+            raise TypeError(f"{name!r} has no value to save. Save real arrays, outside jax.jit.")
+        array = as_stored(leaf)
+        if isinstance(array, jax.Array) and (
+            unreduced_axes(array.sharding)
+            or not (array.is_fully_replicated and array.is_fully_addressable)
+        ):
+            array = DistTensor.from_jax(array)
+        tensors[name] = array
+    return tensors
+
+
+def _distributed(tensors: dict[str, Any]) -> list[DistTensor]:
+    return [tensor for tensor in tensors.values() if isinstance(tensor, DistTensor)]
+
+
+def _specs(tensors: dict[str, Any], per_rank: bool) -> dict[str, TensorSpec]:
+    """Return each tensor's spec. In per-rank files, every rank gets a copy of a plain array."""
+    ranks = {rank for t in _distributed(tensors) for rank in t.process_mesh.process_ids}
+    if per_rank and not ranks:
+        raise ValueError(
+            "per_rank=True takes the ranks from the tree's DistTensors, but it has none. "
+            "Lay it out first with reshard.reshard(tree, targets)."
+        )
+    everywhere = replicated(ProcessMesh(sorted(ranks), ["ranks"])) if per_rank else WHOLE
+    specs = {}
+    for name, tensor in tensors.items():
+        try:
+            is_plain = not isinstance(tensor, DistTensor)
+            specs[name] = (
+                TensorSpec(tensor.shape, tensor.dtype, everywhere) if is_plain else spec_of(tensor)
+            )
+        except TypeError as error:
+            raise TypeError(f"Cannot save {name!r}: {error}") from None
+    return specs
+
+
+def _local_blocks(tensor: DistTensor) -> dict[int, HostArray]:
+    storage, spec = storage_of(tensor)
+    shards = {shard.device: shard.data for shard in storage.addressable_shards}
+    return {
+        process: np.asarray(shards[device]).reshape(spec.block_shape)
+        for process, device in local_devices(spec.process_mesh).items()
+    }

@@ -1,0 +1,11 @@
+"""All contact with JAX's devices, hosts and versions.
+
+`meshes` turns process ids into JAX meshes, `programs` compiles and launches per-device code, and
+`arrays` builds arrays from the shards of others. `compat` has every use of JAX's private API.
+"""
+
+from jax.extend.backend import register_backend_cache
+
+from reshard.utils.caches import ALL_CACHES
+
+register_backend_cache(ALL_CACHES, "reshard")  # So `jax.clear_caches()` clears ours too.

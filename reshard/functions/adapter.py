@@ -1,0 +1,64 @@
+"""A function that has its own `cost` and `apply`, as one that returns a `Step` like any other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import attrs
+
+from reshard.collectives.base import CollectiveCall
+from reshard.collectives.cost import Cost
+from reshard.collectives.custom import CustomCollective
+from reshard.collectives.group import Group
+from reshard.collectives.traffic import Declared
+from reshard.functions.base import Described, ReshardFunction, specs_of
+from reshard.functions.step import Move, Step, links_in
+from reshard.layout.changes import change_between
+from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.spec import TensorSpec
+
+
+@attrs.frozen(eq=False)
+class _Adapter(ReshardFunction):
+    function: ReshardFunction
+
+    def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
+        """`apply` was written for whole tensors, and a chunk is cut in ways of its own."""
+        is_chunk = specs_of(tensor, dist_attr)[0].geometry.chunking
+        return not is_chunk and self.function.is_suitable(tensor, dist_attr)
+
+    def candidates(self, spec: TensorSpec, goal: TensorDistAttr) -> Iterable[TensorDistAttr]:
+        return self.function.candidates(spec, goal)
+
+    def step(self, move: Move) -> Step:
+        source, target, links = move.source, move.target, links_in(move)
+        arguments = source, target.dist_attr, move.options
+        cost = self.function.cost(*arguments)
+        if not isinstance(cost, Cost):
+            raise TypeError(f"A reshard function's cost must return a Cost(...), got {cost!r}.")
+        axes, crowd = [*range(links.mesh.ndim)], links.mesh.size
+        if source.process_mesh == target.process_mesh:
+            change = change_between(source, target)
+            axes = [axis for axis in axes if source.placements[axis] != target.placements[axis]]
+            crowd = source.geometry.count([*change.joined_axes, *change.reduced])
+        collective = CustomCollective(
+            Group(links.mesh, tuple(axes)),
+            links,
+            lambda block: self.function.apply(block, *arguments),
+            Declared(cost.rounds, cost.received_bytes, crowd),
+            cost.scratch_bytes,
+        )
+        elements = math.prod(source.block_shape)
+        return Step(CollectiveCall(collective, source.dtype.itemsize, (elements,)))
+
+
+def adapted(function: ReshardFunction) -> ReshardFunction:
+    """Return a function whose `step` says what it does."""
+    own, inherited = ((kind.cost, kind.apply) for kind in (type(function), ReshardFunction))
+    return function if own == inherited else _Adapter(function)
+
+
+def as_written(function: ReshardFunction) -> ReshardFunction:
+    """Return the user's own function, given what `adapted` has made of it."""
+    return function.function if isinstance(function, _Adapter) else function

@@ -1,0 +1,136 @@
+"""Every way to run the nodes that choose, and for each way one for the nodes that follow."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+from reshard.ir.graph import Value
+from reshard.layout.geometry import Chain
+from reshard.layout.placements import ReduceType, Shard, shard_on
+from reshard.layout.spec import TensorSpec, with_layout
+from reshard.partitioner.auto.cuts import Cuts
+from reshard.partitioner.auto.followers import Followers, is_view
+from reshard.partitioner.problem.cost_model import CostModel
+from reshard.partitioner.problem.node_classes import (
+    AllowedMoves,
+    Candidates,
+    NodeClass,
+    node_classes,
+)
+from reshard.partitioner.problem.nodes import Node, Nodes, Role
+from reshard.rules.factors import chains_of
+from reshard.rules.rule import Strategy
+from reshard.rules.strategies import Pending, laid, settled, strategies
+
+_ByDim = tuple[tuple[tuple[Chain, ...], ...], ...]
+"""For each dim of each of a node's tensors, the cuts that it may have."""
+
+
+class AllCandidates:
+    """The candidates of a graph in which nothing need be given.
+
+    Args:
+        returned: For each result that lies as an argument does, that argument.
+    """
+
+    def __init__(self, nodes: Nodes, returned: Mapping[Value, Value], prices: CostModel) -> None:
+        self._kinds, self._prices, self._mesh = node_classes(nodes, prices), prices, nodes.mesh
+        self.groups, cuts = Followers([*self._kinds], returned), Cuts([*self._kinds], nodes.mesh)
+        self._returned = returned
+        self._following = functools.cache(self._follow)
+        self._agreeing = functools.cache(self._agree)
+        every = functools.cache(self._every)
+        self._choosing = {
+            node: every(
+                kind,
+                tuple(
+                    tuple(cuts.of(value, dim) for dim in range(value.ndim))
+                    for value in (*node.reads, *node.writes)
+                ),
+                self.groups.adds_terms(node),
+            )
+            for node, kind in self._kinds.items()
+            if node not in self.groups.leads
+        }
+
+    def with_fixed(
+        self, axes: Collection[int], chosen: Mapping[Node, Strategy]
+    ) -> dict[Node, Candidates]:
+        """Return the candidates that use some mesh axes as the chosen do, or else not at all."""
+        found = {
+            node: self._agreeing(candidates, (*axes,), chosen.get(node)) if axes else candidates
+            for node, candidates in self._choosing.items()
+        }
+        for node, (own, leader, other) in self.groups.leads.items():
+            is_returned = node.role is Role.PIN and node.writes[0] in self._returned
+            found[node] = self._following(self._kinds[node], own, found[leader], other, is_returned)
+        return {node: found[node] for node in self._kinds}
+
+    def _every(self, kind: NodeClass, cuts: _ByDim, adds_terms: bool) -> Candidates:
+        node, blank = kind.node, kind.blank
+        seeds = tuple(
+            (tensor, tuple(chain if d == dim else () for d in range(len(dims))))
+            for tensor, dims in enumerate(cuts)
+            for dim, chains in enumerate(dims)
+            for chain in chains
+        )
+        if node.constraint:
+            made = (laid(blank.operands[0], chains) for n, chains in seeds if n == 0)
+            specs = dict.fromkeys(map(node.constraint, (blank.operands[0], *made)))
+            return _candidates(kind, [Strategy((s,), (s,) * len(node.writes)) for s in specs])
+        axes = tuple(axis for axis, length in enumerate(self._mesh.shape) if length > 1)
+        pending = (Pending(0, axes, ReduceType.SUM),) if adds_terms else ()
+
+        def is_tried(at: Strategy) -> bool:
+            return all(
+                not chain or chain in allowed
+                for spec, dims in zip((*at.operands, *at.results), cuts, strict=True)
+                for chain, allowed in zip(chains_of(spec), dims, strict=True)
+            )
+
+        return _candidates(kind, [*filter(is_tried, strategies(node.rule, blank, seeds, pending))])
+
+    def _agree(
+        self, candidates: Candidates, axes: tuple[int, ...], chosen: Strategy | None
+    ) -> Candidates:
+        wanted = _use_of(axes, chosen or candidates.kind.blank)
+        found = [at for at in candidates.strategies if _use_of(axes, at) == wanted]
+        return _candidates(candidates.kind, found) if found else candidates
+
+    def _follow(
+        self, kind: NodeClass, own: int, leader: Candidates, other: int, is_returned: bool
+    ) -> Candidates:
+        specs = [(*at.operands, *at.results)[other] for at in leader.strategies]
+        if is_returned:
+            specs = [with_layout(kind.blank.operands[0], spec.dist_attr) for spec in specs]
+            return _candidates(kind, [Strategy((spec,), (spec,)) for spec in specs])
+        best = {spec: self._nearest(kind, own, spec) for spec in dict.fromkeys(specs)}
+        return _candidates(kind, [best[spec] for spec in specs])
+
+    def _nearest(self, kind: NodeClass, own: int, spec: TensorSpec) -> Strategy:
+        """Return the cheapest strategy for a node, one of whose tensors is made or read so."""
+        node, is_operand = kind.node, own < len(kind.node.reads)
+        if node.constraint:
+            return Strategy((end := node.constraint(settled(spec)),), (end,) * len(node.writes))
+        terms, reduce_type = spec.geometry.partial_axes, spec.geometry.reduce_type
+        passes = reduce_type and is_operand and is_view(node)
+        pending = (Pending(own, terms, reduce_type),) if passes and reduce_type else ()
+
+        def price(at: Strategy) -> float:
+            ours = (*at.operands, *at.results)[own]
+            move = self._prices(spec, ours) if is_operand else self._prices(ours, spec)
+            return move * node.repeats + kind.cost(at, False)
+
+        found = strategies(node.rule, kind.blank, ((own, chains_of(spec)),), pending)
+        # Taking a tensor as it lies leaves any move to the nodes that can choose.
+        return min(found, key=lambda at: ((*at.operands, *at.results)[own] != spec, price(at)))
+
+
+def _candidates(kind: NodeClass, found: Sequence[Strategy]) -> Candidates:
+    return Candidates(kind, (*found,), (AllowedMoves.ANYTHING,) * len(kind.node.reads))
+
+
+def _use_of(axes: Sequence[int], at: Strategy) -> Hashable:
+    placements = (spec.placements[axis] for spec in (*at.operands, *at.results) for axis in axes)
+    return tuple(shard_on(p, p.dim) if isinstance(p, Shard) else p for p in placements)

@@ -1,0 +1,195 @@
+"""From a graph to its schedule: state the problem, solve it, and put the moves in."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from reshard.hardware.options import Options
+from reshard.ir.graph import Graph, Op, Value
+from reshard.layout.changes import change_between
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.partitioner.memory.peak import peak_of
+from reshard.partitioner.problem.candidates import candidates_of
+from reshard.partitioner.problem.choices import Choices
+from reshard.partitioner.problem.cost_model import CostModel
+from reshard.partitioner.problem.nodes import LayoutConstraint, Node, Nodes
+from reshard.partitioner.problem.partial_guard import PartialGuard, reduced_axes
+from reshard.partitioner.problem.problem import Problem
+from reshard.partitioner.schedule.regather import (
+    Retention,
+    gathered_bytes,
+    gathering_again,
+    of_one_layer,
+)
+from reshard.partitioner.schedule.schedule import Compute, Schedule, scheduled
+from reshard.partitioner.solver import mini_bucket
+from reshard.rules.factors import Chains, chains_of
+from reshard.rules.rule import Strategy
+from reshard.rules.strategies import laid, whole
+
+_SHARE_FOR_COPIES = 1 / 32
+"""Gathered copies are all kept while they take no more of a device's memory than this."""
+
+
+class Solution(NamedTuple):
+    chosen: Mapping[Node, Strategy]
+    price: float
+    naturals: Mapping[Value, TensorSpec]
+    """The layout that each value has if every op keeps its operands' cuts."""
+
+
+class Chooser:
+    """Chooses the layouts of one graph.
+
+    Args:
+        inputs: The layout of each argument, or None for one that is to be chosen.
+        ends: The layout of each result, a function that gives it, or None for any.
+        strict: Avoid at any price the communication that nobody asked for.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: ProcessMesh,
+        options: Options,
+        inputs: Sequence[TensorSpec | None],
+        ends: Sequence[TensorSpec | LayoutConstraint | None],
+        *,
+        strict: bool = False,
+    ) -> None:
+        self.graph, self.mesh, self.strict = graph, mesh, strict
+        self.prices, self.guard = CostModel(options), PartialGuard(graph, mesh)
+        self.rule_of = self.guard.rule_of
+        self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
+
+    @functools.cached_property
+    def solution(self) -> Solution:
+        """What the quick solver finds."""
+        candidates, naturals = candidates_of(self.nodes, self.guard, self.prices, self.strict)
+        choices = Choices(candidates, {}, self.nodes.repeats, self.prices, self.strict)
+        picks = mini_bucket.solve(Problem(choices.cost)).picks
+        chosen = choices.chosen(picks)
+        for node in self.nodes.results.values():
+            # A result stays as it is made, although another reader's copy may cost as little.
+            if node.constraint and (home := choices.homes.get(node.reads[0])):
+                at = Strategy((node.constraint(home.at(picks)),), ())
+                chosen[node] = at if at in candidates[node].strategies else chosen[node]
+        return Solution(chosen, choices.cost.at(picks), naturals)
+
+    def quickest(self, donated: Collection[int] = ()) -> Schedule:
+        """Return the schedule of the quick solver, given the arguments that are donated."""
+        chosen = self.solution.chosen
+        memory = self.prices.options.machine.memory_bytes
+        schedule = self.schedule(chosen, Retention.ALWAYS)
+        if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:
+            return schedule
+        peaks = {}
+        for keeping in Retention.BY_LAYER, Retention.THROUGH_LOOPS, Retention.BRIEFLY:
+            schedule = self.schedule(chosen, keeping)
+            peaks[schedule] = peak_of(schedule, donated).size
+            if peaks[schedule] <= memory:
+                break
+        return min(peaks, key=peaks.__getitem__)
+
+    def schedule(
+        self,
+        chosen: Mapping[Node, Strategy],
+        keeping: Retention,
+        kept: Collection[Value] = (),
+        ends: Sequence[TensorSpec] | None = None,
+    ) -> Schedule:
+        """Return the schedule in which every node has the given strategy.
+
+        Args:
+            kept: The values whose gathered copies are kept, whatever `keeping` says.
+            ends: The layouts of the results, if `chosen` lacks their nodes.
+        """
+        builder, results = _Builder(self, chosen, keeping, kept), self.nodes.results
+        ends = ends or [
+            chosen[results[number]].operands[0] if number in results else builder.home(value)
+            for number, value in enumerate(self.graph.outputs)
+        ]
+        return builder.schedule(self.graph, ends)
+
+
+class Scheduler(NamedTuple):
+    """What has been decided for a function: its mesh, and that no result is left Partial."""
+
+    mesh: ProcessMesh
+    schedule: Callable[[Chooser], Schedule | None] = lambda _: None
+    """Returns the schedule of its graph, or None to leave that to the quick solver."""
+
+
+class _Builder:
+    """Puts the nodes back together as the ops of a graph and of its bodies."""
+
+    def __init__(
+        self,
+        chooser: Chooser,
+        chosen: Mapping[Node, Strategy],
+        keeping: Retention,
+        kept: Collection[Value],
+    ) -> None:
+        self._chooser, self._keeping, self._kept = chooser, keeping, kept
+        self._strategies = {node.op: at for node, at in chosen.items() if node.op}
+        self._homes = {
+            value: spec
+            for node, at in chosen.items()
+            for value, spec in zip(node.writes, at.results, strict=True)
+        }
+
+    def home(self, value: Value) -> TensorSpec:
+        """Return the layout in which a value is made."""
+        return self._homes.get(value) or whole(value, self._chooser.mesh)
+
+    def schedule(
+        self, graph: Graph, ends: Sequence[TensorSpec], rows: Sequence[Value] = ()
+    ) -> Schedule:
+        inputs, computes = [*map(self.home, graph.inputs)], [*map(self._compute, graph.ops)]
+        if self._keeping is not Retention.ALWAYS:
+            left = {*self._kept, *(() if self._keeping is Retention.BRIEFLY else graph.free)}
+            left |= of_one_layer(graph, rows) if self._keeping is Retention.BY_LAYER else set()
+            computes = gathering_again(
+                computes, lambda v: None if v in left else self._homes.get(v), graph.outputs
+            )
+        return scheduled(graph, inputs, computes, ends, self._chooser.prices)
+
+    def _compute(self, op: Op) -> Compute:
+        rule, results = self._chooser.rule_of(op), tuple(map(self.home, op.outputs))
+        if at := self._strategies.get(op):
+            return Compute(op, rule, at, reduced_for=self._reduced_for(op, at))
+        if not op.bodies:
+            return Compute(op, rule, Strategy(results, results))
+        mesh, inside = self._chooser.mesh, [*map(self.home, op.bodies[-1].inputs)]
+        if op.name == "cond":
+            at = Strategy((whole(op.inputs[0], mesh), *inside), results)
+            return Compute(op, rule, at, tuple(self.schedule(body, results) for body in op.bodies))
+        *tests, body = op.bodies
+        operands = map(self._along, op.inputs, inside)
+        checks = [self.schedule(test, [whole(test.outputs[0], mesh)]) for test in tests]
+        turn = self.schedule(
+            body, [*map(self._along, body.outputs, results)], body.inputs[op.carried :]
+        )
+        return Compute(op, rule, Strategy((*operands,), results), (*checks, turn))
+
+    def _along(self, value: Value, other: TensorSpec) -> TensorSpec:
+        """Return a value in the layout of another, of which it may be the stack or a row."""
+        chains: Chains = ((), *chains_of(other))[other.ndim + 1 - value.ndim :]
+        spec, geometry = whole(value, self._chooser.mesh), other.geometry
+        return laid(spec, chains, geometry.partial_axes, geometry.reduce_type)
+
+    def _reduced_for(self, op: Op, at: Strategy) -> dict[Value, Op]:
+        """Return the operands whose only move is a reduction that a later pin asks for."""
+        found = {}
+        for value, spec in zip(op.inputs, at.operands, strict=True):
+            home = self.home(value)
+            if home.geometry.partial_axes and (pin := self._chooser.guard.pin_after(op, value)):
+                change = change_between(home, spec)
+                if not change.joined_axes and reduced_axes(pin, change.reduced) == {
+                    *change.reduced
+                }:
+                    found[value] = pin
+        return found

@@ -1,0 +1,1 @@
+"""Per-device code that users write, in `shard_map`, `local_map` or `custom_partitioning`."""

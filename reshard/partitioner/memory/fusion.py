@@ -1,0 +1,131 @@
+"""Which steps XLA fuses into their readers, and which write a buffer."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Sequence
+
+from reshard.partitioner.memory.workspace import HASHES
+from reshard.partitioner.problem.cost_model import only_narrows
+from reshard.partitioner.problem.work import READS_A_PART, SAME_BYTES, WRITES_A_PART, is_reduction
+from reshard.partitioner.schedule.schedule import Schedule
+from reshard.partitioner.schedule.steps import Compute, Copy, ScheduledMove, communicates
+from reshard.rules import arithmetic, shapes
+
+_CHEAP_ELEMENTWISE = """
+    abs add add_any and bitcast_convert_type ceil clamp clz complex conj convert_element_type eq
+    floor ge gt imag integer_pow is_finite le lt max min mul ne neg not or population_count real
+    reduce_precision round select_n shift_left shift_right_arithmetic shift_right_logical sign
+    square sub xor
+"""
+_CHEAP = frozenset({*_CHEAP_ELEMENTWISE.split(), *shapes.RULES, *READS_A_PART})
+_COSTLY = frozenset({*arithmetic.NONLINEAR.split(), "div", "random_bits"}) - _CHEAP
+_IN_A_LIBRARY = frozenset({"mul", "square", "integer_pow"})
+"""What a library's reduction can do to its operands on the way."""
+_LEAST_FOR_A_LIBRARY = 1 << 12
+
+
+class FusionKind(enum.Enum):
+    """How a step is run."""
+
+    ALIAS = "as the very bytes of its operand"
+    CHEAP = "within every kernel that reads it"
+    COSTLY = "within the kernel that reads it, if there is just one"
+    FUSING = "as a kernel, with the cheap steps before it"
+    ALONE = "as a kernel that reads only buffers"
+
+
+class Fusion:
+    """The steps of a schedule, as XLA groups them.
+
+    Args:
+        carried: For a loop's body, how many of its outputs are not rows of a stack.
+
+    Attributes:
+        stored: The copies that get a buffer, whatever makes them.
+    """
+
+    def __init__(
+        self, steps: Sequence[Compute | ScheduledMove], schedule: Schedule, carried: int | None
+    ) -> None:
+        self._options = schedule.options
+        self._uses_libraries = schedule.options.machine.backend.uses_libraries
+        self._makers = {copy: step for step in steps for copy in step.writes}
+        self.ways = {step: self._way(step) for step in steps}
+        self.stored = set(schedule.outputs[:carried])
+        # For each copy, the kernels that it would be fused into.
+        self._readers: dict[Copy, set[object]] = collections.defaultdict(set)
+        for copy in schedule.outputs:
+            self._readers[copy].add(copy)
+        for step in reversed(steps):
+            self._add(step)
+
+    def origin(self, copy: Copy) -> Copy:
+        """Return the first copy that has the very bytes of this one."""
+        while (maker := self._makers.get(copy)) and self.ways[maker] is FusionKind.ALIAS:
+            copy = maker.reads[0]
+        return copy
+
+    def is_rearranged(self, step: Compute | ScheduledMove, number: int) -> bool:
+        """Whether a product takes an operand as a copy with its dims in another order."""
+        if not self._uses_libraries or isinstance(step, ScheduledMove):
+            return False
+        if step.op.name == "conv_general_dilated":
+            # The library wants the features last, and a kernel's output features after those.
+            first, features, *spatial = step.op.params["dimension_numbers"][number]
+            order = [*spatial, features, first] if number else [first, *spatial, features]
+            return order != sorted(order)
+        if step.op.name != "dot_general":
+            return False
+        summed, batch = (tuple(dims[number]) for dims in step.op.params["dimension_numbers"])
+        shape = step.strategy.operands[number].block_shape
+        free = [dim for dim in range(len(shape)) if dim not in (*summed, *batch)]
+        orders = [[*batch, *free, *summed], [*batch, *summed, *free]][: 1 + number]
+        long = ([dim for dim in order if shape[dim] > 1] for order in orders)
+        return not any(order == sorted(order) for order in long)
+
+    def _way(self, step: Compute | ScheduledMove) -> FusionKind:
+        if isinstance(step, ScheduledMove):
+            is_local = only_narrows(step.source, step.target)
+            is_local = is_local or not communicates(step.plan(self._options))
+            return FusionKind.CHEAP if is_local else FusionKind.ALONE
+        name = step.op.name
+        if name in SAME_BYTES:
+            return FusionKind.ALIAS
+        if name in HASHES and self._options.machine.backend.loops_over_kernels:
+            return FusionKind.ALONE
+        if name in _CHEAP or name in _COSTLY:
+            return FusionKind.CHEAP if name in _CHEAP else FusionKind.COSTLY
+        return (
+            FusionKind.FUSING if _is_reduction(step) or name in WRITES_A_PART else FusionKind.ALONE
+        )
+
+    def _add(self, step: Compute | ScheduledMove) -> None:
+        way, inside = self.ways[step], set[object]()
+        for copy in step.writes:
+            if way is FusionKind.COSTLY and len(self._readers[copy]) > 1:
+                self.stored.add(copy)
+            inside |= {step} if copy in self.stored else self._readers[copy]
+        is_handed_on = way is FusionKind.ALIAS and self.stored.intersection(step.writes)
+        for number, copy in enumerate(step.reads):
+            is_rearranged = self.is_rearranged(step, number)
+            if is_handed_on or (way is FusionKind.ALONE and not is_rearranged):
+                self.stored.add(copy)
+            self._readers[copy] |= (
+                {step} if way in (FusionKind.FUSING, FusionKind.ALONE) else inside
+            )
+        if self._uses_libraries and _is_reduction(step):
+            self.stored.update(self._read_by_library(step.reads[0]))
+
+    def _read_by_library(self, copy: Copy) -> list[Copy]:
+        if copy[1].block_bytes < _LEAST_FOR_A_LIBRARY:
+            return []
+        maker = self._makers.get(copy)
+        if not isinstance(maker, Compute) or maker.op.name not in _IN_A_LIBRARY:
+            return [copy]
+        return [read for read in maker.reads if read[0].shape == copy[0].shape]
+
+
+def _is_reduction(step: Compute | ScheduledMove) -> bool:
+    return isinstance(step, Compute) and is_reduction(step.op)

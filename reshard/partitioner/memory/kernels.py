@@ -1,0 +1,235 @@
+"""A schedule as XLA will run it: kernels that read buffers and write new ones.
+
+A step that is fused writes no buffer of its own. What it reads is read by each kernel it is in.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+from jax import lax
+
+from reshard.ir.graph import BARRIER, REGION, Op, Value
+from reshard.layout.spec import TensorSpec
+from reshard.partitioner.memory.fusion import Fusion, FusionKind
+from reshard.partitioner.memory.workspace import HASH_WORDS, HASHES, unread_bodies, workspace
+from reshard.partitioner.problem.work import WRITES_A_PART
+from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
+from reshard.partitioner.schedule.steps import AFTER, Compute, Copy, ScheduledMove, ScheduleStep
+from reshard.rules.randomness import is_drawn_whole
+from reshard.rules.rule import Rule, Strategy
+
+
+@attrs.define(eq=False)
+class Buffer:
+    """Some bytes on a device. `op` makes them, unless they are an argument."""
+
+    size: int
+    value: Value | None = None
+    spec: TensorSpec | None = None
+    op: Op | None = None
+
+
+@attrs.define(eq=False)
+class Kernel:
+    """One pass over some buffers.
+
+    Attributes:
+        scratch: What it needs only while it runs.
+        in_place: The reads that it may overwrite, if nothing needs them later.
+        bodies: What runs inside it, one at a time.
+    """
+
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+    scratch: int = 0
+    in_place: Sequence[Buffer] = ()
+    bodies: Sequence[Kernels] = ()
+
+
+@attrs.frozen
+class _Made:
+    """A copy as its readers find it: the buffers that it is worked out from, or its own."""
+
+    buffers: tuple[Buffer, ...] = ()
+    is_stored: bool = False
+
+
+class Kernels:
+    """The kernels of a schedule, in its order.
+
+    Args:
+        carried: For a loop's body, how many inputs and outputs are not rows of a stack.
+    """
+
+    def __init__(self, schedule: Schedule, carried: int | None = None) -> None:
+        self._options, self._makers = schedule.options, dict[Copy, Op | None]()
+        self.kernels: list[Kernel] = []
+        self.inputs = [_buffer(copy, None) for copy in schedule.inputs]
+        self._made = {copy: _Made((_buffer(copy, None),), True) for copy in schedule.free}
+        for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):
+            self._made[copy] = _Made((buffer,), carried is None or number < carried)
+        steps = [*_inlined(schedule)]
+        self._fusion = Fusion([one for step in steps for one in _members(step)], schedule, carried)
+        for step in steps:
+            self._add(step)
+        self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
+        # A row is written straight into its stack. One that is handed on as it is needs none.
+        sources = {copy: number for number, copy in enumerate(schedule.inputs)}
+        self.handed_on: dict[int, int] = {}
+        for number, copy in enumerate(schedule.outputs[len(self.outputs) :], len(self.outputs)):
+            if (source := sources.get(self._fusion.origin(copy), -1)) >= len(self.outputs):
+                self.handed_on[number] = source
+            else:
+                self.kernels.append(Kernel(self._buffers([copy]), ()))
+
+    def _add(self, step: ScheduleStep) -> None:
+        first, *_ = members = _members(step)
+        op = step.op if isinstance(step, Compute) else None
+        way, writes = self._fusion.ways[first], [copy for one in members for copy in one.writes]
+        reads = [copy for one in members for copy in one.reads]
+        self._makers.update((c, op or self._makers.get(reads[n])) for n, c in enumerate(writes))
+        if way is FusionKind.ALIAS or (op and op.name in (BARRIER, AFTER)):
+            self._add_aliases(reads, writes, is_barrier=way is not FusionKind.ALIAS)
+        elif way in (FusionKind.CHEAP, FusionKind.COSTLY):
+            self._made.update(dict.fromkeys(writes, _Made(self._buffers(reads))))
+            for copy in (copy for copy in writes if copy in self._fusion.stored):
+                if not self._is_folded(step):
+                    self._store(copy)
+                else:
+                    self._made[copy] = self._made[reads[0]]
+        elif op and op.name in HASHES and not is_drawn_whole(op):
+            self._add_hash(reads, writes)
+        elif members[1:]:
+            self._add_shared_collective(reads, writes)
+        else:
+            self._add_kernel(first)
+
+    def _is_folded(self, step: ScheduleStep) -> bool:
+        """A product reads a matrix transposed at no cost."""
+        if not isinstance(step, Compute) or step.op.name != "transpose":
+            return False
+        return step.op.inputs[0].ndim == 2 and self._made.get(step.reads[0], _Made()).is_stored
+
+    def _add_aliases(self, reads: list[Copy], writes: list[Copy], is_barrier: bool) -> None:
+        found = [self._made.get(copy, _Made()) for copy in reads]
+        if is_barrier:
+            # Whatever reads past a barrier waits for all that went into it.
+            self.kernels.append(Kernel(self._buffers(reads), [gate := Buffer(0)]))
+            found = [_Made((*made.buffers, gate), made.is_stored) for made in found]
+        self._made.update(zip(writes, found, strict=False))
+
+    def _add_hash(self, reads: list[Copy], writes: list[Copy]) -> None:
+        """A loop turns counters into its state, and the readers work out the bits from that."""
+        word = _buffer(writes[0], self._makers[writes[0]])
+        word.size = 4 * math.prod(writes[0][1].block_shape)
+        counters, state = ([attrs.evolve(word) for _ in range(HASH_WORDS)] for _ in range(2))
+        loop = Kernel([*counters, *self._buffers(reads)], state, HASH_WORDS * word.size, counters)
+        self.kernels += [Kernel((), counters), loop]
+        self._add_derived(writes, tuple(state))
+
+    def _add_derived(self, writes: list[Copy], buffers: tuple[Buffer, ...]) -> None:
+        self._made.update(dict.fromkeys(writes, _Made(buffers)))
+        for copy in writes:
+            if copy in self._fusion.stored:
+                self._store(copy)
+
+    def _add_shared_collective(self, reads: list[Copy], writes: list[Copy]) -> None:
+        """Its operands are packed into one buffer, and its results are slices of another."""
+        sent, received = (Buffer(sum(s.block_bytes for _, s in side)) for side in (reads, writes))
+        self.kernels += [Kernel(self._buffers(reads), [sent]), Kernel([sent], [received])]
+        self._add_derived(writes, (received,))
+
+    def _add_kernel(self, step: Compute | ScheduledMove) -> None:
+        reads, writes = step.reads, step.writes
+        taken = [self._taken(step, number) for number in range(len(reads))]
+        kernel = Kernel([*itertools.chain(*taken)], [_buffer(c, self._makers[c]) for c in writes])
+        if isinstance(step, ScheduledMove):
+            own = step.source.block_bytes + step.target.block_bytes
+            kernel.scratch = step.plan(self._options).peak_bytes - own
+        elif step.bodies:
+            self._add_bodies(step, kernel)
+        elif step.op.name in WRITES_A_PART:
+            kernel.reads = [table := self._store(reads[0]), *self._buffers(reads)]
+            kernel.in_place = [table]
+        elif bodies := unread_bodies(step, self._options):
+            # A turn's results lie beside those of the turn before, until one of the two is chosen.
+            kernel.bodies = [*map(Kernels, bodies)]
+            kernel.scratch = sum(buffer.size for buffer in kernel.writes)
+        elif self._fusion.ways[step] is FusionKind.ALONE:
+            kernel.scratch = workspace(step, self._options.machine.backend)
+        self.kernels.append(kernel)
+        self._made.update(
+            (c, _Made((b,), True)) for c, b in zip(writes, kernel.writes, strict=True)
+        )
+
+    def _taken(self, step: Compute | ScheduledMove, number: int) -> tuple[Buffer, ...]:
+        """Return the buffers by which a kernel reads one of its operands."""
+        copy = step.reads[number]
+        if self._fusion.is_rearranged(step, number):
+            buffer = _buffer(copy, self._makers.get(copy))
+            self.kernels.append(Kernel(self._buffers([copy]), [buffer]))
+            return (buffer,)
+        if self._fusion.ways[step] is FusionKind.ALONE:
+            self._store(copy)
+        return self._buffers([copy])
+
+    def _add_bodies(self, step: Compute, kernel: Kernel) -> None:
+        if step.op.name == "cond":
+            kernel.bodies = [*map(Kernels, step.bodies)]
+            return
+        count = step.op.carried
+        kernel.bodies = [*map(Kernels, step.bodies[:-1]), body := Kernels(step.bodies[-1], count)]
+        for number in body.handed_on:
+            kernel.writes[number].size = 0
+        # A stack is made of zeros before the loop, which then fills it.
+        blanks = [attrs.evolve(buffer) for buffer in kernel.writes[count:]]
+        self.kernels += [Kernel((), [blank]) for blank in blanks]
+        kernel.reads = [*kernel.reads, *blanks]
+        kernel.in_place = [*map(self._store, step.operands[:count]), *blanks]
+
+    def _buffers(self, copies: Iterable[Copy]) -> tuple[Buffer, ...]:
+        made = (self._made[copy] for copy in copies if copy in self._made)
+        return (*dict.fromkeys(buffer for one in made for buffer in one.buffers),)
+
+    def _store(self, copy: Copy) -> Buffer:
+        """Return the buffer of a copy, and add the kernel that writes it if there is none yet."""
+        made = self._made.get(copy, _Made())
+        if not made.is_stored:
+            buffer = _buffer(copy, self._makers.get(copy))
+            alike = [
+                b for b in made.buffers if b.spec and b.spec.block_shape == copy[1].block_shape
+            ]
+            self.kernels.append(Kernel(made.buffers, [buffer], in_place=alike))
+            made = self._made[copy] = _Made((buffer,), True)
+        return made.buffers[0]
+
+
+def _inlined(schedule: Schedule) -> Iterator[ScheduleStep]:
+    """Yield the steps, with those of per-device code in its place."""
+    for step in schedule.steps:
+        if not isinstance(step, Compute) or REGION not in step.op.params or not step.writes:
+            yield step
+            continue
+        mesh = step.writes[0][1].process_mesh
+        inner = as_it_stands(step.op.params[REGION], mesh, schedule.options)
+        yield from (_alias(a, b, step.op) for a, b in zip(step.reads, inner.inputs, strict=True))
+        yield from _inlined(inner)
+        yield from (_alias(a, b, step.op) for a, b in zip(inner.outputs, step.writes, strict=True))
+
+
+def _alias(old: Copy, new: Copy, at: Op) -> Compute:
+    op = Op(lax.copy_p, {}, (old[0],), (new[0],), at.source_info)
+    return Compute(op, Rule(), Strategy((old[1],), (new[1],)))
+
+
+def _members(step: ScheduleStep) -> Sequence[Compute | ScheduledMove]:
+    return [step] if isinstance(step, Compute) else step
+
+
+def _buffer(copy: Copy, op: Op | None) -> Buffer:
+    value, spec = copy
+    return Buffer(0 if value.is_offloaded else spec.block_bytes, value, spec, op)

@@ -1,0 +1,126 @@
+"""The most memory that a schedule holds on one device, and what it holds then."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from reshard.partitioner.memory.kernels import Buffer, Kernel, Kernels
+from reshard.partitioner.schedule.schedule import Schedule
+from reshard.planner.liveness import LiveRange, not_placed_in, peak_of_ranges
+
+_GAPS = 1 / 8
+"""Temporaries of different sizes and lives leave gaps, which add this share to them."""
+
+
+class Peak(NamedTuple):
+    """It counts arguments, results and temporaries, less what is donated."""
+
+    size: int
+    held: list[Buffer]
+
+
+@attrs.define(eq=False)
+class _Allocation(LiveRange):
+    """Memory that is in use from one time to another, by buffers that overwrite each other."""
+
+    buffers: list[tuple[int, Buffer]]
+
+    def at(self, time: int) -> Buffer:
+        return next((b for t, b in reversed(self.buffers) if t <= time), self.buffers[0][1])
+
+
+def peak_of(schedule: Schedule, donated: Collection[int] = ()) -> Peak:
+    """Return the peak of a whole program, of which some arguments are donated."""
+    program = Kernels(schedule)
+    timeline = _Timeline(schedule.options.machine.backend.runs_breadth_first)
+    allocations = timeline.add(program)
+    arguments = [*program.inputs]
+    spare = collections.defaultdict(list)
+    for number in donated:
+        spare[arguments[number].size].append(arguments[number])
+
+    # The memory of a result is set aside from the start, and holds temporaries until it is written.
+    results, idle = [], []
+    for buffer in program.outputs:
+        allocation = allocations.get(buffer)
+        if allocation in timeline.allocations:
+            del timeline.allocations[allocation]
+        first = allocation.first if allocation else 0
+        if not spare[buffer.size]:
+            results.append(buffer)
+            idle.append(LiveRange(buffer.size, 0, first - 1))
+        elif (free := timeline.last_reads.get(spare[buffer.size].pop(0), 0) + 1) < first:
+            idle.append(LiveRange(buffer.size, free, first - 1))
+        elif allocation and allocation.buffers[1:]:
+            # What the result is made of cannot lie in an argument that is still to be read.
+            earlier = _Allocation(
+                allocation.size, first, allocation.buffers[-1][0], allocation.buffers[:-1]
+            )
+            timeline.allocations[earlier] = None
+    temporaries = [*not_placed_in(timeline.allocations, idle)]
+    most, time = peak_of_ranges(temporaries)
+    held = [*arguments, *results, *(p.at(time) for p in temporaries if p.first <= time <= p.last)]
+    return Peak(sum(buffer.size for buffer in held) + int(most * _GAPS), held)
+
+
+class _Timeline:
+    """The kernels of a program and of its bodies on one clock."""
+
+    def __init__(self, is_breadth_first: bool) -> None:
+        self._is_breadth_first, self.now = is_breadth_first, 0
+        self.allocations: dict[_Allocation, None] = {}
+        self.last_reads: dict[Buffer, int] = {}
+
+    def add(self, program: Kernels) -> dict[Buffer, _Allocation]:
+        kernels = _by_depth(program.kernels) if self._is_breadth_first else program.kernels
+        last = {buffer: kernel for kernel in kernels for buffer in kernel.reads}
+        last.update(dict.fromkeys(program.outputs, Kernel((), ())))
+        allocations: dict[Buffer, _Allocation] = {}
+        for kernel in kernels:
+            self.now = start = self.now + 1
+            for body in kernel.bodies:
+                self._add_body(body)
+            for buffer in kernel.reads:
+                self.last_reads[buffer] = self.now
+                if buffer in allocations:
+                    allocations[buffer].last = self.now
+            free = {b: None for b in kernel.in_place if b in allocations and last.get(b) is kernel}
+            for buffer in kernel.writes:
+                if old := next((b for b in free if b.size == buffer.size), None):
+                    del free[old]
+                    allocations[buffer] = allocations[old]
+                    allocations[buffer].buffers.append((start, buffer))
+                else:
+                    allocations[buffer] = self._allocate(buffer, start)
+            if kernel.scratch > 0 and kernel.writes:
+                self._allocate(
+                    Buffer(kernel.scratch, kernel.writes[0].value, None, kernel.writes[0].op), start
+                )
+        return allocations
+
+    def _add_body(self, body: Kernels) -> None:
+        """What a body returns is written into the results of the op around it."""
+        allocations = self.add(body)
+        for buffer in body.outputs:
+            if buffer in allocations:
+                self.allocations.pop(allocations[buffer], None)
+
+    def _allocate(self, buffer: Buffer, start: int) -> _Allocation:
+        allocation = _Allocation(buffer.size, start, self.now, [(start, buffer)])
+        if buffer.size:
+            self.allocations[allocation] = None
+        return allocation
+
+
+def _by_depth(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Return the kernels such that each runs as soon as those that it reads have run."""
+    depths: dict[Kernel, int] = {}
+    written: dict[Buffer, int] = {}
+    for kernel in kernels:
+        depths[kernel] = depth = 1 + max((written.get(b, 0) for b in kernel.reads), default=0)
+        written.update(dict.fromkeys(kernel.writes, depth))
+    return sorted(kernels, key=depths.__getitem__)

@@ -1,0 +1,55 @@
+"""The layouts that `constrain` and `out_attrs` ask for."""
+
+from __future__ import annotations
+
+import attrs
+
+from reshard.ir.graph import Graph, Op, Value
+from reshard.ir.markers import pin_p
+from reshard.layout.dist_attr import as_dist_attr
+from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.layout.spec import TensorSpec, with_layout
+from reshard.partitioner.meshes.selection import nearest_on, same_data_on
+from reshard.rules.strategies import whole
+
+
+def placed_results(graph: Graph) -> set[Value]:
+    """Return the results that `out_attrs` gives a layout."""
+    pins = (op for op in graph.ops if op.params.get("is_result"))
+    return {op.outputs[0] for op in pins if not op.params.get("is_plain")}
+
+
+def pinned_spec(op: Op, mesh: ProcessMesh) -> TensorSpec:
+    """Return the spec that a pin asks for. Bare placements lie on `mesh`."""
+    (value,) = op.inputs
+    try:
+        spec = with_layout(whole(value, mesh), as_dist_attr(op.params["target"], mesh))
+        if value.is_opaque and not spec.dist_attr.is_replicated():
+            raise ValueError(f"{value.dtype} is always replicated. Use R on every axis.")
+    except ValueError as error:
+        where = "In out_attrs" if op.params["is_result"] else f"At {op.source}"
+        raise ValueError(f"{where}: {error}") from None
+    return spec
+
+
+def with_pins_on(
+    mesh: ProcessMesh, graph: Graph, first_mesh: ProcessMesh, ignored: list[str]
+) -> Graph:
+    """Return the graph with each pin as a layout on the mesh that it runs on."""
+
+    def on_mesh(op: Op) -> Op:
+        if op.primitive is not pin_p:
+            bodies = tuple(with_pins_on(mesh, body, first_mesh, ignored) for body in op.bodies)
+            return attrs.evolve(op, bodies=bodies) if bodies else op
+        spec = pinned_spec(op, first_mesh)
+        nearest = nearest_on(mesh, spec)
+        is_lost = not spec.dist_attr.is_replicated() and same_data_on(mesh, spec) is None
+        if is_lost and not op.params["is_result"]:
+            ignored.append(
+                f"At {op.source}, constrain asks for {spec.dist_attr} on the mesh "
+                f"{describe_mesh(spec.process_mesh)}. The program runs on {describe_mesh(mesh)}, "
+                f"where it uses {nearest.dist_attr} instead."
+            )
+        return attrs.evolve(op, params=op.params | {"target": nearest.dist_attr})
+
+    return attrs.evolve(graph, ops=tuple(map(on_mesh, graph.ops)))

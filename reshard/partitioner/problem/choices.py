@@ -1,0 +1,149 @@
+"""From nodes and their candidates to the choices of a problem, and back."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from reshard.ir.graph import Value
+from reshard.layout.spec import TensorSpec
+from reshard.partitioner.problem.cost_model import CostModel
+from reshard.partitioner.problem.node_classes import AllowedMoves, Candidates
+from reshard.partitioner.problem.nodes import Node
+from reshard.partitioner.problem.problem import Floats, PairCosts, Sum
+from reshard.rules.rule import Strategy
+
+
+@attrs.frozen(eq=False)
+class Layouts:
+    """The layout of a value under each candidate of a choice. Equal ones are one object."""
+
+    specs: tuple[TensorSpec, ...]
+
+    @functools.cached_property
+    def distinct(self) -> tuple[list[TensorSpec], list[int]]:
+        """Its different specs, and which of them each candidate has."""
+        numbers = {spec: number for number, spec in enumerate(dict.fromkeys(self.specs))}
+        return [*numbers], [numbers[spec] for spec in self.specs]
+
+
+class Endpoint(NamedTuple):
+    """Where a move starts or ends."""
+
+    choice: int
+    layouts: Layouts
+    asked: AllowedMoves = AllowedMoves.ANYTHING
+
+    def at(self, picks: Sequence[int]) -> TensorSpec:
+        return self.layouts.specs[picks[self.choice]]
+
+
+class Choices:
+    """A choice for each node that leads, and one for each value that several others read.
+
+    The latter is the layout of a copy that the readers share, and from which each takes its own.
+
+    Args:
+        leaders: For each node that has no choice of its own, the node whose pick it shares.
+        repeats: How often each value is made.
+
+    Attributes:
+        homes, shared, reads: Where each value is made, its shared copy, and each node's operands.
+    """
+
+    def __init__(
+        self,
+        candidates: Mapping[Node, Candidates],
+        leaders: Mapping[Node, Node],
+        repeats: Mapping[Value, int],
+        prices: CostModel,
+        strict: bool = False,
+    ) -> None:
+        self._candidates, self._prices, self._strict = candidates, prices, strict
+        self._same, self._table = functools.cache(Layouts), functools.cache(self._prices_between)
+        self._copies = functools.cache(self._shared_copies)
+        numbers = {n: c for c, n in enumerate(n for n in candidates if n not in leaders)}
+        self._numbers = {node: numbers[leaders.get(node, node)] for node in candidates}
+        self._vectors: dict[int, Floats] = {}
+        self._tables: list[PairCosts] = []
+        self.homes: dict[Value, Endpoint] = {}
+        self.shared: dict[Value, Endpoint] = {}
+        self.reads: dict[Node, list[Endpoint]] = {}
+
+        readers: dict[Value, dict[Endpoint, None]] = collections.defaultdict(dict)
+        described = functools.cache(self._described)
+        for node, found in candidates.items():
+            choice, (own, columns) = self._numbers[node], described(found)
+            self._vectors[choice] = self._vectors[choice] + own if choice in self._vectors else own
+            self.reads[node] = [
+                Endpoint(choice, *pair) for pair in zip(columns, found.asked, strict=False)
+            ]
+            for value, end in zip(node.reads, self.reads[node], strict=True):
+                readers[value][end] = None
+            for value, layouts in zip(node.writes, columns[len(node.reads) :], strict=True):
+                self.homes[value] = Endpoint(choice, layouts)
+        for value in self.homes:
+            self._add_moves(value, [*readers.get(value, ())], repeats[value])
+        self.cost = Sum(self._vectors, self._tables)
+
+    def chosen(self, picks: Sequence[int]) -> dict[Node, Strategy]:
+        pairs = self._candidates.items()
+        return {node: found.strategies[picks[self._numbers[node]]] for node, found in pairs}
+
+    def _described(self, found: Candidates) -> tuple[Floats, list[Layouts]]:
+        own = np.array([found.kind.cost(at, self._strict) for at in found.strategies], float)
+        columns = zip(*((*at.operands, *at.results) for at in found.strategies), strict=True)
+        return own, [*map(self._same, columns)]
+
+    def _add_moves(self, value: Value, ends: list[Endpoint], times: int) -> None:
+        home = source = self.homes[value]
+        others = [end for end in ends if end.choice != home.choice]
+        if others[1:]:
+            kinds = dict.fromkeys((end.layouts, end.asked) for end in others)
+            layouts, entries = self._copies(home.layouts, (*kinds,), times)
+            source = self.shared[value] = Endpoint(len(self._vectors), layouts)
+            self._vectors[source.choice] = np.zeros(len(layouts.specs))
+            self._tables.append(PairCosts(home.choice, source.choice, entries))
+        for end in ends:
+            if end.choice != home.choice:
+                entries = self._table(source.layouts, end.layouts, end.asked, times, False)
+                self._tables.append(PairCosts(source.choice, end.choice, entries))
+            elif end.layouts is not home.layouts:
+                own = self._table(home.layouts, end.layouts, end.asked, times, True)
+                self._vectors[end.choice] = self._vectors[end.choice] + own
+
+    def _prices_between(
+        self,
+        sources: Layouts,
+        targets: Layouts,
+        asked: AllowedMoves,
+        times: int,
+        is_one_choice: bool,
+    ) -> Floats:
+        price = functools.partial(asked.price, self._prices)
+        if is_one_choice:
+            return np.array([*map(price, sources.specs, targets.specs)], float) * times
+        (olds, rows), (news, columns) = sources.distinct, targets.distinct
+        entries = np.array([[price(old, new) for new in news] for old in olds], float)
+        return entries[rows][:, columns] * times
+
+    def _shared_copies(
+        self, home: Layouts, readers: tuple[tuple[Layouts, AllowedMoves], ...], times: int
+    ) -> tuple[Layouts, Floats]:
+        """Return the layouts that a shared copy may have, and the prices of making it."""
+        wanted = (spec for layouts, _ in readers for spec in layouts.specs)
+        copies = self._same((*dict.fromkeys([*home.specs, *wanted]),))
+        if all(asked is AllowedMoves.ANYTHING for _, asked in readers):
+            return copies, self._table(home, copies, AllowedMoves.ANYTHING, times, False)
+        found = self._table(home, copies, AllowedMoves.NOTHING, times, False)
+        for layouts, asked in readers:
+            # A copy that one reader asks for serves the others too.
+            is_asked = [[spec] == layouts.distinct[0] for spec in copies.specs]
+            cheaper = np.minimum(found, self._table(home, copies, asked, times, False))
+            found = np.where(is_asked, cheaper, found)
+        return copies, found

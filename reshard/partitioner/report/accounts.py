@@ -1,0 +1,153 @@
+"""From a partition to its explanation: every step is counted, as often as it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from reshard.functions.edges import Edge
+from reshard.ir.graph import Op
+from reshard.ir.markers import pin_p
+from reshard.layout.mesh import ProcessMesh
+from reshard.layout.spec import TensorSpec
+from reshard.partitioner.memory.kernels import Buffer
+from reshard.partitioner.memory.peak import Peak, peak_of
+from reshard.partitioner.meshes.boundary_moves import only_relabels
+from reshard.partitioner.partition import Partition
+from reshard.partitioner.problem.cost_model import seconds_of
+from reshard.partitioner.problem.work import calls_of, flops_of, work_seconds
+from reshard.partitioner.report.explanation import (
+    Explanation,
+    InnerCollective,
+    InsertedMove,
+    LiveValue,
+)
+from reshard.partitioner.report.names import names_of
+from reshard.partitioner.schedule.schedule import Schedule
+from reshard.partitioner.schedule.steps import Compute, ScheduledMove, communicates
+from reshard.planner.waves import form_waves
+from reshard.rules.rule import GIVEN_RULE
+
+
+class Names(NamedTuple):
+    """What the caller calls the arguments and the results, for messages."""
+
+    arguments: Sequence[str] = ()
+    results: Sequence[str] = ()
+    argument_paths: Sequence[str] = ()
+    """With dots, as `Rules` spell them."""
+    result_paths: Sequence[str] = ()
+
+
+def explained(partition: Partition, names: Names) -> Explanation:
+    """Return the report of a program, and of the moves to its mesh and from it."""
+    mesh = partition.refinement.mesh if partition.refinement else partition.mesh
+    account = _Account(partition.schedule, mesh, names)
+    account.add_passage(partition.arrivals, "argument")
+    account.add_schedule(partition.schedule, None, 1)
+    account.add_passage(partition.departures, "result")
+    return account.explanation(partition.arguments, peak_of(partition.schedule, partition.donated))
+
+
+def explained_schedule(
+    schedule: Schedule, mesh: ProcessMesh, peak: Peak, names: Names
+) -> Explanation:
+    account = _Account(schedule, mesh, names)
+    account.add_schedule(schedule, None, 1)
+    return account.explanation([spec for _, spec in schedule.inputs], peak)
+
+
+class _Account:
+    def __init__(self, schedule: Schedule, mesh: ProcessMesh, names: Names) -> None:
+        self._mesh, self._options, self._paths = mesh, schedule.options, names.argument_paths
+        self._names = names_of(schedule, names.argument_paths, names.result_paths)
+        self.moves: list[InsertedMove] = []
+        self.local_moves: list[InsertedMove] = []
+        self.inner: list[InnerCollective] = []
+        self.collectives: list[str] = []
+        self.replicated: dict[tuple[str, str], None] = {}
+        self.flops, self.computing, self.communicating = 0, 0.0, 0.0
+
+    def explanation(self, arguments: Sequence[TensorSpec], peak: Peak) -> Explanation:
+        held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
+        return Explanation(
+            moves=tuple(self.moves),
+            local_moves=tuple(self.local_moves),
+            collectives=tuple(self.collectives),
+            replicated=tuple(self.replicated),
+            inner_collectives=tuple(self.inner),
+            arguments=tuple(zip(self._paths, arguments, strict=False)),
+            peak_bytes=peak.size,
+            live=tuple(map(self._described, held)),
+            memory_bytes=self._options.machine.memory_bytes,
+            flops=self.flops,
+            seconds=self.computing + self.communicating,
+            compute_seconds=self.computing,
+        )
+
+    def _described(self, buffer: Buffer) -> LiveValue:
+        name = self._names.get(buffer.value, "") if buffer.value else ""
+        return LiveValue(name, buffer.op.source if buffer.op else "", buffer.spec, buffer.size)
+
+    def add_passage(self, passage: Mapping[int, ScheduledMove], needed_by: str) -> None:
+        real = [move for move in passage.values() if not only_relabels(move.source, move.target)]
+        for move in real:
+            plan, name = move.plan(self._options), self._names.get(move.value, "")
+            inserted = InsertedMove("", needed_by, plan, 1, needed_by == "result", name)
+            (self.moves if communicates(plan) else self.local_moves).append(inserted)
+        self._add_collectives(real, 1)
+
+    def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
+        makers = {value: c.op for c in schedule.computes for value in c.op.outputs}
+
+        def described(move: ScheduledMove) -> InsertedMove:
+            op = move.reader or around
+            requested = op.primitive is pin_p if op else not move.value.ndim
+            needed_by = "result" if op is None or op.params.get("is_result") else op.name
+            op = makers.get(move.value, op) if needed_by == "result" else op
+            plan, name = move.plan(self._options), self._names.get(move.value, "")
+            return InsertedMove(op.source if op else "", needed_by, plan, repeats, requested, name)
+
+        for step in schedule.steps:
+            if isinstance(step, Compute):
+                self._add_compute(step, repeats)
+            elif communicates(step[0].plan(self._options)):
+                self.moves.extend(map(described, step))
+                self._add_collectives(step, repeats)
+            elif step[0].value.constant is None:
+                self.local_moves.extend(map(described, step))
+
+    def _add_compute(self, step: Compute, repeats: int) -> None:
+        op, rule, at, machine = step.op, step.rule, step.strategy, self._options.machine
+        if step.lacks_a_rule:
+            self.replicated[op.name, op.source] = None
+        self.flops += repeats * flops_of(op, rule, at)
+        self.computing += repeats * work_seconds(op, rule, at, machine)
+        for call in calls_of(op, rule, at):
+            times, axes = repeats * call.repeats, [self._mesh.dim_names[a] for a in call.axes]
+            size, requested = times * call.received_bytes, GIVEN_RULE in op.params
+            self.inner.append(
+                InnerCollective(
+                    op.source, op.name, call.collective, (*axes,), times, size, requested
+                )
+            )
+            self.collectives.append(call.collective)
+            self.communicating += times * seconds_of(call, self._mesh, machine)
+        for body in step.bodies:
+            self.add_schedule(body, op, repeats * op.turns)
+
+    def _add_collectives(self, together: Sequence[ScheduledMove], repeats: int) -> None:
+        options = self._options
+        for _, wave in form_waves([move.plan(options).route for move in together], options):
+            for stage in wave.stages:
+                first, *others = (edge for _, edge in stage.members)
+                self.collectives += _collectives(first)
+                seconds = sum(edge.cost.seconds(options.machine) for edge in (first, *others))
+                seconds -= sum(edge.cost.waiting for edge in others)
+                self.communicating += repeats * wave.routes[0].chunks * seconds
+
+
+def _collectives(edge: Edge) -> list[str]:
+    """An exchange is one step of a plan, but a `ppermute` for each of its rounds."""
+    name, rounds = edge.collective_name, edge.cost.rounds
+    return [name] * (rounds if name == "ppermute" else bool(rounds))

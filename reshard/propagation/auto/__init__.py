@@ -1,1 +1,0 @@
-"""Choosing the layouts of the arguments too, within a budget of memory."""

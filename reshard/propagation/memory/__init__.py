@@ -1,1 +1,0 @@
-"""What a schedule holds on one device, and when."""

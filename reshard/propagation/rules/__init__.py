@@ -1,1 +1,0 @@
-"""The rule of each primitive: the built-in ones, and those that users register."""
