@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import reshard as rs
+from reshard.runtime import runner
 from reshard.tensor.dist_tensor import wrap
 
 FEWEST_BYTES = rs.Options(topology=rs.Topology(latency=0))
@@ -159,3 +160,35 @@ def collectives_in(function, *arguments):
     text = jax.jit(function).lower(*arguments).as_text()
     kinds = "all_gather|all_reduce|reduce_scatter|all_to_all|collective_permute"
     return re.findall(rf"stablehlo\.({kinds})", text)
+
+
+def before_each_send(monkeypatch, hook):
+    """Call `hook(number, arrays)` whenever some arrays are about to leave for another mesh."""
+    numbers, stacked_on = itertools.count(), runner.stacked_on
+
+    def watched(mesh, arrays):
+        if mesh.dim_names == ("union",):
+            hook(next(numbers), arrays)
+        return stacked_on(mesh, arrays)
+
+    monkeypatch.setattr(runner, "stacked_on", watched)
+
+
+def compiled_computations(monkeypatch):
+    """Return a dict that gets the executable of each program between meshes, when it first runs."""
+    found, real = {}, jax.jit
+
+    def jit(function, **options):
+        program = real(function, **options)
+        if "keep_unused" not in options:
+            return program
+
+        def call(*arguments):
+            if program not in found:
+                found[program] = program.lower(*arguments).compile()
+            return program(*arguments)
+
+        return call
+
+    monkeypatch.setattr(jax, "jit", jit)
+    return found

@@ -125,7 +125,7 @@ def stacked_on(mesh: ProcessMesh, arrays: Sequence[Array]) -> list[Array]:
 
     No shard is copied. Devices that an array lacks get a dummy, which equal arrays share.
     """
-    if any(isinstance(x, compat.Tracer) for x in arrays):
+    if any(map(is_traced, arrays)):
         raise ValueError(
             "A move between different device lists runs as several programs, so it cannot be "
             "traced by jax.jit, vmap or scan. Call reshard outside the jitted function."

@@ -54,6 +54,12 @@ class Route:
     def chunks(self) -> int:
         return self.chunking.count if self.chunking else 1
 
+    @functools.cached_property
+    def of_one_chunk(self) -> Route:
+        assert self.chunking
+        source, target = map(self.chunking.chunk_of, (self.source, self.target))
+        return Route(source, target, self.edges, self.options)
+
     @property
     def data_bytes(self) -> int:
         """What the source and the target take on a device."""

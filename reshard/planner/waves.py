@@ -6,7 +6,7 @@ import collections
 import functools
 import math
 from collections.abc import Container, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import attrs
 
@@ -58,6 +58,16 @@ class Wave:
                     stages.append(Stage(leg, tuple((n, q.popleft()) for n, q in ready)))
         return tuple(stages)
 
+    def stages_of(self, leg: int) -> list[Stage]:
+        return [stage for stage in self.stages if stage.leg == leg]
+
+    def communicates_in(self, leg: int) -> bool:
+        return any(edge.cost.rounds for stage in self.stages_of(leg) for _, edge in stage.members)
+
+
+NumberedWaves: TypeAlias = Sequence[tuple[list[int], Wave]]
+"""Waves, each with the numbers of its tensors."""
+
 
 def form_waves(
     routes: Sequence[Route], options: Options, apart: Container[int] = ()
@@ -93,7 +103,7 @@ def _usage(route: Route) -> Usage:
 def _families(routes: Sequence[Route], apart: Container[int]) -> list[list[list[int]]]:
     """Group the routes that could share a collective, directly or through others.
 
-    Within a family, equal routes form a group, so that the waves of a model's layers come out equal.
+    In a family, equal routes form a group, so that the waves of a model's layers come out equal.
     """
     alike: dict[Route, list[int]] = collections.defaultdict(list)
     alone: list[list[list[int]]] = []

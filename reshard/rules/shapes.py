@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from reshard.collectives.wire import from_bits, to_bits
 from reshard.functions.blocks import with_padding
+from reshard.hardware.machine import Machine
 from reshard.ir.graph import Op
 from reshard.rules.factors import Factor, Regrouped, Same, Windows
 from reshard.rules.halos import Paddings, Slide, Sliding, on_frames, with_halos
@@ -36,7 +37,7 @@ _SHAPE = with_block_shape("shape")
 
 
 def _rearranging(op: Op, factors: Sequence[Factor], local: Any = None) -> Rule:
-    return with_halos(Rule(tuple(factors), linear=together(op), passes=EVERY_TYPE, local=local))
+    return Rule(tuple(factors), linear=together(op), passes=EVERY_TYPE, local=local)
 
 
 def _broadcast(op: Op) -> Rule:
@@ -116,10 +117,10 @@ def _slice(op: Op) -> Rule:
             factors.append(Sliding(slots, slide))
         else:
             factors.append(Same(slots) if count == length else Windows(slots, length, (window,)))
-    return _rearranging(op, factors, _slice_block)
+    return with_halos(_rearranging(op, factors, _slice_block))
 
 
-def _slice_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
+def _slice_block(op: Op, at: Strategy, block: Array, *, machine: Machine) -> Sequence[Array]:
     def run(frames: list[Array], paddings: Paddings) -> list[Array]:
         (x,), spec = frames, at.operands[0]
         starts, stops = [*op.params["start_indices"]], [*op.params["limit_indices"]]
@@ -129,7 +130,7 @@ def _slice_block(op: Op, at: Strategy, block: Array) -> Sequence[Array]:
                 starts[dim], stops[dim] = 0, x.shape[dim]
         return op.bind(x, start_indices=(*starts,), limit_indices=(*stops,))
 
-    return on_frames(_slice(op).factors, at, [block], [0], run)
+    return on_frames(_slice(op).factors, at, [block], [0], run, machine)
 
 
 def _pad(op: Op) -> Rule:
@@ -146,10 +147,12 @@ def _pad(op: Op) -> Rule:
         else:
             window = Windows(slots, padded, (range(low, low + length),))
             factors.append(window if low or high else Same(slots))
-    return _rearranging(op, factors, _pad_block)
+    return with_halos(_rearranging(op, factors, _pad_block))
 
 
-def _pad_block(op: Op, at: Strategy, block: Array, filler: Array) -> Sequence[Array]:
+def _pad_block(
+    op: Op, at: Strategy, block: Array, filler: Array, *, machine: Machine
+) -> Sequence[Array]:
     def run(frames: list[Array], paddings: Paddings) -> list[Array]:
         x, (spec,), config = frames[0], at.results, [*op.params["padding_config"]]
         for dim, length in enumerate(spec.block_shape):
@@ -165,7 +168,7 @@ def _pad_block(op: Op, at: Strategy, block: Array, filler: Array) -> Sequence[Ar
         return op.bind(x, filler, padding_config=(*config,))
 
     block = with_padding(block, at.operands[0], filler)
-    return on_frames(_pad(op).factors, at, [block, filler], [filler, filler], run)
+    return on_frames(_pad(op).factors, at, [block, filler], [filler, filler], run, machine)
 
 
 def _parts(op: Op) -> tuple[int, list[range]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-import jax
 from jax import Array
 
 from reshard.devices.arrays import memory_of
@@ -31,8 +30,7 @@ class Donation:
         return True
 
     def replace(self, numbers: Sequence[int], results: Sequence[Array]) -> None:
-        """Free these sources, once it is certain that their results have been made."""
-        jax.block_until_ready(results)
+        """Free these sources, whose results are complete."""
         self.moved.update(zip(numbers, results, strict=True))
         for number in numbers:
             self._uses[self._memories[number]] -= 1

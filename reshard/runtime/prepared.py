@@ -8,16 +8,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Sharding
 
-from reshard.devices import compat
-from reshard.devices.arrays import copy_of, host_memory_of, in_memory, with_sharding
+from reshard.collectives.barriers import run_after
+from reshard.devices.arrays import copy_of, host_memory_of, is_traced, with_sharding
 from reshard.devices.hosts.agreement import Agreement, agreement_on
 from reshard.devices.hosts.facts import Fact, option_facts
-from reshard.devices.meshes import jax_mesh, local_devices, partition_spec, storage_sharding
+from reshard.devices.meshes import storage_sharding
+from reshard.functions.adapter import as_written
 from reshard.functions.base import ReshardFunction
 from reshard.functions.registry import Registry
 from reshard.functions.step import Move
@@ -27,14 +26,13 @@ from reshard.layout.spec import TensorSpec, with_layout
 from reshard.planner.route import Route
 from reshard.planner.routing import PlanContext, SpecPairs, route_by, route_of, routes_of
 from reshard.planner.waves import Wave, form_waves
-from reshard.runtime.crossing import Crossing
+from reshard.runtime.actions import ActionList, Buffers, Copy, Finish, Wait
 from reshard.runtime.donation import Donation
-from reshard.runtime.program import Program, program_of, trace_foreign_steps
+from reshard.runtime.program import ArrayFunction
+from reshard.runtime.runner import Runner
+from reshard.runtime.wave_programs import OneProgram, WavePrograms, crosses_devices, programs_of
 from reshard.utils.caches import cached
-from reshard.utils.progress import progress_bar
 from reshard.utils.units import quoted
-
-_LONG_MOVE_BYTES = 32 << 20
 
 
 class Handover(NamedTuple):
@@ -44,15 +42,10 @@ class Handover(NamedTuple):
         shardings: The very sharding of each result. By default, it is that of its storage.
         offloaded: The tensors that start or end in host memory. They visit their devices one at
             a time.
-        waits_for_sends: Whether a host that only sends waits until it has. It gets no result to
-            wait for, and could otherwise run far ahead of the links.
-        shares_memory: Whether a tensor that is in its layout already is handed on without a copy.
     """
 
     shardings: tuple[Sharding, ...] = ()
     offloaded: frozenset[int] = frozenset()
-    waits_for_sends: bool = False
-    shares_memory: bool = False
 
 
 _PLAINLY = Handover()
@@ -74,97 +67,98 @@ class PreparedMove:
     ) -> None:
         self.agreement = agreement
         self.routes, self.options, self.handover = routes, options, handover
-        self.waves: list[tuple[list[int], Wave, Program]] = []
+        self._waves: list[tuple[list[int], Wave, WavePrograms]] = []
         """Those that have something to do, each with the numbers of its tensors."""
-        self.staying: list[int] = []
+        self._staying: list[int] = []
         """The tensors that are in their layouts, but may need another sharding or memory."""
+        actions, results = ActionList(len(routes)), [*range(len(routes))]
         for numbers, wave in form_waves(routes, options, handover.offloaded):
-            if wave.routes[0].source != wave.routes[0].target:
-                self.waves.append((numbers, wave, self._program(numbers, wave)))
-                trace_foreign_steps(wave)
-            else:
-                self.staying += numbers
-        self.bytes = sum(_written_bytes(wave) for _, wave, _ in self.waves)
-        self.is_long = self.bytes > _LONG_MOVE_BYTES
-        """Whether it is worth a progress bar."""
-        self.only_program: Program | None = None
+            if wave.routes[0].source == wave.routes[0].target:
+                self._staying += numbers
+                continue
+            for number, buffer in zip(numbers, self._add(actions, numbers, wave), strict=True):
+                results[number] = buffer
+        self.runner = Runner(actions, results, "reshard")
+        self.only_program: ArrayFunction | None = None
         """What does all of the work for a single tensor, if one program does."""
-        is_single = len(routes) == len(self.waves) == 1 and not agreement
-        if is_single and not isinstance(self.waves[0][2], Crossing):
-            self.only_program = self.waves[0][2]
+        if len(routes) == len(self._waves) == 1 and not agreement and not handover.offloaded:
+            programs = self._waves[0][2]
+            self.only_program = programs.program.call if isinstance(programs, OneProgram) else None
 
-    def _program(self, numbers: list[int], wave: Wave) -> Program:
-        if not self.handover.shardings:
-            return program_of(wave, tuple(storage_sharding(r.result) for r in wave.routes))
-        shardings = tuple(self.handover.shardings[number] for number in numbers)
-        if numbers[0] not in self.handover.offloaded:
-            return program_of(wave, shardings)
-        program = program_of(wave, (shardings[0].with_memory_kind("device"),))
-
-        def by_way_of_devices(source: Array) -> Sequence[Array]:
-            (result,) = program(in_memory(source, None))
-            return [in_memory(result, host_memory_of(shardings[0])).block_until_ready()]
-
-        return by_way_of_devices
+    def _add(self, actions: ActionList, numbers: list[int], wave: Wave) -> Buffers:
+        """Add the actions of a wave, and return the buffers of its results."""
+        given, is_offloaded = self.handover.shardings, numbers[0] in self.handover.offloaded
+        pairs = zip(numbers, wave.routes, strict=True)
+        shardings = [given[n] if given else storage_sharding(route.result) for n, route in pairs]
+        on_devices = (
+            [one.with_memory_kind("device") for one in shardings] if is_offloaded else shardings
+        )
+        programs = programs_of(wave, tuple(on_devices))
+        self._waves.append((numbers, wave, programs))
+        results = programs.add_to(
+            actions, actions.add(Copy(None), numbers, 1) if is_offloaded else numbers
+        )
+        if is_offloaded:
+            results = actions.add(Copy(host_memory_of(shardings[0])), results, 1)
+        if is_offloaded or self.options.max_scratch_bytes is not None:
+            actions.add(Wait(), results)
+        is_reported = wave.routes[0].chunking and crosses_devices(wave.routes[0])
+        size = 0 if is_reported else sum(route.target.block_bytes for route in wave.routes)
+        actions.add(Finish(tuple(numbers), size), results)
+        return results
 
     def run(self, storages: Sequence[Array], donation: Donation | None = None) -> list[Array]:
         """Return the moved storages. They share no memory with sources that are not donated."""
+        if any(map(is_traced, storages)):
+            if self.agreement:
+                self.agreement.check_once()
+            return self._traced(storages)
         if self.agreement is None:
-            return self._run(storages, donation)
-        if any(isinstance(x, compat.Tracer) for x in storages):
-            self.agreement.check_once()
             return self._run(storages, donation)
         return self.agreement.run(functools.partial(self._run, storages, donation))
 
     def _run(self, storages: Sequence[Array], donation: Donation | None) -> list[Array]:
-        results, is_limited = list(storages), self.options.max_scratch_bytes is not None
-        for number in self.staying:
+        return self.runner.run(
+            self._with_staying(storages, donation), donation.replace if donation else None
+        )
+
+    def _traced(self, storages: Sequence[Array]) -> list[Array]:
+        """Return the results as a part of the caller's program, which XLA orders."""
+        results, backend = self._with_staying(storages, None), self.options.machine.backend
+        last: tuple[Array, TensorSpec] | None = None
+        for numbers, wave, programs in self._waves:
+            sources = [storages[number] for number in numbers]
+            if not isinstance(programs, OneProgram):
+                actions = ActionList(len(sources))
+                outputs = programs.add_to(actions, range(len(sources)))
+                moved: Sequence[Array] = Runner(actions, outputs, "reshard").run(sources)
+            elif last and self.options.max_scratch_bytes is not None:
+                moved = run_after(*last, programs.program.call, sources, backend)
+            else:
+                moved = programs.program.call(*sources)
+            if is_traced(moved[0]) and moved[0].size:
+                last = moved[0], wave.routes[0].target
+            for number, result in zip(numbers, moved, strict=True):
+                results[number] = result
+        return results
+
+    def _with_staying(self, storages: Sequence[Array], donation: Donation | None) -> list[Array]:
+        results = list(storages)
+        for number in self._staying:
             results[number] = self._handed_over(storages[number], number, donation)
-        is_long = self.is_long and not any(isinstance(x, compat.Tracer) for x in storages)
-        traced_last: tuple[Array, TensorSpec] | None = None
-        with progress_bar(self.bytes, "reshard", wanted=is_long) as bar:
-            for numbers, wave, program in self.waves:
-                sources, route = [storages[number] for number in numbers], wave.routes[0]
-                advance = functools.partial(bar.update, _written_bytes(wave) / route.chunks)
-                if isinstance(program, Crossing):
-                    wait = self.handover.waits_for_sends and not local_devices(
-                        route.target.process_mesh
-                    )
-                    moved = program(*sources, on_chunk=advance, wait=wait)
-                    if not route.chunking:
-                        advance()
-                elif is_limited and traced_last:
-                    moved = _after(*traced_last, program, sources)
-                else:
-                    moved = program(*sources)
-                    bar.update(_written_bytes(wave))
-                if isinstance(moved[0], compat.Tracer):
-                    traced_last = (moved[0], route.target) if moved[0].size else traced_last
-                elif donation:
-                    donation.replace(numbers, moved)
-                elif is_limited or bar.is_shown:
-                    # Waves that were only queued would all hold their scratch at once.
-                    jax.block_until_ready(moved)
-                for number, result in zip(numbers, moved, strict=True):
-                    results[number] = result
         return results
 
     def _handed_over(self, source: Array, number: int, donation: Donation | None) -> Array:
         """Return the result for a tensor that is in its layout already."""
-        if isinstance(source, compat.Tracer):
+        if is_traced(source):
             return source
         sharding = self.handover.shardings[number] if self.handover.shardings else source.sharding
         result = with_sharding(source, sharding)
         if source.sharding.memory_kind != sharding.memory_kind:
             if donation:
-                donation.replace([number], [result])
+                donation.replace([number], [result.block_until_ready()])
             return result
-        is_taken = donation.takes(number) if donation else self.handover.shares_memory
-        return result if is_taken else copy_of(result)
-
-
-def _written_bytes(wave: Wave) -> int:
-    return sum(route.target.block_bytes for route in wave.routes)
+        return result if donation and donation.takes(number) else copy_of(result)
 
 
 @cached(256)
@@ -229,7 +223,10 @@ def _agreement(
                 f"{target.dist_attr} on {target.process_mesh.mesh.tolist()}",
             )
         yield from option_facts(options)
-        yield "the reshard functions", ", ".join(type(function).__name__ for function in functions)
+        yield (
+            "the reshard functions",
+            ", ".join(type(as_written(function)).__name__ for function in functions),
+        )
 
     agreement = agreement_on((spec.process_mesh for pair in ends for spec in pair), facts)
     try:
@@ -238,23 +235,3 @@ def _agreement(
         if agreement:
             agreement.check()
         raise
-
-
-def _after(
-    earlier: Array, spec: TensorSpec, program: Program, sources: list[Array]
-) -> Sequence[Array]:
-    """Run a traced wave once `earlier` is made, so that the two do not hold scratch together.
-
-    XLA may drop a barrier before it orders a program, but must wait for a branch's condition.
-    """
-
-    def always(shard: Array) -> Array:
-        first = shard[(0,) * shard.ndim]
-        return lax.optimization_barrier(np.True_) | (first != 0)
-
-    def never(*sources: Array) -> Sequence[Array]:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(program, *sources))
-
-    mesh, split = jax_mesh(spec.process_mesh), partition_spec(spec)
-    ready = jax.shard_map(always, mesh=mesh, in_specs=split, out_specs=jax.P(), check_vma=False)
-    return lax.cond(ready(earlier), program, never, *sources)

@@ -1,72 +1,97 @@
-"""A wave compiled: a function from the storage of its sources to that of its targets."""
+"""Traced code from arrays to arrays, and the program that it compiles to."""
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 from jax import Array
 from jax.sharding import Sharding
 
-from reshard.devices.arrays import empty_storage, with_sharding
-from reshard.devices.meshes import jax_mesh, local_devices, partition_spec
+from reshard.devices.arrays import absent
+from reshard.devices.meshes import local_devices
 from reshard.devices.programs import launcher, outside_set_mesh
-from reshard.functions.registry import is_built_in
-from reshard.functions.step import links_in
-from reshard.planner.waves import Wave
-from reshard.runtime.crossing import Crossing, mapped_legs
-from reshard.runtime.per_device import in_a_loop, legs_of, run_edges
+from reshard.layout.mesh import ProcessMesh
 
-Program: TypeAlias = Callable[..., Sequence[Array]]
-
-_in_use: weakref.WeakValueDictionary[object, Program] = weakref.WeakValueDictionary()
-"""Prepared moves own their programs. This only lets equal waves find the same one."""
+ArrayFunction: TypeAlias = Callable[..., Sequence[Array]]
 
 
-def program_of(wave: Wave, shardings: tuple[Sharding, ...]) -> Program:
-    """Return the program whose results have `shardings`, which say the same as their layouts."""
-    if (program := _in_use.get((wave, shardings))) is None:
-        program = _in_use[wave, shardings] = _built(wave, shardings)
-    return program
+class Program(NamedTuple):
+    """A compiled function on one mesh. Every host may call it, even one with no device there."""
+
+    name: str
+    mesh: ProcessMesh
+    call: ArrayFunction
+    result_count: int
 
 
-def _built(wave: Wave, shardings: tuple[Sharding, ...]) -> Program:
-    route = wave.routes[0]
-    old, new = route.source.process_mesh, route.target.process_mesh
-    if 0 not in route.source.shape and old.process_ids != new.process_ids:
-        return Crossing(wave, shardings)
-    if 0 in route.source.shape or not local_devices(old):
-        pairs = [*zip(wave.routes, shardings, strict=True)]
-        return lambda *_: [with_sharding(empty_storage(r.target), s) for r, s in pairs]
-    legs = legs_of(wave) if old == new else mapped_legs(wave)
+class Computation(NamedTuple):
+    """Code that is not compiled yet, so that it can still be fused with other code.
 
-    def reshard(*sources: Array) -> Sequence[Array]:
-        return legs.run(sources, route.chunks, in_a_loop)
+    Attributes:
+        shardings: That of each result.
+        donated: How many of its last arguments give their memory to the results.
+    """
 
-    body: Callable[..., Any] = reshard
-    if old == new:
-        body = jax.shard_map(
-            reshard,
-            mesh=jax_mesh(old),
-            in_specs=tuple(partition_spec(route.source) for route in wave.routes),
-            out_specs=tuple(partition_spec(route.target) for route in wave.routes),
-            check_vma=False,
+    name: str
+    mesh: ProcessMesh
+    function: ArrayFunction
+    shardings: Sequence[Sharding]
+    communicates: bool = False
+    donated: int = 0
+
+    def compiled(self) -> Program:
+        function, shardings, donated = self.function, [*self.shardings], self.donated
+
+        def body(kept: Sequence[Array], given: Sequence[Array]) -> list[Array]:
+            return [*function(*kept, *given)]
+
+        body.__name__ = self.name.replace(" + ", "_")
+        jitted = jax.jit(
+            body,
+            out_shardings=shardings,
+            donate_argnames="given",
+            keep_unused=True,
+            # Otherwise XLA may skip a rounding that a transform asks for.
+            compiler_options={"xla_allow_excess_precision": False},
         )
-    return launcher(jax.jit(body, out_shardings=shardings), old)
+
+        def call(*arrays: Array) -> Sequence[Array]:
+            return jitted(arrays[: len(arrays) - donated], arrays[len(arrays) - donated :])
+
+        if not local_devices(self.mesh):
+            run = _without_shards(function, shardings)
+        else:
+            run = launcher(call, self.mesh) if self.communicates else outside_set_mesh(call)
+        return Program(self.name, self.mesh, run, len(shardings))
 
 
-@outside_set_mesh
-def trace_foreign_steps(wave: Wave) -> None:
-    """Raise whatever the steps of users' functions would raise when the wave is compiled."""
-    for edge in {edge for route in wave.routes for edge in route.edges}:
-        if not is_built_in(edge.function):
-            mesh, run = jax_mesh(links_in(edge.move).mesh), functools.partial(run_edges, [edge])
-            mapped = jax.shard_map(
-                run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
-            )
-            jax.eval_shape(
-                mapped, [jax.ShapeDtypeStruct(edge.source.block_shape, edge.source.dtype)]
-            )
+def fused(
+    first: Computation | None, second: Computation | None, count: int | None = None
+) -> Computation | None:
+    """Return `second` of the results of `first`, which takes the first `count` arguments or all."""
+    if first is None or second is None:
+        return first or second
+
+    def function(*arrays: Array) -> Sequence[Array]:
+        split = len(arrays) if count is None else count
+        return second.function(*first.function(*arrays[:split]), *arrays[split:])
+
+    return second._replace(
+        name=f"{first.name} + {second.name}",
+        function=function,
+        communicates=first.communicates or second.communicates,
+    )
+
+
+def _without_shards(function: ArrayFunction, shardings: Sequence[Sharding]) -> ArrayFunction:
+    """Return what stands for a program in a Python process with no device on its mesh."""
+    types: list[jax.ShapeDtypeStruct] = []
+
+    @outside_set_mesh
+    def call(*arrays: Array) -> list[Array]:
+        types[:] = types or jax.eval_shape(function, *arrays)
+        return [absent(x.shape, x.dtype, one) for x, one in zip(types, shardings, strict=True)]
+
+    return call

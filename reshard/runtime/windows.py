@@ -29,7 +29,7 @@ class ChunkWindow:
     def take(self, block: Array, k: Array) -> Array:
         if self.is_regular:
             block, k = _in_this_pass(block, k)
-            cells = self._by_cell(block, self.lengths[0])
+            cells = _by_cell(block, self.dim, self.lengths[0])
             width = int(self.widths[0])
             chunk = _read(cells, self._start(k), width, self.dim + 1)
             return from_bits(chunk.reshape(self.chunk_shape), block.dtype)
@@ -58,17 +58,17 @@ class ChunkWindow:
         return from_bits(jnp.take(to_bits(block), places, dim, mode="clip"), block.dtype)
 
     def put(self, block: Array, chunk: Array, k: Array) -> Array:
+        """The block may have leading dims of length 1, as the shard of a Partial does."""
+        leading = block.ndim - len(self.chunk_shape)
+        dim, chunk = self.dim + leading, chunk.reshape(block.shape[:leading] + self.chunk_shape)
         # With both a change of shape and of type around it, XLA would not write in place.
         if self.is_regular and not travels_as_bits(block.dtype):
-            cells, new = self._by_cell(block, self.lengths[0]), self._by_cell(chunk, self.widths[0])
-            return _write(cells, new, self._start(k), self.dim + 1).reshape(block.shape)
+            cells, new = _by_cell(block, dim, self.lengths[0]), _by_cell(chunk, dim, self.widths[0])
+            return _write(cells, new, self._start(k), dim + 1).reshape(block.shape)
         return self._copy_cells(block, chunk, k, taking=False)
 
     def _start(self, k: Array) -> Array:
         return jnp.minimum(k * int(self.widths[0]), int(self.lengths[0] - self.widths[0]))
-
-    def _by_cell(self, x: Array, length: int) -> Array:
-        return x.reshape(*x.shape[: self.dim], -1, length, *x.shape[self.dim + 1 :])
 
     def _tables(self) -> dict[int, list[list[tuple[int, int, int]]]]:
         """Return (offset in the block, offset in the chunk, length) by width, piece and cell."""
@@ -83,11 +83,13 @@ class ChunkWindow:
         return tables
 
     def _copy_cells(self, into: Array, source: Array, k: Array, taking: bool) -> Array:
+        dim = self.dim + into.ndim - len(self.chunk_shape)
+
         def copy(width: int, cells: Array, slot: Array, into: Array) -> Array:
             offset, in_chunk, length = cells[slot]
             in_block = offset + jnp.minimum(k * width, length - width)
             read, write = (in_block, in_chunk) if taking else (in_chunk, in_block)
-            return _write(into, _read(source, read, width, self.dim), write, self.dim)
+            return _write(into, _read(source, read, width, dim), write, dim)
 
         # A slice has one fixed width, so each width has a loop of its own.
         for width, table in self._tables().items():
@@ -97,6 +99,10 @@ class ChunkWindow:
             count = most if min(counts) == most else self.group.look_up(counts)
             into = lax.fori_loop(0, count, functools.partial(copy, width, cells), into)
         return into
+
+
+def _by_cell(x: Array, dim: int, length: int) -> Array:
+    return x.reshape(*x.shape[:dim], -1, length, *x.shape[dim + 1 :])
 
 
 def _in_this_pass(x: Array, counter: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from reshard.hardware.options import Options, options_or_default
 from reshard.planner.routing import PlanContext, context, routes_of
 from reshard.planner.tree_plan import TreePlan, tree_plan_of
 from reshard.planner.waves import form_waves
-from reshard.runtime.program import Program
+from reshard.runtime.program import ArrayFunction
 from reshard.storage import native
 from reshard.storage.locations import Location, location_of_sharding
 from reshard.tensor.dist_tensor import DistTensor
@@ -113,11 +113,11 @@ def _only_program(
     new: Sharding,
     options: Options | None,
     now: PlanContext,
-) -> Program | None:
+) -> ArrayFunction | None:
     """Return the program that does all for one array, if there is one. It skips the tree's code."""
     if not (native.is_storage(old, dtype) and native.is_storage(new, dtype)) or dtype.itemsize >= 8:
         return None
     source, place = location_of_sharding(old, len(shape)), location_of_sharding(new, len(shape))
     leaf = Leaf(shape, dtype, source, is_jax_array=True)
     move = tree_move(("",), (leaf,), (place,), (), options_or_default(options), now)
-    return None if move.prepared.is_long else move.prepared.only_program
+    return None if move.prepared.runner.is_long else move.prepared.only_program

@@ -139,7 +139,7 @@ class TreeMove:
             moved = gradients.moved_under_trace(sources, self.ends, self.options)
         elif donate:
             return self._donating(flat, storages, results)
-        elif prepared.only_program and not prepared.is_long:
+        elif prepared.only_program and not prepared.runner.is_long:
             moved = [*prepared.only_program(*storages)]
         else:
             moved = prepared.run(storages)

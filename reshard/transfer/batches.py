@@ -25,21 +25,21 @@ _MOST_INPUTS = 64
 
 @attrs.frozen(cache_hash=True)
 class BatchPlan:
-    """The kinds of the jobs in a batch. Batches of one shape share their programs."""
+    """The plans of the jobs in a batch. Batches of one plan share their programs."""
 
-    kinds: tuple[JobPlan, ...]
+    plans: tuple[JobPlan, ...]
     options: Options
 
     @functools.cached_property
     def routes(self) -> list[Route]:
-        return [route for kind in self.kinds for route in kind.routes]
+        return [route for plan in self.plans for route in plan.routes]
 
     @functools.cached_property
     def move_options(self) -> Options:
         """The options for its moves, with what the rest leaves of the memory limit."""
         if (limit := self.options.max_scratch_bytes) is None:
             return self.options
-        held = sum(kind.held_bytes for kind in self.kinds)
+        held = sum(plan.held_bytes for plan in self.plans)
         return attrs.evolve(self.options, max_scratch_bytes=limit - held)
 
     @functools.cached_property
@@ -50,38 +50,38 @@ class BatchPlan:
     def scratch_bytes(self) -> int:
         together = max if self.options.max_scratch_bytes is not None else sum
         moving = together([0, *(wave.scratch_bytes for _, wave in self.waves)])
-        return moving + sum(kind.held_bytes for kind in self.kinds)
+        return moving + sum(plan.held_bytes for plan in self.plans)
 
 
 class Batch(NamedTuple):
     jobs: tuple[Job, ...]
-    shape: BatchPlan
+    plan: BatchPlan
 
 
 def batches_of(jobs: Sequence[Job], options: Options) -> list[Batch]:
     """Return the batches in the order in which they run."""
     alike: dict[tuple[bool, JobPlan], list[Job]] = collections.defaultdict(list)
     for job in jobs:
-        alike[job.is_late, job.kind].append(job)
+        alike[job.is_late, job.plan].append(job)
     families: dict[object, dict[JobPlan, list[Job]]] = collections.defaultdict(dict)
-    for is_late, kind in sorted(alike, key=lambda key: key[0]):
-        families[is_late, _family(kind)][kind] = alike[is_late, kind]
+    for is_late, plan in sorted(alike, key=lambda key: key[0]):
+        families[is_late, _family(plan)][plan] = alike[is_late, plan]
     limits = bucket_limits(options) | {
         "count": min(options.combine_count, _MOST_INPUTS),
         "streams": 1,
     }
-    shapes = functools.cache(lambda kinds: BatchPlan(kinds, options))
+    shared = functools.cache(lambda plans: BatchPlan(plans, options))
     return [
-        Batch(tuple(run), shapes(tuple(job.kind for job in run)))
+        Batch(tuple(run), shared(tuple(job.plan for job in run)))
         for family in families.values()
         for run in bucketed(((jobs, _usage(plan)) for plan, jobs in family.items()), limits)
     ]
 
 
-def _family(kind: JobPlan) -> object:
+def _family(plan: JobPlan) -> object:
     """Jobs can share programs only if they run on the same devices."""
-    sides = (*kind.split.departures, kind.split.arrival)
-    return kind if kind.is_streamed else tuple(side.mesh.process_ids for side in sides)
+    sides = (*plan.split.departures, plan.split.arrival)
+    return plan if plan.is_streamed else tuple(side.mesh.process_ids for side in sides)
 
 
 def _usage(plan: JobPlan) -> Usage:
@@ -106,20 +106,20 @@ def plan_of_batches(
     def add(job: Job, route: Route) -> None:
         counts[name := names[job.result]] += 1
         labels.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
-        asked[labels[-1]] = name, job.kind.target
+        asked[labels[-1]] = name, job.plan.target
         routes.append(route)
 
     others = functools.cache(_other_routes)
-    for jobs, shape in batches:
-        waves += [([len(routes) + n for n in numbers], wave) for numbers, wave in shape.waves]
+    for jobs, plan in batches:
+        waves += [([len(routes) + n for n in numbers], wave) for numbers, wave in plan.waves]
         for job in jobs:
-            for route in job.kind.routes:
+            for route in job.plan.routes:
                 add(job, route)
         for job in jobs:
-            for wave in others(job.kind):
+            for wave in others(job.plan):
                 waves.append(([len(routes)], wave))
                 add(job, wave.routes[0])
-    sizes = sorted(batch.shape.scratch_bytes for batch in batches)
+    sizes = sorted(batch.plan.scratch_bytes for batch in batches)
     # Without a limit, a batch starts before the last one has ended.
     scratch = sum(sizes[-2:] if options.max_scratch_bytes is None else sizes[-1:])
     figures = attrs.asdict(tree_plan_of(labels, routes, options, waves), recurse=False)
@@ -127,11 +127,11 @@ def plan_of_batches(
     return TransferPlan(**figures, asked=asked)
 
 
-def _other_routes(kind: JobPlan) -> list[Wave]:
+def _other_routes(plan: JobPlan) -> list[Wave]:
     """Return the communication inside a job's sides. A job that sends nothing stays in place."""
-    departures = [kind.chunkwise.side] if kind.chunkwise else kind.split.departures
-    sides = (*departures, kind.split.arrival)
+    departures = [plan.chunkwise.side] if plan.chunkwise else plan.split.departures
+    sides = (*departures, plan.split.arrival)
     moves = [ends for side in sides for ends in side.moves]
-    moves += [] if kind.routes else [(kind.target, kind.target)]
-    repeats = kind.routes[0].chunks if kind.chunkwise else 1
+    moves += [] if plan.routes else [(plan.target, plan.target)]
+    repeats = plan.routes[0].chunks if plan.chunkwise else 1
     return [Wave((plan_move(old, new, sides[-1].options).route,)) for old, new in moves] * repeats

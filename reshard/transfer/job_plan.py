@@ -23,7 +23,7 @@ from reshard.transfer.sides import Side, Split, Splitter
 
 
 class Input(NamedTuple):
-    """What a job reads, as far as it is the same for all jobs of a kind.
+    """What a job reads, as far as it is the same for all jobs of one plan.
 
     Attributes:
         part: The spec of the storage on the devices that hold what is picked.
@@ -65,6 +65,11 @@ class JobPlan:
     chunkwise: Chunkwise | None = None
 
     @property
+    def arrival_reads(self) -> list[int]:
+        """The inputs that lie on the target's mesh already, and are read there."""
+        return [number for number in self.split.arrival.reads if number < len(self.inputs)]
+
+    @property
     def scratch_bytes(self) -> int:
         return self.held_bytes + max((route.scratch_bytes for route in self.routes), default=0)
 
@@ -94,18 +99,18 @@ def plan_job(
             [""] * len(split.crossings),
             attrs.evolve(options, max_scratch_bytes=room),
         )
-        kind = JobPlan(
+        plan = JobPlan(
             inputs, target, split, (*routes_of(names, split.crossings, for_moves, now),), held
         )
-        if limit is None or kind.scratch_bytes <= limit:
-            return kind
-        least = kind.scratch_bytes
+        if limit is None or plan.scratch_bytes <= limit:
+            return plan
+        least = plan.scratch_bytes
     except ScratchLimitError as error:
         least = held + error.least
     assert limit is not None
     streams = [*_streams(splitter, graph, inputs, fetched, limit, now)]
-    if fitting := [kind for kind in streams if kind.scratch_bytes <= limit]:
-        return min(fitting, key=lambda kind: kind.routes[0].cost.score(options.machine))
+    if fitting := [plan for plan in streams if plan.scratch_bytes <= limit]:
+        return min(fitting, key=lambda plan: plan.routes[0].cost.score(options.machine))
     raise ScratchLimitError("a tensor", limit, min([least, *(k.scratch_bytes for k in streams)]))
 
 
@@ -126,7 +131,7 @@ def _streams(
         return
     block_bytes = max(whole.source.block_bytes, whole.target.block_bytes)
     for routes in in_ever_more_chunks(whole, block_bytes, limit):
-        kind = None
+        plan = None
         for route in routes:
             assert route.chunking
             chunkwise = _chunkwise(graph, inputs, route, splitter)
@@ -144,13 +149,13 @@ def _streams(
                 (departure.mesh, making + 2 * leaving),
                 (target.process_mesh, coming + 2 * cast),
             ]
-            kind = JobPlan(
+            plan = JobPlan(
                 inputs, target, split, (route,), fetched + busiest_device(needs), True, chunkwise
             )
-            if kind.scratch_bytes <= limit:
+            if plan.scratch_bytes <= limit:
                 break
-        if kind:
-            yield kind
+        if plan:
+            yield plan
 
 
 def _chunkwise(

@@ -1,4 +1,4 @@
-"""A job makes one result of a transfer. Jobs of one kind share their plan and their programs."""
+"""A job makes one result of a transfer. Equal jobs share their plan and their programs."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Read(NamedTuple):
 
 class Job(NamedTuple):
     result: int
-    kind: JobPlan
+    plan: JobPlan
     reads: tuple[Read, ...]
     is_late: bool
     """Whether it reads other results, as a tied head does, and so runs after all the rest."""
@@ -88,7 +88,7 @@ def _jobs(
     now: PlanContext,
 ) -> list[Job]:
     ends = [*sources, *results]
-    kinds: dict[object, JobPlan | None] = {}
+    plans: dict[object, JobPlan | None] = {}
     made: dict[tuple[int, ...], dict[Expression, int]] = {}
     """For each list of devices, the expressions that earlier jobs make there."""
     made_on = functools.cache(lambda mesh: made.setdefault(mesh.process_ids, {}))
@@ -109,16 +109,16 @@ def _jobs(
         fetched = sum([ends[array].fetched_bytes for array in arrays])
         # The template's key says which dims are picked.
         key = template.key, target, fetched, *[read.part for read in reads]
-        if key not in kinds:
+        if key not in plans:
             pairs = zip(reads, template.inputs, strict=True)
             inputs = tuple(Input(r.part, () if is_late else picked_dims(n.picks)) for r, n in pairs)
             try:
-                kinds[key] = plan_job(template.graph(), inputs, target, fetched, options, now)
+                plans[key] = plan_job(template.graph(), inputs, target, fetched, options, now)
             except ScratchLimitError as error:
-                kinds[key] = None
+                plans[key] = None
                 refusals.append((error.least, results[number].name))
-        if kind := kinds[key]:
-            jobs.append(Job(number, kind, reads, is_late))
+        if plan := plans[key]:
+            jobs.append(Job(number, plan, reads, is_late))
     refuse_any(refusals, options.max_scratch_bytes)
     return jobs
 

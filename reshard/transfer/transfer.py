@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
+from reshard.devices.arrays import in_memory
 from reshard.devices.hosts.agreement import Agreement, agreement_on
 from reshard.devices.hosts.facts import Fact, option_facts, tensor_facts, value_facts
 from reshard.devices.programs import outside_set_mesh
@@ -23,11 +26,11 @@ from reshard.tensor import models
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import about
 from reshard.tensor.transform_graph import traced_transform
+from reshard.transfer.actions import TransferActions
 from reshard.transfer.batches import Batch, batches_of, plan_of_batches
 from reshard.transfer.job_plan import busiest_device
 from reshard.transfer.jobs import NamedSpec, jobs_of
 from reshard.transfer.results import Result, leaves_of_out, lent_storages, results_of, spoiled
-from reshard.transfer.running import Progress, Runner
 from reshard.transfer.sources import Sources, firsts_among, freeing
 from reshard.utils.garbage_collection import without_collection
 from reshard.utils.units import counted, quoted
@@ -71,7 +74,7 @@ class Transfer:
         self._graph = with_wide_sums(graph, self._options) if graph else Graph(values, (), values)
         # Which sources are one array may change from call to call, and each way has its own plan.
         self._batches = functools.lru_cache(maxsize=4)(self._planned)
-        self._runner = functools.lru_cache(maxsize=4)(self._built)
+        self._actions = functools.lru_cache(maxsize=4)(self._built)
         self._firsts, self._has_failed = firsts_among(flat.arrays), False
         self._batches(self._firsts)
         flat.forget_arrays()
@@ -103,11 +106,29 @@ class Transfer:
         if out is not None:
             olds = leaves_of_out(out, made)
             storages = lent_storages(self._results, olds, flat, self._has_failed)
-        runner, agreement = self._runner(firsts_among(flat.arrays))
-        progress = Progress(freeing(flat.arrays, runner.last_reads) if donate else None)
+        actions, agreement = self._actions(firsts_among(flat.arrays))
+        runner = actions.runner(has_out=out is not None)
+        free_after = freeing(flat.arrays, actions.last_reads) if donate else None
+        finished: list[int] | None = None
+        batch_numbers = itertools.count()
+
+        def load(number: int) -> Array:
+            return in_memory(self._sources.storage(flat.arrays[number], number), None)
+
+        def on_finish(numbers: Sequence[int], made: Sequence[Array]) -> None:
+            assert finished is not None
+            for number, storage in zip(numbers, made, strict=True):
+                storages[number] = storage
+            finished.extend(numbers)
+            if free_after:
+                free_after(next(batch_numbers))
 
         def run() -> None:
-            runner.run(lambda n: self._sources.storage(flat.arrays[n], n), storages, progress)
+            nonlocal finished
+            finished = []
+            # A program cannot write into host memory, so an offloaded result gets new memory.
+            pairs = zip(self._results, storages, strict=True)
+            runner.run([None if r.place.host_memory else x for r, x in pairs], on_finish, load)
 
         def tree(leaves: list[Any]) -> Any:
             rebuilt = made.rebuilt(leaves)
@@ -123,12 +144,12 @@ class Transfer:
             self._has_failed = False
             return tree([*map(Result.handed, self._results, storages, olds)])
         except BaseException as error:
-            if not progress.has_begun:
+            if finished is None:
                 vars(error)["tree"] = out
                 raise
-            is_complete = len(progress.finished) == len(self._results)
+            is_complete = len(finished) == len(self._results)
             # What is finished may be the only copy of a donated source.
-            kept = set(progress.finished) if donate or is_complete else ()
+            kept = set(finished) if donate or is_complete else ()
             rows = enumerate(zip(self._results, storages, olds, strict=True))
             leaves = [r.handed(x, old) if n in kept else spoiled(x, old) for n, (r, x, old) in rows]
             self._has_failed, vars(error)["tree"] = not is_complete, tree(leaves)
@@ -148,11 +169,11 @@ class Transfer:
         return batches_of(jobs, self._options)
 
     @outside_set_mesh
-    def _built(self, firsts: tuple[int, ...]) -> tuple[Runner, Agreement | None]:
+    def _built(self, firsts: tuple[int, ...]) -> tuple[TransferActions, Agreement | None]:
         specs = [*self._sources.specs, *(result.spec for result in self._results)]
         shardings = [about(result.name, result.sharding) for result in self._results]
         agreement = agreement_on((spec.process_mesh for spec in specs), lambda: self._facts(firsts))
-        return Runner(self._batches(firsts), specs, shardings, self._options), agreement
+        return TransferActions(self._batches(firsts), specs, shardings), agreement
 
     def _facts_of_call(self, flat: FlatTree, agreement: Agreement) -> list[Fact]:
         """Two transfers that look alike, as an actor's and a critic's may, differ in age."""

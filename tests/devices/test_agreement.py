@@ -12,9 +12,8 @@ from jax import lax
 from jax.experimental import multihost_utils
 
 import reshard as rs
-from reshard.runtime.prepared import PreparedMove
 from tests.cluster import run_workers
-from tests.support import attr, counting, mesh_of
+from tests.support import attr, before_each_send, counting, mesh_of
 
 pytestmark = pytest.mark.slow
 ONE_BY_ONE = rs.Options(combine_count=0)
@@ -117,15 +116,8 @@ def pushing():
 
 def on_the_trainers_third_batch(action):
     """Make host 0 do `action` in the middle of a push. Return the patch that does so."""
-    real, calls, patch = PreparedMove.run, [], pytest.MonkeyPatch()
-
-    def run(*arguments):
-        calls.append(None)
-        if len(calls) == 3 and jax.process_index() == 0:
-            action()
-        return real(*arguments)
-
-    patch.setattr(PreparedMove, "run", run)
+    patch, is_trainer = pytest.MonkeyPatch(), jax.process_index() == 0
+    before_each_send(patch, lambda number, _: number == 2 and is_trainer and action())
     return patch
 
 

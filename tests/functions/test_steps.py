@@ -5,7 +5,6 @@ import pytest
 
 import reshard as rs
 from reshard.functions import ReshardFunction, Step, SToRReshardFunction, register_reshard_function
-from reshard.planner.search import RouteSearch
 from tests.support import assert_every_block_matches, attr, collectives_in, mesh_of, random_tensor
 
 MESH = mesh_of(4, names=["x"])
@@ -55,17 +54,14 @@ def test_it_runs_in_chunks():
         assert_every_block_matches(tensor.reshard("R", options=options), whole)
 
 
-def test_registering_makes_the_search_no_wider(monkeypatch):
-    def layouts_tried(function):
-        tried, candidates = [], function.candidates
-        monkeypatch.setattr(function, "candidates", lambda *a: tried.append(a) or candidates(*a))
-        ends = (rs.TensorSpec((64, 64), "int8", attr(mesh_of(2, 4), t)) for t in ("P,S0", "S1,R"))
-        built_in = rs.functions.registry.BUILT_IN
-        others = [f for f in built_in if type(f) is not type(function)]
-        RouteSearch(rs.functions.Move(*ends, rs.Options()), [function, *others]).run()
-        return len(tried)
+def test_registering_changes_no_plan_that_the_function_does_not_suit():
+    def planned():
+        plan = rs.plan((64, 64), "int8", attr(mesh_of(2, 4), "P,S0"), "S1,R")
+        return [(step.function, step.target) for step in plan.steps], plan.seconds
 
-    assert layouts_tried(Gather()) == layouts_tried(SToRReshardFunction()) > 0
+    steps, seconds = planned()
+    with register_reshard_function(Gather()):
+        assert steps and planned() == (steps, seconds)
 
 
 @pytest.mark.parametrize(

@@ -61,11 +61,12 @@ def test_an_unsuitable_move_is_refused():
 
 @pytest.mark.parametrize("name", list(rs.ReduceType))
 @pytest.mark.parametrize("source", ["R", "S0"])
-def test_becoming_partial_keeps_the_value_and_moves_nothing(name, source):
+def test_becoming_partial_keeps_the_value_and_only_an_average_gathers(name, source):
     whole = np.array([-1, 2, 0], bool if name in ("any", "all") else np.float32)
     tensor = with_nan_padding(rs.DistTensor(whole, attr(mesh_of(4), source)))
     assert_every_block_matches(tensor.reshard(f"P({name})"), whole)
-    assert collectives_in(lambda t: t.reshard(f"P({name})"), tensor) == []
+    expected = ["all_gather"] if (source, name) == ("S0", "avg") else []
+    assert collectives_in(lambda t: t.reshard(f"P({name})"), tensor) == expected
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("int8", 100), ("float16", 60_000)])

@@ -10,7 +10,6 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from reshard.partitioner.problem import ranking
 from tests.partitioner.test_programs import STEPS
 from tests.rules.cases import assert_all_match, routes, sample, spec
 from tests.support import attr, mesh_of
@@ -26,25 +25,12 @@ def explain_descent(mesh, x, up, down):
     return rs.spmd(descend, weights).explain(weights, spec((64, 128, 256), x, mesh))
 
 
-@pytest.fixture
-def tried(monkeypatch):
-    """The number of strategies that the solver gets for each op."""
-    counts, strategies = [], ranking.strategies
-
-    def counted(*arguments):
-        counts.append(len(found := strategies(*arguments)))
-        return found
-
-    monkeypatch.setattr(ranking, "strategies", counted)
-    return counts
-
-
-def test_axes_of_size_one_add_no_strategy_and_change_no_collective(tried):
+def test_axes_of_size_one_change_no_collective_and_no_figure():
     plain = explain_descent(mesh_of(4, 2), "S0,R", "S0,S1", "S1,S0")
-    plain_counts, tried[:] = tried[:], []
     texts = "S0,S0,S0,S1,S2,R", "S0,S0,S0,S1,S1,S1", "S1,S1,S1,S0,P,S0"
     padded = explain_descent(mesh_of(1, 4, 1, 1, 1, 2), *texts)
-    assert tried == plain_counts
+    assert plain.collectives
+    assert (padded.flops, padded.peak_bytes) == (plain.flops, plain.peak_bytes)
     assert (padded.collectives, padded.received_bytes) == (plain.collectives, plain.received_bytes)
 
 
@@ -54,7 +40,7 @@ def test_axes_of_size_one_add_no_strategy_and_change_no_collective(tried):
         (lambda x: x + 1, "S0,S1,P", "S0,S1,P"),
         (jnp.abs, "S1(split=2),S0(order=1),S0", "S1(split=2),S0(order=1),S0"),
         (lambda x: jnp.abs(x).T, "S0,S0,P", "S1,S1,R"),
-        (lambda x: x.max(0), "S0,S1,R", "P(max),S0,R"),
+        (lambda x: x.max(0), "S0,S1,R", "R,S0,R"),
         (lambda x: x.reshape(-1), "S0,S0,R", "S0,S0,R"),
         (lambda x: rs.constrain(x, "P(min),R,S1(sizes=(4,))"), "S0,P,R", "P(min),R,S1(sizes=(4,))"),
         (lambda x: lax.map(jnp.abs, x), "S1,S1,R", "S1,S1,R"),

@@ -86,7 +86,7 @@ def test_a_vocabulary_is_never_gathered():
 
 def test_a_partial_is_reduced_once_where_it_is_needed():
     def f(x, y):
-        pending = (2 * x + y + 1).T
+        pending = (x / 2 + y + 1).T
         return jnp.exp(pending - pending.mean()), pending + 1
 
     assert routes(rs.spmd(f, "R").explain(spec((8, 8), "P"), spec((8, 8), "P"))) == ["P -> R"]

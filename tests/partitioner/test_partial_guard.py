@@ -1,4 +1,6 @@
-"""A pending sum that a program makes is reduced before anything that could spoil its terms."""
+"""A pending sum is reduced before anything that could spoil its terms."""
+
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from tests.rules.cases import LINE, MESH, routes, spec
+from tests.rules.cases import LINE, routes, spec
 from tests.support import attr, collectives_in
 
 # Each device holds one row. The sum is 0.5, and two of its terms overflow when they are scaled.
@@ -48,11 +50,26 @@ SCALED = {
 }
 
 
+ON_THE_WAY_TO_THE_RESULT = [
+    *("by a number", "by an argument", "divided", "divided by an argument"),
+    *("after linear ops", "after a scatter"),
+]
+
+
 @pytest.mark.parametrize("name", SCALED)
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_scaled_sum_does_not_overflow_in_its_terms(name, strict):
-    result = rs.spmd(SCALED[name], "R", strict=strict)(cut(ROWS), SCALE)
+def test_a_scaled_sum_does_not_overflow_in_its_terms(name):
+    result = rs.spmd(SCALED[name], "R")(cut(ROWS), SCALE)
     assert result.numpy().tolist() == [[16384]]
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_strict_takes_that_sum_early_only_on_the_way_to_the_result(name):
+    strict = rs.spmd(SCALED[name], "R", strict=True)
+    if name in ON_THE_WAY_TO_THE_RESULT:
+        assert strict(cut(ROWS), SCALE).numpy().tolist() == [[16384]]
+    else:
+        with pytest.raises(ValueError, match="not asked for"):
+            strict(cut(ROWS), SCALE)
 
 
 def test_nor_without_out_attrs_or_on_top_of_the_callers_terms():
@@ -87,7 +104,6 @@ def test_nor_by_a_chain_of_operators():
     for result in (x.T @ ones) * 32768, SCALE * ((x.T @ ones) * 1).T, (x.T @ ones) @ SCALE[None]:
         assert result.numpy().tolist() == [[16384]]
     assert (table[[0, 7]] / np.float32([0])).numpy().tolist() == [[np.inf]] * 2
-    assert str(((x.T @ ones) * 0.5 / 4).dist_attr) == "P"
 
 
 def test_nor_by_a_primitive_with_a_registered_rule():
@@ -113,33 +129,30 @@ def test_nor_by_the_backward_pass():
     ],
 )
 def test_a_factor_of_at_most_one_leaves_the_sum_pending(f):
-    explained = rs.spmd(lambda x, mask: f(x.T @ x, mask)).explain
+    explained = rs.spmd(lambda x, mask: f(x.T @ x, mask), "P").explain
     assert routes(explained(spec((8, 6), "S0"), np.ones(6, bool))) == []
 
 
 def test_a_sum_of_integers_stays_pending():
-    assert not rs.spmd(lambda x: x.sum(0) * 99).explain(spec((8, 6), "S0", dtype="int32")).moves
+    assert (
+        not rs.spmd(lambda x: x.sum(0) * 99, "P").explain(spec((8, 6), "S0", dtype="int32")).moves
+    )
 
 
-def test_terms_that_the_caller_passed_or_asked_for_are_scaled_as_they_are():
+def test_terms_that_the_caller_passed_or_asked_for_are_reduced_before_they_are_scaled_too():
     def looped(p, k):
-        return lax.fori_loop(0, 2, lambda _, p: p * k, p)
+        return lax.fori_loop(0, 1, lambda _, p: p * k, p)
 
-    for f, text in [
-        (rs.spmd(lambda p, k: (p.sum(0) + 1) * k), "P"),
-        (rs.spmd(looped), "P"),
-        (rs.spmd(lambda x, k: rs.constrain(x.T @ x, "P") * k), "S0"),
-        (rs.spmd(lambda x, k: (x.T @ x * k).T, "P"), "S0"),
-        (rs.spmd(lambda x, k: x.sum() * k, strict=True), "S0"),
+    terms = rs.DistTensor.from_local(dict(enumerate(ROWS)), attr(LINE, "P"))
+    for f, x in [
+        (rs.spmd(lambda p, k: (p.sum(0, keepdims=True) + 0) * k), terms),
+        (rs.spmd(looped), terms),
+        (rs.spmd(lambda x, k: rs.constrain(x.sum(0), "P") * k), cut(ROWS)),
+        (rs.spmd(lambda x, k: x.sum(0) * k, "P"), cut(ROWS)),
+        (operator.mul, terms),
     ]:
-        assert routes(f.explain(spec((8, 6), text), 3.0)) == []
-    assert collectives_in(lambda p: p * 3, cut(np.ones(2), "P")) == []
-
-
-def test_only_the_axes_that_nobody_asked_for_are_reduced():
-    for text, out_attrs in ("S0,S0", "P,R"), ("P,S0", None):
-        explanation = rs.spmd(lambda x: x.sum() * 3, out_attrs).explain(spec((6,), text, MESH))
-        assert routes(explanation) == ["P,P -> P,R"]
+        assert f(x, SCALE).numpy().tolist() == [16384]
+    assert collectives_in(lambda p: p / 3, cut(np.ones(2), "P")) == []
 
 
 def test_the_sum_is_reduced_where_it_is_smallest():

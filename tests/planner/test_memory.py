@@ -10,9 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reshard as rs
-from reshard.runtime import crossing
 from tests import strategies
-from tests.support import assert_every_block_matches, attr, layouts, mesh_of, random_tensor
+from tests.support import (
+    assert_every_block_matches,
+    attr,
+    compiled_computations,
+    layouts,
+    mesh_of,
+    random_tensor,
+)
 
 MESH = mesh_of(2, 4)
 
@@ -82,23 +88,18 @@ def test_a_limit_covers_scalars_and_uneven_blocks(shape, dtype, sizes, source, t
 
 
 def test_programs_between_meshes_keep_to_the_limit(monkeypatch):
-    needs, launcher = [], crossing.launcher
-
-    def measuring(program, mesh):
-        def launch(*arguments):
-            memory = program.lower(*arguments).compile().memory_analysis()
-            ends = memory.argument_size_in_bytes + memory.output_size_in_bytes
-            needs.append(memory.temp_size_in_bytes + ends * (mesh.dim_names == ("union",)))
-            return launcher(program, mesh)(*arguments)
-
-        return launch
-
-    monkeypatch.setattr(crossing, "launcher", measuring)
+    compiled = compiled_computations(monkeypatch)
     tensor, whole = random_tensor((250, 256), attr(mesh_of(2, 2), "S0,S1"))
     options = rs.Options(max_scratch_bytes=60_000)
     moved = tensor.reshard(attr(mesh_of(3, first=5), "S1"), options=options)
     assert_every_block_matches(moved, whole)
-    assert 0 < max(needs) <= 60_000
+    needs = []
+    for program, executable in compiled.items():
+        memory = executable.memory_analysis()
+        ends = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        needs.append(memory.temp_size_in_bytes + ends * (program.__name__ == "move"))
+    assert "move" in [program.__name__ for program in compiled]
+    assert max(needs) <= 60_000
 
 
 @settings(max_examples=25)

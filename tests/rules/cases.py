@@ -1,7 +1,6 @@
 """Many small functions run as one program, since compiling costs more than anything else."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -41,12 +40,10 @@ def assert_all_match(cases, rtol=1e-5, **settings):
     Each gets arguments of its own, so that none can use a copy that another has had made.
     """
     tensors = [[tensor for tensor, _ in samples] for _, _, samples in cases]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Result .* is Partial")
-        results = rs.spmd(
-            lambda groups: [f(*group) for (_, f, _), group in zip(cases, groups, strict=True)],
-            **settings,
-        )(tensors)
+    results = rs.spmd(
+        lambda groups: [f(*group) for (_, f, _), group in zip(cases, groups, strict=True)],
+        **settings,
+    )(tensors)
     for (name, f, samples), result in zip(cases, results, strict=True):
         expected = jax.tree.leaves(_jitted(f)(*(whole for _, whole in samples)))
         found = jax.tree.leaves(result, lambda x: isinstance(x, rs.DistTensor))

@@ -37,7 +37,8 @@ def test_a_primitive_without_a_rule_runs_replicated_and_is_reported_until_it_has
 def test_a_registered_reduction_never_sees_padding():
     with rs.register_spmd_rule("peak", lambda shape: "ij->i", reduce="max"):
         cases = [("peak", peak_p.bind, [sample((5, 4), layout)]) for layout in layouts(MESH, 2)]
-        assert_all_match(cases, strict=True)
+        assert_all_match(cases)
+        assert not rs.spmd(peak_p.bind, "P(max)").explain(spec((5, 4), "S1")).moves
 
 
 @pytest.mark.parametrize("text", ["ij", "i j -> 3", "ii->i", 5])

@@ -183,7 +183,7 @@ def test_a_convolution_cuts_its_batch_and_its_features():
         [sample((3, 4, 5), attr(MESH, x)), sample((5, 4, 3), attr(MESH, w))] for x, w in pairs
     ]
     assert_all_match([("conv", convolve, pair) for pair in samples])
-    assert not rs.spmd(convolve).explain(*(tensor for tensor, _ in samples[0])).moves
+    assert not rs.spmd(convolve, "S0,P").explain(*(tensor for tensor, _ in samples[0])).moves
 
 
 def test_argmax_takes_the_first_of_equals_and_any_nan():
@@ -234,7 +234,6 @@ def test_empty_tensors_match_one_device():
         (lambda x: x[1:7], (10,), "S0"),
         (lambda x: jnp.pad(x, 2), (10,), "S0"),
         (lambda x: x + jnp.arange(10), (10,), "S0"),
-        (lambda x: x[ROWS], (10, 3), "S0"),
         (lambda x: x.at[ROWS].add(1), (10, 3), "S0"),
         (lambda x: jnp.cumsum(x, 1), (10, 3), "S0"),
         (lambda x: jnp.cumsum((x @ np.ones((3, 9), "float32")).T[1:] / 2, 0) + 1, (10, 3), "P"),
@@ -242,4 +241,9 @@ def test_empty_tensors_match_one_device():
 )
 def test_what_a_rule_allows_moves_nothing(f, shape, text):
     explanation = rs.spmd(f).explain(spec(shape, text))
+    assert (routes(explanation), explanation.replicated) == ([], ())
+
+
+def test_a_lookup_in_a_cut_table_leaves_terms_without_a_move():
+    explanation = rs.spmd(lambda x: x[ROWS], "P").explain(spec((10, 3), "S0"))
     assert (routes(explanation), explanation.replicated) == ([], ())

@@ -1,6 +1,5 @@
 """Moves between meshes."""
 
-import functools
 import gc
 
 import jax
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
+from reshard.utils.caches import ALL_CACHES
 from tests.support import assert_every_block_matches, attr, counting, mesh_of, random_tensor
 
 MESHES = {
@@ -35,10 +35,7 @@ def test_a_move_lands_on_the_target_devices_only(old, new, source, target):
 
 def programs_outside_bounded_caches():
     """Empty the package's bounded caches, and return every compiled program that is still alive."""
-    cache_type = type(functools.lru_cache(print))
-    for cache in [thing for thing in gc.get_objects() if type(thing) is cache_type]:
-        if str(cache.__module__).startswith("reshard.") and cache.cache_info().maxsize is not None:
-            cache.cache_clear()
+    ALL_CACHES.cache_clear()
     gc.collect()
     return jax.devices()[0].client.live_executables()
 
@@ -68,7 +65,7 @@ def test_another_shape_of_the_same_devices_works_under_jit():
 def test_nothing_passes_through_the_host(limit):
     tensor, whole = random_tensor((128, 192), attr(mesh_of(2, 4), "S0,S1"))
     target, options = attr(mesh_of(3, first=4), "S1"), rs.Options(max_scratch_bytes=limit)
-    sharding = jax.tree.leaves(tensor.reshard(target, options=options))[0].sharding
+    sharding = tensor.reshard(target, options=options).storage.sharding
     with jax.transfer_guard_host_to_device("disallow_explicit"):
         moved = tensor.reshard(target, options=options)
         with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed host-to-device"):

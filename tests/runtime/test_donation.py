@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import reshard as rs
-from reshard.runtime import program
+from reshard.runtime import wave_programs
 from tests.support import assert_every_block_matches, attr, counting, mesh_of
 
 MESH, ALONE = mesh_of(4), rs.Options(combine_count=0)
@@ -51,7 +51,7 @@ def test_what_can_be_checked_is_refused_before_anything_is_freed():
 
 def fail_at_launch(monkeypatch, number, error):
     """The program runs, as it may have when an interrupt or a late error arrives."""
-    launches, launcher = itertools.count(), program.launcher
+    launches, launcher = itertools.count(), wave_programs.launcher
 
     def failing(*where):
         def launch(*arguments):
@@ -62,7 +62,7 @@ def fail_at_launch(monkeypatch, number, error):
 
         return launch
 
-    monkeypatch.setattr(program, "launcher", failing)
+    monkeypatch.setattr(wave_programs, "launcher", failing)
 
 
 @pytest.mark.parametrize(("error", "columns"), [(KeyboardInterrupt, 20), (MemoryError, 30)])

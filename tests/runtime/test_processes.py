@@ -37,7 +37,9 @@ def disagree():
         "the option topology": lambda: a.reshard(
             "R", options=rs.Options(topology=rs.Topology(latency=me))
         ),
-        "the target of '0'": lambda: jax.jit(lambda t: rs.reshard([t], "R" if me else "S1"))(a),
+        "the target of 'tensor 0": lambda: jax.jit(lambda t: rs.reshard([t], "R" if me else "S1"))(
+            a
+        ),
         "the target of the tensor: host 0 has S1": lambda: exchange.eval(a, "R" if me else "S1"),
     }.items():
         with pytest.raises(ValueError, match=f"The hosts disagree about {cause}"):

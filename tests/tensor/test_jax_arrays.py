@@ -180,7 +180,7 @@ def test_offloaded_data_stays_offloaded(tmp_path):
         doubled,
     ):
         assert result.numpy().any()
-        assert jax.tree.leaves(result)[0].sharding.memory_kind == "pinned_host"
+        assert result.storage.sharding.memory_kind == "pinned_host"
     np.testing.assert_array_equal(jax.jit(lambda t: t.reshard("R"))(tensor).numpy(), WHOLE)
     assert len(rs.plan_tree([tensor, loaded["t"]], "R").waves) == 2
 

@@ -1,13 +1,13 @@
 """What a new shape leaves behind once the package's bounded caches have dropped it."""
 
 import gc
-import sys
 
 import jax
 import pytest
 from jax._src.interpreters import partial_eval
 
 import reshard as rs
+from reshard.utils.caches import ALL_CACHES
 from tests.support import attr, counting, mesh_of
 
 GRID, LINE = mesh_of(2, 4), mesh_of(3, first=5)
@@ -30,16 +30,12 @@ MOVES = {
 }
 COPIES = {
     "of blocks": by_blocks,
-    "of a tensor": lambda rows: rs.DistTensor(tensor(rows), attr(GRID, "S0,S1")),
+    "of a tensor": lambda rows: rs.DistTensor(tensor(rows), attr(GRID, "S1,S0")),
     "of an array": lambda rows: rs.DistTensor(jax.device_put(counting(rows, 3)), attr(GRID, "R,R")),
 }
 
 
-def clear_bounded_caches():
-    for name, module in list(sys.modules.items()):
-        for value in vars(module).values() if name.startswith("reshard.") else ():
-            if hasattr(type(value), "cache_info") and value.cache_info().maxsize:
-                value.cache_clear()
+clear_bounded_caches = ALL_CACHES.cache_clear
 
 
 def live_programs():
@@ -76,3 +72,11 @@ def test_a_common_move_leaves_no_trace_of_its_shape_in_jax(move):
         return partial_eval.trace_to_jaxpr.cache_info().currsize
 
     assert traces_after(37) >= traces_after(53)
+
+
+def test_jax_clears_the_packages_caches_with_its_own():
+    ends = attr(GRID, "S0,S1"), "S1,R"
+    plan = rs.plan((5, 6), "int8", *ends)
+    assert rs.plan((5, 6), "int8", *ends) is plan
+    jax.clear_caches()
+    assert rs.plan((5, 6), "int8", *ends) is not plan

@@ -123,11 +123,12 @@ def test_a_mesh_that_is_set_for_jax_gets_in_no_way(kind):
 
 
 def test_a_leaf_that_jax_moved_is_put_back():
-    tensor = rs.DistTensor(WHOLE, attr(MESH, "S0,S1"))
-    strayed = jax.tree.map(lambda x: jax.device_put(x, jax.devices()[7]), tensor)
-    assert_every_block_matches(strayed.reshard("S1,R"), WHOLE)
-    with pytest.raises(ValueError, match="sees storage, not values"):
-        jax.tree.map(jnp.sum, tensor).numpy()
+    for whole in WHOLE, counting(12, 12):
+        tensor = rs.DistTensor(whole, attr(MESH, "S0,S1"))
+        strayed = jax.tree.map(lambda x: jax.device_put(jnp.asarray(x), jax.devices()[7]), tensor)
+        assert_every_block_matches(strayed.reshard("S1,R"), whole)
+        with pytest.raises(ValueError, match="keeps a tensor's shape and layout"):
+            jax.tree.map(jnp.sum, tensor).numpy()
 
 
 @pytest.mark.parametrize("target", [attr(MESH, "S1,R"), attr(mesh_of(2, first=6), "S0")])

@@ -13,11 +13,9 @@ import pytest
 
 import reshard as rs
 from reshard.runtime import crossing
-from reshard.runtime.prepared import PreparedMove
-from reshard.runtime.shipment import Shipment
 from tests.cluster import run_workers
 from tests.shardings import EXPLICIT, assert_lies_as, named
-from tests.support import assert_every_block_matches, attr, counting, mesh_of
+from tests.support import assert_every_block_matches, attr, before_each_send, counting, mesh_of
 
 TRAINER, SERVER, WHOLE = mesh_of(4), mesh_of(3, first=5), counting(12, 24)
 ONE_BY_ONE = rs.Options(combine_count=0)
@@ -153,23 +151,16 @@ def test_refusals_speak_of_a_lone_tensor_without_a_name():
 
 
 @pytest.mark.parametrize("target", [lambda: attr(SERVER, "S1"), lambda: named("tp", ids=[5, 6])])
-@pytest.mark.parametrize(
-    ("limit", "mover", "method"), [(None, Shipment, "send"), (1 << 20, PreparedMove, "run")]
-)
-def test_after_a_failure_out_cannot_be_read_until_it_is_repaired(
-    target, limit, mover, method, monkeypatch
-):
-    options = rs.Options(combine_count=0, max_scratch_bytes=limit)
-    push, real, calls = rs.Transfer(params(), target(), options=options), getattr(mover, method), []
-    served, new = push(params()), params(1)
-
-    def run(*arguments):
-        calls.append(None)
-        if len(calls) == 2:
+@pytest.mark.parametrize("limit", [None, 1 << 20])
+def test_after_a_failure_out_cannot_be_read_until_it_is_repaired(target, limit, monkeypatch):
+    def interrupt(number, _):
+        if number == 1:
             raise KeyboardInterrupt
-        return real(*arguments)
 
-    monkeypatch.setattr(mover, method, run)
+    options = rs.Options(combine_count=0, max_scratch_bytes=limit)
+    push = rs.Transfer(params(), target(), options=options)
+    served, new = push(params()), params(1)
+    before_each_send(monkeypatch, interrupt)
     with pytest.raises(KeyboardInterrupt) as failure:
         push(new, out=served)
     for tree, name in itertools.product([served, failure.value.tree], "abc"):
@@ -185,7 +176,7 @@ def interrupted(call, line):
     count = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("transfer.py", "running.py", "tree_move.py")):
+        if not frame.f_code.co_filename.endswith(("transfer.py", "runner.py", "tree_move.py")):
             return None
         if event == "line" and next(count) == line:
             raise KeyboardInterrupt
@@ -251,7 +242,7 @@ def push_between_hosts():
         return [jnp.concatenate([a, b]).T.astype("bfloat16") for a, b in zip(*tree, strict=True)]
 
     trainer, server, stack = mesh_of(2), mesh_of(2, first=2), counting(2, 64, 32) % 251
-    for layout, limit in (("S0", None), ("S1", 6000)):
+    for layout, limit in (("S0", None), ("S1", 7000)):
         sources = rs.reshard([stack, -stack], attr(trainer, layout))
         push = rs.Transfer(
             sources,
@@ -277,7 +268,7 @@ def stream_to_a_late_host():
     def serving(x):
         return jnp.concatenate([x, -x]).T.astype("bfloat16")
 
-    whole, options = counting(64, 32) % 251, rs.Options(max_scratch_bytes=6000)
+    whole, options = counting(64, 32) % 251, rs.Options(max_scratch_bytes=7000)
     source = rs.reshard(whole, attr(mesh_of(2), "S0"))
     push = rs.Transfer(source, attr(mesh_of(2, first=2), "S1"), transform=serving, options=options)
     served, have_left, regrouped = push(source), [], crossing.regrouped

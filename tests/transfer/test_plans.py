@@ -7,8 +7,14 @@ import pytest
 from jax import lax
 
 import reshard as rs
-from reshard.transfer import programs
-from tests.support import FEWEST_BYTES, assert_every_block_matches, attr, counting, mesh_of
+from tests.support import (
+    FEWEST_BYTES,
+    assert_every_block_matches,
+    attr,
+    compiled_computations,
+    counting,
+    mesh_of,
+)
 
 TRAINER, SERVER = mesh_of(4), mesh_of(4, first=4)
 EXACT = {"xla_allow_excess_precision": False}
@@ -78,23 +84,7 @@ def test_a_tied_head_travels_once_even_if_it_is_transposed():
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """The executables of a transfer's own programs, as they are first called."""
-    found, real = {}, jax.jit
-
-    def jit(function, **options):
-        program = real(function, **options)
-        if "keep_unused" not in options:
-            return program
-
-        def call(*arguments):
-            if program not in found:
-                found[program] = program.lower(*arguments).compile()
-            return program(*arguments)
-
-        return call
-
-    monkeypatch.setattr(programs.jax, "jit", jit)
-    return found
+    return compiled_computations(monkeypatch)
 
 
 def unstacked(tree):
@@ -118,7 +108,7 @@ def test_equal_layers_are_compiled_once(compiled):
         )
         counts.append(len(compiled))
         compiled.clear()
-    assert counts[0] == counts[1] <= 3
+    assert 0 < counts[0] == counts[1] <= 4
 
 
 @pytest.mark.parametrize(

@@ -178,3 +178,15 @@ def test_an_op_that_depends_on_the_index_is_applied_just_there(update):
     assert_every_block_matches(
         rs.Transfer(tensor, target, transform=update, options=tightest)(tensor), wanted
     )
+
+
+def test_a_chain_of_ops_may_be_longer_than_pythons_stack():
+    def chain(stack):
+        for number in range(1200):
+            stack = stack + 1 if number % 2 else -stack
+        return stack[1]
+
+    whole = counting(2, 8)
+    source = rs.DistTensor(whole, attr(mesh_of(2), "S1"))
+    push = rs.Transfer(source, attr(mesh_of(2, first=2), "S0"), transform=chain)
+    assert_every_block_matches(push(source), chain(whole))

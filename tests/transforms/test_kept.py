@@ -1,7 +1,5 @@
 """What a function says beyond its values is kept in the program, or else reported."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,29 +23,6 @@ def tensor(value, text):
 
 def loss(w, x):
     return jnp.tanh(x @ w).sum()
-
-
-def test_a_partial_result_that_nobody_asked_for_is_announced_once():
-    gradient = rs.spmd(lambda w, x: {"w": jax.grad(loss)(w, x), "loss": loss(w, x)})
-    gradient.explain(W, tensor(X, "S0"))
-    with pytest.warns(UserWarning, match=r"\['w'\].*Partial.*out_attrs") as caught:
-        results = [gradient(W, tensor(x, "S0")) for x in (X, X, X[:5])]
-    assert [warning.filename for warning in caught] == [__file__]
-    assert str(results[0]["w"].dist_attr) == "P"
-
-
-def test_a_scalar_an_asked_partial_or_one_from_terms_is_not():
-    x, terms = tensor(X, "S0"), tensor(W, "P")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        results = [
-            rs.spmd(loss)(W, x),
-            rs.spmd(jax.grad(loss), "P")(W, x),
-            rs.spmd(lambda x: -rs.constrain(x.T @ x, "P"))(x),
-            rs.spmd(lambda total, x: total + x.T @ x)(terms, x),
-            x.T @ x,
-        ]
-    assert [str(result.dist_attr) for result in results] == ["P"] * 5
 
 
 @pytest.mark.parametrize(

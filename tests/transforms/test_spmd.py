@@ -50,7 +50,7 @@ def test_out_attrs_may_be_one_layout_a_tree_or_rules():
 
 
 def test_results_have_zeros_in_their_padding():
-    (storage,) = jax.tree.leaves(rs.spmd(lambda x: x * 0 + 1)(sample((5,), attr(LINE, "S0"))[0]))
+    storage = rs.spmd(lambda x: x * 0 + 1)(sample((5,), attr(LINE, "S0"))[0]).storage
     assert storage.tolist() == [1] * 5 + [0] * 3
 
 
@@ -259,6 +259,5 @@ def test_a_product_over_a_cut_dim_can_be_differentiated_from_outside():
     rows = rs.spmd(lambda x: x.prod(0))
     assert_every_block_matches(jax.grad(lambda x: rows(x).sum())(tensor), whole.prod(0) / whole)
     asked = rs.spmd(lambda x: x.prod(0), "P(prod),S0")
-    with pytest.warns(UserWarning, match="out_attrs"):
-        unasked = rows(tensor)
-    assert jax.jit(asked)(tensor).dist_attr == unasked.dist_attr == attr(MESH, "P(prod),S0")
+    assert jax.jit(asked)(tensor).dist_attr == attr(MESH, "P(prod),S0")
+    assert not rows(tensor).dist_attr.is_partial()
