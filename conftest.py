@@ -18,6 +18,8 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    # Each example compiles, so shrinking one that fails would end in a timeout, with no report.
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")

@@ -125,11 +125,6 @@ def stacked_on(mesh: ProcessMesh, arrays: Sequence[Array]) -> list[Array]:
 
     No shard is copied. Devices that an array lacks get a dummy, which equal arrays share.
     """
-    if any(map(is_traced, arrays)):
-        raise ValueError(
-            "A move between different device lists runs as several programs, so it cannot be "
-            "traced by jax.jit, vmap or scan. Call reshard outside the jitted function."
-        )
     sharding, results = NamedSharding(jax_mesh(mesh), PartitionSpec(mesh.dim_names)), []
     dummies = functools.cache(lambda *kind: _zeros(*kind)())
     for x in arrays:

@@ -57,8 +57,7 @@ class Route:
     @functools.cached_property
     def of_one_chunk(self) -> Route:
         assert self.chunking
-        source, target = map(self.chunking.chunk_of, (self.source, self.target))
-        return Route(source, target, self.edges, self.options)
+        return Route(self.edges[0].source, self.edges[-1].target, self.edges, self.options)
 
     @property
     def data_bytes(self) -> int:

@@ -129,6 +129,12 @@ class PreparedMove:
         for numbers, wave, programs in self._waves:
             sources = [storages[number] for number in numbers]
             if not isinstance(programs, OneProgram):
+                if any(map(is_traced, sources)):
+                    raise ValueError(
+                        "A move between different device lists runs as several programs, so it "
+                        "cannot be traced by jax.jit, vmap or scan. Call reshard outside the "
+                        "jitted function."
+                    )
                 actions = ActionList(len(sources))
                 outputs = programs.add_to(actions, range(len(sources)))
                 moved: Sequence[Array] = Runner(actions, outputs, "reshard").run(sources)

@@ -142,7 +142,8 @@ def _streams(
             else:
                 making = _departure_bytes(departure, inputs)
             leaving, coming = (
-                route.chunking.chunk_of(end).block_bytes for end in (route.source, route.target)
+                route.of_one_chunk.source.block_bytes,
+                route.of_one_chunk.target.block_bytes,
             )
             cast = coming * target.dtype.itemsize // route.target.dtype.itemsize
             needs = [
@@ -167,7 +168,7 @@ def _chunkwise(
     """
     assert route.chunking
     dim, geometry = route.chunking.dim, route.source.geometry
-    length = route.chunking.chunk_of(route.source).block_shape[dim] * geometry.cuts[dim].count
+    length = route.of_one_chunk.source.block_shape[dim] * geometry.cuts[dim].count
     if (found := with_length(graph, dim, length)) is None:
         return None
     (shorter, dims), specs = found, []

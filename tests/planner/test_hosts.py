@@ -231,7 +231,7 @@ def test_a_target_axis_that_spans_hosts_is_split_on_the_way_only(target, limit):
 @pytest.mark.parametrize("name", ["sum", "max", "prod"])
 def test_two_levels_work_under_vmap(name):
     tensor, whole = random_tensor((8, 8), attr(mesh_of(8), f"P({name})"))
-    batch = jax.tree.map(lambda x: jnp.stack([jnp.asarray(x)] * 2), tensor)
+    batch = jax.tree.map(lambda x: jnp.stack([x.copy()] * 2), tensor)
     for target in ("R", "S0"):
         moved = jax.vmap(lambda t, to=target: t.reshard(to, options=slow_links(4)).to_jax())(batch)
         np.testing.assert_array_equal(moved, [whole, whole])

@@ -156,4 +156,4 @@ def test_too_many_runs_of_indices_are_refused():
 def test_an_uneven_move_has_no_branch_for_each_device(source, target):
     options = rs.Options(machine=rs.Machine.named("tpu-v5e"))
     plan = planned(attr(mesh_of(32, 8), source), target, (50257, 1024), options)
-    assert "stablehlo.case" not in lowered(plan, "cuda")
+    assert "stablehlo.case" not in lowered(plan, "tpu")

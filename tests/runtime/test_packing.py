@@ -63,7 +63,7 @@ def test_a_move_packs_apart_too(rows, target, dtype, exchanges, monkeypatch):
 
 
 def test_a_small_move_takes_one_program_and_prints_its_actions():
-    source = rs.TensorSpec((4, 4), "float32", attr(mesh_of(2), "S0"))
+    source = rs.TensorSpec((4, 4), "float32", attr(mesh_of(2), "S1"))
     prepared = prepare_one(source, attr(mesh_of(2, first=2), "S1"), None, current_registry())
     assert str(prepared.runner).splitlines() == [
         "%1 = send move(%0) on union=4",

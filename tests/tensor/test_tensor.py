@@ -125,7 +125,7 @@ def test_a_mesh_that_is_set_for_jax_gets_in_no_way(kind):
 def test_a_leaf_that_jax_moved_is_put_back():
     for whole in WHOLE, counting(12, 12):
         tensor = rs.DistTensor(whole, attr(MESH, "S0,S1"))
-        strayed = jax.tree.map(lambda x: jax.device_put(jnp.asarray(x), jax.devices()[7]), tensor)
+        strayed = jax.tree.map(lambda x: jax.device_put(x.copy(), jax.devices()[7]), tensor)
         assert_every_block_matches(strayed.reshard("S1,R"), whole)
         with pytest.raises(ValueError, match="keeps a tensor's shape and layout"):
             jax.tree.map(jnp.sum, tensor).numpy()

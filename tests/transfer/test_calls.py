@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.runtime import crossing
+from reshard.runtime import runner
 from tests.cluster import run_workers
 from tests.shardings import EXPLICIT, assert_lies_as, named
 from tests.support import assert_every_block_matches, attr, before_each_send, counting, mesh_of
@@ -271,18 +271,18 @@ def stream_to_a_late_host():
     whole, options = counting(64, 32) % 251, rs.Options(max_scratch_bytes=7000)
     source = rs.reshard(whole, attr(mesh_of(2), "S0"))
     push = rs.Transfer(source, attr(mesh_of(2, first=2), "S1"), transform=serving, options=options)
-    served, have_left, regrouped = push(source), [], crossing.regrouped
+    served, have_left, regrouped = push(source), [], runner.regrouped
 
     def watched(chunk, *rest):
         have_left.append(chunk.is_ready())
         return regrouped(chunk, *rest)
 
     if jax.process_index() == 0:
-        crossing.regrouped = watched
+        runner.regrouped = watched
     else:
         time.sleep(0.5)
     served = push(source, out=served)
-    crossing.regrouped = regrouped
+    runner.regrouped = regrouped
     np.testing.assert_array_equal(served.numpy(), np.asarray(serving(whole)))
     assert jax.process_index() == 1 or (len(have_left) > 1 and all(have_left)), have_left
 

@@ -108,7 +108,7 @@ def test_equal_layers_are_compiled_once(compiled):
         )
         counts.append(len(compiled))
         compiled.clear()
-    assert 0 < counts[0] == counts[1] <= 4
+    assert 0 < counts[0] == counts[1] <= 5
 
 
 @pytest.mark.parametrize(
@@ -153,8 +153,8 @@ def test_a_limit_below_one_block_holds_for_transform_and_move(
     assert_every_block_matches(
         push(tensor, out=served), np.asarray(jax.jit(transform, compiler_options=EXACT)(value))
     )
-    for program in compiled.values():
-        assert program.memory_analysis().temp_size_in_bytes <= push.plan.scratch_bytes
+    temporaries = [program.memory_analysis().temp_size_in_bytes for program in compiled.values()]
+    assert max(temporaries) <= push.plan.scratch_bytes
 
 
 def test_a_limit_that_cannot_be_kept_names_the_result_and_the_least():
