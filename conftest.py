@@ -2,12 +2,16 @@ import gc
 import os
 
 import hypothesis
+import jax
 
 import reshard as rs
 
 # The tests compile thousands of tiny programs and run each once, so optimising their machine code
 # costs more than it saves. XLA's own passes still run. `XLA_FLAGS= make test` optimises as usual.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+FLAGS = ["--xla_backend_optimization_level=0"]
+if jax.__version_info__ < (0, 11):  # Its older emitters compile in half the time.
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 # JAX's caches grow to millions of objects, which Python's collector would scan again and again.
 gc.set_threshold(100_000, 20, 100)
 
