@@ -4,14 +4,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-upgrades lint notebook bench wheel
+.PHONY: demo test test-notebooks test-upgrades lint notebook bench wheel
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not notebooks" $(ARGS)
+
+# Runs the notebooks, and lays their pictures and others out in Chromium.
+test-notebooks: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m notebooks $(ARGS)
 
 # The models again, with the settings that are due to become JAX's defaults. jax_scan3 is not among
 # them, since JAX cannot differentiate a scan under it; tests/ir covers that one.

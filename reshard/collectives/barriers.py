@@ -1,4 +1,4 @@
-"""Making XLA wait for one value before it starts on other work, so the two share no peak.
+"""Making XLA finish one value before it starts on other work.
 
 An optimization barrier does that, unless the backend drops it. The work is then made to depend on
 a condition that is never true, which XLA cannot know without the value.
@@ -27,6 +27,13 @@ def block_after(anchor: Array, block: Array, backend: Backend) -> Array:
     if not drops_barriers(backend):
         return lax.optimization_barrier((block, anchor))[0]
     return lax.select(_never(anchor), jnp.zeros_like(block), block)
+
+
+def materialised(block: Array, backend: Backend) -> Array:
+    """In per-device code, return `block` such that XLA computes it once for all of its readers."""
+    if not drops_barriers(backend):
+        return lax.optimization_barrier(block)
+    return lax.cond(_never(block), jnp.zeros_like, lambda block: block, block)
 
 
 def run_after(

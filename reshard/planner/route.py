@@ -16,6 +16,7 @@ from reshard.functions.exchange import ExchangeStep
 from reshard.functions.step import keep_received, links_in, send_block
 from reshard.hardware.options import Options
 from reshard.layout.chunks import Chunking
+from reshard.layout.dtypes import is_inexact
 from reshard.layout.mesh import describe_mesh, union_mesh
 from reshard.layout.spec import TensorSpec
 
@@ -58,6 +59,19 @@ class Route:
     def of_one_chunk(self) -> Route:
         assert self.chunking
         return Route(self.edges[0].source, self.edges[-1].target, self.edges, self.options)
+
+    @functools.cached_property
+    def keeps_what_it_sends(self) -> bool:
+        """Whether a device may keep floats of which it also sends a copy to a replica.
+
+        XLA may compute the source once for each of the two, and round them differently.
+        """
+        return is_inexact(self.source.dtype) and any(
+            isinstance(edge.step, ExchangeStep)
+            and len(edge.step.assembly.delivery.kept.receiver) > 0
+            and len(np.unique(edge.target.geometry.block_numbers)) < edge.target.process_mesh.size
+            for edge in self.edges
+        )
 
     @property
     def data_bytes(self) -> int:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from reshard.collectives.barriers import materialised
 from reshard.functions.edges import Edge
 from reshard.functions.step import run_steps
 from reshard.planner.route import Route
@@ -20,6 +21,16 @@ from reshard.planner.waves import DEPARTURE, Wave
 from reshard.runtime.windows import ChunkWindow
 
 Blocks: TypeAlias = Sequence[Array]
+
+
+def run_wave_on_computed(wave: Wave, blocks: Blocks) -> list[Array]:
+    """As `run_wave`, for blocks that the same program computes. Replicas get the same bits."""
+    return run_wave(wave, [*map(settled, wave.routes, blocks)])
+
+
+def settled(route: Route, block: Array) -> Array:
+    backend = route.options.machine.backend
+    return materialised(block, backend) if route.keeps_what_it_sends else block
 
 
 def run_wave(wave: Wave, blocks: Blocks) -> list[Array]:

@@ -16,6 +16,7 @@ from reshard.devices.arrays import copy_of, host_memory_of, is_traced, with_shar
 from reshard.devices.hosts.agreement import Agreement, agreement_on
 from reshard.devices.hosts.facts import Fact, option_facts
 from reshard.devices.meshes import storage_sharding
+from reshard.devices.programs import per_device
 from reshard.functions.adapter import as_written
 from reshard.functions.base import ReshardFunction
 from reshard.functions.registry import Registry
@@ -28,6 +29,7 @@ from reshard.planner.routing import PlanContext, SpecPairs, route_by, route_of, 
 from reshard.planner.waves import Wave, form_waves
 from reshard.runtime.actions import ActionList, Buffers, Copy, Finish, Wait
 from reshard.runtime.donation import Donation
+from reshard.runtime.per_device import settled
 from reshard.runtime.program import ArrayFunction
 from reshard.runtime.runner import Runner
 from reshard.runtime.wave_programs import OneProgram, WavePrograms, crosses_devices, programs_of
@@ -127,7 +129,7 @@ class PreparedMove:
         results, backend = self._with_staying(storages, None), self.options.machine.backend
         last: tuple[Array, TensorSpec] | None = None
         for numbers, wave, programs in self._waves:
-            sources = [storages[number] for number in numbers]
+            sources = [_settled(self.routes[number], storages[number]) for number in numbers]
             if not isinstance(programs, OneProgram):
                 if any(map(is_traced, sources)):
                     raise ValueError(
@@ -241,3 +243,10 @@ def _agreement(
         if agreement:
             agreement.check()
         raise
+
+
+def _settled(route: Route, storage: Array) -> Array:
+    if not (is_traced(storage) and route.keeps_what_it_sends):
+        return storage
+    source, settle = route.source, functools.partial(settled, route)
+    return per_device(settle, source.process_mesh, source, source)(storage)

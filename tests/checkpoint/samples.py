@@ -1,6 +1,7 @@
 """Small checkpoints, and ways to make, read and damage files without the package."""
 
 import json
+import os
 from pathlib import Path
 
 import jax
@@ -43,10 +44,17 @@ def model(seed=0):
     }
 
 
+def cast_by_jax(x, dtype):
+    """The older emitters that conftest.py may ask for round float8 otherwise than the default."""
+    option = "xla_cpu_use_fusion_emitters"
+    default = {option: True} if option in os.environ["XLA_FLAGS"] else None
+    return np.asarray(jax.jit(lambda x: x.astype(dtype), compiler_options=default)(x))
+
+
 def fitting(values, dtype):
     """Return floats with 1 in place of each value that `dtype` has no counterpart of."""
     with np.errstate(all="ignore"):
-        cast = np.asarray(jax.numpy.asarray(values).astype(dtype))
+        cast = cast_by_jax(values, dtype)
         fits = (np.isinf(cast) == np.isinf(values)) & (np.isnan(cast) == np.isnan(values))
     return np.where(fits, values, np.ones_like(values))
 

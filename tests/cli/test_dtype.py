@@ -12,7 +12,14 @@ import reshard as rs
 from reshard.checkpoint.format import source, stored
 from reshard.checkpoint.format.elements import DTYPES, FLOATS
 from reshard.cli import main
-from tests.checkpoint.samples import RULES_TEXT, assert_files_hold, fitting, random_bits, tp
+from tests.checkpoint.samples import (
+    RULES_TEXT,
+    assert_files_hold,
+    cast_by_jax,
+    fitting,
+    random_bits,
+    tp,
+)
 from tests.support import attr, counting, from_terms
 
 
@@ -38,7 +45,7 @@ def test_floats_round_as_in_jax(run, dtype):
     values = {name: fitting(x, dtype) for name, x in hard_values().items()}
     rs.save(values, "in")
     run(f"convert in out --dtype {dtype}")
-    expected = {name: np.asarray(jnp.asarray(x).astype(dtype)) for name, x in values.items()}
+    expected = {name: cast_by_jax(x, dtype) for name, x in values.items()}
     for name, found in rs.load("out", like=expected).items():
         with np.errstate(invalid="ignore"):
             is_nan = np.isnan(expected[name])

@@ -165,5 +165,5 @@ def test_custom_partitioning_follows_its_rule_and_runs_its_code(
 
 
 def test_a_sharding_rule_that_does_not_fit_is_refused():
-    with pytest.raises(ValueError, match=r"test_definitions\.py.*does not fit the shapes"):
+    with pytest.raises(ValueError, match=r"test_decompositions\.py.*does not fit the shapes"):
         rs.spmd(lambda x: partitioned_product("i, k j -> i j")(x, x)).explain(spec((4, 4), "S0"))

@@ -194,5 +194,7 @@ def test_an_unconstrained_dim_keeps_its_cut():
 
 def test_a_hint_that_no_layout_matches_is_reported():
     f = rs.spmd(lambda x: lax.with_sharding_constraint(x, named("x", ids=range(4, 8))) + 1)
-    with pytest.warns(UserWarning, match=r"test_shardings.py.*ignores.*no layout on the mesh x=4"):
+    with pytest.warns(
+        UserWarning, match=r"test_sharding_hints.py.*ignores.*no layout on the mesh x=4"
+    ):
         assert_close(f(tensor(X, "S1")), X + 1)

@@ -349,4 +349,4 @@ def test_local_map_refuses_a_change_that_would_be_lost():
 
     layer = rs.reshard(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), attr(MESH, "R,R"))
     with pytest.raises(ValueError, match="the change would be lost"):
-        rs.local_map(doubles)(layer)
+        rs.local_map(doubles, "R,R")(layer)

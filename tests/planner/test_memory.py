@@ -175,7 +175,7 @@ def test_a_plan_in_chunks_can_be_pickled():
 def test_chunks_take_no_notice_of_a_cut_along_an_axis_of_size_one(is_push):
     tensor, whole = random_tensor((96, 90), attr(mesh_of(1, 2), "S0(sizes=(96,)),S1"))
     target = attr(mesh_of(1, 3, first=4), "S1(sizes=(90,)),S0")
-    options = rs.Options(max_scratch_bytes=12_000)
+    options = rs.Options(max_scratch_bytes=16_000)
     move = rs.Transfer(tensor, target, options=options) if is_push else None
     moved = move(tensor) if move else tensor.reshard(target, options=options)
     assert_every_block_matches(moved, whole)

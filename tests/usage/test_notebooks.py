@@ -31,6 +31,7 @@ def pictures_of(notebook):
 
 
 @pytest.mark.slow
+@pytest.mark.notebooks
 @each_notebook
 def test_it_runs_from_the_top_and_draws_pictures_that_fit(path, tmp_path, monkeypatch):
     monkeypatch.setenv("RESHARD_TINY", "1")

@@ -12,7 +12,7 @@ from reshard.cli import main
 from tests.support import attr, mesh_of
 from tests.views.browser import misfits_in_cells, misfits_on_a_phone
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.notebooks]
 
 GRID = mesh_of(2, 4, names=["dp", "tp"])
 WORDY = mesh_of(2, 4, names=["data_parallel_replicas", "tensor_model_parallel"])

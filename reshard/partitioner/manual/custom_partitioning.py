@@ -32,7 +32,7 @@ from reshard.planner.waves import form_waves
 from reshard.rules.factors import chains_of
 from reshard.rules.rule import Rule, Strategy, einsum
 from reshard.rules.strategies import laid
-from reshard.runtime.per_device import run_wave
+from reshard.runtime.per_device import run_wave_on_computed
 
 
 def custom_rule(op: Op, mesh: ProcessMesh, options: Options) -> Rule:
@@ -144,4 +144,4 @@ def _moved(options: Options, block: Array, source: TensorSpec, target: TensorSpe
     if source == target:
         return block
     ((_, wave),) = form_waves([plan_move(source, target, options).route], options)
-    return run_wave(wave, [block])[0]
+    return run_wave_on_computed(wave, [block])[0]

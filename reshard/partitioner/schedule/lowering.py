@@ -22,7 +22,7 @@ from reshard.partitioner.schedule.barriers import Barriers, after
 from reshard.partitioner.schedule.schedule import Schedule
 from reshard.partitioner.schedule.steps import Compute, Copy, after_p
 from reshard.planner.waves import form_waves
-from reshard.runtime.per_device import run_wave
+from reshard.runtime.per_device import run_wave_on_computed
 
 
 def run_schedule(
@@ -67,7 +67,9 @@ def run_schedule(
         for numbers, wave in form_waves([move.plan(options).route for move in step], options):
             sources = [read(step[n].reads[0]) for n in numbers]
             offloads = [step[n].value.is_offloaded for n in numbers]
-            moved = in_device_memory(functools.partial(run_wave, wave), sources, offloads)
+            moved = in_device_memory(
+                functools.partial(run_wave_on_computed, wave), sources, offloads
+            )
             known.update(zip((step[n].writes[0] for n in numbers), moved, strict=True))
     return [*map(read, schedule.outputs)]
 
