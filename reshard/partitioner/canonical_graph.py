@@ -19,7 +19,7 @@ from reshard.layout.dist_attr import replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.partitioner.manual.custom_partitioning import custom_rule
 from reshard.partitioner.manual.regions import check_mesh, region_ops
-from reshard.partitioner.meshes.selection import layout_on, unconstrained_dims
+from reshard.partitioner.mesh_choice import layout_on, unconstrained_dims
 from reshard.partitioner.storage_form import storage_rule, to_storage_p, to_value_p
 from reshard.rules import arithmetic, registry
 from reshard.rules.batched_lookups import with_batched_picks

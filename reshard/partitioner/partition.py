@@ -20,10 +20,10 @@ from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.partitioner.canonical_graph import canonical_graph
 from reshard.partitioner.chooser import Chooser, Scheduler
-from reshard.partitioner.mesh_refinement import Refinement, refinements
-from reshard.partitioner.meshes.pins import pinned_spec, placed_results, with_pins_on
-from reshard.partitioner.meshes.selection import layout_on, nearest_on
+from reshard.partitioner.mesh_choice import layout_on, nearest_on
+from reshard.partitioner.meshes.refinement import Refinement, refinements
 from reshard.partitioner.meshes.unit_axes import results_with_unit_axes
+from reshard.partitioner.pins import pinned_spec, placed_results, with_pins_on
 from reshard.partitioner.problem.cost_model import only_narrows
 from reshard.partitioner.problem.nodes import LayoutConstraint, flattened
 from reshard.partitioner.result_layouts import open_results

@@ -32,8 +32,8 @@ from reshard.partitioner.codegen import jitted
 from reshard.partitioner.launcher import checked_launcher, move_facts
 from reshard.partitioner.meshes.boundary_moves import passed
 from reshard.partitioner.meshes.named import meshes_for, named_specs, spread_arrays
-from reshard.partitioner.meshes.pins import placed_results
 from reshard.partitioner.partition import Partition, partitioned
+from reshard.partitioner.pins import placed_results
 from reshard.partitioner.plain_arguments import as_it_lies, placed
 from reshard.partitioner.report.accounts import Names, explained
 from reshard.partitioner.report.explanation import Explanation, check_all_requested

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import reshard as rs
-from reshard.partitioner.meshes.selection import layout_on
+from reshard.partitioner.mesh_choice import layout_on
 from tests.partitioner.compiled import collectives_of
 from tests.rules.cases import LINE, routes
 from tests.support import assert_every_block_matches, attr, counting, holdings, mesh_of

@@ -26,7 +26,7 @@ from reshard.ir.tracing import traced_per_device
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.partitioner.manual.collectives import calls_in
-from reshard.partitioner.meshes.selection import layout_on
+from reshard.partitioner.mesh_choice import layout_on
 from reshard.planner.plan import plan_move
 from reshard.planner.waves import form_waves
 from reshard.rules.factors import chains_of

@@ -1,1 +1,1 @@
-"""Chooses the one mesh that a program runs on, and brings layouts from other meshes onto it."""
+"""A program runs on one mesh. These files deal with other meshes, and with splitting its axes."""

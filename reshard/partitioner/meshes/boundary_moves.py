@@ -9,7 +9,7 @@ from reshard.devices.arrays import is_traced, regrouped, typed_as
 from reshard.devices.meshes import storage_sharding
 from reshard.hardware.options import Options
 from reshard.layout.spec import TensorSpec
-from reshard.partitioner.meshes.selection import same_data_on
+from reshard.partitioner.mesh_choice import same_data_on
 from reshard.partitioner.schedule.steps import ScheduledMove
 from reshard.planner.routing import context
 from reshard.runtime.prepared import prepare

@@ -14,8 +14,8 @@ from reshard.ir.sharding_hints import hint_p
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.partitioner.meshes.pins import pinned_spec
-from reshard.partitioner.meshes.selection import best_mesh
+from reshard.partitioner.mesh_choice import best_mesh
+from reshard.partitioner.pins import pinned_spec
 from reshard.rules.strategies import whole
 from reshard.storage.native import layout_of
 

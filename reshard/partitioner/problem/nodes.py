@@ -18,7 +18,7 @@ from reshard.ir.markers import pin_p
 from reshard.layout.changes import without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.partitioner.meshes.pins import pinned_spec
+from reshard.partitioner.pins import pinned_spec
 from reshard.rules.factors import axes_of, chains_of, without
 from reshard.rules.rule import EVERY_TYPE, Rule, Strategy, einsum
 from reshard.rules.strategies import laid

@@ -9,7 +9,7 @@ from reshard.ir.markers import pin_p
 from reshard.layout.dist_attr import as_dist_attr
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.partitioner.meshes.selection import nearest_on, same_data_on
+from reshard.partitioner.mesh_choice import nearest_on, same_data_on
 from reshard.rules.strategies import whole
 
 

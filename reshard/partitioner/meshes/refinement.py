@@ -21,7 +21,7 @@ from reshard.layout.dist_attr import TensorDistAttr, replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.partitioner.meshes.pins import pinned_spec
+from reshard.partitioner.pins import pinned_spec
 from reshard.partitioner.problem.nodes import LayoutConstraint, Node
 from reshard.rules.factors import Regrouped, chains_of, without
 from reshard.rules.rule import GIVEN_RULE
