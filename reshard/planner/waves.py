@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import attrs
 
 from reshard.functions.edges import Edge
+from reshard.functions.step import links_in
 from reshard.hardware.options import Options
 from reshard.planner.route import SHARING_BYTES, Route
 from reshard.utils.buckets import Usage, bucketed
@@ -18,6 +19,7 @@ from reshard.utils.caches import cached
 
 DEPARTURE, CROSSING, ARRIVAL = range(3)
 """The legs of a move: on the source's mesh, between meshes, and on the target's."""
+_MOST_ALIKE = 40
 
 
 class Stage(NamedTuple):
@@ -70,17 +72,41 @@ NumberedWaves: TypeAlias = Sequence[tuple[list[int], Wave]]
 
 
 def form_waves(
-    routes: Sequence[Route], options: Options, apart: Container[int] = ()
+    routes: Sequence[Route],
+    options: Options,
+    apart: Container[int] = (),
+    in_one_program: bool = False,
 ) -> Iterator[tuple[list[int], Wave]]:
     """Yield waves that keep to the options' limits, each with the numbers of its routes.
 
-    The routes whose numbers are in `apart` each get a wave of their own.
+    Args:
+        apart: The numbers of routes that each get a wave of their own.
+        in_one_program: Whether all waves are traced into one program, as under `spmd`.
     """
     limits = bucket_limits(options)
     for family in _families(routes, apart):
         groups = ((numbers, _usage(routes[numbers[0]])) for numbers in family)
         for members in bucketed(groups, limits):
-            yield members, Wave(tuple(routes[number] for number in members))
+            size = len(members) if in_one_program else _quick_to_compile(members, routes)
+            for start in range(0, len(members), size):
+                numbers = members[start : start + size]
+                yield numbers, Wave(tuple(routes[number] for number in numbers))
+
+
+def _quick_to_compile(members: list[int], routes: Sequence[Route]) -> int:
+    """Return how many tensors of a bucket to put into one program, which is then called often.
+
+    Between simulated devices, compiling a tensor's slices takes as long as twenty rounds do. Sums
+    stay together, as XLA's own do.
+    """
+    route, count = routes[members[0]], len(members)
+    backend, is_alike = route.options.machine.backend, all(routes[n] is route for n in members)
+    if count <= 2 * _MOST_ALIKE or not is_alike or route.source.geometry.partial_axes:
+        return count
+    if not backend.compiles_each_slice or any(links_in(e.move).spans_hosts for e in route.edges):
+        return count
+    # A size that leaves no rest needs one program, and any other needs two.
+    return min(range(_MOST_ALIKE, _MOST_ALIKE // 2 - 1, -1), key=lambda size: count % size > 0)
 
 
 def bucket_limits(options: Options) -> dict[str, float]:

@@ -138,7 +138,9 @@ class _Account:
 
     def _add_collectives(self, together: Sequence[ScheduledMove], repeats: int) -> None:
         options = self._options
-        for _, wave in form_waves([move.plan(options).route for move in together], options):
+        for _, wave in form_waves(
+            [move.plan(options).route for move in together], options, in_one_program=True
+        ):
             for stage in wave.stages:
                 first, *others = (edge for _, edge in stage.members)
                 self.collectives += _collectives(first)

@@ -64,7 +64,9 @@ def run_schedule(
                     results = in_device_memory(compute, operands, offloads)
             known.update(zip(step.writes, results, strict=True))
             continue
-        for numbers, wave in form_waves([move.plan(options).route for move in step], options):
+        for numbers, wave in form_waves(
+            [move.plan(options).route for move in step], options, in_one_program=True
+        ):
             sources = [read(step[n].reads[0]) for n in numbers]
             offloads = [step[n].value.is_offloaded for n in numbers]
             moved = in_device_memory(
