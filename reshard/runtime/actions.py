@@ -1,7 +1,7 @@
 """Work as data: a list of actions over numbered buffers, each of which holds one JAX array.
 
 Every host has the same list, and launches its programs in that order. So no two hosts can wait for
-each other. A move between separate devices prints as:
+each other. A large move between separate devices prints much as:
 
     %1 = run pack(%0) on x=2
     %2 = send exchange(%1) on union=4
