@@ -10,23 +10,16 @@ import numpy as np
 
 from reshard.drawing import svg
 from reshard.drawing.elision import GAP, clipped, shown
-from reshard.drawing.model import Grid, Layout
-from reshard.drawing.owners import Look, Owners
+from reshard.drawing.model import Grid, Layout, Look, Tile
+from reshard.drawing.owners import Owners
 from reshard.drawing.page import Picture
+from reshard.drawing.sheets import in_bands
 from reshard.drawing.svg import Figure
 from reshard.drawing.tables import Table
 from reshard.utils.units import counted
 
-_SPACE, _GAP_SIZE, _PADDING, _LINE = 4, 18, 8, 13
+_SPACE, _GAP_SIZE, _PADDING = 4, 18, 8
 _NO_COLOUR = Look(len(svg.COLOURS) - 1)
-
-
-class Card(NamedTuple):
-    """What stands on a device, below its id."""
-
-    look: Look
-    lines: Sequence[str] = ()
-    numbers: Sequence[str] = ()
 
 
 class FlatMesh(NamedTuple):
@@ -36,6 +29,8 @@ class FlatMesh(NamedTuple):
     columns: list[int | None]
     row_names: list[str]
     column_names: list[str]
+    positions: dict[tuple[int, int], int]
+    """The mesh position at each (row, column) that is shown."""
 
 
 def table_of(grid: Grid, whole_up_to: int, side: int) -> FlatMesh:
@@ -54,11 +49,17 @@ def table_of(grid: Grid, whole_up_to: int, side: int) -> FlatMesh:
         columns,
         [GAP if row is None else clipped(row_name(row), 48) for row in rows],
         [GAP if column is None else f"{last}={column}" for column in columns],
+        {
+            (r, c): row * across + column
+            for r, row in enumerate(rows)
+            for c, column in enumerate(columns)
+            if row is not None and column is not None
+        },
     )
 
 
 def mesh_picture(grid: Grid) -> Picture:
-    figure = cards_figure(grid, table_of(grid, 64, 12), lambda _: Card(_NO_COLOUR))
+    figure = cards_figure(grid, table_of(grid, 64, 12), lambda _: Tile(_NO_COLOUR))
     return Picture(mesh_title(grid), [figure])
 
 
@@ -69,10 +70,10 @@ def mesh_title(grid: Grid) -> str:
 def layout_picture(layout: Layout) -> Picture:
     owners = Owners(layout)
 
-    def card(position: int) -> Card:
+    def card(position: int) -> Tile:
         pieces = owners.pieces_at(position)
         parts = [f"dim {dim} part {piece}" for dim, piece in pieces.items()] or ["all indices"]
-        return Card(owners.look(pieces), [*parts, *owners.roles(position)])
+        return Tile(owners.look(pieces), [*parts, *owners.roles(position)])
 
     cards = cards_figure(layout.grid, table_of(layout.grid, 32, 4), card)
     marks = Look(0, copied=owners.copies > 1, partial=layout.operator is not None)
@@ -97,7 +98,7 @@ def legend(marks: Look) -> list[Figure]:
         (marks.short, Look(_NO_COLOUR.number, short=True), "uneven: short of the largest block"),
         (marks.empty, Look(0, empty=True), "empty: holds nothing"),
     ]
-    return [key(svg.tile(24, 16, look), words) for present, look, words in keys if present]
+    return [key(svg.ground(24, 16, look), words) for present, look, words in keys if present]
 
 
 def key(swatch: str, words: str) -> Figure:
@@ -106,24 +107,20 @@ def key(swatch: str, words: str) -> Figure:
     )
 
 
-def cards_figure(grid: Grid, table: FlatMesh, card_at: Callable[[int], Card]) -> Figure:
+def cards_figure(grid: Grid, table: FlatMesh, card_at: Callable[[int], Tile]) -> Figure:
     """Return the devices in their places. Columns that do not fit go on in a band below."""
-    across = grid.ids.shape[-1]
-    places = {
-        (r, c): row * across + column
-        for r, row in enumerate(table.rows)
-        for c, column in enumerate(table.columns)
-        if row is not None and column is not None
+    cards = {
+        place: card_at(position)._replace(owners=[str(grid.ids.flat[position])])
+        for place, position in table.positions.items()
     }
-    cards = {place: (str(grid.ids.flat[p]), card_at(p)) for place, p in places.items()}
     inner = max(
-        max(svg.width_of([name]), svg.width_of([*card.lines, *card.numbers], svg.SMALL))
-        for name, card in cards.values()
+        max(svg.width_of(card.owners), svg.width_of([*card.lines, *card.numbers], svg.SMALL))
+        for card in cards.values()
     )
     width = max(inner + 2 * _PADDING, svg.width_of(table.column_names, svg.SMALL) + 2, 32)
-    rule = 23 + _LINE * max(len(card.lines) for _, card in cards.values())
-    numbers = max(len(card.numbers) for _, card in cards.values())
-    height = rule + (_LINE * numbers + 9 if numbers else 3)
+    rule = 23 + svg.SMALL_LINE * max(len(card.lines) for card in cards.values())
+    numbers = max(len(card.numbers) for card in cards.values())
+    height = rule + (svg.SMALL_LINE * numbers + 9 if numbers else 3)
     left = svg.width_of(table.row_names, svg.SMALL) + 6 if grid.ids.ndim > 1 else 0
 
     def band(columns: Sequence[int]) -> Figure:
@@ -137,26 +134,13 @@ def cards_figure(grid: Grid, table: FlatMesh, card_at: Callable[[int], Card]) ->
                     name = table.row_names[r]
                     drawn.append(svg.text(left - 6, y + high // 2, name, "end", svg.SMALL))
                 if (r, c) in cards:
-                    drawn.append(_card(*cards[r, c], width, height, rule).at(x, y))
+                    card = svg.tile("device", cards[r, c], width, height, rule, svg.SMALL)
+                    drawn.append(card.at(x, y))
                 else:
                     drawn.append(svg.text(x + wide // 2, y + high // 2 - 3, GAP, "middle"))
                 y += high + _SPACE
             x += wide + _SPACE
         return Figure(x - _SPACE, y - _SPACE, "".join(drawn))
 
-    count, room = len(table.columns), svg.CELL_WIDTH - left + _SPACE
-    gaps = table.columns.count(None)
-    is_one_band = (count - gaps) * (width + _SPACE) + gaps * (_GAP_SIZE + _SPACE) <= room
-    fitting = count if is_one_band else max(room // (width + _SPACE), 1)
-    bands = np.array_split(np.arange(count), math.ceil(count / fitting))
-    return svg.column([band(columns.tolist()) for columns in bands], 10)
-
-
-def _card(name: str, card: Card, width: int, height: int, rule: int) -> Figure:
-    middle = width // 2
-    drawn = [svg.tile(width, height, card.look), svg.text(middle, 12, name, "middle", bold=True)]
-    for n, line in enumerate(card.lines):
-        drawn.append(svg.text(middle, 27 + _LINE * n, line, "middle", svg.SMALL))
-    if card.numbers:
-        drawn.append(svg.ruled(rule, width, card.numbers, svg.SMALL))
-    return Figure(width, height, f'<g class="device">{"".join(drawn)}</g>')
+    bands = in_bands(len(table.columns), band, lambda figure: figure.width <= svg.CELL_WIDTH)
+    return svg.column(bands, 10)

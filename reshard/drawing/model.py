@@ -58,6 +58,26 @@ class DrawnTensor(NamedTuple):
     numbers: Numbers | None = None
 
 
+class Look(NamedTuple):
+    """What sets a block apart. Blocks with the same indices have the same `number`."""
+
+    number: int
+    copied: bool = False
+    partial: bool = False
+    short: bool = False
+    empty: bool = False
+
+
+class Tile(NamedTuple):
+    """What is written on a block of a tensor, or on a device of a mesh."""
+
+    look: Look
+    lines: Sequence[str] = ()
+    numbers: Sequence[str] = ()
+    owners: Sequence[str] = ()
+    """Process ids, which stand above the rest in bold."""
+
+
 class GroupTraffic(NamedTuple):
     """In each row of `members`, every process receives `received` bytes from all the others."""
 

@@ -4,24 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from reshard.drawing.elision import GAP, listed, shown
-from reshard.drawing.model import Dim, DrawnTensor, Ints, Layout
+from reshard.drawing.model import Dim, DrawnTensor, Ints, Layout, Look
 
 _LABEL_WIDTH = 14
-
-
-class Look(NamedTuple):
-    """What sets a block apart. Blocks with the same indices have the same `number`."""
-
-    number: int
-    copied: bool = False
-    partial: bool = False
-    short: bool = False
-    empty: bool = False
 
 
 class Owners:

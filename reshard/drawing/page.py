@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ def to_page(picture: Picture) -> str:
 
 def to_svg(picture: Picture) -> str:
     """Return the title, panels and legend as a file with its own ground, legible on any page."""
-    panels = svg.row(picture.panels, 28)
+    panels = svg.flow(picture.panels, math.inf, 28)
     legend = [svg.flow(picture.legend, panels.width, 20)] if picture.legend else []
     whole = svg.column([svg.label(picture.title, bold=True), panels, *legend], 14)
     width, height = whole.width + 2 * _MARGIN, whole.height + 2 * _MARGIN

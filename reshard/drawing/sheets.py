@@ -6,16 +6,17 @@ ranges; with numbers, every leading index has a sheet, as when NumPy prints an a
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from reshard.drawing.elision import shown
-from reshard.drawing.model import Dim, DrawnTensor, Ints
+from reshard.drawing.model import Dim, DrawnTensor, Ints, Tile
 from reshard.drawing.numbers import MOST_MATRICES, MOST_PER_DIM, lines_of, written
-from reshard.drawing.owners import BlockOwners, Look
+from reshard.drawing.owners import BlockOwners
 
 
 class Span(NamedTuple):
@@ -27,12 +28,6 @@ class Span(NamedTuple):
     opens_section: bool
 
 
-class Cell(NamedTuple):
-    owners: list[str]
-    numbers: list[str]
-    look: Look
-
-
 class Sheet(NamedTuple):
     """None stands for the rows or columns that are left out."""
 
@@ -41,7 +36,7 @@ class Sheet(NamedTuple):
     column_dim: int | None
     rows: list[Span | None]
     columns: list[Span | None]
-    cells: dict[tuple[int, int], Cell]
+    cells: dict[tuple[int, int], Tile]
     has_every_index: bool
 
 
@@ -56,6 +51,8 @@ class Limits(NamedTuple):
     has_every_index: bool = True
     """Whether columns are made wide enough for an index at each of their edges."""
 
+
+T = TypeVar("T")
 
 _NO_DIM = Span(0, 1, 0, False)
 _KEPT = 4
@@ -90,25 +87,26 @@ def sheets_of(
     for attempt in attempts:
         sheets, more = _sheets(blocks, face, attempt)
         if blocks.tensor.numbers:
-            sheets = [band for sheet in sheets for band in _bands(sheet, fits)]
+            banded = (in_bands(len(s.columns), functools.partial(_band, s), fits) for s in sheets)
+            sheets = [band for bands in banded for band in bands]
         if all(map(fits, sheets)):
             break
     return sheets, more
 
 
-def _bands(sheet: Sheet, fits: Callable[[Sheet], bool]) -> list[Sheet]:
-    """Return a sheet's columns in the fewest even bands that fit, or else one by one."""
-    for count in range(1, len(sheet.columns) + 1):
-        runs = np.array_split(np.arange(len(sheet.columns)), count)
-        bands = [_band(sheet, int(run[0]), int(run[-1]) + 1) for run in runs]
+def in_bands(columns: int, band: Callable[[range], T], fits: Callable[[T], bool]) -> list[T]:
+    """Split columns into the fewest bands of even width that fit, or else into single columns."""
+    for count in range(1, columns + 1):
+        runs = np.array_split(np.arange(columns), count)
+        bands = [band(range(run[0], run[-1] + 1)) for run in runs]
         if all(map(fits, bands)):
             break
     return bands
 
 
-def _band(sheet: Sheet, start: int, stop: int) -> Sheet:
-    cells = {(r, c - start): cell for (r, c), cell in sheet.cells.items() if start <= c < stop}
-    return sheet._replace(columns=sheet.columns[start:stop], cells=cells)
+def _band(sheet: Sheet, run: range) -> Sheet:
+    cells = {(r, c - run.start): cell for (r, c), cell in sheet.cells.items() if c in run}
+    return sheet._replace(columns=sheet.columns[run.start : run.stop], cells=cells)
 
 
 def _sheets(blocks: BlockOwners, face: Sequence[int], limits: Limits) -> tuple[list[Sheet], int]:
@@ -150,7 +148,7 @@ def _sheets(blocks: BlockOwners, face: Sequence[int], limits: Limits) -> tuple[l
                 pieces = {n: span.piece for n, span in enumerate(box)}
                 inside = tuple(slice(span.start, span.stop) for span in box)
                 lines = [] if words is None else lines_of(np.asarray(words[inside]), limits.numbers)
-                cells[r, c] = Cell(blocks.label(pieces), lines, blocks.look(pieces))
+                cells[r, c] = Tile(blocks.look(pieces), (), lines, blocks.label(pieces))
         grid = row_dim, column_dim, rows, columns, cells
         sheets.append(
             Sheet(_heading(dims, fixed), *grid, limits.has_every_index or None in columns)

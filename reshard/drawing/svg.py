@@ -10,12 +10,12 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from reshard.drawing.owners import Look
-from reshard.drawing.wrapping import columns_of, wrapped
+from reshard.drawing.model import Look, Tile
+from reshard.drawing.wrapping import NO_BREAK, columns_of, wrapped
 
 FONT = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
 NORMAL, SMALL = 12, 10
-LINE = 15
+LINE, SMALL_LINE = 15, 13
 CELL_WIDTH = 780
 """The widest that a figure may be. A JupyterLab cell shows 813 px in a window of 1280 px."""
 PHONE_WIDTH = 356
@@ -50,15 +50,6 @@ def text(
     return f'<text x="{x}" y="{y + size // 3}"{style}>{html.escape(words)}</text>'
 
 
-def ruled(y: int, width: int, lines: Sequence[str], size: int) -> str:
-    """Return a rule across a tile, and below it lines of numbers that keep their spacing."""
-    drawn = (
-        text(width // 2, y + size - 1 + n * (size + 3), line.replace(" ", "\xa0"), "middle", size)
-        for n, line in enumerate(lines)
-    )
-    return f'{stroke(f"M6 {y + 0.5}H{width - 6}", 0.45)}<g class="numbers">{"".join(drawn)}</g>'
-
-
 def label(*lines: str, size: int = NORMAL, bold: bool = False) -> Figure:
     step = size + 3
     drawn = (text(0, n * step + step // 2, s, size=size, bold=bold) for n, s in enumerate(lines))
@@ -88,7 +79,7 @@ def tinted(path: str, colour: str, opacity: float = 0.3) -> str:
     return f'<path d="{path}" {fill} stroke="currentColor" stroke-opacity=".6"/>'
 
 
-def tile(width: int, height: int, look: Look) -> str:
+def ground(width: int, height: int, look: Look) -> str:
     """Return the ground of a block or a device, with a mark for each thing that sets it apart."""
     outline = box(0.5, 0.5, width - 1, height - 1)
     if look.empty:
@@ -104,12 +95,21 @@ def tile(width: int, height: int, look: Look) -> str:
     return "".join(marks)
 
 
-def row(figures: Sequence[Figure], gap: int) -> Figure:
-    x, drawn = 0, []
-    for figure in figures:
-        drawn.append(figure.at(x, 0))
-        x += figure.width + gap
-    return Figure(x - gap, max(figure.height for figure in figures), "".join(drawn))
+def tile(kind: str, content: Tile, width: int, height: int, rule: int, size: int) -> Figure:
+    """Return a block or a device. Its numbers have this `size`, below a line at height `rule`."""
+    look, lines, numbers, owners = content
+    middle, drawn = width // 2, [ground(width, height, look)]
+    top = 12 if lines or numbers else (height - LINE * (len(owners) - 1)) // 2
+    drawn += [text(middle, top + LINE * n, s, "middle", bold=True) for n, s in enumerate(owners)]
+    drawn += [text(middle, 27 + SMALL_LINE * n, s, "middle", SMALL) for n, s in enumerate(lines)]
+    if numbers:
+        rows = (
+            text(middle, rule + size - 1 + n * (size + 3), s.replace(" ", NO_BREAK), "middle", size)
+            for n, s in enumerate(numbers)
+        )
+        drawn.append(stroke(f"M6 {rule + 0.5}H{width - 6}", 0.45))
+        drawn.append(f'<g class="numbers">{"".join(rows)}</g>')
+    return Figure(width, height, f'<g class="{kind}">{"".join(drawn)}</g>')
 
 
 def column(figures: Sequence[Figure], gap: int) -> Figure:
@@ -120,14 +120,16 @@ def column(figures: Sequence[Figure], gap: int) -> Figure:
     return Figure(max(figure.width for figure in figures), y - gap, "".join(drawn))
 
 
-def flow(figures: Sequence[Figure], width: int, gap: int) -> Figure:
+def flow(figures: Sequence[Figure], width: float, gap: int) -> Figure:
     """Return figures from left to right, going on below where `width` is used up."""
-    rows: list[list[Figure]] = []
+    x, y, right, bottom, drawn = 0, 0, 0, 0, []
     for figure in figures:
-        if not rows or sum(f.width + gap for f in rows[-1]) + figure.width > width:
-            rows.append([])
-        rows[-1].append(figure)
-    return column([row(members, gap) for members in rows], gap // 2)
+        if x and x + figure.width > width:
+            x, y = 0, bottom + gap // 2
+        drawn.append(figure.at(x, y))
+        right, bottom = max(right, x + figure.width), max(bottom, y + figure.height)
+        x += figure.width + gap
+    return Figure(right, bottom, "".join(drawn))
 
 
 def _hatching(width: int, height: int) -> str:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from reshard.drawing import meshes, svg
 from reshard.drawing.elision import GAP, listed
-from reshard.drawing.model import DrawnTensor
+from reshard.drawing.model import DrawnTensor, Look, Tile
 from reshard.drawing.numbers import lines_within, written
-from reshard.drawing.owners import BlockOwners, Look, shape_text
+from reshard.drawing.owners import BlockOwners, shape_text
 from reshard.drawing.page import Picture
-from reshard.drawing.sheets import Cell, Limits, Sheet, Span, edge_indices, face_of, sheets_of
+from reshard.drawing.sheets import Limits, Sheet, Span, edge_indices, face_of, sheets_of
 from reshard.drawing.svg import Figure
 from reshard.drawing.wrapping import wrapped
 from reshard.utils.units import counted, format_bytes
@@ -99,8 +99,9 @@ def _sheet(sheet: Sheet, size: tuple[int, int]) -> Figure:
 
     drawn = []
     for (r, (y, height)), (c, (x, width)) in itertools.product(enumerate(ys), enumerate(xs)):
-        if (r, c) in sheet.cells:
-            drawn.append(_block(sheet.cells[r, c], width, height).at(x, y))
+        if block := sheet.cells.get((r, c)):
+            rule = 6 + svg.LINE * len(block.owners)
+            drawn.append(svg.tile("block", block, width, height, rule, svg.NORMAL).at(x, y))
         else:
             drawn.append(svg.text(x + width // 2, y + height // 2 - 3, GAP, "middle"))
     for span, (x, _) in zip(sheet.columns, xs, strict=True):
@@ -161,17 +162,6 @@ def _spaced(spans: Sequence[Span | None], edges: Sequence[int], space: int) -> l
     return sorted(kept)
 
 
-def _block(cell: Cell, width: int, height: int) -> Figure:
-    drawn = [svg.tile(width, height, cell.look)]
-    top = 12 if cell.numbers else (height - svg.LINE * (len(cell.owners) - 1)) // 2
-    for n, line in enumerate(cell.owners):
-        drawn.append(svg.text(width // 2, top + svg.LINE * n, line, "middle", bold=True))
-    if cell.numbers:
-        rule = 6 + svg.LINE * len(cell.owners)
-        drawn.append(svg.ruled(rule, width, cell.numbers, svg.NORMAL))
-    return Figure(width, height, f'<g class="block">{"".join(drawn)}</g>')
-
-
 def _cards(blocks: BlockOwners) -> Figure:
     grid, numbers = blocks.layout.grid, blocks.tensor.numbers
     table = meshes.table_of(grid, 32, 4)
@@ -183,13 +173,13 @@ def _cards(blocks: BlockOwners) -> Figure:
     if characters > _MOST_CARD_CHARACTERS or any(len(x) > _MOST_CARD_LINES for x in local.values()):
         local = {}
 
-    def card(position: int) -> meshes.Card:
+    def card(position: int) -> Tile:
         pieces = blocks.pieces_at(position)
         look, shape = blocks.look(pieces), f"shape {shape_text(blocks.shape(pieces))}"
         if look.empty:
-            return meshes.Card(look, ["empty", shape])
+            return Tile(look, ["empty", shape])
         index = wrapped(blocks.index(pieces), 22)
         lines = [*([*index, shape] if blocks.tensor.dims else ["scalar"]), *blocks.roles(position)]
-        return meshes.Card(look, lines, local.get(int(grid.ids.flat[position]), ()))
+        return Tile(look, lines, local.get(int(grid.ids.flat[position]), ()))
 
     return meshes.cards_figure(grid, table, card)

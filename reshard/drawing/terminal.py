@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from reshard.drawing import meshes, tensors, traffic
 from reshard.drawing.elision import GAP, clipped, shown
-from reshard.drawing.model import DrawnStep, DrawnTensor, Grid
+from reshard.drawing.model import DrawnStep, DrawnTensor, Grid, Tile
 from reshard.drawing.numbers import lines_of, written
 from reshard.drawing.owners import BlockOwners, shape_text
 from reshard.drawing.sheets import Limits, Sheet, edge_indices, face_of, sheets_of
@@ -20,17 +20,10 @@ _MOST_CHARACTERS = 96
 
 
 def mesh_text(grid: Grid) -> str:
-    table, ids = meshes.table_of(grid, 64, 10), grid.ids.reshape(-1, grid.ids.shape[-1])
-    rows = [
-        (
-            name,
-            *(
-                GAP if row is None or column is None else ids[row, column]
-                for column in table.columns
-            ),
-        )
-        for name, row in zip(table.row_names, table.rows, strict=True)
-    ]
+    table = meshes.table_of(grid, 64, 10)
+    rows = [[name, *[GAP] * len(table.columns)] for name in table.row_names]
+    for (r, c), position in table.positions.items():
+        rows[r][1 + c] = str(grid.ids.flat[position])
     return f"{meshes.mesh_title(grid)}\n{format_table([('', *table.column_names), *rows])}"
 
 
@@ -70,7 +63,7 @@ def _sheet(sheet: Sheet) -> list[str]:
     """Return a grid of blocks with an index at each edge. `#` is the border of fused sections."""
     across = edge_indices(sheet.columns) if sheet.column_dim is not None else {}
     down = edge_indices(sheet.rows) if sheet.row_dim is not None else {}
-    contents = {at: [*_owners(c.owners, c.numbers), *c.numbers] for at, c in sheet.cells.items()}
+    contents = {at: _lines(tile) for at, tile in sheet.cells.items()}
     columns = range(len(sheet.columns))
     grid = [[contents.get((r, c), [GAP]) for c in columns] for r in range(len(sheet.rows))]
     widths = [
@@ -96,9 +89,10 @@ def _sheet(sheet: Sheet) -> list[str]:
     return [*filter(None, lines), rule(len(sheet.rows), "-")]
 
 
-def _owners(owners: list[str], numbers: list[str]) -> list[str]:
+def _lines(tile: Tile) -> list[str]:
     """Without bold type, owners above numbers need a word to tell them apart."""
-    return [f"on {owners[0]}", *owners[1:]] if numbers else owners
+    first, *others = tile.owners
+    return [f"on {first}" if tile.numbers else first, *others, *tile.numbers]
 
 
 def _holdings(blocks: BlockOwners) -> str:
