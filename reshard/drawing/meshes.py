@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from reshard.drawing import svg
-from reshard.drawing.elision import GAP, clipped, shown
 from reshard.drawing.model import Grid, Layout, Look, Tile
 from reshard.drawing.owners import Owners
 from reshard.drawing.page import Picture
 from reshard.drawing.sheets import in_bands
 from reshard.drawing.svg import Figure
 from reshard.drawing.tables import Table
+from reshard.drawing.text import GAP, clipped, shown
 from reshard.utils.units import counted
 
 _SPACE, _GAP_SIZE, _PADDING = 4, 18, 8

@@ -89,9 +89,6 @@ class GroupTraffic(NamedTuple):
         """What it receives from each of them, if the bytes are spread evenly."""
         return self.received / (self.members.shape[1] - 1)
 
-    def times(self, repeats: int) -> GroupTraffic:
-        return self._replace(received=self.received * repeats)
-
 
 class PairTraffic(NamedTuple):
     """Messages between processes. A pair may come more than once."""
@@ -99,9 +96,6 @@ class PairTraffic(NamedTuple):
     senders: Ints
     receivers: Ints
     sizes: Ints
-
-    def times(self, repeats: int) -> PairTraffic:
-        return self._replace(sizes=self.sizes * repeats)
 
 
 class DrawnStep(NamedTuple):

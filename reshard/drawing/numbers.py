@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from reshard.drawing.elision import GAP, shown
+from reshard.drawing.text import GAP, shown
 
 MOST_ELEMENTS = 256
 MOST_PER_DIM = 32

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from reshard.drawing.elision import GAP, listed, shown
 from reshard.drawing.model import Dim, DrawnTensor, Ints, Layout, Look
+from reshard.drawing.text import GAP, listed, shown
 
 _LABEL_WIDTH = 14
 

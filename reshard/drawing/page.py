@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reshard.drawing import svg
-from reshard.drawing.elision import clipped
 from reshard.drawing.svg import Figure
 from reshard.drawing.tables import Table, table_html
-from reshard.drawing.wrapping import with_units_attached
+from reshard.drawing.text import clipped, with_units_attached
 
 _INK = f'font-family="{svg.FONT}" font-size="{svg.NORMAL}" fill="currentColor"'
 _MARGIN = 16

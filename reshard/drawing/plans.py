@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from reshard.drawing import svg, tensors
-from reshard.drawing.elision import clipped
 from reshard.drawing.model import DrawnStep, DrawnTensor, Totals
 from reshard.drawing.owners import BlockOwners
 from reshard.drawing.page import Picture
 from reshard.drawing.sheets import Limits, face_of
 from reshard.drawing.svg import Figure
 from reshard.drawing.tables import Table
+from reshard.drawing.text import clipped
 from reshard.drawing.traffic import traffic_figure
 from reshard.utils.units import counted, format_bytes, format_ratio, format_seconds
 

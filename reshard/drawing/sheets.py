@@ -13,10 +13,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from reshard.drawing.elision import shown
 from reshard.drawing.model import Dim, DrawnTensor, Ints, Tile
 from reshard.drawing.numbers import MOST_MATRICES, MOST_PER_DIM, lines_of, written
 from reshard.drawing.owners import BlockOwners
+from reshard.drawing.text import shown
 
 
 class Span(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from reshard.drawing.model import Look, Tile
-from reshard.drawing.wrapping import NO_BREAK, columns_of, wrapped
+from reshard.drawing.text import NO_BREAK, columns_of, wrapped
 
 FONT = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
 NORMAL, SMALL = 12, 10

@@ -6,8 +6,7 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reshard.drawing.elision import clipped
-from reshard.drawing.wrapping import columns_of, pieces_of, with_units_attached
+from reshard.drawing.text import clipped, columns_of, pieces_of, with_units_attached
 
 _LONGEST_UNBROKEN, _LONGEST_CELL = 14, 240
 _CELL_STYLE = "text-align:left;padding:2px 6px"

@@ -6,14 +6,13 @@ import itertools
 from collections.abc import Sequence
 
 from reshard.drawing import meshes, svg
-from reshard.drawing.elision import GAP, listed
 from reshard.drawing.model import DrawnTensor, Look, Tile
 from reshard.drawing.numbers import lines_within, written
 from reshard.drawing.owners import BlockOwners, shape_text
 from reshard.drawing.page import Picture
 from reshard.drawing.sheets import Limits, Sheet, Span, edge_indices, face_of, sheets_of
 from reshard.drawing.svg import Figure
-from reshard.drawing.wrapping import wrapped
+from reshard.drawing.text import GAP, listed, wrapped
 from reshard.utils.units import counted, format_bytes
 
 LIMITS = Limits(sheets=8, rows=24, columns=24)

@@ -6,13 +6,13 @@ import itertools
 import textwrap
 from collections.abc import Sequence
 
-from reshard.drawing import meshes, tensors, traffic
-from reshard.drawing.elision import GAP, clipped, shown
-from reshard.drawing.model import DrawnStep, DrawnTensor, Grid, Tile
+from reshard.drawing import meshes, tensors
+from reshard.drawing.model import DrawnTensor, Grid, Tile
 from reshard.drawing.numbers import lines_of, written
 from reshard.drawing.owners import BlockOwners, shape_text
 from reshard.drawing.sheets import Limits, Sheet, edge_indices, face_of, sheets_of
 from reshard.drawing.tables import Table
+from reshard.drawing.text import GAP, clipped, shown
 from reshard.utils.units import format_table
 
 _LIMITS = Limits(sheets=4, rows=12, columns=24)
@@ -35,16 +35,6 @@ def tensor_text(tensor: DrawnTensor) -> str:
     axes = [[clipped(cell, 100) for cell in row] for row in (table.header, *table.rows)]
     parts = format_table(axes), textwrap.indent("\n".join(lines), "  "), _holdings(blocks)
     return tensors.tensor_title(tensor) + "\n" + "\n\n".join(parts)
-
-
-def traffic_text(steps: Sequence[DrawnStep]) -> list[str]:
-    """Return lines on who sends how much to whom, for each step that sends anything."""
-    lines = []
-    for n, step in enumerate(steps, start=1):
-        if step.received:
-            lines.append(f"  step {n}: {traffic.summary(step)}")
-            lines += [f"    {line}" for line in traffic.sends(step)]
-    return lines
 
 
 def ranking_text(ranking: Table) -> list[str]:

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reshard.drawing import svg
-from reshard.drawing.elision import GAP, listed, shown
 from reshard.drawing.model import DrawnStep, GroupTraffic, Ints, PairTraffic
 from reshard.drawing.svg import Figure
+from reshard.drawing.text import GAP, listed, shown
 from reshard.utils.units import counted, format_bytes
 
 _MOST_WITH_NUMBERS, _MOST_BINS = 16, 32
 _Matrix: TypeAlias = NDArray[Any]
 
 
-def summary(step: DrawnStep) -> str:
+def _summary(step: DrawnStep) -> str:
     """Return a step's traffic in one sentence."""
     traffic = step.traffic
     if not step.received:
@@ -44,28 +45,34 @@ def _exchange(groups: GroupTraffic, others: int) -> str:
     return f"sends {format_bytes(groups.share)} to {whom}"
 
 
-def sends(step: DrawnStep) -> list[str]:
-    """Return a line for each sender of a step that names its pairs, such as `0 -> 2,3: 64 B`."""
-    if not isinstance(step.traffic, PairTraffic) or not step.received:
-        return []
-    senders, receivers, sizes = _merged(step.traffic)
-    distinct, lines = np.unique(senders), []
+def traffic_text(steps: Sequence[DrawnStep]) -> Iterator[str]:
+    """Yield lines on who sends how much to whom, for each step that sends anything."""
+    for n, step in enumerate(steps, start=1):
+        if step.received:
+            yield f"  step {n}: {_summary(step)}"
+            if isinstance(step.traffic, PairTraffic):
+                yield from (f"    {line}" for line in _sends(step.traffic))
+
+
+def _sends(pairs: PairTraffic) -> Iterator[str]:
+    """Yield a line for each sender, such as `0 -> 2,3: 64 B`."""
+    senders, receivers, sizes = _merged(pairs)
+    distinct = np.unique(senders)
     for n in shown(len(distinct), 8, 4):
         if n is None:
-            lines.append(GAP)
+            yield GAP
             continue
         mine = senders == distinct[n]
         parts = [
             f"{listed(receivers[mine & (sizes == size)], most=8)}: {format_bytes(size)}"
             for size in np.unique(sizes[mine])[::-1]
         ]
-        lines.append(f"{distinct[n]} -> {listed(parts, '; ')}")
-    return lines
+        yield f"{distinct[n]} -> {listed(parts, '; ')}"
 
 
 def traffic_figure(step: DrawnStep) -> Figure:
     """Return the matrix and the summary. Less than a byte for each pair makes no matrix."""
-    words = svg.paragraph(summary(step), size=svg.SMALL)
+    words = svg.paragraph(_summary(step), size=svg.SMALL)
     is_too_little = isinstance(step.traffic, GroupTraffic) and step.traffic.share < 1
     if step.traffic is None or not step.received or is_too_little:
         return words

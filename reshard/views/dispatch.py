@@ -12,9 +12,8 @@ from reshard.layout.spec import TensorSpec
 from reshard.planner.plan import Plan
 from reshard.tensor.dist_tensor import DistTensor
 from reshard.utils import display
-from reshard.views.layouts import drawn_layout, drawn_mesh, drawn_spec
+from reshard.views.layouts import drawn_layout, drawn_mesh, drawn_spec, drawn_tensor
 from reshard.views.plans import plan_picture, plan_text
-from reshard.views.tensors import drawn_tensor
 
 
 @display.text_of.register(display.Printed)

@@ -1,19 +1,27 @@
-"""Layouts and their geometry as the plain data that pictures are drawn from."""
+"""Meshes, layouts and tensors as the plain data that pictures are drawn from."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
+from reshard.devices.meshes import local_devices
 from reshard.drawing import model
-from reshard.drawing.elision import listed
+from reshard.drawing.numbers import is_small
+from reshard.drawing.text import listed
 from reshard.layout.cuts import Cut, section_lengths, subdivided, uncut
 from reshard.layout.mesh import ProcessMesh, describe_mesh, ranks_along
 from reshard.layout.placements import Partial, Placement, Shard
 from reshard.layout.spec import TensorSpec
+from reshard.storage import native
+from reshard.tensor.dist_tensor import DistTensor, spec_of
 from reshard.utils.units import counted
+
+_MOST_TO_REDUCE = 32
+"""The value of a Partial tensor takes a program, which compiles slowly for more processes."""
 
 
 def drawn_mesh(mesh: ProcessMesh) -> model.Grid:
@@ -81,3 +89,28 @@ def _cutting(shard: Shard, parts: int, earlier: Sequence[str]) -> str:
     sizes = f" of {listed(shard.sizes)}" if shard.sizes else ""
     units = f", at multiples of {shard.unit}" if shard.unit > 1 else ""
     return f"cuts {what} into {counted(parts, 'part')}{sizes}{units}"
+
+
+def drawn_tensor(tensor: DistTensor) -> model.DrawnTensor | None:
+    """Describe a tensor, unless `jax.tree.map` has put something other than an array in it."""
+    try:
+        spec = spec_of(tensor)
+    except (AttributeError, TypeError, ValueError):
+        return None
+    slow = spec.geometry.partial_axes and spec.process_mesh.size > _MOST_TO_REDUCE
+    wanted = is_small(spec.shape) and not slow
+    # With several hosts a value takes a collective, which would hang if only one of them prints.
+    if not wanted or not _is_readable(tensor) or jax.process_count() > 1:
+        return drawn_spec(spec)
+    shards = {shard.device: shard.data for shard in tensor.storage.addressable_shards}
+    blocks = {}
+    for process, device in local_devices(spec.process_mesh).items():
+        padded = np.asarray(shards[device]).reshape(spec.block_shape)
+        blocks[process] = np.asarray(padded[tuple(map(slice, spec.local_shape(process)))])
+    return drawn_spec(spec)._replace(numbers=model.Numbers(tensor.numpy(), blocks))
+
+
+def _is_readable(tensor: DistTensor) -> bool:
+    (leaf,), _ = tensor.tree_flatten()
+    concrete = isinstance(leaf, jax.Array) and not native.is_traced(leaf)
+    return concrete and not leaf.is_deleted() and leaf.shape == tensor.shape

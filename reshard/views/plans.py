@@ -8,7 +8,8 @@ from reshard.collectives.traffic import Declared, InGroups, Pattern, Sends, Traf
 from reshard.drawing import model
 from reshard.drawing.page import Picture
 from reshard.drawing.plans import memory_words, move_picture, tree_picture
-from reshard.drawing.terminal import ranking_text, traffic_text
+from reshard.drawing.terminal import ranking_text
+from reshard.drawing.traffic import traffic_text
 from reshard.functions.edges import Edge
 from reshard.functions.step import links_in
 from reshard.layout.mesh import describe_axes
@@ -97,15 +98,15 @@ def _drawn_steps(plan: TensorPlan) -> list[model.DrawnStep]:
         where = axes if axes in ("", BETWEEN_MESHES) else f"on {axes}"
         figures = edge.name, f"{step.collective} {where}", step.rounds, step.received_bytes
         old, new = (np.sort(end.process_mesh.process_ids) for end in (step.source, step.target))
-        traffic = _drawn_traffic(edge)
+        traffic = _drawn_traffic(edge, plan.chunks)
         if isinstance(traffic, model.PairTraffic):  # Receivers that pass data on are senders too.
             old = np.union1d(old, traffic.senders)
-        return model.DrawnStep(*figures, old, new, traffic and traffic.times(plan.chunks))
+        return model.DrawnStep(*figures, old, new, traffic)
 
     return list(map(drawn, plan.steps, plan.route.edges))
 
 
-def _drawn_traffic(edge: Edge) -> model.GroupTraffic | model.PairTraffic | None:
+def _drawn_traffic(edge: Edge, chunks: int) -> model.GroupTraffic | model.PairTraffic | None:
     """Return who sends to whom. A collective that the backend routes is spread evenly."""
     if not edge.traffic or isinstance(edge.traffic[0], Declared):
         return None
@@ -114,11 +115,11 @@ def _drawn_traffic(edge: Edge) -> model.GroupTraffic | model.PairTraffic | None:
         isinstance(one, InGroups) and one.pattern is not Pattern.SHIFT and one.group == first.group
         for one in edge.traffic
     ):
-        return model.GroupTraffic(ids[first.group.members], edge.cost.received)
+        return model.GroupTraffic(ids[first.group.members], edge.cost.received * chunks)
     columns = zip(*(_as_sends(traffic)[:3] for traffic in edge.traffic), strict=True)
     senders, receivers, sizes = map(np.concatenate, columns)
     sent = sizes > 0
-    return model.PairTraffic(ids[senders[sent]], ids[receivers[sent]], sizes[sent])
+    return model.PairTraffic(ids[senders[sent]], ids[receivers[sent]], sizes[sent] * chunks)
 
 
 def _as_sends(traffic: Traffic) -> Sends:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from reshard.drawing.plans import ranking
 from reshard.drawing.tables import Table
@@ -15,15 +14,8 @@ from reshard.utils.units import counted, format_bytes, format_table
 _MOST_ROWS = 12
 
 
-class _Subject(NamedTuple):
-    """The tensor that a move is for: its path, and the mesh that it is to end on."""
-
-    name: str
-    mesh: ProcessMesh
-
-
 def tree_title(plan: TreePlan) -> str:
-    tensors = {_asked(plan, key).name for key in plan.tensors}
+    tensors = {_name(plan, key) for key in plan.tensors}
     counts = (tensors, "tensor"), (plan.buckets, "bucket"), (plan.waves, "wave")
     return ", ".join(counted(len(things), noun) for things, noun in counts)
 
@@ -32,11 +24,11 @@ def costliest_tensors(tree: TreePlan, count: int) -> Table:
     """A tensor that takes several moves has a row for each."""
     rows = []
     for key, plan in tree.tensors.items():
-        (name, mesh), old, new = _asked(tree, key), plan.source, plan.target
+        name, old, new = _name(tree, key), plan.source, plan.target
         if key != name:
             name += f" (move {key.rpartition('#')[2]})"
         move = f"{old.dist_attr} -> {new.dist_attr}"
-        if (end := renamed(new.process_mesh, mesh)) != old.process_mesh:
+        if (end := renamed(new.process_mesh, _final_mesh(tree, key))) != old.process_mesh:
             move += f" on {describe_mesh(end)}"
         cells = name, f"{old.dtype}{list(old.shape)}", move
         rows.append(((*cells, format_bytes(plan.lower_bound_bytes)), plan.received_bytes))
@@ -70,15 +62,18 @@ def buckets_text(plan: TreePlan) -> str:
     return body
 
 
-def _asked(plan: TreePlan, key: str) -> _Subject:
-    if isinstance(plan, TransferPlan):
-        name, spec = plan.asked[key]
-        return _Subject(name, spec.process_mesh)
-    return _Subject(key, plan.tensors[key].target.process_mesh)
+def _name(plan: TreePlan, key: str) -> str:
+    return plan.asked[key][0] if isinstance(plan, TransferPlan) else key
+
+
+def _final_mesh(plan: TreePlan, key: str) -> ProcessMesh:
+    """Return the mesh that a tensor ends on, which in a transfer may be several moves away."""
+    spec = plan.asked[key][1] if isinstance(plan, TransferPlan) else plan.tensors[key].target
+    return spec.process_mesh
 
 
 def _members(plan: TreePlan, buckets: Sequence[Bucket]) -> str:
-    first, *others = dict.fromkeys(_asked(plan, key).name for b in buckets for key in b.tensors)
+    first, *others = dict.fromkeys(_name(plan, key) for b in buckets for key in b.tensors)
     return f"{first} and {len(others):,} more" if others else first
 
 
@@ -87,4 +82,4 @@ def _axes(plan: TreePlan, bucket: Bucket) -> str:
     edge = next(
         e for e in plan.tensors[key].route.edges if (e.collective_name, e.mesh_axes) == wanted
     )
-    return axes_in_words(edge, _asked(plan, key).mesh)
+    return axes_in_words(edge, _final_mesh(plan, key))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import reshard as rs
-from reshard.drawing.wrapping import wrapped
+from reshard.drawing.text import wrapped
 from reshard.utils.units import format_bytes
 from tests.support import FEWEST_BYTES, attr, holdings, layouts, mesh_of
 from tests.views import reading
