@@ -38,9 +38,6 @@ class InGroups(NamedTuple):
         crowd = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
         return link_cost(links, 1, self.received, crowd, far, round(total * self.received))
 
-    def inbox(self, links: Links) -> Ints:
-        return np.full(links.mesh.size, self.received)
-
 
 class Declared(NamedTuple):
     """Rounds of which only the totals are known. Every device counts as the busiest."""
@@ -52,9 +49,6 @@ class Declared(NamedTuple):
 
     def cost(self, links: Links) -> FullCost:
         return link_cost(links, self.rounds, self.received, self.crowd)
-
-    def inbox(self, links: Links) -> Ints:
-        return np.full(links.mesh.size, self.received)
 
 
 class Sends(NamedTuple):
@@ -83,9 +77,6 @@ class Sends(NamedTuple):
             waiting=cost.waiting + following * links.machine.topology.latency,
             sending=cost.sending * (1 + (self.hops - 1) / self.chunks),
         )
-
-    def inbox(self, links: Links) -> Ints:
-        return self._at_both_ends(self.sizes, links)[0].astype(np.int64)
 
     def _at_both_ends(self, sizes: Ints, links: Links) -> list[NDArray[Any]]:
         return [np.bincount(end, sizes, links.mesh.size) for end in (self.receivers, self.senders)]

@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import attrs
+from jax import Array
 
-from reshard.collectives.base import CollectiveCall
+from reshard.collectives.base import Collective, CollectiveCall, Work
 from reshard.collectives.cost import Cost
-from reshard.collectives.custom import CustomCollective
-from reshard.collectives.group import Group
 from reshard.collectives.traffic import Declared
 from reshard.functions.base import Described, ReshardFunction, specs_of
-from reshard.functions.step import Move, Step, links_in
+from reshard.functions.step import Move, Step, changing_group, links_in
 from reshard.layout.changes import change_between
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.spec import TensorSpec
+
+
+@attrs.frozen
+class _CustomCollective(Collective):
+    """A user's own per-device code, which costs what the user has declared."""
+
+    code: Callable[[Array], Array]
+    traffic: Declared
+    scratch: int
+
+    name = "custom"
+    takes_any_shape = True
+    can_be_shared = False
+    knows_all_scratch = True
+
+    def run(self, *parts: Array) -> list[Array]:
+        return [*map(self.code, parts)]
+
+    def work(self, itemsize: int, *elements: int) -> Work:
+        return Work([self.traffic], scratch=self.scratch)
 
 
 @attrs.frozen(eq=False)
@@ -37,13 +56,12 @@ class _Adapter(ReshardFunction):
         cost = self.function.cost(*arguments)
         if not isinstance(cost, Cost):
             raise TypeError(f"A reshard function's cost must return a Cost(...), got {cost!r}.")
-        axes, crowd = [*range(links.mesh.ndim)], links.mesh.size
+        crowd = links.mesh.size
         if source.process_mesh == target.process_mesh:
             change = change_between(source, target)
-            axes = [axis for axis in axes if source.placements[axis] != target.placements[axis]]
             crowd = source.geometry.count([*change.joined_axes, *change.reduced])
-        collective = CustomCollective(
-            Group(links.mesh, tuple(axes)),
+        collective = _CustomCollective(
+            changing_group(move),
             links,
             lambda block: self.function.apply(block, *arguments),
             Declared(cost.rounds, cost.received_bytes, crowd),

@@ -9,10 +9,10 @@ import attrs
 import numpy as np
 
 from reshard.collectives.cost import FullCost
-from reshard.collectives.traffic import Traffic
+from reshard.collectives.traffic import Sends, Traffic
 from reshard.functions.adapter import as_written
 from reshard.functions.base import ReshardFunction
-from reshard.functions.step import Move, Step, full_cost, links_in
+from reshard.functions.step import Move, Step, changing_group, full_cost, links_in
 from reshard.layout.cuts import Ints
 from reshard.layout.spec import TensorSpec
 
@@ -46,13 +46,8 @@ class Edge:
     @property
     def mesh_axes(self) -> tuple[str, ...]:
         """The axes that its collective runs along, or else those whose placement changes."""
-        if call := self.step.collective:
-            return call.collective.group.names
-        old, new = self.source.dist_attr, self.target.dist_attr
-        if old.process_mesh != new.process_mesh:
-            return links_in(self.move).mesh.dim_names
-        axes = zip(old.process_mesh.dim_names, old.placements, new.placements, strict=True)
-        return tuple(name for name, before, after in axes if before != after)
+        call = self.step.collective
+        return (call.collective.group if call else changing_group(self.move)).names
 
     @property
     def traffic(self) -> list[Traffic]:
@@ -61,10 +56,13 @@ class Edge:
     @functools.cached_property
     def inbox(self) -> Ints:
         """The bytes that each position of the mesh that it runs on receives."""
-        links = links_in(self.move)
-        if not self.traffic:
-            return np.full(links.mesh.size, self.cost.received)
-        return np.sum([traffic.inbox(links) for traffic in self.traffic], axis=0)
+        totals = np.zeros(links_in(self.move).mesh.size, np.int64)
+        for one in self.traffic:
+            if isinstance(one, Sends):
+                np.add.at(totals, one.receivers, one.sizes)
+            else:
+                totals += one.received
+        return totals
 
 
 def edge_of(function: ReshardFunction, move: Move) -> Edge:

@@ -16,7 +16,7 @@ from jax import Array
 
 from reshard.collectives.base import Alone, Collective, CollectiveCall, cheapest, run_together
 from reshard.collectives.cost import FullCost
-from reshard.collectives.group import Group
+from reshard.collectives.group import Group, whole_mesh
 from reshard.collectives.moves import AllToAll, all_gathers
 from reshard.collectives.reducers import all_reduces, reduce_scatters
 from reshard.collectives.reductions import Reduction
@@ -120,6 +120,15 @@ def links_in(move: Move) -> Links:
     """Return the links of the mesh that a move runs on."""
     mesh = union_mesh(move.source.process_mesh, move.target.process_mesh)
     return links_of(mesh, move.options.machine)
+
+
+def changing_group(move: Move) -> Group:
+    """Return the group along the axes whose placement changes. Between meshes, that is all."""
+    old, new = move.source, move.target
+    if old.process_mesh != new.process_mesh:
+        return whole_mesh(union_mesh(old.process_mesh, new.process_mesh))
+    changed = (a for a, placement in enumerate(old.placements) if placement != new.placements[a])
+    return Group(old.process_mesh, tuple(changed))
 
 
 def send_block(block: Array) -> list[Array]:
