@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import attrs
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from reshard.collectives import circulant
 from reshard.collectives.base import Collective, Work
 from reshard.collectives.group import Group, levels_of
+from reshard.collectives.permute import shift
+from reshard.collectives.schedules import circulant_rounds
 from reshard.collectives.traffic import InGroups, Pattern
 from reshard.hardware.links import Links
 from reshard.utils.caches import cached
@@ -42,12 +44,17 @@ class CirculantAllGather(Collective):
     takes_any_shape = True
 
     def run(self, *parts: Array) -> list[Array]:
-        return [circulant.all_gather(parts[0], self.group, self.links)]
+        held = parts[0][None]
+        for skip, rows in circulant_rounds(self.group.size):
+            held = jnp.concatenate([held, shift(self.group, held[:rows], -skip, self.links)])
+        return [jnp.roll(held, self.group.rank(), axis=0)]
 
     def work(self, itemsize: int, *elements: int) -> Work:
         row = elements[0] * itemsize
         whole = self.group.size * row
-        return Work(circulant.traffic(self.group, row, -1), 4 * whole, 2 * whole)
+        rounds = circulant_rounds(self.group.size)
+        traffic = [InGroups(self.group, rows * row, Pattern.SHIFT, -skip) for skip, rows in rounds]
+        return Work(traffic, 4 * whole, 2 * whole)
 
 
 @attrs.frozen

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
 import attrs
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from reshard.collectives import circulant
 from reshard.collectives.base import Collective, Work
 from reshard.collectives.group import Group, levels_of
 from reshard.collectives.moves import AllGather, AllToAll, CirculantAllGather
+from reshard.collectives.permute import permute_in, shift
 from reshard.collectives.reductions import MAX, MIN, PROD, SUM, Reduction
-from reshard.collectives.schedules import broadcast_rounds, chunk_count, reduce_rounds
+from reshard.collectives.schedules import (
+    Message,
+    broadcast_rounds,
+    chunk_count,
+    circulant_rounds,
+    reduce_rounds,
+)
 from reshard.collectives.traffic import InGroups, Pattern, Sends
 from reshard.collectives.wire import from_bits, to_bits
 from reshard.hardware.links import Links
@@ -30,11 +37,11 @@ class Reducer(Collective):
 
     reduces = True
 
-    def coding(self, itemsize: int, encoded: int, decoded: int) -> Work:
-        """Return the work of encoding and of decoding this many elements."""
+    def coding(self, itemsize: int, elements: int) -> Work:
+        """Return the work of encoding all rows of this many elements, and of decoding one."""
         wire = self.reduction.wire_itemsize
-        before = encoded * wire * self.reduction.encodes
-        after = decoded * self.reduction.decodes
+        before = self.rows * elements * wire * self.reduction.encodes
+        after = elements * self.reduction.decodes
         return Work([], before + after * itemsize, before + after * wire)
 
 
@@ -63,7 +70,7 @@ class ReduceScatter(Reducer):
 
     def work(self, itemsize: int, *elements: int) -> Work:
         size, wire = self.group.size, self.reduction.wire_itemsize
-        coding, row = self.coding(itemsize, size * elements[0], elements[0]), elements[0] * wire
+        coding, row = self.coding(itemsize, elements[0]), elements[0] * wire
         if self.swaps_rows:
             swap = AllToAll(self.group, self.links).work(wire, *elements)
             return coding.then(swap).then(Work([], (size + 1) * row, 2 * size * row))
@@ -79,14 +86,19 @@ class CirculantReduceScatter(Reducer):
     takes_rows = True
 
     def run(self, *parts: Array) -> list[Array]:
-        terms = self.reduction.encode(parts[0])
-        total = circulant.reduce_scatter(terms, self.group, self.links, self.reduction.combine)
-        return [self.reduction.decode(total)]
+        held = jnp.roll(self.reduction.encode(parts[0]), -self.group.rank(), axis=0)
+        for skip, rows in reversed(circulant_rounds(self.group.size)):
+            received = shift(self.group, held[skip : skip + rows], skip, self.links)
+            held = jnp.concatenate([self.reduction.combine(held[:rows], received), held[rows:skip]])
+        return [self.reduction.decode(held[0])]
 
     def work(self, itemsize: int, *elements: int) -> Work:
         size, row = self.group.size, elements[0] * self.reduction.wire_itemsize
-        rounds = Work(circulant.traffic(self.group, row, 1), 4 * size * row, 4 * size * row)
-        return self.coding(itemsize, size * elements[0], elements[0]).then(rounds)
+        rounds = circulant_rounds(size)
+        traffic = [InGroups(self.group, rows * row, Pattern.SHIFT, skip) for skip, rows in rounds]
+        return self.coding(itemsize, elements[0]).then(
+            Work(traffic, 4 * size * row, 4 * size * row)
+        )
 
 
 @attrs.frozen
@@ -113,7 +125,7 @@ class TwoLevelReduceScatter(Reducer):
         words = row * self.reduction.wire_itemsize // wire
         ordering = Work([], size * row * itemsize, size * row * itemsize + hosts * words * wire)
         both = self.near.work(wire, hosts * words).then(self.far.work(wire, words))
-        return self.coding(itemsize, size * row, row).then(ordering).then(both)
+        return self.coding(itemsize, row).then(ordering).then(both)
 
 
 @attrs.frozen
@@ -131,7 +143,7 @@ class AllReduce(Reducer):
     def work(self, itemsize: int, *elements: int) -> Work:
         size, wire = self.group.size, elements[0] * self.reduction.wire_itemsize
         traffic = InGroups(self.group, round(2 * (size - 1) * wire / size), Pattern.ROUTED)
-        return self.coding(itemsize, elements[0], elements[0]).then(Work([traffic]))
+        return self.coding(itemsize, elements[0]).then(Work([traffic]))
 
 
 @attrs.frozen
@@ -174,7 +186,7 @@ class TwoLevelAllReduce(Reducer):
     def work(self, itemsize: int, *elements: int) -> Work:
         wire, size = self.reduction.wire_dtype.itemsize, elements[0] * self.reduction.wire_itemsize
         row = math.ceil(size / wire / self.near.group.size)
-        work = self.coding(itemsize, elements[0], elements[0]).then(Work([], scratch=2 * size))
+        work = self.coding(itemsize, elements[0]).then(Work([], scratch=2 * size))
         for collective in (self.near, self.far, AllGather(self.near.group, self.links)):
             work = work.then(collective.work(wire, row))
         return work
@@ -189,14 +201,12 @@ class PipelinedAllReduce(Reducer):
     name = "pipelined all-reduce"
 
     def run(self, *parts: Array) -> list[Array]:
-        (x,), where = parts, (self.group, self.links)
+        (x,) = parts
         count, size = self._chunks(x.size), self.group.size
         terms = self.reduction.encode(_as_rows(x, count))
-        total = circulant.pipeline(
-            reduce_rounds(size, count), terms, *where, self.reduction.combine
-        )
+        total = self._sent(terms, reduce_rounds(size, count), self.reduction.combine)
         bits = to_bits(self.reduction.decode(total))
-        rows = circulant.pipeline(broadcast_rounds(size, count), bits, *where, lambda _, new: new)
+        rows = self._sent(bits, broadcast_rounds(size, count), lambda _, new: new)
         return [from_bits(rows.reshape(-1)[: x.size], x.dtype)]
 
     def work(self, itemsize: int, *elements: int) -> Work:
@@ -207,7 +217,27 @@ class PipelinedAllReduce(Reducer):
         sizes = np.repeat([row * wire, row * itemsize], len(upper))
         sends = Sends(np.append(lower, upper), np.append(upper, lower), sizes, 2 * len(rounds))
         chunks = Work([sends], (count + 6 * len(rounds)) * row * wire, (2 * count + 3) * row * wire)
-        return self.coding(itemsize, elements[0], elements[0]).then(chunks)
+        return self.coding(itemsize, elements[0]).then(chunks)
+
+    def _sent(
+        self, rows: Array, rounds: Sequence[Sequence[Message]], merge: Callable[..., Array]
+    ) -> Array:
+        """Send rows as a schedule says. A row that arrives is merged with the receiver's own."""
+        table = np.zeros((self.group.size, len(rounds), 3), np.int64)
+        for number, messages in enumerate(rounds):
+            for message in messages:
+                table[message.sender, number, 0] = message.block
+                table[message.receiver, number, 1:] = message.block, 1
+        mine = self.group.look_up(table)
+        for number, messages in enumerate(rounds):
+            send, slot, receives = (mine[number, column] for column in range(3))
+            senders, receivers, _ = np.array(messages).T
+            outgoing = lax.dynamic_index_in_dim(rows, send)
+            received = permute_in(self.group, outgoing, senders, receivers, self.links)
+            old = lax.dynamic_index_in_dim(rows, slot)
+            new = jnp.where(receives == 1, merge(old, received), old)
+            rows = lax.dynamic_update_index_in_dim(rows, new, slot, 0)
+        return rows
 
     def _chunks(self, elements: int) -> int:
         return chunk_count(elements, self.reduction.wire_itemsize, self.chunk_bytes)

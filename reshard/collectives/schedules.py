@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -25,6 +26,11 @@ def skips(processes: int) -> tuple[int, ...]:
     (1, 2, 3, 5, 9, 17)
     """
     return (1,) if processes == 1 else (*skips((processes + 1) // 2), processes)
+
+
+def circulant_rounds(processes: int) -> list[tuple[int, int]]:
+    """Return, for each round of an all-gather, how far rows are sent and how many of them."""
+    return [(skip, following - skip) for skip, following in itertools.pairwise(skips(processes))]
 
 
 @cached(64)
