@@ -56,7 +56,7 @@ class Assembly:
 
     def pack(self, block: Array) -> list[Array]:
         """Return what this device sends in each round."""
-        block = self._grouped(block)
+        block = self._regrouped(block, side=0)
         return [
             self._window(block, shape, parts, senders)
             for shape, parts, senders, _ in self._rounds()
@@ -75,7 +75,7 @@ class Assembly:
         if len((kept := self.delivery.kept).receiver):
             assert block is not None
             shape = tuple(kept.shape.max(axis=0).tolist())
-            own = self._window(self._grouped(block), shape, kept, kept.receiver)
+            own = self._window(self._regrouped(block, side=0), shape, kept, kept.receiver)
             arrivals.append((own, self._boxes(shape, kept)))
 
         if not arrivals:
@@ -84,10 +84,7 @@ class Assembly:
         result = self._started(*arrivals[0])
         for message, boxes in arrivals[1:]:
             result = self._written(result, message, boxes)
-        for dim, copies in self._regroupings(side=1):
-            piece = functools.partial(self._own_piece, self.target, dim)
-            result = rearranged(result, dim, result.shape[dim], copies.undone(), piece)
-        return result
+        return self._regrouped(result, side=1)
 
     def memory_work(self) -> tuple[int, int]:
         """Return the bytes that `pack` and `unpack` write, and those that they hold meanwhile."""
@@ -133,19 +130,20 @@ class Assembly:
         return np.minimum(parts.read, _room(self.source.block_shape, shape))
 
     def _window(self, block: Array, shape: Sequence[int], parts: Parts, senders: Ints) -> Array:
-        starts = self._window_starts(shape, parts)
-        table = np.tile(starts[0], (self._everyone.size, 1))
-        table[senders] = starts
+        table = self._table(senders, self._window_starts(shape, parts))
         return lax.dynamic_slice(block, self._own_row(table), shape, allow_negative_indices=False)
 
     def _boxes(self, shape: Sequence[int], parts: Parts) -> _Boxes:
         columns = parts.read - self._window_starts(shape, parts), parts.write, parts.shape
-        tables = []
-        for column in columns:
-            tables.append(np.tile(column[0], (self._everyone.size, 1)))
-            tables[-1][parts.receiver] = column
+        tables = [self._table(parts.receiver, column) for column in columns]
         arrives = np.bincount(parts.receiver, minlength=self._everyone.size)[:, None]
         return _Boxes._make([*tables, arrives])
+
+    def _table(self, positions: Ints, rows: Ints) -> Ints:
+        """Return a table with `rows` at `positions`. The other positions repeat the first row."""
+        table = np.tile(rows[0], (self._everyone.size, 1))
+        table[positions] = rows
+        return table
 
     def _started(self, message: Array, boxes: _Boxes) -> Array:
         """Return a new block that holds the first message. The rest of it may hold anything."""
@@ -212,15 +210,15 @@ class Assembly:
         found = map(grouping, self.source.geometry.cuts, self.target.geometry.cuts)
         return [(dim, both[side]) for dim, both in enumerate(found) if both[side].moves_any]
 
-    def _grouped(self, block: Array) -> Array:
-        for dim, copies in self._regroupings(side=0):
-            piece = functools.partial(self._own_piece, self.source, dim)
+    def _regrouped(self, block: Array, side: int) -> Array:
+        """Group a source block (0) as `cuts.grouping` says, or undo that in a target block (1)."""
+        spec = (self.source, self.target)[side]
+        positions = source_positions(spec.process_mesh, self._everyone.mesh)
+        for dim, copies in self._regroupings(side):
+            piece = functools.partial(self._look_up, spec.geometry.piece_numbers(dim)[positions])
+            copies = copies.undone() if side else copies
             block = rearranged(block, dim, block.shape[dim], copies, piece)
         return block
-
-    def _own_piece(self, spec: TensorSpec, dim: int) -> Array:
-        positions = source_positions(spec.process_mesh, self._everyone.mesh)
-        return self._look_up(spec.geometry.piece_numbers(dim)[positions])
 
 
 def _room(block_shape: Sequence[int], shape: Sequence[int]) -> Ints:

@@ -71,23 +71,23 @@ def _deliveries(
     """Yield the direct deliveries, and then those in which receivers pass parts on."""
     where, itemsize = (whole_mesh(links.mesh), links), source.dtype.itemsize
 
-    def delivery(kept: Parts, batches: list[MessageGroup], transport: Collective) -> Delivery:
+    def delivery(kept: Parts, batches: list[MessageGroup], collective: Collective) -> Delivery:
         elements = tuple(math.prod(batch.shape) for batch in batches)
-        return Delivery(kept, batches, CollectiveCall(transport, itemsize, elements))
+        return Delivery(kept, batches, CollectiveCall(collective, itemsize, elements))
 
     def batched(parts: Parts) -> list[MessageGroup]:
         return _batches(parts, _senders(parts, source, kept, links), itemsize, links)
 
-    def pairs(batches: list[MessageGroup]) -> tuple[Pairs, ...]:
-        return tuple(batch.pairs for batch in batches)
+    def transport(batches: list[MessageGroup], kind: type[Permutes] = Permutes) -> Permutes:
+        return kind(*where, tuple(batch.pairs for batch in batches))
 
     direct = batched(lacking)
     if whole := _as_one_round(kept, direct, target):
-        yield delivery(kept.rows(np.arange(0)), [whole], Permutes(*where, (whole.pairs,)))
-    yield delivery(kept, direct, Permutes(*where, pairs(direct)))
+        yield delivery(kept.rows(np.arange(0)), [whole], transport([whole]))
+    yield delivery(kept, direct, transport(direct))
     buffer = sum(batch.pairs.round_count * math.prod(batch.shape) for batch in direct)
     if links.machine.ragged_all_to_all and buffer < 2**31:
-        yield delivery(kept, direct, RaggedAllToAll(*where, pairs(direct)))
+        yield delivery(kept, direct, transport(direct, RaggedAllToAll))
 
     arrangements = possible_teams(source, target, links.hosts) if links.spans_hosts else []
     is_near = is_held(lacking, source.geometry.block_numbers, links.hosts)
@@ -96,7 +96,7 @@ def _deliveries(
     near, distant = batched(lacking.rows(is_near)), lacking.rows(~is_near)
     for teams in arrangements:
         far = [b._replace(teams=teams) for b in batched(teams.shares(distant))]
-        relay = Relay(*where, Permutes(*where, pairs(near)), Permutes(*where, pairs(far)), teams)
+        relay = Relay(*where, transport(near), transport(far), teams)
         yield delivery(kept, near + far, relay)
 
 
