@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -14,13 +16,13 @@ from reshard.hardware.platforms import expected_platform
 from reshard.layout.checks import integer
 
 
-def _seconds(name: str, value: Any) -> float:
+def _seconds(value: Any, name: str) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} is in seconds and at least 0, got {value!r}.")
     return float(value)
 
 
-def _rate(name: str, value: Any, unit: str = "bytes") -> float:
+def _rate(value: Any, name: str, unit: str = "bytes") -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} is in {unit} per second and above 0, got {value!r}.")
     return float(value)
@@ -59,10 +61,10 @@ class Topology:
     ) -> None:
         def figures(name: str, check: Any, near: Any, far: Any, ratio: float) -> dict[str, float]:
             if far is NOTHING and near is not NOTHING:
-                far = check(name, near) * ratio
+                far = check(near, name) * ratio
             given = {name: near, f"host_{name}": far}
             return {
-                key: getattr(default_machine().topology, key) if x is NOTHING else check(key, x)
+                key: getattr(default_machine().topology, key) if x is NOTHING else check(x, key)
                 for key, x in given.items()
             }
 
@@ -82,16 +84,9 @@ def _default(name: str) -> Any:
     return attrs.Factory(lambda: getattr(default_machine(), name))
 
 
-def _flops(value: Any) -> float:
-    return _rate("flops", value, "operations")
-
-
-def _memory_bandwidth(value: Any) -> float:
-    return _rate("memory_bandwidth", value)
-
-
-def _memory_bytes(value: Any) -> int:
-    return integer(value, "memory_bytes", 1)
+def _figure(name: str, check: Callable[..., Any], **keywords: Any) -> Any:
+    converter = functools.partial(check, name=name, **keywords)
+    return attrs.field(default=_default(name), converter=converter)
 
 
 def _topology(value: Any) -> Topology:
@@ -114,11 +109,9 @@ class Machine:
     """
 
     topology: Topology = attrs.field(default=_default("topology"), converter=_topology)
-    flops: float = attrs.field(default=_default("flops"), converter=_flops)
-    memory_bandwidth: float = attrs.field(
-        default=_default("memory_bandwidth"), converter=_memory_bandwidth
-    )
-    memory_bytes: int = attrs.field(default=_default("memory_bytes"), converter=_memory_bytes)
+    flops: float = _figure("flops", _rate, unit="operations")
+    memory_bandwidth: float = _figure("memory_bandwidth", _rate)
+    memory_bytes: int = _figure("memory_bytes", integer, least=1)
     backend: Backend = attrs.field(default=_default("backend"), converter=as_backend)
     ragged_all_to_all: bool = False
 

@@ -89,10 +89,8 @@ class ProcessMesh(Printed):
 
     def get_mesh_with_dim(self, dim_name: str | int, index: int | None = None) -> ProcessMesh:
         """Return the mesh with one axis moved to the front, or its sub-mesh at `index`."""
-        first = axis_number(self, dim_name)
-        order = [first, *(axis for axis in range(self.ndim) if axis != first)]
-        moved = ProcessMesh(self.mesh.transpose(order), [self.dim_names[a] for a in order])
-        moved = with_explicit_axes(moved, self.explicit_axes)
+        first = self.dim_names[axis_number(self, dim_name)]
+        moved = self._along([first, *(name for name in self.dim_names if name != first)])
         return moved if index is None else moved[index]
 
     def __getitem__(self, index: Any) -> ProcessMesh:

@@ -52,9 +52,7 @@ class TensorSpec(Printed):
         return hash((self.shape, self.dtype, self.dist_attr))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.geometry.chunking:
-            return chunk_spec, (self.shape, self.dtype, self.dist_attr, self.geometry.chunking)
-        return TensorSpec, (self.shape, self.dtype, self.dist_attr)
+        return chunk_spec, (self.shape, self.dtype, self.dist_attr, self.geometry.chunking)
 
     @property
     def __jax_array__(self) -> Any:

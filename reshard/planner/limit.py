@@ -12,9 +12,8 @@ from reshard.collectives.cost import FullCost
 from reshard.collectives.traffic import link_cost
 from reshard.functions.step import Move, links_in
 from reshard.hardware.links import Links
-from reshard.layout.bound import lower_bound, source_positions
+from reshard.layout.bound import link_bound, lower_bound, source_positions
 from reshard.layout.cuts import Ints
-from reshard.layout.link_bound import link_bound
 from reshard.layout.messages import count_parts
 
 
