@@ -7,11 +7,13 @@ from collections.abc import Iterable
 
 import attrs
 
-from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.dist_attr import TensorDistAttr, cached_layout
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.utils.caches import cached
+
+_REPLICATED = Replicated()
 
 
 @attrs.frozen
@@ -62,28 +64,20 @@ def _without(axes: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
 
 def with_cuts(layout: TensorDistAttr, cuts: Iterable[tuple[int, Shard]]) -> TensorDistAttr:
     """Return `layout` with each given axis making the last, finest cut of its dim, in turn."""
-    placements = list(layout.placements)
+    mesh, placements = layout.process_mesh, list(layout.placements)
     for order, (axis, shard) in enumerate(cuts, start=len(placements)):
         placements[axis] = shard_on(shard, shard.dim, order)
-    return _layout(layout, tuple(placements))
+    return cached_layout(mesh, mesh.explicit_axes, tuple(placements))
 
 
 def with_placement(
     layout: TensorDistAttr, axes: Iterable[int], placement: Placement | None = None
 ) -> TensorDistAttr:
     """Return `layout` with `placement`, or else `Replicated`, on each of `axes`."""
-    placements = list(layout.placements)
+    mesh, placements = layout.process_mesh, list(layout.placements)
     for axis in axes:
         placements[axis] = placement or _REPLICATED
-    return _layout(layout, tuple(placements))
-
-
-_REPLICATED = Replicated()
-
-
-@cached(8192)
-def _layout(like: TensorDistAttr, placements: tuple[Placement, ...]) -> TensorDistAttr:
-    return TensorDistAttr(like.process_mesh, placements)
+    return cached_layout(mesh, mesh.explicit_axes, tuple(placements))
 
 
 def with_axis_split(

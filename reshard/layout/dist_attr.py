@@ -227,14 +227,14 @@ def as_dist_attr(target: Any, mesh: ProcessMesh) -> TensorDistAttr:
     if isinstance(target, TensorDistAttr):
         return target
     if isinstance(target, str):
-        return _remembered(mesh, mesh.explicit_axes, target)
+        return cached_layout(mesh, mesh.explicit_axes, target)
     if isinstance(target, list | tuple) and all(isinstance(p, Placement) for p in target):
-        return _remembered(mesh, mesh.explicit_axes, tuple(target))
+        return cached_layout(mesh, mesh.explicit_axes, tuple(target))
     return as_layout(target) if is_named_sharding(target) else TensorDistAttr(mesh, target)
 
 
-@cached(1024)
-def _remembered(
+@cached(8192)
+def cached_layout(
     mesh: ProcessMesh, explicit_axes: tuple[str, ...], placements: Any
 ) -> TensorDistAttr:
     return TensorDistAttr(with_explicit_axes(mesh, explicit_axes), placements)
@@ -246,7 +246,7 @@ def on_explicit_axes(layout: TensorDistAttr, axes: tuple[str, ...]) -> TensorDis
     Equal meshes may differ in them, so a layout from a cache may have those of another caller.
     """
     mesh = layout.process_mesh
-    return layout if mesh.explicit_axes == axes else _remembered(mesh, axes, layout.placements)
+    return layout if mesh.explicit_axes == axes else cached_layout(mesh, axes, layout.placements)
 
 
 def replicated(mesh: ProcessMesh) -> TensorDistAttr:

@@ -35,7 +35,7 @@ def picture_of(value: object) -> Picture | None:
         case ProcessMesh():
             return mesh_picture(drawn_mesh(value))
         case TensorDistAttr():
-            return layout_picture(drawn_layout(value.process_mesh, value.placements))
+            return layout_picture(drawn_layout(value))
         case TensorSpec():
             return tensor_picture(drawn_spec(value))
         case DistTensor() if drawn := drawn_tensor(value):

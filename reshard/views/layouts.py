@@ -13,8 +13,9 @@ from reshard.drawing import model
 from reshard.drawing.numbers import is_small
 from reshard.drawing.text import listed
 from reshard.layout.cuts import Cut, section_lengths, subdivided, uncut
+from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh, describe_mesh, ranks_along
-from reshard.layout.placements import Partial, Placement, Shard
+from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec
 from reshard.storage import native
 from reshard.tensor.dist_tensor import DistTensor, spec_of
@@ -31,16 +32,16 @@ def drawn_mesh(mesh: ProcessMesh) -> model.Grid:
 def drawn_spec(spec: TensorSpec) -> model.DrawnTensor:
     mesh, geometry = spec.process_mesh, spec.geometry
     dims = tuple(_drawn_dim(*dim, mesh) for dim in zip(geometry.cuts, geometry.chains, strict=True))
-    layout = drawn_layout(mesh, spec.placements)
-    return model.DrawnTensor(layout, spec.dtype.name, dims, spec.block_bytes)
+    return model.DrawnTensor(drawn_layout(spec.dist_attr), spec.dtype.name, dims, spec.block_bytes)
 
 
-def drawn_layout(mesh: ProcessMesh, placements: Sequence[Placement]) -> model.Layout:
+def drawn_layout(layout: TensorDistAttr) -> model.Layout:
+    mesh, placements = layout.process_mesh, layout.placements
     shards = [(axis, p) for axis, p in enumerate(placements) if isinstance(p, Shard)]
     cutting: dict[int, list[int]] = {}
     for axis, shard in sorted(shards, key=lambda item: item[1].shard_order):
         cutting.setdefault(shard.dim, []).append(axis)
-    partial = {a: p.reduce_type.value for a, p in enumerate(placements) if isinstance(p, Partial)}
+    partial = layout.partial_status
 
     def meaning(axis: int) -> str:
         placement, size = placements[axis], mesh.shape[axis]
