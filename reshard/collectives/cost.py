@@ -43,16 +43,16 @@ class FullCost(NamedTuple):
     scratch: int = 0
     total: int = 0
     """The bytes that all devices together receive."""
-    total_far: int = 0
+    total_inter_host: int = 0
     """The part of those that passes between hosts."""
     waiting: float = 0
     """The seconds that do not depend on the size."""
     sending: float = 0
     """The seconds that the busiest link is busy, at its sending or its receiving end."""
-    sending_far: float = 0
+    sending_inter_host: float = 0
     """The same, for the links between hosts alone."""
-    crowding: float = 0
-    """The seconds that one host's link would need for `total_far`."""
+    contention: float = 0
+    """The seconds that one host's link would need for `total_inter_host`."""
 
     def seconds(self, machine: Machine) -> float:
         return self.waiting + self.sending + self.copied / copy_rate(machine)
@@ -63,11 +63,12 @@ class FullCost(NamedTuple):
         """
         if wants_fewest_bytes(machine):
             # A slow link's time counts as the bytes that a fast one would carry meanwhile.
-            far = round(
-                (self.waiting + self.sending_far + self.crowding) * machine.topology.bandwidth
+            inter_host = round(
+                (self.waiting + self.sending_inter_host + self.contention)
+                * machine.topology.bandwidth
             )
-            return self.received + far, self.total, self.rounds, self.copied
-        return self.seconds(machine) + self.crowding, self.total, 0, 0
+            return self.received + inter_host, self.total, self.rounds, self.copied
+        return self.seconds(machine) + self.contention, self.total, 0, 0
 
 
 def total_cost(costs: Iterable[FullCost]) -> FullCost:

@@ -82,13 +82,13 @@ def row_of(table: object, number: Array) -> Array:
 class Levels(NamedTuple):
     """A group seen as hosts. With ranks 0, 1 on one host and 2, 3 on another:
 
-    `near` is (0, 1) and (2, 3), `far` is (0, 2) and (1, 3), and `ranks` is (0, 2, 1, 3).
+    `intra_host` is (0, 1) and (2, 3), `inter_host` is (0, 2) and (1, 3), and `ranks` is (0, 2, 1, 3).
     """
 
-    near: Group
-    far: Group
+    intra_host: Group
+    inter_host: Group
     ranks: tuple[int, ...]
-    """The ranks in the whole group, by rank in `near` and then by rank in `far`."""
+    """The ranks in the whole group, by rank in `intra_host` and then by rank in `inter_host`."""
 
 
 def levels_of(group: Group, hosts: Ints) -> Levels | None:
@@ -105,5 +105,12 @@ def levels_of(group: Group, hosts: Ints) -> Levels | None:
     def listed(rows: Ints) -> Group:
         return attrs.evolve(group, listed=tuple(map(tuple, rows.tolist())))
 
-    near, far = grid.reshape(-1, per_host), grid.swapaxes(1, 2).reshape(-1, grid.shape[1])
-    return Levels(listed(near), listed(far), tuple(order.reshape(-1, per_host).T.ravel().tolist()))
+    intra_host, inter_host = (
+        grid.reshape(-1, per_host),
+        grid.swapaxes(1, 2).reshape(-1, grid.shape[1]),
+    )
+    return Levels(
+        listed(intra_host),
+        listed(inter_host),
+        tuple(order.reshape(-1, per_host).T.ravel().tolist()),
+    )

@@ -61,8 +61,8 @@ class CirculantAllGather(Collective):
 class TwoLevelAllGather(Collective):
     """The same, between hosts first and then inside each, so that a row enters a host once."""
 
-    far: Collective
-    near: Collective
+    inter_host: Collective
+    intra_host: Collective
     ranks: tuple[int, ...]
     """Whose rows arrive, in order."""
 
@@ -70,13 +70,13 @@ class TwoLevelAllGather(Collective):
     takes_any_shape = True
 
     def run(self, *parts: Array) -> list[Array]:
-        (rows,) = self.near.run(*self.far.run(*parts))
+        (rows,) = self.intra_host.run(*self.inter_host.run(*parts))
         return [rows.reshape(self.group.size, *parts[0].shape)[np.argsort(self.ranks)]]
 
     def work(self, itemsize: int, *elements: int) -> Work:
-        row, hosts = elements[0] * itemsize, self.far.group.size
-        both = self.far.work(itemsize, *elements).then(
-            self.near.work(itemsize, hosts * elements[0])
+        row, hosts = elements[0] * itemsize, self.inter_host.group.size
+        both = self.inter_host.work(itemsize, *elements).then(
+            self.intra_host.work(itemsize, hosts * elements[0])
         )
         return both.then(Work([], self.group.size * row, (self.group.size + hosts) * row))
 
@@ -88,8 +88,11 @@ def all_gathers(group: Group, links: Links) -> list[Collective]:
     if not links.spans_hosts or links.machine.backend.is_hierarchical:
         return [native]
     if levels := levels_of(group, links.hosts):
-        near, fars = AllGather(levels.near, links), all_gathers(levels.far, links)
-        return [native, *(TwoLevelAllGather(group, links, far, near, levels.ranks) for far in fars)]
+        intra_host = AllGather(levels.intra_host, links)
+        return [native] + [
+            TwoLevelAllGather(group, links, inter_host, intra_host, levels.ranks)
+            for inter_host in all_gathers(levels.inter_host, links)
+        ]
     return [native, CirculantAllGather(group, links)]
 
 

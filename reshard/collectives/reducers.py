@@ -105,26 +105,26 @@ class CirculantReduceScatter(Reducer):
 class TwoLevelReduceScatter(Reducer):
     """The same, inside each host first, so that only a host's total leaves it."""
 
-    near: Collective
-    far: Collective
+    intra_host: Collective
+    inter_host: Collective
     ranks: tuple[int, ...]
-    """The order in which `near` takes the rows."""
+    """The order in which `intra_host` takes the rows."""
 
     name = "two-level reduce-scatter"
     takes_rows = True
 
     def run(self, *parts: Array) -> list[Array]:
         terms = self.reduction.encode(parts[0][np.array(self.ranks)])
-        (of_host,) = self.near.run(terms.reshape(self.near.group.size, -1))
-        (total,) = self.far.run(of_host.reshape(self.far.group.size, -1))
+        (of_host,) = self.intra_host.run(terms.reshape(self.intra_host.group.size, -1))
+        (total,) = self.inter_host.run(of_host.reshape(self.inter_host.group.size, -1))
         return [self.reduction.decode(total)]
 
     def work(self, itemsize: int, *elements: int) -> Work:
-        size, hosts, (row,) = self.group.size, self.far.group.size, elements
+        size, hosts, (row,) = self.group.size, self.inter_host.group.size, elements
         wire = self.reduction.wire_dtype.itemsize
         words = row * self.reduction.wire_itemsize // wire
         ordering = Work([], size * row * itemsize, size * row * itemsize + hosts * words * wire)
-        both = self.near.work(wire, hosts * words).then(self.far.work(wire, words))
+        both = self.intra_host.work(wire, hosts * words).then(self.inter_host.work(wire, words))
         return self.coding(itemsize, row).then(ordering).then(both)
 
 
@@ -172,22 +172,28 @@ class ScatterGather(Collective):
 class TwoLevelAllReduce(Reducer):
     """A reduce-scatter inside each host, an all-reduce of the rows between hosts, and a gather."""
 
-    near: Collective
-    far: Collective
+    intra_host: Collective
+    inter_host: Collective
 
     name = "two-level all-reduce"
 
     def run(self, *parts: Array) -> list[Array]:
         terms = self.reduction.encode(parts[0])
-        (row,) = self.far.run(*self.near.run(_as_rows(terms, self.near.group.size)))
-        (rows,) = AllGather(self.near.group, self.links).run(to_bits(row))
+        (row,) = self.inter_host.run(
+            *self.intra_host.run(_as_rows(terms, self.intra_host.group.size))
+        )
+        (rows,) = AllGather(self.intra_host.group, self.links).run(to_bits(row))
         return [self.reduction.decode(from_bits(rows.reshape(-1)[: terms.size], terms.dtype))]
 
     def work(self, itemsize: int, *elements: int) -> Work:
         wire, size = self.reduction.wire_dtype.itemsize, elements[0] * self.reduction.wire_itemsize
-        row = math.ceil(size / wire / self.near.group.size)
+        row = math.ceil(size / wire / self.intra_host.group.size)
         work = self.coding(itemsize, elements[0]).then(Work([], scratch=2 * size))
-        for collective in (self.near, self.far, AllGather(self.near.group, self.links)):
+        for collective in (
+            self.intra_host,
+            self.inter_host,
+            AllGather(self.intra_host.group, self.links),
+        ):
             work = work.then(collective.work(wire, row))
         return work
 
@@ -257,9 +263,11 @@ def reduce_scatters(
     choices: list[Collective] = [native, ring]
     if links.spans_hosts and (levels := levels_of(group, links.hosts)):
         encoded = reduction.of_encoded
-        (near,) = reduce_scatters(levels.near, links, encoded, "native")
-        for far in reduce_scatters(levels.far, links, encoded, algorithm):
-            choices.append(TwoLevelReduceScatter(group, links, reduction, near, far, levels.ranks))
+        (intra_host,) = reduce_scatters(levels.intra_host, links, encoded, "native")
+        for inter_host in reduce_scatters(levels.inter_host, links, encoded, algorithm):
+            choices.append(
+                TwoLevelReduceScatter(group, links, reduction, intra_host, inter_host, levels.ranks)
+            )
     return choices
 
 
@@ -280,9 +288,11 @@ def all_reduces(
         return [native if algorithm == "native" else by_shifts]
     choices = [native, by_shifts]
     if links.spans_hosts and (levels := levels_of(group, links.hosts)):
-        (near,) = reduce_scatters(levels.near, links, reduction.of_encoded, "native")
-        for far in all_reduces(levels.far, links, reduction.of_encoded, algorithm, chunk_bytes):
-            choices.append(TwoLevelAllReduce(group, links, reduction, near, far))
+        (intra_host,) = reduce_scatters(levels.intra_host, links, reduction.of_encoded, "native")
+        for inter_host in all_reduces(
+            levels.inter_host, links, reduction.of_encoded, algorithm, chunk_bytes
+        ):
+            choices.append(TwoLevelAllReduce(group, links, reduction, intra_host, inter_host))
     return choices
 
 

@@ -22,29 +22,29 @@ MAX_CHUNKS = 1024
 
 @attrs.frozen
 class Relay(Collective):
-    """The rounds of `near` are plain. Those of `far` go down each chain and around each team.
+    """The rounds of `intra_host` are plain. Those of `inter_host` go down each chain and around each team.
 
     The result of such a round has a row for each member of a team: row `d` is what the member
     `d` places behind this one was sent.
     """
 
-    near: Permutes
-    far: Permutes
+    intra_host: Permutes
+    inter_host: Permutes
     teams: Teams
 
     name = "relayed ppermute"
     takes_any_shape = True
 
     def run(self, *parts: Array) -> list[Array]:
-        plain = sum(pairs.round_count for pairs in self.near.batches)
-        rounds = zip(parts[plain:], self.far.rounds(), strict=True)
+        plain = sum(pairs.round_count for pairs in self.intra_host.message_groups)
+        rounds = zip(parts[plain:], self.inter_host.rounds(), strict=True)
         relayed = [self._around_team(self._down_chain(x, *ends)) for x, ends in rounds]
-        return [*self.near.run(*parts[:plain]), *relayed]
+        return [*self.intra_host.run(*parts[:plain]), *relayed]
 
     def work(self, itemsize: int, *elements: int) -> Work:
-        plain, members = len(self.near.batches), self.teams.members
-        work = self.near.work(itemsize, *elements[:plain])
-        for pairs, count in zip(self.far.batches, elements[plain:], strict=True):
+        plain, members = len(self.intra_host.message_groups), self.teams.members
+        work = self.intra_host.work(itemsize, *elements[:plain])
+        for pairs, count in zip(self.inter_host.message_groups, elements[plain:], strict=True):
             size, rounds = count * itemsize, pairs.round_count
             hops = self.teams.hops(pairs.senders, pairs.receivers)
             senders, receivers = map(np.concatenate, zip(*hops, strict=True))

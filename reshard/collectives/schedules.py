@@ -46,9 +46,9 @@ def receive_table(processes: int) -> tuple[tuple[int, ...], ...]:
         base += [level, *base[1 : skip[level + 1] - skip[level]]]
 
     # Bit b of a mask says that some rank in a span has base block b.
-    def bases_behind(rank: int, near: int, far: int) -> int:
-        first = (rank - far + 1) % processes
-        return sum(1 << block for block in set(twice[first : first + far - near]))
+    def bases_behind(rank: int, nearest: int, beyond: int) -> int:
+        first = (rank - beyond + 1) % processes
+        return sum(1 << block for block in set(twice[first : first + beyond - nearest]))
 
     twice, table = base * 2, []
     for rank in range(processes):

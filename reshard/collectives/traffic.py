@@ -32,11 +32,13 @@ class InGroups(NamedTuple):
     """How many times as long it takes between hosts, where the backend takes turns."""
 
     def cost(self, links: Links) -> FullCost:
-        busiest, total = _far_shares(self.group, self.pattern, self.distance, links)
-        far = busiest * self.received * (self.turns if links.takes_turns else 1)
+        busiest, total = _inter_host_shares(self.group, self.pattern, self.distance, links)
+        inter_host = busiest * self.received * (self.turns if links.takes_turns else 1)
         # In a ppermute, the whole mesh waits.
-        crowd = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
-        return link_cost(links, 1, self.received, crowd, far, round(total * self.received))
+        participants = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
+        return link_cost(
+            links, 1, self.received, participants, inter_host, round(total * self.received)
+        )
 
 
 class Declared(NamedTuple):
@@ -44,11 +46,11 @@ class Declared(NamedTuple):
 
     rounds: int
     received: int
-    crowd: int
+    participants: int
     """How many devices wait for each other."""
 
     def cost(self, links: Links) -> FullCost:
-        return link_cost(links, self.rounds, self.received, self.crowd)
+        return link_cost(links, self.rounds, self.received, self.participants)
 
 
 class Sends(NamedTuple):
@@ -63,11 +65,13 @@ class Sends(NamedTuple):
     """A round may be a pipeline, in which this many chunks follow each other over some hops."""
 
     def cost(self, links: Links) -> FullCost:
-        far_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
+        inter_host_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
         received, sent = (int(at_end.max()) for at_end in self._at_both_ends(self.sizes, links))
-        far = max(map(links.busiest, self._at_both_ends(far_sizes, links)))
-        most, total_far = max(received, sent), int(far_sizes.sum())
-        cost = link_cost(links, self.rounds * self.hops, most, links.mesh.size, far, total_far)
+        inter_host = max(map(links.busiest, self._at_both_ends(inter_host_sizes, links)))
+        most, total_inter_host = max(received, sent), int(inter_host_sizes.sum())
+        cost = link_cost(
+            links, self.rounds * self.hops, most, links.mesh.size, inter_host, total_inter_host
+        )
         # Only a round's first chunk waits at every hop. The last hop is idle until it gets there.
         following = self.rounds * (self.chunks - 1)
         return cost._replace(
@@ -86,25 +90,32 @@ Traffic: TypeAlias = InGroups | Sends | Declared
 
 
 def link_cost(
-    links: Links, rounds: int, size: int, crowd: int, far: float = 0, total_far: int = 0
+    links: Links,
+    rounds: int,
+    size: int,
+    participants: int,
+    inter_host: float = 0,
+    total_inter_host: int = 0,
 ) -> FullCost:
-    """Return the cost of `size` bytes for every device, and `far` on the busiest slow link."""
+    """Return the cost of `size` bytes for every device, and `inter_host` on the busiest slow link."""
     topology = links.machine.topology
-    sending_far = far / topology.host_bandwidth
+    sending_inter_host = inter_host / topology.host_bandwidth
     return FullCost(
         rounds=rounds,
         received=size,
         total=size * links.mesh.size,
-        waiting=rounds * links.latency(far > 0, crowd),
-        sending=max(size / topology.bandwidth, sending_far),
-        sending_far=sending_far,
-        total_far=total_far,
-        crowding=total_far / (topology.host_bandwidth * links.devices_per_host),
+        waiting=rounds * links.latency(inter_host > 0, participants),
+        sending=max(size / topology.bandwidth, sending_inter_host),
+        sending_inter_host=sending_inter_host,
+        total_inter_host=total_inter_host,
+        contention=total_inter_host / (topology.host_bandwidth * links.devices_per_host),
     )
 
 
 @cached(4096)
-def _far_shares(group: Group, pattern: Pattern, distance: int, links: Links) -> tuple[float, float]:
+def _inter_host_shares(
+    group: Group, pattern: Pattern, distance: int, links: Links
+) -> tuple[float, float]:
     """Return what the busiest slow link and all of them carry, for each byte that a member gets."""
     if not links.spans_hosts:
         return 0, 0

@@ -18,29 +18,34 @@ from reshard.layout.cuts import Ints
 
 @attrs.frozen
 class Permutes(Collective):
-    """One `ppermute` for each round. `work` takes the size of a message of each batch."""
+    """One `ppermute` for each round. `work` takes the size of a message of each group."""
 
-    batches: tuple[Pairs, ...]
+    message_groups: tuple[Pairs, ...]
 
     name = "ppermute"
     takes_any_shape = True
 
     def rounds(self) -> Iterator[tuple[Ints, Ints]]:
         """Yield the senders and the receivers of each round."""
-        for pairs in self.batches:
+        for pairs in self.message_groups:
             yield from ((pairs.senders[n], pairs.receivers[n]) for n in pairs.rounds)
 
     def run(self, *parts: Array) -> list[Array]:
         return [permute(x, *ends, self.links) for x, ends in zip(parts, self.rounds(), strict=True)]
 
     def work(self, itemsize: int, *elements: int) -> Work:
-        return Work([self.sends(itemsize, *elements)] if self.batches else [])
+        return Work([self.sends(itemsize, *elements)] if self.message_groups else [])
 
     def sends(self, itemsize: int, *elements: int) -> Sends:
-        senders = np.concatenate([pairs.senders for pairs in self.batches])
-        receivers = np.concatenate([pairs.receivers for pairs in self.batches])
-        sizes = itemsize * np.repeat(elements, [len(pairs.senders) for pairs in self.batches])
-        travels, rounds = senders != receivers, sum(pairs.round_count for pairs in self.batches)
+        senders = np.concatenate([pairs.senders for pairs in self.message_groups])
+        receivers = np.concatenate([pairs.receivers for pairs in self.message_groups])
+        sizes = itemsize * np.repeat(
+            elements, [len(pairs.senders) for pairs in self.message_groups]
+        )
+        travels, rounds = (
+            senders != receivers,
+            sum(pairs.round_count for pairs in self.message_groups),
+        )
         return Sends(senders[travels], receivers[travels], sizes[travels], rounds)
 
 
@@ -75,7 +80,7 @@ class RaggedAllToAll(Permutes):
         return [piece.reshape(x.shape) for piece, x in zip(pieces, parts, strict=True)]
 
     def work(self, itemsize: int, *elements: int) -> Work:
-        rounds = (pairs.round_count for pairs in self.batches)
+        rounds = (pairs.round_count for pairs in self.message_groups)
         buffer = itemsize * sum(count * size for count, size in zip(rounds, elements, strict=True))
         # The result is zeroed first. The second round stands for reading the offsets on the host.
         return Work([self.sends(itemsize, *elements)._replace(rounds=2)], buffer, 2 * buffer)

@@ -56,15 +56,15 @@ class _Adapter(ReshardFunction):
         cost = self.function.cost(*arguments)
         if not isinstance(cost, Cost):
             raise TypeError(f"A reshard function's cost must return a Cost(...), got {cost!r}.")
-        crowd = links.mesh.size
+        participants = links.mesh.size
         if source.process_mesh == target.process_mesh:
             change = change_between(source, target)
-            crowd = source.geometry.count([*change.joined_axes, *change.reduced])
+            participants = source.geometry.count([*change.joined_axes, *change.reduced])
         collective = _CustomCollective(
             changing_group(move),
             links,
             lambda block: self.function.apply(block, *arguments),
-            Declared(cost.rounds, cost.received_bytes, crowd),
+            Declared(cost.rounds, cost.received_bytes, participants),
             cost.scratch_bytes,
         )
         elements = math.prod(source.block_shape)

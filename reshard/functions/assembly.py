@@ -88,10 +88,12 @@ class Assembly:
 
     def memory_work(self) -> tuple[int, int]:
         """Return the bytes that `pack` and `unpack` write, and those that they hold meanwhile."""
-        source, target, batches = self.source, self.target, self.delivery.batches
-        sizes = [b.pairs.round_count * math.prod(b.shape) * source.dtype.itemsize for b in batches]
+        source, target, message_groups = self.source, self.target, self.delivery.message_groups
+        sizes = [
+            g.pairs.round_count * math.prod(g.shape) * source.dtype.itemsize for g in message_groups
+        ]
         sliced = sum(
-            n for n, b in zip(sizes, batches, strict=True) if b.shape != source.block_shape
+            n for n, g in zip(sizes, message_groups, strict=True) if g.shape != source.block_shape
         )
         ends = enumerate((source, target))
         regrouped = sum(len(self._regroupings(side)) * spec.block_bytes for side, spec in ends)
@@ -112,7 +114,7 @@ class Assembly:
 
         return of(self.delivery.kept.shape) + sum(
             of(parts.shape) * pairs.round_count * (teams.size if teams else 1)
-            for _, parts, pairs, teams in self.delivery.batches
+            for _, parts, pairs, teams in self.delivery.message_groups
         )
 
     @property
@@ -121,7 +123,7 @@ class Assembly:
 
     def _rounds(self) -> Iterator[tuple[tuple[int, ...], Parts, Ints, Ints | None]]:
         """Yield each round's shape, parts and senders, and its teams' origins if it is relayed."""
-        for shape, parts, pairs, teams in self.delivery.batches:
+        for shape, parts, pairs, teams in self.delivery.message_groups:
             for rows in pairs.rounds:
                 yield shape, parts.rows(rows), pairs.senders[rows], teams.origins if teams else None
 

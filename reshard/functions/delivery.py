@@ -1,4 +1,4 @@
-"""How the parts of an exchange get to their receivers: senders, batches and a transport."""
+"""How the parts of an exchange get to their receivers: senders, message groups and a transport."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class MessageGroup(NamedTuple):
 class Delivery(NamedTuple):
     kept: Parts
     """The parts that their receivers hold already."""
-    batches: Sequence[MessageGroup]
+    message_groups: Sequence[MessageGroup]
     call: CollectiveCall | None
 
 
@@ -71,33 +71,35 @@ def _deliveries(
     """Yield the direct deliveries, and then those in which receivers pass parts on."""
     where, itemsize = (whole_mesh(links.mesh), links), source.dtype.itemsize
 
-    def delivery(kept: Parts, batches: list[MessageGroup], collective: Collective) -> Delivery:
-        elements = tuple(math.prod(batch.shape) for batch in batches)
-        return Delivery(kept, batches, CollectiveCall(collective, itemsize, elements))
+    def delivery(
+        kept: Parts, message_groups: list[MessageGroup], collective: Collective
+    ) -> Delivery:
+        elements = tuple(math.prod(messages.shape) for messages in message_groups)
+        return Delivery(kept, message_groups, CollectiveCall(collective, itemsize, elements))
 
-    def batched(parts: Parts) -> list[MessageGroup]:
-        return _batches(parts, _senders(parts, source, kept, links), itemsize, links)
+    def grouped(parts: Parts) -> list[MessageGroup]:
+        return _message_groups(parts, _senders(parts, source, kept, links), itemsize, links)
 
-    def transport(batches: list[MessageGroup], kind: type[Permutes] = Permutes) -> Permutes:
-        return kind(*where, tuple(batch.pairs for batch in batches))
+    def transport(message_groups: list[MessageGroup], kind: type[Permutes] = Permutes) -> Permutes:
+        return kind(*where, tuple(messages.pairs for messages in message_groups))
 
-    direct = batched(lacking)
+    direct = grouped(lacking)
     if whole := _as_one_round(kept, direct, target):
         yield delivery(kept.rows(np.arange(0)), [whole], transport([whole]))
     yield delivery(kept, direct, transport(direct))
-    buffer = sum(batch.pairs.round_count * math.prod(batch.shape) for batch in direct)
+    buffer = sum(messages.pairs.round_count * math.prod(messages.shape) for messages in direct)
     if links.machine.ragged_all_to_all and buffer < 2**31:
         yield delivery(kept, direct, transport(direct, RaggedAllToAll))
 
     arrangements = possible_teams(source, target, links.hosts) if links.spans_hosts else []
-    is_near = is_held(lacking, source.geometry.block_numbers, links.hosts)
-    if is_near.all() or not arrangements:
+    is_intra_host = is_held(lacking, source.geometry.block_numbers, links.hosts)
+    if is_intra_host.all() or not arrangements:
         return
-    near, distant = batched(lacking.rows(is_near)), lacking.rows(~is_near)
+    intra_host, lacking_on_host = grouped(lacking.rows(is_intra_host)), lacking.rows(~is_intra_host)
     for teams in arrangements:
-        far = [b._replace(teams=teams) for b in batched(teams.shares(distant))]
-        relay = Relay(*where, transport(near), transport(far), teams)
-        yield delivery(kept, near + far, relay)
+        inter_host = [g._replace(teams=teams) for g in grouped(teams.shares(lacking_on_host))]
+        relay = Relay(*where, transport(intra_host), transport(inter_host), teams)
+        yield delivery(kept, intra_host + inter_host, relay)
 
 
 def _senders(parts: Parts, source: TensorSpec, kept: Parts, links: Links) -> Ints:
@@ -108,65 +110,69 @@ def _senders(parts: Parts, source: TensorSpec, kept: Parts, links: Links) -> Int
     turn = np.empty_like(by_host)
     turn[by_host] = ranks_within((holds * len(hosts) + hosts[: len(holds)])[by_host])
     preference = np.isin(np.arange(len(holds)), kept.receiver) * len(holds) + turn
-    senders, is_near = np.empty_like(parts.receiver), is_held(parts, holds, hosts)
-    for which, pools in ((is_near, hosts), (~is_near, 0 * hosts)):
+    senders, is_intra_host = np.empty_like(parts.receiver), is_held(parts, holds, hosts)
+    for which, pools in ((is_intra_host, hosts), (~is_intra_host, 0 * hosts)):
         senders[which] = choose_senders(parts.rows(which), holds, pools, preference)
     return senders
 
 
-class _Bundle(NamedTuple):
-    """Messages that may become a batch."""
+class _Draft(NamedTuple):
+    """A message group that may still be merged with the next."""
 
     shape: Ints
     numbers: list[Ints]
     loads: Ints
     """Two rows: how many of them each position sends, and how many it receives."""
 
-    def merged(self, other: _Bundle) -> _Bundle:
+    def merged(self, other: _Draft) -> _Draft:
         shape = np.maximum(self.shape, other.shape)
-        return _Bundle(shape, self.numbers + other.numbers, self.loads + other.loads)
+        return _Draft(shape, self.numbers + other.numbers, self.loads + other.loads)
 
 
-def _batches(parts: Parts, senders: Ints, itemsize: int, links: Links) -> list[MessageGroup]:
+def _message_groups(parts: Parts, senders: Ints, itemsize: int, links: Links) -> list[MessageGroup]:
     """Sort messages by shape, and pad them where that takes less time than the rounds it saves."""
     if not len(senders):
         return []
     topology = links.machine.topology
-    is_far = (links.hosts[senders] != links.hosts[parts.receiver]).any()
-    near = topology.latency * topology.bandwidth
-    round_bytes = topology.host_latency * topology.host_bandwidth if is_far else near
+    is_inter_host = (links.hosts[senders] != links.hosts[parts.receiver]).any()
+    # A round's latency, as the bytes that its link would carry in that time.
+    round_bytes = (
+        topology.host_latency * topology.host_bandwidth
+        if is_inter_host
+        else topology.latency * topology.bandwidth
+    )
 
-    def time(bundle: _Bundle) -> float:
-        return int(bundle.loads.max()) * (round_bytes + int(bundle.shape.prod()) * itemsize)
+    def time(draft: _Draft) -> float:
+        return int(draft.loads.max()) * (round_bytes + int(draft.shape.prod()) * itemsize)
 
-    bundles: list[_Bundle] = []
+    drafts: list[_Draft] = []
     for shape, numbers in by_shape(parts):
         ends = senders[numbers], parts.receiver[numbers]
         loads = np.array([np.bincount(end, minlength=links.mesh.size) for end in ends])
-        bundle = _Bundle(shape, [numbers], loads)
-        if bundles and round_bytes:
-            merged = bundles[-1].merged(bundle)
-            if time(merged) <= time(bundles[-1]) + time(bundle):
-                bundles[-1] = merged
+        draft = _Draft(shape, [numbers], loads)
+        if drafts and round_bytes:
+            merged = drafts[-1].merged(draft)
+            if time(merged) <= time(drafts[-1]) + time(draft):
+                drafts[-1] = merged
                 continue
-        bundles.append(bundle)
-    batches = []
-    for bundle in bundles:
-        members = parts.rows(numbers := np.concatenate(bundle.numbers))
+        drafts.append(draft)
+    message_groups = []
+    for draft in drafts:
+        members = parts.rows(numbers := np.concatenate(draft.numbers))
         pairs = Pairs(senders[numbers], members.receiver)
-        batches.append(MessageGroup(tuple(bundle.shape.tolist()), members, pairs))
-    return batches
+        message_groups.append(MessageGroup(tuple(draft.shape.tolist()), members, pairs))
+    return message_groups
 
 
 def _as_one_round(
-    kept: Parts, batches: list[MessageGroup], target: TensorSpec
+    kept: Parts, message_groups: list[MessageGroup], target: TensorSpec
 ) -> MessageGroup | None:
     """Return a round that delivers every new block as it is, so that none has to be put together.
 
     A device that holds its new block already sends it to itself.
     """
-    first = batches[0]
-    if len(batches) > 1 or first.shape != target.block_shape:
+    first = message_groups[0]
+    if len(message_groups) > 1 or first.shape != target.block_shape:
         return None
     parts = Parts(*map(np.concatenate, zip(first.parts, kept, strict=True)))
     pairs = Pairs(np.append(first.pairs.senders, kept.receiver), parts.receiver)

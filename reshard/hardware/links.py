@@ -1,7 +1,7 @@
 """`Links`: on which host each device of a mesh is, and what the links between them can carry.
 
 A host is a set of devices joined by fast links: a process on CPU, and on accelerators an NVLink
-domain or a TPU slice. What passes between two hosts is called far, and the rest near.
+domain or a TPU slice. Traffic is inter-host between two of them, and intra-host within one.
 """
 
 from __future__ import annotations
@@ -50,21 +50,23 @@ class Links:
         is_slow = machine.topology.host_bandwidth <= machine.memory_bandwidth / 8
         return machine.backend.takes_turns and is_slow and self.spans_hosts
 
-    def busiest(self, far_bytes: NDArray[Any]) -> float:
+    def busiest(self, inter_host_bytes: NDArray[Any]) -> float:
         """Return what the busiest slow link carries for each device that it serves."""
         if self.machine.backend.devices_are_threads:
-            return float(np.bincount(self.hosts, far_bytes).max()) / self.devices_per_host
-        return float(far_bytes.max())
+            return float(np.bincount(self.hosts, inter_host_bytes).max()) / self.devices_per_host
+        return float(inter_host_bytes.max())
 
-    def latency(self, is_far: bool, crowd: int) -> float:
-        """Return the fixed cost of a round in which `crowd` devices wait for each other."""
+    def latency(self, is_inter_host: bool, participants: int) -> float:
+        """Return the fixed cost of a round in which `participants` devices wait for each other."""
         topology = self.machine.topology
-        if is_far:
+        if is_inter_host:
             return topology.host_latency
         if not self.machine.backend.devices_are_threads:
             return topology.latency
         # `latency` is the time that eight threads take to meet. Two take half as long.
-        return topology.latency * math.log2(2 * max(min(crowd, self.devices_per_host), 2)) / 4
+        return (
+            topology.latency * math.log2(2 * max(min(participants, self.devices_per_host), 2)) / 4
+        )
 
 
 def links_of(mesh: ProcessMesh, machine: Machine) -> Links:

@@ -59,10 +59,12 @@ class Topology:
         host_latency: Any = NOTHING,
         host_bandwidth: Any = NOTHING,
     ) -> None:
-        def figures(name: str, check: Any, near: Any, far: Any, ratio: float) -> dict[str, float]:
-            if far is NOTHING and near is not NOTHING:
-                far = check(near, name) * ratio
-            given = {name: near, f"host_{name}": far}
+        def figures(
+            name: str, check: Any, intra_host: Any, inter_host: Any, ratio: float
+        ) -> dict[str, float]:
+            if inter_host is NOTHING and intra_host is not NOTHING:
+                inter_host = check(intra_host, name) * ratio
+            given = {name: intra_host, f"host_{name}": inter_host}
             return {
                 key: getattr(default_machine().topology, key) if x is NOTHING else check(x, key)
                 for key, x in given.items()
@@ -137,18 +139,18 @@ class Machine:
 
 def _preset(
     backend: str,
-    inside: tuple[float, float],
-    between: tuple[float, float],
+    intra_host: tuple[float, float],
+    inter_host: tuple[float, float],
     devices_per_host: int | None,
     **device: Any,
 ) -> Machine:
     """Links inside and between hosts are each given as (latency, bandwidth)."""
     topology = Topology(
-        latency=inside[0],
-        bandwidth=inside[1],
+        latency=intra_host[0],
+        bandwidth=intra_host[1],
         devices_per_host=devices_per_host,
-        host_latency=between[0],
-        host_bandwidth=between[1],
+        host_latency=inter_host[0],
+        host_bandwidth=inter_host[1],
     )
     return Machine(topology=topology, backend=as_backend(backend), **device)
 

@@ -20,12 +20,14 @@ from reshard.layout.messages import count_parts
 def least_cost(move: Move, rounds: float = 0) -> FullCost:
     """Return a cost that no route beats, if it takes at least `rounds` rounds."""
     source, target, links = move.source, move.target, links_in(move)
-    bound, far, total_far = lower_bound(source, target), 0.0, 0
+    bound, inter_host, total_inter_host = lower_bound(source, target), 0.0, 0
     if links.spans_hosts:
         by_host = link_bound(source, target, links.hosts)
-        far, total_far = _busiest_host(by_host, links), int(by_host[0].sum())
-    crowd = count_parts(source, target)[0]
-    cost = link_cost(links, bool(bound.busiest), bound.busiest, crowd, far, total_far)
+        inter_host, total_inter_host = _busiest_host(by_host, links), int(by_host[0].sum())
+    participants = count_parts(source, target)[0]
+    cost = link_cost(
+        links, bool(bound.busiest), bound.busiest, participants, inter_host, total_inter_host
+    )
     more = max(rounds - cost.rounds, 0)
     return cost._replace(
         copied=max(target.block_bytes - bound.busiest, 0),
@@ -41,13 +43,13 @@ def least_exchange_cost(move: Move, rounds: float) -> FullCost:
     others with at most the replicas on that host.
     """
     cost, links = least_cost(move, rounds), links_in(move)
-    far_parts = count_parts(move.source, move.target)[0] - links.devices_per_host
-    if far_parts <= 0 or links.machine.ragged_all_to_all:
+    inter_host_parts = count_parts(move.source, move.target)[0] - links.devices_per_host
+    if inter_host_parts <= 0 or links.machine.ragged_all_to_all:
         return cost
     hosts = links.hosts[source_positions(links.mesh, move.target.process_mesh)]
     keys = move.target.geometry.block_numbers * links.mesh.size + hosts
     team = int(np.unique(keys, return_counts=True)[1].max())
-    waiting = far_parts / team * links.machine.topology.host_latency
+    waiting = inter_host_parts / team * links.machine.topology.host_latency
     return cost._replace(waiting=max(cost.waiting, waiting))
 
 

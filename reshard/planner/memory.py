@@ -102,7 +102,7 @@ def with_modest_scratch(best: Route) -> Route:
         return (route for route in found if route.received_bytes <= allowed)
 
     devices = union_mesh(*meshes).size
-    in_one_memory = devices <= MAX_SIMULATED_DEVICES and not best.cost.total_far
+    in_one_memory = devices <= MAX_SIMULATED_DEVICES and not best.cost.total_inter_host
     if is_timed and in_one_memory and slow and likely_scratch(best) > slow:
         return next(chunked(machine.backend.chunk_scratch_bytes), best)
     if devices == min(mesh.size for mesh in meshes):

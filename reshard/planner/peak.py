@@ -75,7 +75,7 @@ class _RouteBuffers:
         """Each round cuts out a message and receives one. Then all are written into the block."""
         block, received = self.latest, []
         is_bits, has_local_code = travels_as_bits(edge.source.dtype), self.has_local_code
-        for size, pairs in zip(sizes, permutes.batches, strict=True):
+        for size, pairs in zip(sizes, permutes.message_groups, strict=True):
             self.latest = block
             if has_local_code or is_bits or size != edge.source.block_bytes:
                 self.write(size, pairs.round_count)

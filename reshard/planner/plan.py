@@ -154,7 +154,7 @@ def plan_of(route: Route) -> TensorPlan:
         steps=steps,
         received_bytes=route.received_bytes,
         lower_bound_bytes=lower_bound(route.source, route.target).busiest,
-        cross_host_bytes=route.cost.total_far,
+        cross_host_bytes=route.cost.total_inter_host,
         scratch_bytes=route.scratch_bytes,
         peak_bytes=route.data_bytes + likely_scratch(route),
         seconds=route.seconds,

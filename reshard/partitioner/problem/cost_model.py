@@ -101,7 +101,7 @@ def _rates(axes: tuple[int, ...], pattern: Pattern, links: Links) -> tuple[float
         return 0, 0, 0
     cost = InGroups(group, size, pattern).cost(links)
     near = 1 / links.machine.topology.bandwidth
-    return cost.waiting, cost.sending / size, near + cost.sending_far / size
+    return cost.waiting, cost.sending / size, near + cost.sending_inter_host / size
 
 
 def last_resort(price: float) -> float:
