@@ -58,7 +58,9 @@ class FullCost(NamedTuple):
         return self.waiting + self.sending + self.copied / copy_rate(machine)
 
     def score(self, machine: Machine) -> Score:
-        """Hosts share their network with each other and with other jobs. So bytes between hosts
+        """Return what the planner minimises.
+
+        Hosts share their network with each other and with other jobs. So bytes between hosts
         count even where they miss the busiest link, and a plan that spreads more of them loses.
         """
         if wants_fewest_bytes(machine):

@@ -80,9 +80,10 @@ def row_of(table: object, number: Array) -> Array:
 
 
 class Levels(NamedTuple):
-    """A group seen as hosts. With ranks 0, 1 on one host and 2, 3 on another:
+    """A group split by host, for a hierarchical collective.
 
-    `intra_host` is (0, 1) and (2, 3), `inter_host` is (0, 2) and (1, 3), and `ranks` is (0, 2, 1, 3).
+    With ranks 0, 1 on one host and 2, 3 on another, `intra_host` is (0, 1) and (2, 3),
+    `inter_host` is (0, 2) and (1, 3), and `ranks` is (0, 2, 1, 3).
     """
 
     intra_host: Group
@@ -92,7 +93,7 @@ class Levels(NamedTuple):
 
 
 def levels_of(group: Group, hosts: Ints) -> Levels | None:
-    """Return the group's two levels, if all groups have several members on several hosts alike."""
+    """Return the two levels, if all groups span hosts alike, with several members on each."""
     members = group.members
     order = np.argsort(hosts[members[0]], kind="stable")
     per_host = int((hosts[members[0]] == hosts[members[0, 0]]).sum())

@@ -1,4 +1,4 @@
-"""Collectives that only move data, and in which every member has the same part."""
+"""Collectives that only move data, and in which every member has the same role."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class AllGather(Collective):
 
 @attrs.frozen
 class CirculantAllGather(Collective):
-    """The same, in ceil(log2 p) rounds of `ppermute`."""
+    """Bruck's all-gather, on a circulant graph: ceil(log2 p) rounds of `ppermute`."""
 
     name = "circulant all-gather"
     takes_any_shape = True
@@ -59,7 +59,7 @@ class CirculantAllGather(Collective):
 
 @attrs.frozen
 class TwoLevelAllGather(Collective):
-    """The same, between hosts first and then inside each, so that a row enters a host once."""
+    """A hierarchical all-gather: inter-host and then intra-host, so a row enters a host once."""
 
     inter_host: Collective
     intra_host: Collective

@@ -47,7 +47,7 @@ class Reducer(Collective):
 
 @attrs.frozen
 class ReduceScatter(Reducer):
-    """Row `rank`, reduced over the group. Where `psum_scatter` will not do, rows swap first."""
+    """Each member gets its own row, reduced: by `psum_scatter`, or else after an all-to-all."""
 
     takes_rows = True
 
@@ -80,7 +80,7 @@ class ReduceScatter(Reducer):
 
 @attrs.frozen
 class CirculantReduceScatter(Reducer):
-    """The same, in ceil(log2 p) rounds of `ppermute`."""
+    """Bruck's all-gather run backwards: a reduce-scatter in ceil(log2 p) rounds of `ppermute`."""
 
     name = "circulant reduce-scatter"
     takes_rows = True
@@ -103,7 +103,7 @@ class CirculantReduceScatter(Reducer):
 
 @attrs.frozen
 class TwoLevelReduceScatter(Reducer):
-    """The same, inside each host first, so that only a host's total leaves it."""
+    """A hierarchical reduce-scatter: intra-host first, so that only a host's total leaves it."""
 
     intra_host: Collective
     inter_host: Collective
@@ -148,7 +148,7 @@ class AllReduce(Reducer):
 
 @attrs.frozen
 class ScatterGather(Collective):
-    """An all-reduce as a reduce-scatter and an all-gather, which decodes only one row."""
+    """Rabenseifner's all-reduce: a reduce-scatter and an all-gather. A member decodes one row."""
 
     name: str
     scatter: Collective
@@ -170,7 +170,7 @@ class ScatterGather(Collective):
 
 @attrs.frozen
 class TwoLevelAllReduce(Reducer):
-    """A reduce-scatter inside each host, an all-reduce of the rows between hosts, and a gather."""
+    """A hierarchical all-reduce: scatter in each host, all-reduce between hosts, and gather."""
 
     intra_host: Collective
     inter_host: Collective

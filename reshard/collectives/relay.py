@@ -22,9 +22,9 @@ MAX_CHUNKS = 1024
 
 @attrs.frozen
 class Relay(Collective):
-    """The rounds of `intra_host` are plain. Those of `inter_host` go down each chain and around each team.
+    """Plain `intra_host` rounds, and `inter_host` rounds that are passed down chains and in teams.
 
-    The result of such a round has a row for each member of a team: row `d` is what the member
+    An inter-host round returns a row for each member of a team: row `d` is what the member
     `d` places behind this one was sent.
     """
 
@@ -61,7 +61,7 @@ class Relay(Collective):
         return work
 
     def _chunks(self, size: int, hops: int) -> int:
-        """Return the count at which one more chunk costs as much as it saves in filling a chain."""
+        """Return how many chunks to pipeline. Each adds a latency, but fills the chain sooner."""
         topology = self.links.machine.topology
         filling = (hops - 1) * size / topology.host_bandwidth
         best = math.sqrt(filling / topology.latency) if topology.latency else 1

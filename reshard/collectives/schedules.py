@@ -16,6 +16,7 @@ class Message(NamedTuple):
     sender: int
     receiver: int
     block: int
+    """Which chunk of the payload it carries. The paper calls these blocks."""
 
 
 @cached(256)

@@ -1,7 +1,4 @@
-"""What pictures are drawn from: plain descriptions of meshes, layouts, tensors and plans.
-
-A position is a place in the flattened mesh.
-"""
+"""What pictures are drawn from: plain descriptions of meshes, layouts, tensors and plans."""
 
 from __future__ import annotations
 
@@ -27,7 +24,7 @@ class Layout(NamedTuple):
     placements: tuple[str, ...]
     meanings: tuple[str, ...]
     """What each mesh axis does, in words."""
-    parts: Mapping[int, Ints]
+    piece_numbers: Mapping[int, Ints]
     """For each dim that is cut, the number of the piece at each position."""
     terms: Ints
     """The number of the Partial term at each position."""

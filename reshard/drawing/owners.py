@@ -1,4 +1,4 @@
-"""Who holds what, in the words that both the pictures and the terminal use."""
+"""Which processes hold each block, in the words that both SVG and terminal pictures use."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ class Owners:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.dims = sorted(layout.parts)
-        keys = [*(layout.parts[dim] for dim in self.dims), layout.terms]
+        self.dims = sorted(layout.piece_numbers)
+        keys = [*(layout.piece_numbers[dim] for dim in self.dims), layout.terms]
         counts = [int(key.max()) + 1 for key in keys]
         self._ids = layout.grid.ids.ravel()[np.lexsort(keys[::-1])].reshape(*counts, -1)
         *self.counts, self.terms, self.copies = self._ids.shape
 
     def pieces_at(self, position: int) -> dict[int, int]:
-        return {dim: int(self.layout.parts[dim][position]) for dim in self.dims}
+        return {dim: int(self.layout.piece_numbers[dim][position]) for dim in self.dims}
 
     def of(self, pieces: Mapping[int, int]) -> Ints:
         """Return the processes that hold a piece of each dim: a row of replicas for each term."""
@@ -102,8 +102,8 @@ class BlockOwners(Owners):
         """Return the processes that hold no element."""
         ids = self.layout.grid.ids.ravel()
         empty = np.full(len(ids), 0 in self.padded_shape)
-        for dim, parts in self.layout.parts.items():
-            empty |= self._sizes[dim][parts] == 0
+        for dim, numbers in self.layout.piece_numbers.items():
+            empty |= self._sizes[dim][numbers] == 0
         return ids[empty]
 
 

@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """None stands for the rows or columns that are left out."""
+    """A grid of blocks. None stands for the rows or columns that are left out."""
 
     heading: str
     row_dim: int | None
@@ -110,7 +110,7 @@ def _band(sheet: Sheet, run: range) -> Sheet:
 
 
 def _sheets(blocks: BlockOwners, face: Sequence[int], limits: Limits) -> tuple[list[Sheet], int]:
-    """An empty tensor has none."""
+    """Return the sheets within `limits`, and how many are left out. An empty tensor has none."""
     dims, numbers = blocks.tensor.dims, blocks.tensor.numbers
     if 0 in blocks.padded_shape:
         return [], 0

@@ -6,7 +6,7 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reshard.drawing.text import clipped, columns_of, pieces_of, with_units_attached
+from reshard.drawing.text import clipped, columns_of, fragments_of, with_units_attached
 
 _LONGEST_UNBROKEN, _LONGEST_CELL = 14, 240
 _CELL_STYLE = "text-align:left;padding:2px 6px"
@@ -55,5 +55,5 @@ def _cell(tag: str, text: str, style: str) -> str:
 
 
 def _breakable(word: str) -> str:
-    pieces = pieces_of(word) if columns_of(word) > _LONGEST_UNBROKEN else [word]
-    return "<wbr/>".join(map(html.escape, pieces))
+    fragments = fragments_of(word) if columns_of(word) > _LONGEST_UNBROKEN else [word]
+    return "<wbr/>".join(map(html.escape, fragments))

@@ -29,13 +29,13 @@ def with_units_attached(text: str) -> str:
     return _BESIDE_A_NUMBER.sub(NO_BREAK, text)
 
 
-def pieces_of(word: str) -> list[str]:
-    """Return the pieces that a long name is best broken into.
+def fragments_of(word: str) -> list[str]:
+    """Return the fragments that a long name is best broken into.
 
-    >>> pieces_of("layers.0.up_proj"), pieces_of("all_gather(dp,tp)")
+    >>> fragments_of("layers.0.up_proj"), fragments_of("all_gather(dp,tp)")
     (['layers.', '0.', 'up_', 'proj'], ['all_', 'gather', '(dp,', 'tp)'])
     """
-    return [piece for piece in _AFTER_PUNCTUATION.split(word) if piece]
+    return [fragment for fragment in _AFTER_PUNCTUATION.split(word) if fragment]
 
 
 def wrapped(text: str, most: int) -> list[str]:
@@ -47,18 +47,18 @@ def wrapped(text: str, most: int) -> list[str]:
     lines = [""]
     for word in with_units_attached(text).split(" "):
         space = " "
-        for piece in _fitting_pieces(word, most):
-            if lines[-1] and columns_of(lines[-1] + space + piece) > most:
+        for fragment in _fitting_fragments(word, most):
+            if lines[-1] and columns_of(lines[-1] + space + fragment) > most:
                 lines.append("")
-            lines[-1] += space + piece if lines[-1] else piece
+            lines[-1] += space + fragment if lines[-1] else fragment
             space = ""
     return [line.replace(NO_BREAK, " ") for line in lines]
 
 
-def _fitting_pieces(word: str, most: int) -> list[str]:
+def _fitting_fragments(word: str, most: int) -> list[str]:
     if columns_of(word) <= most:
         return [word]
-    return [part for p in pieces_of(word) for part in ([p] if columns_of(p) <= most else p)]
+    return [part for p in fragments_of(word) for part in ([p] if columns_of(p) <= most else p)]
 
 
 def shown(count: int, most: int, kept: int | None = None) -> list[int | None]:

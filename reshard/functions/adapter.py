@@ -43,7 +43,7 @@ class _Adapter(ReshardFunction):
     function: ReshardFunction
 
     def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
-        """`apply` was written for whole tensors, and a chunk is cut in ways of its own."""
+        """Refuse chunks: `apply` expects a whole tensor, and a chunk's pieces have other sizes."""
         is_chunk = specs_of(tensor, dist_attr)[0].geometry.chunking
         return not is_chunk and self.function.is_suitable(tensor, dist_attr)
 

@@ -53,23 +53,23 @@ class ExchangeReshardFunction(ReshardFunction):
             ]
         # The last step can be a local change to Partial, and the one before it a gather: both
         # leave the exchange less to carry.
-        landing = with_layout(spec, with_placement(goal, fresh))
-        copies = [axis for axis in idle_axes(landing) if axis not in fresh]
-        yield landing.dist_attr
+        arrival = with_layout(spec, with_placement(goal, fresh))
+        copies = [axis for axis in idle_axes(arrival) if axis not in fresh]
+        yield arrival.dist_attr
         for axes in (fresh, fresh + copies, *([[a] for a in copies] if elsewhere else ())):
-            yield from finer_layouts(landing, spec, axes)
+            yield from finer_layouts(arrival, spec, axes)
         # Or an all-to-all along the last axis, which is the likeliest to stay inside a host. Each
         # device of that host then hears from only a share of the senders.
         last = goal.process_mesh.ndim - 1
-        if elsewhere and any(axes[-1:] == (last,) for axes in landing.geometry.dim_axes):
-            lifted = with_layout(spec, with_placement(landing.dist_attr, [last]))
+        if elsewhere and any(axes[-1:] == (last,) for axes in arrival.geometry.dim_axes):
+            lifted = with_layout(spec, with_placement(arrival.dist_attr, [last]))
             yield from finer_layouts(lifted, spec, [last])
 
     def least_rounds(self, move: Move) -> float:
         senders, machine = count_parts(move.source, move.target)[0], move.options.machine
         on_one_mesh = move.source.process_mesh == move.target.process_mesh
         if senders > MAX_SENDERS and on_one_mesh and not wants_fewest_bytes(machine):
-            return math.inf  # Every round is written out in the program, and collectives do too.
+            return math.inf  # Rounds are unrolled, so leave such a move to the collectives.
         return min(senders - 1, 1) if machine.ragged_all_to_all else senders - 1
 
     def step(self, move: Move) -> Step:

@@ -1,4 +1,4 @@
-"""Shard to Partial: each piece, set in a block that changes nothing, becomes a term."""
+"""Shard to Partial: each device pads its piece with the reduction's identity to make a term."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +18,7 @@ from reshard.layout.spec import TensorSpec
 
 
 class SToPReshardFunction(ReshardFunction):
-    """Nothing moves, except to an avg. That gathers, since a scaled piece could overflow."""
+    """Nothing is sent, unless the target is an avg. That gathers, as scaling could overflow."""
 
     def is_suitable(self, tensor: Described, dist_attr: TensorDistAttr) -> bool:
         change = change_of(tensor, dist_attr)

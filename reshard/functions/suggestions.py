@@ -25,7 +25,7 @@ def pending_axes(spec: TensorSpec, goal: TensorDistAttr) -> tuple[int, ...]:
 
 
 def is_integer_average(spec: TensorSpec) -> bool:
-    """Whether the value truncates once, so that its axes can only be reduced all together."""
+    """Whether this is an integer avg. It must truncate once, so its axes are reduced together."""
     return spec.geometry.reduce_type is ReduceType.AVG and not dtypes.is_inexact(spec.dtype)
 
 

@@ -33,7 +33,7 @@ class Links:
 
     @property
     def avoids_psum_scatter(self) -> bool:
-        """gloo shrinks its sockets' send buffers to the size of one, and leaves them so."""
+        """A small `psum_scatter` shrinks gloo's send buffers for good, which slows later calls."""
         return self.is_distributed and self.machine.backend.scatter_slows_links
 
     @functools.cached_property

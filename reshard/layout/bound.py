@@ -40,7 +40,7 @@ def lower_bound(source: TensorSpec, target: TensorSpec) -> Bound:
     terms, need, held = (
         source.geometry.terms,
         target.geometry.volumes,
-        _overlaps(source, target),
+        _held_elements(source, target),
     )
     devices = union_mesh(source.process_mesh, target.process_mesh).size
     if target.geometry.terms > 1:
@@ -56,7 +56,10 @@ def lower_bound(source: TensorSpec, target: TensorSpec) -> Bound:
 
 
 def _crossings_to_partial(source: TensorSpec, target: TensorSpec, held: Ints) -> int:
-    """The devices that hold the terms of one block need to hear of each element only once."""
+    """Return how many elements must be sent if the target is Partial.
+
+    An element has to reach just one of the devices that hold the terms of its block.
+    """
     needed = int(target.geometry.volumes.sum()) // target.geometry.terms
     dropped = [
         axis for axis in source.geometry.partial_axes if axis not in target.geometry.partial_axes
@@ -93,7 +96,7 @@ def _source_pieces(source: TensorSpec, target: TensorSpec) -> Ints:
     return np.where(at < 0, -1, pieces[at])
 
 
-def _overlaps(source: TensorSpec, target: TensorSpec) -> Ints:
+def _held_elements(source: TensorSpec, target: TensorSpec) -> Ints:
     """Return how many elements of its new block each target position starts with."""
     meshes = source.process_mesh, target.process_mesh
     held = (source_positions(*meshes) >= 0).astype(np.int64)
@@ -104,12 +107,12 @@ def _overlaps(source: TensorSpec, target: TensorSpec) -> Ints:
         target.geometry.dim_axes,
         strict=True,
     ):
-        held *= _dim_overlaps(*meshes, *sides)
+        held *= _held_indices(*meshes, *sides)
     return held
 
 
 @cached(2048)
-def _dim_overlaps(
+def _held_indices(
     source_mesh: ProcessMesh,
     target_mesh: ProcessMesh,
     source: Cut,
@@ -134,7 +137,7 @@ def joint_lower_bound(moves: Mapping[tuple[TensorSpec, TensorSpec], int]) -> int
         processes.update(source.process_mesh.process_ids, ids)
         if bound.total and not target.geometry.partial_axes:
             pending = source.geometry.terms > 1
-            lacking = target.geometry.volumes - (0 if pending else _overlaps(source, target))
+            lacking = target.geometry.volumes - (0 if pending else _held_elements(source, target))
             sizes = lacking * source.dtype.itemsize * count
             needs.update(dict(zip(ids, sizes.tolist(), strict=True)))
     return max([total // max(len(processes), 1), *needs.values()])
@@ -159,31 +162,37 @@ def link_bound(source: TensorSpec, target: TensorSpec, hosts: Ints) -> Ints:
     union = union_mesh(source.process_mesh, target.process_mesh)
     old_hosts = hosts[: source.process_mesh.size]
     new_hosts = hosts[source_positions(union, target.process_mesh)]
-    holders, is_only_holder = _one_replica_a_host(old.block_numbers, old_hosts)
-    needers, is_only_needer = _one_replica_a_host(new.block_numbers, new_hosts)
-    needed = np.bincount(new_hosts[needers], new.volumes[needers], count)
+    holders, is_only_holder = _one_replica_per_host(old.block_numbers, old_hosts)
+    receivers, is_only_receiver = _one_replica_per_host(new.block_numbers, new_hosts)
+    needed = np.bincount(new_hosts[receivers], new.volumes[receivers], count)
     if old.terms > 1:
         return _from_partial(source, old_hosts, needed) * source.dtype.itemsize
 
-    # Each needer is paired with every holder on its own host.
-    first, beyond = (np.searchsorted(old_hosts[holders], new_hosts[needers] + n) for n in (0, 1))
+    # Each receiver is paired with every holder on its own host.
+    first, beyond = (np.searchsorted(old_hosts[holders], new_hosts[receivers] + n) for n in (0, 1))
     if (beyond - first).sum() > _MOST_PAIRS:
         return np.zeros((2, count), np.int64)
-    needer = np.repeat(np.arange(len(needers)), beyond - first)
-    holder = first[needer] + ranks_within(needer)
-    shared = np.ones(len(needer), np.int64)
+    receiver = np.repeat(np.arange(len(receivers)), beyond - first)
+    holder = first[receiver] + ranks_within(receiver)
+    shared = np.ones(len(receiver), np.int64)
     for dim, cuts in enumerate(zip(old.cuts, new.cuts, strict=True)):
-        pieces = old.piece_numbers(dim)[holders[holder]], new.piece_numbers(dim)[needers[needer]]
+        pieces = (
+            old.piece_numbers(dim)[holders[holder]],
+            new.piece_numbers(dim)[receivers[receiver]],
+        )
         shared *= shared_lengths(*cuts, *pieces)
-    host = new_hosts[needers[needer]]
+    host = new_hosts[receivers[receiver]]
     only_here = np.bincount(old_hosts[holders], old.volumes[holders] * is_only_holder, count)
-    stays = np.bincount(host, shared * is_only_holder[holder] * is_only_needer[needer], count)
+    stays = np.bincount(host, shared * is_only_holder[holder] * is_only_receiver[receiver], count)
     elements = [needed - np.bincount(host, shared, count), only_here - stays]
     return np.array(elements, np.int64) * source.dtype.itemsize
 
 
-def _one_replica_a_host(blocks: Ints, hosts: Ints) -> tuple[Ints, Ints]:
-    """Return a position for each block on each host, by host, and 1 where no other host has it."""
+def _one_replica_per_host(blocks: Ints, hosts: Ints) -> tuple[Ints, Ints]:
+    """Pick one replica of each block on each host.
+
+    Return their positions, sorted by host, and for each a 1 if no other host has that block.
+    """
     positions = np.unique(hosts * len(blocks) + blocks, return_index=True)[1]
     return positions, (np.bincount(blocks[positions])[blocks[positions]] == 1).astype(np.int64)
 
@@ -194,7 +203,7 @@ def _from_partial(source: TensorSpec, hosts: Ints, needed: np.ndarray) -> Ints:
     With replicas, the terms count as being on as few hosts as the largest share of them allows.
     """
     geometry, elements = source.geometry, math.prod(source.shape)
-    holders, _ = _one_replica_a_host(geometry.block_numbers, hosts)
+    holders, _ = _one_replica_per_host(geometry.block_numbers, hosts)
     pieces = len(hosts) // geometry.count(geometry.replicated_axes) // geometry.terms
     together = np.bincount(hosts[holders] * pieces + geometry.block_numbers[holders] % pieces)
     spread = math.ceil(geometry.terms / together.max())

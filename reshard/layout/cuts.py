@@ -1,4 +1,8 @@
-"""One tensor dim cut into pieces, and where the pieces of two such cuts meet."""
+"""One tensor dim cut into pieces, and where the pieces of two such cuts overlap.
+
+A piece is one process's share of a cut dim. It is one run of indices, or several if the dim has
+fused sections.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from reshard.utils.units import counted
 
 Ints: TypeAlias = NDArray[np.int64]
 Piece: TypeAlias = tuple[range, ...]
-"""The indices that one process holds of one dim, in rising order."""
+"""Its runs of indices, in rising order."""
 
 MAX_SECTIONS, MAX_RUNS = 4096, 1 << 21
 
@@ -175,7 +179,7 @@ def _spans(shard: Shard, length: int, parts: int) -> tuple[Ints, Ints]:
 
 
 def joined(runs: Iterable[range]) -> Piece:
-    """Return rising ranges without the empty ones, and with neighbours made one."""
+    """Return rising ranges with the empty ones dropped and adjacent ones merged."""
     piece: list[range] = []
     for run in filter(None, runs):
         if piece and piece[-1].stop == run.start:
@@ -206,7 +210,7 @@ def cells(source: Cut, target: Cut) -> Cells:
     return Cells(np.append(starts[1:], source.length) - starts, *locate(source), *locate(target))
 
 
-class Meetings(NamedTuple):
+class Overlaps(NamedTuple):
     """The pairs of pieces that share indices, sorted by target piece and then source piece."""
 
     source: Ints
@@ -219,7 +223,7 @@ class Meetings(NamedTuple):
 
 
 @cached(2048)
-def meetings(source: Cut, target: Cut) -> Meetings:
+def overlaps(source: Cut, target: Cut) -> Overlaps:
     found, parts = cells(source, target), source.count
     keys = found.target * parts + found.source
     pairs, first_cell, of_cell = np.unique(keys, return_index=True, return_inverse=True)
@@ -227,7 +231,7 @@ def meetings(source: Cut, target: Cut) -> Meetings:
     np.add.at(length, of_cell, found.length)
     ends = pairs % parts, pairs // parts
     offsets = [_offsets(pieces, first_cell, length) for pieces in ends]
-    return Meetings(*ends, length, offsets[0], offsets[1], of_cell)
+    return Overlaps(*ends, length, offsets[0], offsets[1], of_cell)
 
 
 class Copies(NamedTuple):
@@ -253,9 +257,12 @@ def grouping(source: Cut, target: Cut) -> tuple[Copies, Copies]:
     With two sections, the source piece [q0 q1 k0 k1] is grouped as [q0 k0 q1 k1], so that its
     target pieces [q0 k0] and [q1 k1] each take one slice. Plain cuts are grouped as they are.
     """
-    found, met = cells(source, target), meetings(source, target)
-    inside = _offsets(met.of_cell, np.arange(len(found.length)), found.length)
-    old, new = met.source_offset[met.of_cell] + inside, met.target_offset[met.of_cell] + inside
+    found, shared = cells(source, target), overlaps(source, target)
+    inside = _offsets(shared.of_cell, np.arange(len(found.length)), found.length)
+    old, new = (
+        shared.source_offset[shared.of_cell] + inside,
+        shared.target_offset[shared.of_cell] + inside,
+    )
     return (
         Copies(found.source, found.source_offset, old, found.length),
         Copies(found.target, found.target_offset, new, found.length),
@@ -283,7 +290,7 @@ def ranks_within(groups: Ints) -> Ints:
 
 def shared_lengths(source: Cut, target: Cut, source_piece: Ints, target_piece: Ints) -> Ints:
     """Return how many indices each given pair of pieces has in common."""
-    met, parts = meetings(source, target), source.count
-    known, asked = met.target * parts + met.source, target_piece * parts + source_piece
+    shared, parts = overlaps(source, target), source.count
+    known, asked = shared.target * parts + shared.source, target_piece * parts + source_piece
     at = np.minimum(np.searchsorted(known, asked), len(known) - 1)
-    return met.length[at] * (known[at] == asked)
+    return shared.length[at] * (known[at] == asked)

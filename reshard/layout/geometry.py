@@ -1,6 +1,7 @@
-"""`Geometry`: which part of a tensor stands at each position of a mesh.
+"""`Geometry`: which part of a tensor each position of a mesh holds. `TensorSpec.geometry` has one.
 
-A position is a place in the flattened mesh. `TensorSpec.geometry` is the way to get one.
+A block is what a device holds: its piece of every dim, padded to the size of the largest. A shard
+is a block with a leading dim of length 1 for each Partial axis, which is how JAX stores it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""`ProcessMesh`: processes arranged on named axes."""
+"""`ProcessMesh`: processes arranged on named axes.
+
+A position is an index into the flattened mesh. In `[[4, 5], [6, 7]]`, process 6 has position 2.
+"""
 
 from __future__ import annotations
 
@@ -178,7 +181,7 @@ def describe_mesh(mesh: ProcessMesh) -> str:
 
 @cached(256)
 def positions(mesh: ProcessMesh) -> dict[int, int]:
-    """Return each process id's place in the flattened mesh."""
+    """Return the position of each process id."""
     return {process: position for position, process in enumerate(mesh.process_ids)}
 
 

@@ -1,6 +1,6 @@
 """Who sends which part of a tensor to whom, so that each process gets just what it lacks.
 
-Processes are flat positions in the union of both meshes. Where sections interleave, both blocks
+Processes are given as positions in the union of both meshes. Where sections interleave, both blocks
 are taken to be grouped as `cuts.grouping` says, so that every part is one box.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reshard.layout.bound import source_positions
-from reshard.layout.cuts import Cut, Ints, meetings, ranks_within
+from reshard.layout.cuts import Cut, Ints, overlaps, ranks_within
 from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.utils.caches import cached
@@ -41,8 +41,8 @@ class Parts(NamedTuple):
 
 @cached(2048)
 def _most_partners(source: Cut, target: Cut) -> tuple[int, int]:
-    met = meetings(source, target)
-    return int(np.bincount(met.target).max()), len(met.length)
+    shared = overlaps(source, target)
+    return int(np.bincount(shared.target).max()), len(shared.length)
 
 
 def count_parts(source: TensorSpec, target: TensorSpec) -> tuple[int, int]:
@@ -64,21 +64,21 @@ def needed_parts(source: TensorSpec, target: TensorSpec) -> Parts:
     ([0, 0, 1, 1], [0, 1, 1, 2], [2, 1, 1, 2])
     """
     position, block = np.arange(target.process_mesh.size), target.geometry.term_numbers
-    meeting_rows: list[Ints] = []
-    all_meetings = [*map(meetings, source.geometry.cuts, target.geometry.cuts)]
+    overlap_rows: list[Ints] = []
+    all_overlaps = [*map(overlaps, source.geometry.cuts, target.geometry.cuts)]
     # Dim by dim, each row becomes one row for every source piece that its own piece meets.
-    for dim, (old, met) in enumerate(zip(source.geometry.cuts, all_meetings, strict=True)):
+    for dim, (old, shared) in enumerate(zip(source.geometry.cuts, all_overlaps, strict=True)):
         piece = target.geometry.piece_numbers(dim)
-        first, beyond = (np.searchsorted(met.target, piece + step)[position] for step in (0, 1))
+        first, beyond = (np.searchsorted(shared.target, piece + step)[position] for step in (0, 1))
         counts = beyond - first
         row = np.repeat(beyond - counts.cumsum(), counts) + np.arange(counts.sum())
         position, block = position.repeat(counts), block.repeat(counts) * old.count
-        block += met.source[row]
-        meeting_rows = [*(earlier.repeat(counts) for earlier in meeting_rows), row]
+        block += shared.source[row]
+        overlap_rows = [*(earlier.repeat(counts) for earlier in overlap_rows), row]
     boxes = np.empty((3, len(position), source.ndim), np.int64)
-    for dim, (met, row) in enumerate(zip(all_meetings, meeting_rows, strict=True)):
+    for dim, (shared, row) in enumerate(zip(all_overlaps, overlap_rows, strict=True)):
         for box, side in zip(
-            boxes, (met.source_offset, met.target_offset, met.length), strict=True
+            boxes, (shared.source_offset, shared.target_offset, shared.length), strict=True
         ):
             box[:, dim] = side[row]
     union = union_mesh(source.process_mesh, target.process_mesh)
@@ -87,9 +87,10 @@ def needed_parts(source: TensorSpec, target: TensorSpec) -> Parts:
 
 
 def is_held(parts: Parts, holds: Ints, places: Ints) -> NDArray[np.bool_]:
-    """Return which parts lie at their receiver's place already, such as its host.
+    """Return which parts are already in the same place as their receiver.
 
-    `holds` has the block of each source position, and `places` the place of every position.
+    `places` has a place for every position, such as its host. `holds` has the block of each source
+    position.
     """
     span = len(holds)
     held = np.unique(places[:span] * span + holds)
@@ -111,8 +112,8 @@ def by_shape(parts: Parts) -> Iterator[tuple[Ints, Ints]]:
 def choose_senders(parts: Parts, holds: Ints, pools: Ints, preference: Ints) -> Ints:
     """Return a sender for each part: one that holds its block, and is in its receiver's pool.
 
-    The holders in a pool take turns, in rising order of `preference`, and the largest parts are
-    dealt first. Here 0 and 1 hold the block that 2, 3 and 4 need:
+    Parts are assigned round-robin, largest first, to the holders in rising order of
+    `preference`. Here 0 and 1 hold the block that 2, 3 and 4 need:
 
     >>> zeros = np.zeros(5, int)
     >>> parts = Parts(zeros[:3], np.array([2, 3, 4]), *np.ones((3, 3, 1), int))

@@ -1,8 +1,8 @@
-"""Replicas that share the receiving, so that a part enters a host once and leaves its own once.
+"""Replicas that forward data to each other, so that it crosses each inter-host link only once.
 
 A team is the replicas of one new block on one host. Each member receives a share of what the
 team lacks, and passes it to the others. A chain is the teams of one block on hosts that have no
-source data: only its head hears from the senders, and each team feeds the next.
+source data. It is a pipelined broadcast: the senders feed its head, and each team feeds the next.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ class Teams:
     positions: int
     members: Ints = attrs.field(eq=lambda rows: (rows.shape, rows.tobytes()))
     """A row for each team. The teams of a chain follow each other."""
-    places: Ints = attrs.field(eq=lambda places: places.tobytes())
-    """How far each team is from the head of its chain."""
+    depths: Ints = attrs.field(eq=lambda depths: depths.tobytes())
+    """How far each team is from the head of its chain, in hops."""
 
     @property
     def size(self) -> int:
@@ -40,8 +40,8 @@ class Teams:
 
     @functools.cached_property
     def origins(self) -> Ints:
-        """For each distance around a team and each position: who first received what it gets."""
-        heads = self.members[np.arange(len(self.members)) - self.places]
+        """Entry `[d, p]` is the position that first received what `p` gets from `d` ranks back."""
+        heads = self.members[np.arange(len(self.members)) - self.depths]
         origins = np.tile(np.arange(self.positions), (self.size, 1))
         for distance, row in enumerate(origins):
             row[self.members] = np.roll(heads, distance, axis=1)
@@ -50,7 +50,7 @@ class Teams:
     def hops(self, senders: Ints, receivers: Ints) -> list[tuple[Ints, Ints]]:
         """Follow messages down their chains, and return the senders and receivers of each hop."""
         following = np.full(self.positions, -1)
-        fed = np.flatnonzero(self.places)
+        fed = np.flatnonzero(self.depths)
         following[self.members[fed - 1]] = self.members[fed]
         hops = []
         while len(senders):
@@ -65,14 +65,14 @@ class Teams:
         Parts are dealt out whole where that comes out even. Otherwise each is cut into slices:
         with 2 parts for 4 members, members 0 and 1 get half of the first part each.
         """
-        seat = np.full(self.positions, -1)
-        seat[self.members[self.places == 0]] = np.arange(self.size)
-        parts = parts.rows(seat[parts.receiver] >= 0)
+        rank = np.full(self.positions, -1)
+        rank[self.members[self.depths == 0]] = np.arange(self.size)
+        parts = parts.rows(rank[parts.receiver] >= 0)
         if self.size == 1:
             return parts
         counts = np.unique(np.bincount(parts.receiver))
         slices = math.lcm(*(self.size // math.gcd(self.size, int(count)) for count in counts))
-        number = (seat[parts.receiver] - ranks_within(parts.receiver) * slices) % self.size
+        number = (rank[parts.receiver] - ranks_within(parts.receiver) * slices) % self.size
         if slices == 1 or not parts.shape.shape[1]:
             return parts.rows(number == 0)
         widths = -(-parts.shape // slices)
@@ -97,7 +97,7 @@ def possible_teams(source: TensorSpec, target: TensorSpec, hosts: Ints) -> list[
     found = []
     for size, is_chained in itertools.product(sorted(sizes), (False, True)):
         firsts = order[::size]
-        places = ranks_within(block[firsts]) * ~has_source[firsts] * is_chained % MAX_CHAIN
-        if places.any() if is_chained else size > 1:
-            found.append(Teams(union.size, position[order].reshape(-1, size), places))
+        depths = ranks_within(block[firsts]) * ~has_source[firsts] * is_chained % MAX_CHAIN
+        if depths.any() if is_chained else size > 1:
+            found.append(Teams(union.size, position[order].reshape(-1, size), depths))
     return found

@@ -21,9 +21,9 @@ from reshard.utils.units import format_bytes, quoted
 
 MAX_CHUNKS = 4096
 _DUMMY_LIMITS = 16 << 20, 1 << 30
-"""Between meshes: the scratch to aim for where that costs next to no time, and the most."""
+"""Between meshes: the scratch to aim for if that is nearly free, and the most to allow."""
 _SLACK = 0.03
-"""The share of the time that counts as next to none."""
+"""The share of extra time that counts as nearly free."""
 
 T = TypeVar("T")
 
@@ -38,14 +38,14 @@ class ScratchLimitError(ValueError):
 
 
 def refuse_any(refusals: Sequence[tuple[int, str]], limit: int | None) -> None:
-    """Raise for the neediest of some tensors, each given as its least limit and its name."""
+    """Raise for the tensor that needs the most scratch. Each is given as (least limit, name)."""
     if refusals:
         least, name = max(refusals)
         raise ScratchLimitError(quoted(name), limit or 0, least)
 
 
 def with_least_checked(attempt: Callable[[int | None], T], limit: int | None) -> T:
-    """Return `attempt(limit)`. If that is refused, the error names a limit that is not.
+    """Return `attempt(limit)`. If that is refused, the error names a limit that would succeed.
 
     Each part of a call names its own least limit. Another limit may lead to other routes, so
     only a trial shows that the largest of those will do for all.

@@ -48,7 +48,7 @@ def route_of(move: Move, now: PlanContext) -> Route:
     if 0 in move.source.shape:
         return Route(move.source, move.target, (), move.options)
     routes, refusals = [], []
-    for target in _landings(move):
+    for target in _equivalent_targets(move):
         try:
             routes.append(_searched(attrs.evolve(move, target=target), now.registry))
         except ScratchLimitError as error:
@@ -74,7 +74,7 @@ def _searched(move: Move, registry: Registry) -> Route | None:
     return attrs.evolve(route, source=move.source, target=move.target)
 
 
-def _landings(move: Move) -> Iterator[TensorSpec]:
+def _equivalent_targets(move: Move) -> Iterator[TensorSpec]:
     """Yield the target. On other devices, also yield it with an axis that stays inside a host."""
     yield move.target
     links, old, new = links_in(move), move.source.process_mesh, move.target.process_mesh

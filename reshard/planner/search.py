@@ -20,7 +20,7 @@ from reshard.planner.limit import least_cost, least_exchange_cost
 from reshard.planner.route import scratch_of
 
 MAX_EXPANSIONS = 200
-"""After this many layouts the search heads for the goal, and may miss the cheapest route."""
+"""After this many layouts the search turns greedy, and may miss the cheapest route."""
 
 
 class _PartialRoute(NamedTuple):
@@ -37,8 +37,8 @@ class RouteSearch:
     """One search for the cheapest route that keeps within `limit` bytes of scratch.
 
     From `S0,R` to `R,S1`, it first queues a gather to `R,R`, a slice to `S0,S1` and an exchange
-    straight to the goal. It always goes on with the path whose own score, plus the least that
-    the rest can cost, is lowest. So the first path to reach the goal is the cheapest.
+    straight to the goal. It always expands the path with the lowest score plus heuristic. The
+    heuristic, `least_cost`, never overestimates, so the first path to the goal is the cheapest.
     """
 
     def __init__(
@@ -49,10 +49,10 @@ class RouteSearch:
         self.least_refused = math.inf
         """The smallest scratch of any path that the limit ruled out."""
         self._start = _PartialRoute(self._score(FullCost()), (), self.source)
-        self._rests = {self.goal: self._start.score}
+        self._heuristics = {self.goal: self._start.score}
         self._expanded: set[TensorSpec] = set()
         self._queue: list[tuple[tuple[float, ...], int, _PartialRoute]] = []
-        self._tickets = itertools.count()
+        self._serials = itertools.count()
         self._uncut_axes = _all_reduced_axes(move)
 
     def run(self) -> tuple[Edge, ...] | None:
@@ -66,30 +66,30 @@ class RouteSearch:
         """Queue every path that is one edge longer."""
         self._expanded.add(path.end)
         if len(self._expanded) == MAX_EXPANSIONS + 1:
-            self._queue = sorted((self._rank(old), ticket, old) for _, ticket, old in self._queue)
+            self._queue = sorted((self._rank(old), serial, old) for _, serial, old in self._queue)
         for function, move in self._moves_from(path.end):
             rounds = function.least_rounds(move)
             if rounds is None:
-                self._queue_edge(path.edges, edge_of(function, move), next(self._tickets))
+                self._queue_edge(path.edges, edge_of(function, move), next(self._serials))
             else:
                 is_exchange = type(function) is ExchangeReshardFunction
                 least = (least_exchange_cost if is_exchange else least_cost)(move, rounds)
                 score = plus(path.score, self._score(least))
                 self._push(
-                    _PartialRoute(score, path.edges, move.target, function), next(self._tickets)
+                    _PartialRoute(score, path.edges, move.target, function), next(self._serials)
                 )
 
     def _most_promising(self) -> _PartialRoute | None:
         """Return the best path to a new layout. A pending edge is worked out once it leads."""
         while self._queue:
-            _, ticket, path = heapq.heappop(self._queue)
+            _, serial, path = heapq.heappop(self._queue)
             if path.end in self._expanded:
                 continue
             if not path.pending:
                 return path
             before = path.edges[-1].target if path.edges else self.source
             edge = edge_of(path.pending, Move(before, path.end, self.options))
-            self._queue_edge(path.edges, edge, ticket)
+            self._queue_edge(path.edges, edge, serial)
         return None
 
     def _moves_from(self, at: TensorSpec) -> Iterator[tuple[ReshardFunction, Move]]:
@@ -106,23 +106,25 @@ class RouteSearch:
                 if target not in self._expanded and function.is_suitable(at, target.dist_attr):
                     yield function, Move(at, target, self.options)
 
-    def _queue_edge(self, before: tuple[Edge, ...], edge: Edge, ticket: int) -> None:
+    def _queue_edge(self, before: tuple[Edge, ...], edge: Edge, serial: int) -> None:
         if self._fits((*before, edge)):
             self._push(
-                _PartialRoute(self._total(*before, edge), (*before, edge), edge.target), ticket
+                _PartialRoute(self._total(*before, edge), (*before, edge), edge.target), serial
             )
 
-    def _push(self, path: _PartialRoute, ticket: int) -> None:
-        heapq.heappush(self._queue, (self._rank(path), ticket, path))
+    def _push(self, path: _PartialRoute, serial: int) -> None:
+        heapq.heappush(self._queue, (self._rank(path), serial, path))
 
     def _rank(self, path: _PartialRoute) -> tuple[float, ...]:
-        """Return what orders the queue. Of equal scores, fewer edges and less to go come first."""
-        if path.end not in self._rests:
-            self._rests[path.end] = self._score(least_cost(Move(path.end, self.goal, self.options)))
-        rest = self._rests[path.end]
-        first, *others = plus(path.score, rest)
+        """Return a path's priority. Ties go to fewer edges, and then to the lower heuristic."""
+        if path.end not in self._heuristics:
+            self._heuristics[path.end] = self._score(
+                least_cost(Move(path.end, self.goal, self.options))
+            )
+        heuristic = self._heuristics[path.end]
+        first, *others = plus(path.score, heuristic)
         # Sums of equal times differ in their last bits, which must not decide a tie.
-        rank = round(first, 12), *others, len(path.edges) + bool(path.pending), rest[0]
+        rank = round(first, 12), *others, len(path.edges) + bool(path.pending), heuristic[0]
         if len(self._expanded) <= MAX_EXPANSIONS:
             return rank
         unreduced = len(path.end.geometry.partial_axes) * self.source.block_bytes
