@@ -25,7 +25,7 @@ class Relay(Collective):
     """Plain `intra_host` rounds, and `inter_host` rounds that are passed down chains and in teams.
 
     An inter-host round returns a row for each member of a team: row `d` is what the member
-    `d` places behind this one was sent.
+    `d` ranks behind this one was sent.
     """
 
     intra_host: Permutes
@@ -36,7 +36,7 @@ class Relay(Collective):
     takes_any_shape = True
 
     def run(self, *parts: Array) -> list[Array]:
-        plain = sum(pairs.round_count for pairs in self.intra_host.message_groups)
+        plain = self.intra_host.round_count
         rounds = zip(parts[plain:], self.inter_host.rounds(), strict=True)
         relayed = [self._around_team(self._down_chain(x, *ends)) for x, ends in rounds]
         return [*self.intra_host.run(*parts[:plain]), *relayed]

@@ -11,8 +11,7 @@ import numpy as np
 from reshard.collectives.base import Collective, CollectiveCall
 from reshard.collectives.group import whole_mesh
 from reshard.collectives.relay import Relay
-from reshard.collectives.rounds import Pairs
-from reshard.collectives.transports import Permutes, RaggedAllToAll
+from reshard.collectives.transports import Pairs, Permutes, RaggedAllToAll
 from reshard.hardware.links import Links
 from reshard.layout.cuts import Ints, ranks_within
 from reshard.layout.messages import (

@@ -20,8 +20,7 @@ from reshard.collectives.group import Group, whole_mesh
 from reshard.collectives.moves import AllToAll, all_gathers
 from reshard.collectives.reducers import all_reduces, reduce_scatters
 from reshard.collectives.reductions import Reduction
-from reshard.collectives.rounds import Pairs
-from reshard.collectives.transports import Permutes
+from reshard.collectives.transports import Pairs, Permutes
 from reshard.collectives.wire import from_bits, to_bits, travels_as_bits
 from reshard.hardware.links import Links, links_of
 from reshard.hardware.options import Options

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from reshard.collectives.rounds import assign_rounds
 from reshard.collectives.schedules import broadcast_rounds, chunk_count, reduce_rounds, skips
+from reshard.collectives.transports import assign_rounds
 
 
 @pytest.mark.parametrize("p", range(1, 65))
