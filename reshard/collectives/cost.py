@@ -65,10 +65,8 @@ class FullCost(NamedTuple):
         """
         if wants_fewest_bytes(machine):
             # A slow link's time counts as the bytes that a fast one would carry meanwhile.
-            inter_host = round(
-                (self.waiting + self.sending_inter_host + self.contention)
-                * machine.topology.bandwidth
-            )
+            seconds = self.waiting + self.sending_inter_host + self.contention
+            inter_host = round(seconds * machine.topology.bandwidth)
             return self.received + inter_host, self.total, self.rounds, self.copied
         return self.seconds(machine) + self.contention, self.total, 0, 0
 

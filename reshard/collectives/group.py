@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from reshard.hardware.links import Links
 from reshard.layout.cuts import Ints
 from reshard.layout.mesh import ProcessMesh, ranks_along
 
@@ -92,9 +93,11 @@ class Levels(NamedTuple):
     """The ranks in the whole group, by rank in `intra_host` and then by rank in `inter_host`."""
 
 
-def levels_of(group: Group, hosts: Ints) -> Levels | None:
+def levels_of(group: Group, links: Links) -> Levels | None:
     """Return the two levels, if all groups span hosts alike, with several members on each."""
-    members = group.members
+    if not links.spans_hosts:
+        return None
+    members, hosts = group.members, links.hosts
     order = np.argsort(hosts[members[0]], kind="stable")
     per_host = int((hosts[members[0]] == hosts[members[0, 0]]).sum())
     if per_host in (1, group.size) or group.size % per_host:
@@ -106,12 +109,6 @@ def levels_of(group: Group, hosts: Ints) -> Levels | None:
     def listed(rows: Ints) -> Group:
         return attrs.evolve(group, listed=tuple(map(tuple, rows.tolist())))
 
-    intra_host, inter_host = (
-        grid.reshape(-1, per_host),
-        grid.swapaxes(1, 2).reshape(-1, grid.shape[1]),
-    )
-    return Levels(
-        listed(intra_host),
-        listed(inter_host),
-        tuple(order.reshape(-1, per_host).T.ravel().tolist()),
-    )
+    intra_host = listed(grid.reshape(-1, per_host))
+    inter_host = listed(grid.swapaxes(1, 2).reshape(-1, grid.shape[1]))
+    return Levels(intra_host, inter_host, tuple(order.reshape(-1, per_host).T.ravel().tolist()))

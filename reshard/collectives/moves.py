@@ -87,7 +87,7 @@ def all_gathers(group: Group, links: Links) -> list[Collective]:
     native = AllGather(group, links)
     if not links.spans_hosts or links.machine.backend.is_hierarchical:
         return [native]
-    if levels := levels_of(group, links.hosts):
+    if levels := levels_of(group, links):
         intra_host = AllGather(levels.intra_host, links)
         return [native] + [
             TwoLevelAllGather(group, links, inter_host, intra_host, levels.ranks)

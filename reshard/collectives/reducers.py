@@ -179,9 +179,8 @@ class TwoLevelAllReduce(Reducer):
 
     def run(self, *parts: Array) -> list[Array]:
         terms = self.reduction.encode(parts[0])
-        (row,) = self.inter_host.run(
-            *self.intra_host.run(_as_rows(terms, self.intra_host.group.size))
-        )
+        (of_host,) = self.intra_host.run(_as_rows(terms, self.intra_host.group.size))
+        (row,) = self.inter_host.run(of_host)
         (rows,) = AllGather(self.intra_host.group, self.links).run(to_bits(row))
         return [self.reduction.decode(from_bits(rows.reshape(-1)[: terms.size], terms.dtype))]
 
@@ -189,11 +188,8 @@ class TwoLevelAllReduce(Reducer):
         wire, size = self.reduction.wire_dtype.itemsize, elements[0] * self.reduction.wire_itemsize
         row = math.ceil(size / wire / self.intra_host.group.size)
         work = self.coding(itemsize, elements[0]).then(Work([], scratch=2 * size))
-        for collective in (
-            self.intra_host,
-            self.inter_host,
-            AllGather(self.intra_host.group, self.links),
-        ):
+        gather = AllGather(self.intra_host.group, self.links)
+        for collective in (self.intra_host, self.inter_host, gather):
             work = work.then(collective.work(wire, row))
         return work
 
@@ -261,7 +257,7 @@ def reduce_scatters(
     if algorithm != "auto":
         return [ring if algorithm == "circulant" else native]
     choices: list[Collective] = [native, ring]
-    if links.spans_hosts and (levels := levels_of(group, links.hosts)):
+    if levels := levels_of(group, links):
         encoded = reduction.of_encoded
         (intra_host,) = reduce_scatters(levels.intra_host, links, encoded, "native")
         for inter_host in reduce_scatters(levels.inter_host, links, encoded, algorithm):
@@ -287,11 +283,10 @@ def all_reduces(
     if algorithm != "auto":
         return [native if algorithm == "native" else by_shifts]
     choices = [native, by_shifts]
-    if links.spans_hosts and (levels := levels_of(group, links.hosts)):
-        (intra_host,) = reduce_scatters(levels.intra_host, links, reduction.of_encoded, "native")
-        for inter_host in all_reduces(
-            levels.inter_host, links, reduction.of_encoded, algorithm, chunk_bytes
-        ):
+    if levels := levels_of(group, links):
+        encoded = reduction.of_encoded
+        (intra_host,) = reduce_scatters(levels.intra_host, links, encoded, "native")
+        for inter_host in all_reduces(levels.inter_host, links, encoded, algorithm, chunk_bytes):
             choices.append(TwoLevelAllReduce(group, links, reduction, intra_host, inter_host))
     return choices
 

@@ -33,12 +33,11 @@ class InGroups(NamedTuple):
 
     def cost(self, links: Links) -> FullCost:
         busiest, total = _inter_host_shares(self.group, self.pattern, self.distance, links)
-        inter_host = busiest * self.received * (self.turns if links.takes_turns else 1)
+        turns = self.turns if links.takes_turns else 1
+        inter_host = busiest * self.received * turns, round(total * self.received)
         # In a ppermute, the whole mesh waits.
         participants = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
-        return link_cost(
-            links, 1, self.received, participants, inter_host, round(total * self.received)
-        )
+        return link_cost(links, 1, self.received, participants, inter_host)
 
 
 class Declared(NamedTuple):
@@ -67,11 +66,9 @@ class Sends(NamedTuple):
     def cost(self, links: Links) -> FullCost:
         inter_host_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
         received, sent = (int(at_end.max()) for at_end in self._at_both_ends(self.sizes, links))
-        inter_host = max(map(links.busiest, self._at_both_ends(inter_host_sizes, links)))
-        most, total_inter_host = max(received, sent), int(inter_host_sizes.sum())
-        cost = link_cost(
-            links, self.rounds * self.hops, most, links.mesh.size, inter_host, total_inter_host
-        )
+        busiest = max(map(links.busiest, self._at_both_ends(inter_host_sizes, links)))
+        most, inter_host = max(received, sent), (busiest, int(inter_host_sizes.sum()))
+        cost = link_cost(links, self.rounds * self.hops, most, links.mesh.size, inter_host)
         # Only a round's first chunk waits at every hop. The last hop is idle until it gets there.
         following = self.rounds * (self.chunks - 1)
         return cost._replace(
@@ -90,21 +87,20 @@ Traffic: TypeAlias = InGroups | Sends | Declared
 
 
 def link_cost(
-    links: Links,
-    rounds: int,
-    size: int,
-    participants: int,
-    inter_host: float = 0,
-    total_inter_host: int = 0,
+    links: Links, rounds: int, size: int, participants: int, inter_host: tuple[float, int] = (0, 0)
 ) -> FullCost:
-    """Return the cost of `size` bytes for every device, and `inter_host` on the busiest slow link."""
+    """Return the cost of sending `size` bytes to every device.
+
+    `inter_host` has the bytes on the busiest link between hosts, and on all such links together.
+    """
+    busiest, total_inter_host = inter_host
     topology = links.machine.topology
-    sending_inter_host = inter_host / topology.host_bandwidth
+    sending_inter_host = busiest / topology.host_bandwidth
     return FullCost(
         rounds=rounds,
         received=size,
         total=size * links.mesh.size,
-        waiting=rounds * links.latency(inter_host > 0, participants),
+        waiting=rounds * links.latency(busiest > 0, participants),
         sending=max(size / topology.bandwidth, sending_inter_host),
         sending_inter_host=sending_inter_host,
         total_inter_host=total_inter_host,

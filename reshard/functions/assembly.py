@@ -7,7 +7,6 @@ writes stands in tables, which have a row for each position of the mesh.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -88,13 +87,9 @@ class Assembly:
 
     def memory_work(self) -> tuple[int, int]:
         """Return the bytes that `pack` and `unpack` write, and those that they hold meanwhile."""
-        source, target, message_groups = self.source, self.target, self.delivery.message_groups
-        sizes = [
-            g.pairs.round_count * math.prod(g.shape) * source.dtype.itemsize for g in message_groups
-        ]
-        sliced = sum(
-            n for n, g in zip(sizes, message_groups, strict=True) if g.shape != source.block_shape
-        )
+        source, target, groups = self.source, self.target, self.delivery.message_groups
+        sizes = [messages.buffer_size * source.dtype.itemsize for messages in groups]
+        sliced = sum(n for n, g in zip(sizes, groups, strict=True) if g.shape != source.block_shape)
         ends = enumerate((source, target))
         regrouped = sum(len(self._regroupings(side)) * spec.block_bytes for side, spec in ends)
         if sizes == [target.block_bytes] and not len(self.delivery.kept.receiver):

@@ -39,6 +39,11 @@ class MessageGroup(NamedTuple):
     teams: Teams | None = None
     """Those who pass these messages on."""
 
+    @property
+    def buffer_size(self) -> int:
+        """The elements that a device sends in all rounds, padding included."""
+        return self.pairs.round_count * math.prod(self.shape)
+
 
 class Delivery(NamedTuple):
     kept: Parts
@@ -70,23 +75,21 @@ def _deliveries(
     """Yield the direct deliveries, and then those in which receivers pass parts on."""
     where, itemsize = (whole_mesh(links.mesh), links), source.dtype.itemsize
 
-    def delivery(
-        kept: Parts, message_groups: list[MessageGroup], collective: Collective
-    ) -> Delivery:
-        elements = tuple(math.prod(messages.shape) for messages in message_groups)
-        return Delivery(kept, message_groups, CollectiveCall(collective, itemsize, elements))
+    def delivery(kept: Parts, groups: list[MessageGroup], collective: Collective) -> Delivery:
+        elements = tuple(math.prod(messages.shape) for messages in groups)
+        return Delivery(kept, groups, CollectiveCall(collective, itemsize, elements))
 
     def grouped(parts: Parts) -> list[MessageGroup]:
         return _message_groups(parts, _senders(parts, source, kept, links), itemsize, links)
 
-    def transport(message_groups: list[MessageGroup], kind: type[Permutes] = Permutes) -> Permutes:
-        return kind(*where, tuple(messages.pairs for messages in message_groups))
+    def transport(groups: list[MessageGroup], kind: type[Permutes] = Permutes) -> Permutes:
+        return kind(*where, tuple(messages.pairs for messages in groups))
 
     direct = grouped(lacking)
     if whole := _as_one_round(kept, direct, target):
         yield delivery(kept.rows(np.arange(0)), [whole], transport([whole]))
     yield delivery(kept, direct, transport(direct))
-    buffer = sum(messages.pairs.round_count * math.prod(messages.shape) for messages in direct)
+    buffer = sum(messages.buffer_size for messages in direct)
     if links.machine.ragged_all_to_all and buffer < 2**31:
         yield delivery(kept, direct, transport(direct, RaggedAllToAll))
 
@@ -94,9 +97,9 @@ def _deliveries(
     is_intra_host = is_held(lacking, source.geometry.block_numbers, links.hosts)
     if is_intra_host.all() or not arrangements:
         return
-    intra_host, lacking_on_host = grouped(lacking.rows(is_intra_host)), lacking.rows(~is_intra_host)
+    intra_host, remote = grouped(lacking.rows(is_intra_host)), lacking.rows(~is_intra_host)
     for teams in arrangements:
-        inter_host = [g._replace(teams=teams) for g in grouped(teams.shares(lacking_on_host))]
+        inter_host = [g._replace(teams=teams) for g in grouped(teams.shares(remote))]
         relay = Relay(*where, transport(intra_host), transport(inter_host), teams)
         yield delivery(kept, intra_host + inter_host, relay)
 

@@ -20,14 +20,12 @@ from reshard.layout.messages import count_parts
 def least_cost(move: Move, rounds: float = 0) -> FullCost:
     """Return a cost that no route beats, if it takes at least `rounds` rounds."""
     source, target, links = move.source, move.target, links_in(move)
-    bound, inter_host, total_inter_host = lower_bound(source, target), 0.0, 0
+    bound, inter_host = lower_bound(source, target), (0.0, 0)
     if links.spans_hosts:
         by_host = link_bound(source, target, links.hosts)
-        inter_host, total_inter_host = _busiest_host(by_host, links), int(by_host[0].sum())
+        inter_host = _busiest_host(by_host, links), int(by_host[0].sum())
     participants = count_parts(source, target)[0]
-    cost = link_cost(
-        links, bool(bound.busiest), bound.busiest, participants, inter_host, total_inter_host
-    )
+    cost = link_cost(links, bool(bound.busiest), bound.busiest, participants, inter_host)
     more = max(rounds - cost.rounds, 0)
     return cost._replace(
         copied=max(target.block_bytes - bound.busiest, 0),
