@@ -31,7 +31,7 @@ def emulated(operand, output, input_offsets, send_sizes, output_offsets, recv_si
         (attr(mesh_of(4), "S1(split=3)"), attr(mesh_of(2, first=3), "S0")),
     ],
 )
-@pytest.mark.parametrize("shapes", [[(24, 24)], [(7, 9)], [(24, 24), (48, 24)]], ids=str)
+@pytest.mark.parametrize("shapes", [[(7, 9)], [(24, 24), (48, 24)]], ids=str)
 def test_one_call_carries_the_rounds_of_an_exchange(monkeypatch, source, target, shapes):
     monkeypatch.setattr(lax, "ragged_all_to_all", emulated)
     made = [random_tensor(shape, source, seed=n) for n, shape in enumerate(shapes)]

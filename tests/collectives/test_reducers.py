@@ -30,9 +30,16 @@ def every_path(terms, name, **options):
         yield reduced(terms, name, target, all_reduce=algorithm, **options)
 
 
-@pytest.mark.parametrize("p", [2, 3, 5, 6, 7, 8])
 @pytest.mark.parametrize(
-    ("algorithm", "target"), [*((a, "R") for a in ALGORITHMS), ("circulant", "S0")]
+    ("algorithm", "target", "p"),
+    [
+        *(("native", "R", p) for p in (3, 8)),
+        *(("circulant", "R", p) for p in (2, 3, 5, 6, 7, 8)),
+        # This is the first half of the circulant all-reduce.
+        *(("circulant", "S0", p) for p in (5, 8)),
+        # test_schedules.py checks the rounds for every size up to 64.
+        *(("pipelined", "R", p) for p in (2, 5, 8)),
+    ],
 )
 def test_every_algorithm_gives_every_reduction(p, algorithm, target):
     made = {

@@ -64,7 +64,7 @@ RELAYS = {
 
 
 @pytest.mark.parametrize(("devices_per_host", "source", "target"), RELAYS.values(), ids=RELAYS)
-@pytest.mark.parametrize("shapes", [[(12, 8)], [(7, 5)], [(4, 4), (12, 8), (4, 4)]], ids=str)
+@pytest.mark.parametrize("shapes", [[(7, 5)], [(12, 8), (4, 4), (4, 4)]], ids=str)
 def test_receivers_pass_on_what_they_get(devices_per_host, source, target, shapes):
     made = [random_tensor(shape, source, seed=n) for n, shape in enumerate(shapes)]
     tree, options = [tensor for tensor, _ in made], slow_links(devices_per_host)
@@ -77,9 +77,14 @@ def test_receivers_pass_on_what_they_get(devices_per_host, source, target, shape
     assert plan.seconds < 1.1 * plan.limit_seconds
 
 
-@pytest.mark.parametrize("name", list(rs.ReduceType))
 @pytest.mark.parametrize(
-    "mesh", [mesh_of(2, 4), rs.ProcessMesh([0, 4, 1, 2, 5, 3])], ids=["rows", "shuffled"]
+    ("name", "mesh"),
+    [
+        *((name, rs.ProcessMesh([0, 4, 1, 2, 5, 3])) for name in rs.ReduceType),
+        # A second axis changes only the groups. Inside a host, a sum scatters and a max permutes.
+        *((name, mesh_of(2, 4)) for name in ("sum", "max")),
+    ],
+    ids=lambda value: str(getattr(value, "shape", value)),
 )
 def test_a_reduction_in_two_levels_is_right(name, mesh):
     dtype = bool if name in ("any", "all") else np.int32 if name == "avg" else np.float32

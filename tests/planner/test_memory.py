@@ -62,9 +62,10 @@ def test_the_peak_is_near_what_xla_allocates(source, target):
 def test_a_program_keeps_to_the_limit(shape, dtype, source, target):
     options, layout = rs.Options(max_scratch_bytes=20_000), attr(MESH, source)
     assert rs.plan(shape, dtype, layout, target, options=options).scratch_bytes <= 20_000
-    assert compiled_memory(shape, dtype, layout, target, options).temp_size_in_bytes <= 20_000
     tensor, whole = random_tensor(shape, layout, dtype)
-    assert_every_block_matches(tensor.reshard(target, options=options), whole)
+    move = jax.jit(lambda t: t.reshard(target, options=options)).lower(tensor).compile()
+    assert move.memory_analysis().temp_size_in_bytes <= 20_000
+    assert_every_block_matches(move(tensor), whole)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -29,18 +30,32 @@ EXHAUSTIVE = [
 ]
 
 
+def sources(mesh, ndim):
+    """On a square mesh, a layout also stands for its mirror image: `R,S0` for `S0,R`."""
+    found = layouts(mesh, ndim, ["P"])
+    if mesh.shape != (2, 2):
+        return found
+    return [layout for layout in found if str(layout.placements[0]) <= str(layout.placements[1])]
+
+
 @pytest.mark.parametrize(
     ("source", "shape", "options"),
     [
         pytest.param(source, shape, options, id=f"{mesh.shape}-{shape}-{source}")
         for mesh, shape, options in EXHAUSTIVE
-        for source in layouts(mesh, len(shape), ["P"])
+        for source in sources(mesh, len(shape))
     ],
 )
 def test_every_pair_of_layouts_keeps_the_value(source, shape, options):
     tensor, whole = random_tensor(shape, source)
-    for target in layouts(source.process_mesh, len(shape), ["P"]):
-        moved = tensor.reshard(target, options=options)
+    targets = layouts(source.process_mesh, len(shape), ["P"])
+
+    def to_each(tensor):
+        return [tensor.reshard(target, options=options) for target in targets]
+
+    # Where there are many targets, one program for all of them compiles much sooner.
+    results = (jax.jit(to_each) if len(targets) > 9 else to_each)(tensor)
+    for moved, target in zip(results, targets, strict=True):
         assert moved.dist_attr == target
         assert_every_block_matches(moved, whole)
 
