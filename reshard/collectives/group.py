@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from reshard.hardware.links import Links
 from reshard.layout.cuts import Ints
 from reshard.layout.mesh import ProcessMesh, ranks_along
 
@@ -80,20 +81,23 @@ def row_of(table: object, number: Array) -> Array:
 
 
 class Levels(NamedTuple):
-    """A group seen as hosts. With ranks 0, 1 on one host and 2, 3 on another:
+    """A group split by host, for a hierarchical collective.
 
-    `near` is (0, 1) and (2, 3), `far` is (0, 2) and (1, 3), and `ranks` is (0, 2, 1, 3).
+    With ranks 0, 1 on one host and 2, 3 on another, `intra_host` is (0, 1) and (2, 3),
+    `inter_host` is (0, 2) and (1, 3), and `ranks` is (0, 2, 1, 3).
     """
 
-    near: Group
-    far: Group
+    intra_host: Group
+    inter_host: Group
     ranks: tuple[int, ...]
-    """The ranks in the whole group, by rank in `near` and then by rank in `far`."""
+    """The ranks in the whole group, by rank in `intra_host` and then by rank in `inter_host`."""
 
 
-def levels_of(group: Group, hosts: Ints) -> Levels | None:
-    """Return the group's two levels, if all groups have several members on several hosts alike."""
-    members = group.members
+def levels_of(group: Group, links: Links) -> Levels | None:
+    """Return the two levels, if all groups span hosts alike, with several members on each."""
+    if not links.spans_hosts:
+        return None
+    members, hosts = group.members, links.hosts
     order = np.argsort(hosts[members[0]], kind="stable")
     per_host = int((hosts[members[0]] == hosts[members[0, 0]]).sum())
     if per_host in (1, group.size) or group.size % per_host:
@@ -105,5 +109,6 @@ def levels_of(group: Group, hosts: Ints) -> Levels | None:
     def listed(rows: Ints) -> Group:
         return attrs.evolve(group, listed=tuple(map(tuple, rows.tolist())))
 
-    near, far = grid.reshape(-1, per_host), grid.swapaxes(1, 2).reshape(-1, grid.shape[1])
-    return Levels(listed(near), listed(far), tuple(order.reshape(-1, per_host).T.ravel().tolist()))
+    intra_host = listed(grid.reshape(-1, per_host))
+    inter_host = listed(grid.swapaxes(1, 2).reshape(-1, grid.shape[1]))
+    return Levels(intra_host, inter_host, tuple(order.reshape(-1, per_host).T.ravel().tolist()))

@@ -1,14 +1,16 @@
-"""Collectives that only move data, and in which every member has the same part."""
+"""Collectives that only move data, and in which every member has the same role."""
 
 from __future__ import annotations
 
 import attrs
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from reshard.collectives import circulant
 from reshard.collectives.base import Collective, Work
 from reshard.collectives.group import Group, levels_of
+from reshard.collectives.permute import shift
+from reshard.collectives.schedules import circulant_rounds
 from reshard.collectives.traffic import InGroups, Pattern
 from reshard.hardware.links import Links
 from reshard.utils.caches import cached
@@ -36,26 +38,31 @@ class AllGather(Collective):
 
 @attrs.frozen
 class CirculantAllGather(Collective):
-    """The same, in ceil(log2 p) rounds of `ppermute`."""
+    """Bruck's all-gather, on a circulant graph: ceil(log2 p) rounds of `ppermute`."""
 
     name = "circulant all-gather"
     takes_any_shape = True
 
     def run(self, *parts: Array) -> list[Array]:
-        return [circulant.all_gather(parts[0], self.group, self.links)]
+        held = parts[0][None]
+        for skip, rows in circulant_rounds(self.group.size):
+            held = jnp.concatenate([held, shift(self.group, held[:rows], -skip, self.links)])
+        return [jnp.roll(held, self.group.rank(), axis=0)]
 
     def work(self, itemsize: int, *elements: int) -> Work:
         row = elements[0] * itemsize
         whole = self.group.size * row
-        return Work(circulant.traffic(self.group, row, -1), 4 * whole, 2 * whole)
+        rounds = circulant_rounds(self.group.size)
+        traffic = [InGroups(self.group, rows * row, Pattern.SHIFT, -skip) for skip, rows in rounds]
+        return Work(traffic, 4 * whole, 2 * whole)
 
 
 @attrs.frozen
 class TwoLevelAllGather(Collective):
-    """The same, between hosts first and then inside each, so that a row enters a host once."""
+    """A hierarchical all-gather: inter-host and then intra-host, so a row enters a host once."""
 
-    far: Collective
-    near: Collective
+    inter_host: Collective
+    intra_host: Collective
     ranks: tuple[int, ...]
     """Whose rows arrive, in order."""
 
@@ -63,13 +70,13 @@ class TwoLevelAllGather(Collective):
     takes_any_shape = True
 
     def run(self, *parts: Array) -> list[Array]:
-        (rows,) = self.near.run(*self.far.run(*parts))
+        (rows,) = self.intra_host.run(*self.inter_host.run(*parts))
         return [rows.reshape(self.group.size, *parts[0].shape)[np.argsort(self.ranks)]]
 
     def work(self, itemsize: int, *elements: int) -> Work:
-        row, hosts = elements[0] * itemsize, self.far.group.size
-        both = self.far.work(itemsize, *elements).then(
-            self.near.work(itemsize, hosts * elements[0])
+        row, hosts = elements[0] * itemsize, self.inter_host.group.size
+        both = self.inter_host.work(itemsize, *elements).then(
+            self.intra_host.work(itemsize, hosts * elements[0])
         )
         return both.then(Work([], self.group.size * row, (self.group.size + hosts) * row))
 
@@ -80,9 +87,12 @@ def all_gathers(group: Group, links: Links) -> list[Collective]:
     native = AllGather(group, links)
     if not links.spans_hosts or links.machine.backend.is_hierarchical:
         return [native]
-    if levels := levels_of(group, links.hosts):
-        near, fars = AllGather(levels.near, links), all_gathers(levels.far, links)
-        return [native, *(TwoLevelAllGather(group, links, far, near, levels.ranks) for far in fars)]
+    if levels := levels_of(group, links):
+        intra_host = AllGather(levels.intra_host, links)
+        return [native] + [
+            TwoLevelAllGather(group, links, inter_host, intra_host, levels.ranks)
+            for inter_host in all_gathers(levels.inter_host, links)
+        ]
     return [native, CirculantAllGather(group, links)]
 
 

@@ -22,29 +22,29 @@ MAX_CHUNKS = 1024
 
 @attrs.frozen
 class Relay(Collective):
-    """The rounds of `near` are plain. Those of `far` go down each chain and around each team.
+    """Plain `intra_host` rounds, and `inter_host` rounds that are passed down chains and in teams.
 
-    The result of such a round has a row for each member of a team: row `d` is what the member
-    `d` places behind this one was sent.
+    An inter-host round returns a row for each member of a team: row `d` is what the member
+    `d` ranks behind this one was sent.
     """
 
-    near: Permutes
-    far: Permutes
+    intra_host: Permutes
+    inter_host: Permutes
     teams: Teams
 
     name = "relayed ppermute"
     takes_any_shape = True
 
     def run(self, *parts: Array) -> list[Array]:
-        plain = sum(pairs.round_count for pairs in self.near.batches)
-        rounds = zip(parts[plain:], self.far.rounds(), strict=True)
+        plain = self.intra_host.round_count
+        rounds = zip(parts[plain:], self.inter_host.rounds(), strict=True)
         relayed = [self._around_team(self._down_chain(x, *ends)) for x, ends in rounds]
-        return [*self.near.run(*parts[:plain]), *relayed]
+        return [*self.intra_host.run(*parts[:plain]), *relayed]
 
     def work(self, itemsize: int, *elements: int) -> Work:
-        plain, members = len(self.near.batches), self.teams.members
-        work = self.near.work(itemsize, *elements[:plain])
-        for pairs, count in zip(self.far.batches, elements[plain:], strict=True):
+        plain, members = len(self.intra_host.message_groups), self.teams.members
+        work = self.intra_host.work(itemsize, *elements[:plain])
+        for pairs, count in zip(self.inter_host.message_groups, elements[plain:], strict=True):
             size, rounds = count * itemsize, pairs.round_count
             hops = self.teams.hops(pairs.senders, pairs.receivers)
             senders, receivers = map(np.concatenate, zip(*hops, strict=True))
@@ -61,7 +61,7 @@ class Relay(Collective):
         return work
 
     def _chunks(self, size: int, hops: int) -> int:
-        """Return the count at which one more chunk costs as much as it saves in filling a chain."""
+        """Return how many chunks to pipeline. Each adds a latency, but fills the chain sooner."""
         topology = self.links.machine.topology
         filling = (hops - 1) * size / topology.host_bandwidth
         best = math.sqrt(filling / topology.latency) if topology.latency else 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ class Message(NamedTuple):
     sender: int
     receiver: int
     block: int
+    """Which chunk of the payload it carries. The paper calls these blocks."""
 
 
 @cached(256)
@@ -25,6 +27,11 @@ def skips(processes: int) -> tuple[int, ...]:
     (1, 2, 3, 5, 9, 17)
     """
     return (1,) if processes == 1 else (*skips((processes + 1) // 2), processes)
+
+
+def circulant_rounds(processes: int) -> list[tuple[int, int]]:
+    """Return, for each round of an all-gather, how far rows are sent and how many of them."""
+    return [(skip, following - skip) for skip, following in itertools.pairwise(skips(processes))]
 
 
 @cached(64)
@@ -40,9 +47,9 @@ def receive_table(processes: int) -> tuple[tuple[int, ...], ...]:
         base += [level, *base[1 : skip[level + 1] - skip[level]]]
 
     # Bit b of a mask says that some rank in a span has base block b.
-    def bases_behind(rank: int, near: int, far: int) -> int:
-        first = (rank - far + 1) % processes
-        return sum(1 << block for block in set(twice[first : first + far - near]))
+    def bases_behind(rank: int, nearest: int, beyond: int) -> int:
+        first = (rank - beyond + 1) % processes
+        return sum(1 << block for block in set(twice[first : first + beyond - nearest]))
 
     twice, table = base * 2, []
     for rank in range(processes):

@@ -32,14 +32,12 @@ class InGroups(NamedTuple):
     """How many times as long it takes between hosts, where the backend takes turns."""
 
     def cost(self, links: Links) -> FullCost:
-        busiest, total = _far_shares(self.group, self.pattern, self.distance, links)
-        far = busiest * self.received * (self.turns if links.takes_turns else 1)
+        busiest, total = _inter_host_shares(self.group, self.pattern, self.distance, links)
+        turns = self.turns if links.takes_turns else 1
+        inter_host = busiest * self.received * turns, round(total * self.received)
         # In a ppermute, the whole mesh waits.
-        crowd = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
-        return link_cost(links, 1, self.received, crowd, far, round(total * self.received))
-
-    def inbox(self, links: Links) -> Ints:
-        return np.full(links.mesh.size, self.received)
+        participants = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
+        return link_cost(links, 1, self.received, participants, inter_host)
 
 
 class Declared(NamedTuple):
@@ -47,14 +45,11 @@ class Declared(NamedTuple):
 
     rounds: int
     received: int
-    crowd: int
+    participants: int
     """How many devices wait for each other."""
 
     def cost(self, links: Links) -> FullCost:
-        return link_cost(links, self.rounds, self.received, self.crowd)
-
-    def inbox(self, links: Links) -> Ints:
-        return np.full(links.mesh.size, self.received)
+        return link_cost(links, self.rounds, self.received, self.participants)
 
 
 class Sends(NamedTuple):
@@ -69,11 +64,11 @@ class Sends(NamedTuple):
     """A round may be a pipeline, in which this many chunks follow each other over some hops."""
 
     def cost(self, links: Links) -> FullCost:
-        far_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
+        inter_host_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
         received, sent = (int(at_end.max()) for at_end in self._at_both_ends(self.sizes, links))
-        far = max(map(links.busiest, self._at_both_ends(far_sizes, links)))
-        most, total_far = max(received, sent), int(far_sizes.sum())
-        cost = link_cost(links, self.rounds * self.hops, most, links.mesh.size, far, total_far)
+        busiest = max(map(links.busiest, self._at_both_ends(inter_host_sizes, links)))
+        most, inter_host = max(received, sent), (busiest, int(inter_host_sizes.sum()))
+        cost = link_cost(links, self.rounds * self.hops, most, links.mesh.size, inter_host)
         # Only a round's first chunk waits at every hop. The last hop is idle until it gets there.
         following = self.rounds * (self.chunks - 1)
         return cost._replace(
@@ -84,9 +79,6 @@ class Sends(NamedTuple):
             sending=cost.sending * (1 + (self.hops - 1) / self.chunks),
         )
 
-    def inbox(self, links: Links) -> Ints:
-        return self._at_both_ends(self.sizes, links)[0].astype(np.int64)
-
     def _at_both_ends(self, sizes: Ints, links: Links) -> list[NDArray[Any]]:
         return [np.bincount(end, sizes, links.mesh.size) for end in (self.receivers, self.senders)]
 
@@ -95,25 +87,31 @@ Traffic: TypeAlias = InGroups | Sends | Declared
 
 
 def link_cost(
-    links: Links, rounds: int, size: int, crowd: int, far: float = 0, total_far: int = 0
+    links: Links, rounds: int, size: int, participants: int, inter_host: tuple[float, int] = (0, 0)
 ) -> FullCost:
-    """Return the cost of `size` bytes for every device, and `far` on the busiest slow link."""
+    """Return the cost of sending `size` bytes to every device.
+
+    `inter_host` has the bytes on the busiest link between hosts, and on all such links together.
+    """
+    busiest, total_inter_host = inter_host
     topology = links.machine.topology
-    sending_far = far / topology.host_bandwidth
+    sending_inter_host = busiest / topology.host_bandwidth
     return FullCost(
         rounds=rounds,
         received=size,
         total=size * links.mesh.size,
-        waiting=rounds * links.latency(far > 0, crowd),
-        sending=max(size / topology.bandwidth, sending_far),
-        sending_far=sending_far,
-        total_far=total_far,
-        crowding=total_far / (topology.host_bandwidth * links.devices_per_host),
+        waiting=rounds * links.latency(busiest > 0, participants),
+        sending=max(size / topology.bandwidth, sending_inter_host),
+        sending_inter_host=sending_inter_host,
+        total_inter_host=total_inter_host,
+        contention=total_inter_host / (topology.host_bandwidth * links.devices_per_host),
     )
 
 
 @cached(4096)
-def _far_shares(group: Group, pattern: Pattern, distance: int, links: Links) -> tuple[float, float]:
+def _inter_host_shares(
+    group: Group, pattern: Pattern, distance: int, links: Links
+) -> tuple[float, float]:
     """Return what the busiest slow link and all of them carry, for each byte that a member gets."""
     if not links.spans_hosts:
         return 0, 0

@@ -1,7 +1,4 @@
-"""What pictures are drawn from: plain descriptions of meshes, layouts, tensors and plans.
-
-A position is a place in the flattened mesh.
-"""
+"""What pictures are drawn from: plain descriptions of meshes, layouts, tensors and plans."""
 
 from __future__ import annotations
 
@@ -27,7 +24,7 @@ class Layout(NamedTuple):
     placements: tuple[str, ...]
     meanings: tuple[str, ...]
     """What each mesh axis does, in words."""
-    parts: Mapping[int, Ints]
+    piece_numbers: Mapping[int, Ints]
     """For each dim that is cut, the number of the piece at each position."""
     terms: Ints
     """The number of the Partial term at each position."""
@@ -58,6 +55,26 @@ class DrawnTensor(NamedTuple):
     numbers: Numbers | None = None
 
 
+class Look(NamedTuple):
+    """What sets a block apart. Blocks with the same indices have the same `number`."""
+
+    number: int
+    copied: bool = False
+    partial: bool = False
+    short: bool = False
+    empty: bool = False
+
+
+class Tile(NamedTuple):
+    """What is written on a block of a tensor, or on a device of a mesh."""
+
+    look: Look
+    lines: Sequence[str] = ()
+    numbers: Sequence[str] = ()
+    owners: Sequence[str] = ()
+    """Process ids, which stand above the rest in bold."""
+
+
 class GroupTraffic(NamedTuple):
     """In each row of `members`, every process receives `received` bytes from all the others."""
 
@@ -69,9 +86,6 @@ class GroupTraffic(NamedTuple):
         """What it receives from each of them, if the bytes are spread evenly."""
         return self.received / (self.members.shape[1] - 1)
 
-    def times(self, repeats: int) -> GroupTraffic:
-        return self._replace(received=self.received * repeats)
-
 
 class PairTraffic(NamedTuple):
     """Messages between processes. A pair may come more than once."""
@@ -79,9 +93,6 @@ class PairTraffic(NamedTuple):
     senders: Ints
     receivers: Ints
     sizes: Ints
-
-    def times(self, repeats: int) -> PairTraffic:
-        return self._replace(sizes=self.sizes * repeats)
 
 
 class DrawnStep(NamedTuple):

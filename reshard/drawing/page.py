@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from reshard.drawing import svg
-from reshard.drawing.elision import clipped
 from reshard.drawing.svg import Figure
 from reshard.drawing.tables import Table, table_html
-from reshard.drawing.wrapping import with_units_attached
+from reshard.drawing.text import clipped, with_units_attached
 
 _INK = f'font-family="{svg.FONT}" font-size="{svg.NORMAL}" fill="currentColor"'
 _MARGIN = 16
@@ -54,7 +54,7 @@ def to_page(picture: Picture) -> str:
 
 def to_svg(picture: Picture) -> str:
     """Return the title, panels and legend as a file with its own ground, legible on any page."""
-    panels = svg.row(picture.panels, 28)
+    panels = svg.flow(picture.panels, math.inf, 28)
     legend = [svg.flow(picture.legend, panels.width, 20)] if picture.legend else []
     whole = svg.column([svg.label(picture.title, bold=True), panels, *legend], 14)
     width, height = whole.width + 2 * _MARGIN, whole.height + 2 * _MARGIN
