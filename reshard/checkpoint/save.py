@@ -22,7 +22,7 @@ from reshard.devices.meshes import local_devices
 from reshard.layout.dist_attr import replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.storage.host import HostArray
+from reshard.storage.host import HostArray, local_shards
 from reshard.tensor.dist_tensor import DistTensor, spec_of, storage_of, stored
 from reshard.tensor.flat_tree import FlatTree
 
@@ -61,7 +61,10 @@ def save(
         tensor = tensors[name]
         if isinstance(tensor, DistTensor) and (per_rank or hosts.are_several):
             is_there = spec_of(tensor) == spec  # A move to the same layout would be a copy.
-            return _local_blocks(tensor if is_there else tensor.reshard(spec.dist_attr))
+            shards = local_shards(
+                *storage_of(tensor if is_there else tensor.reshard(spec.dist_attr))
+            )
+            return {p: np.asarray(shard).reshape(spec.block_shape) for p, shard in shards.items()}
         return dict.fromkeys(spec.process_mesh.process_ids, np.asarray(tensor))
 
     own = local_devices(ProcessMesh(range(jax.device_count())))
@@ -137,12 +140,3 @@ def _specs(tensors: dict[str, Any], per_rank: bool) -> dict[str, TensorSpec]:
         except TypeError as error:
             raise TypeError(f"Cannot save {name!r}: {error}") from None
     return specs
-
-
-def _local_blocks(tensor: DistTensor) -> dict[int, HostArray]:
-    storage, spec = storage_of(tensor)
-    shards = {shard.device: shard.data for shard in storage.addressable_shards}
-    return {
-        process: np.asarray(shards[device]).reshape(spec.block_shape)
-        for process, device in local_devices(spec.process_mesh).items()
-    }

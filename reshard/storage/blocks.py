@@ -12,14 +12,14 @@ from jax import Array, lax
 
 from reshard.collectives.wire import from_bits, to_bits
 from reshard.devices.arrays import is_traced, storage_from_shards
-from reshard.devices.meshes import local_devices, storage_sharding
+from reshard.devices.meshes import everywhere, local_devices, storage_sharding
 from reshard.devices.programs import outside_set_mesh, run_jitted
 from reshard.functions.blocks import resized
 from reshard.layout.dist_attr import TensorDistAttr, resolved
 from reshard.layout.mesh import position_of, ranks_along
 from reshard.layout.spec import TensorSpec
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
-from reshard.storage.host import blank_shard, check_width, narrowed_dtype
+from reshard.storage.host import blank_block, check_width, local_shards, narrowed_dtype
 from reshard.storage.replicas import check_replicas
 
 
@@ -65,13 +65,11 @@ def block_of(storage: Array, spec: TensorSpec, process: int) -> Array:
     shape = spec.local_shape(process)
     if is_traced(storage):
         return as_terms_of_value(storage, spec)[_place_of(spec, process)].reshape(shape)
-    device = local_devices(spec.process_mesh).get(process)
-    if device is None:
+    if (shard := local_shards(storage, spec).get(process)) is None:
         raise ValueError(
             f"The block of process {process} lies on another host. This one holds those of "
             f"{list(local_devices(spec.process_mesh))}; use numpy() for the whole value."
         )
-    shard = next(shard.data for shard in storage.addressable_shards if shard.device == device)
     if shard.shape == shape:
         return shard
     return run_jitted(_reshaped, shard, spec.block_shape, shape, shape)
@@ -96,7 +94,7 @@ def _shard(block: Any, spec: TensorSpec, process: int) -> Any:
         return run_jitted(
             _reshaped, block, block.shape, spec.block_shape, spec.geometry.shard_shape
         )
-    shard = blank_shard(spec, process)
+    shard = blank_block(spec, process, is_adopted=True)
     shard[tuple(map(slice, block.shape))] = block
     return shard.reshape(spec.geometry.shard_shape)
 
@@ -128,11 +126,9 @@ def _place_of(spec: TensorSpec, process: int) -> tuple[slice, ...]:
 
 def _traced_storage(spec: TensorSpec, *blocks: Array) -> Array:
     """Return traced blocks as storage. Of replicas, the first stands for all."""
-    everywhere = jax.sharding.NamedSharding(
-        storage_sharding(spec).mesh, jax.sharding.PartitionSpec()
-    )
+    sharding = everywhere(spec.process_mesh)
     firsts = np.unique(spec.geometry.block_numbers, return_index=True)[1]
-    padded = [resized(jax.device_put(blocks[i], everywhere), spec.block_shape) for i in firsts]
+    padded = [resized(jax.device_put(blocks[i], sharding), spec.block_shape) for i in firsts]
     terms = spec.geometry.storage_shape[: len(spec.geometry.partial_axes)]
     grid = jnp.stack(padded).reshape(
         *terms, *(len(c.pieces) for c in spec.geometry.cuts), *spec.block_shape

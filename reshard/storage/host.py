@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+import mmap
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -19,7 +22,8 @@ from reshard.layout.mesh import position_of
 from reshard.layout.spec import Box, TensorSpec, boxes
 
 HostArray: TypeAlias = NDArray[Any]
-_ALIGNMENT = 64
+LARGE_BYTES = 1 << 20
+_ALIGNMENT, _SKEW = 64, 8
 
 
 def device_dtype(dtype: DType) -> DType:
@@ -55,49 +59,89 @@ def check_width(dtype: DType) -> None:
         )
 
 
-def blank_shard(spec: TensorSpec, process: int) -> HostArray:
-    """Return a block to fill, with zeros in its padding, aligned so that CPU devices adopt it."""
-    memory = np.empty(spec.block_bytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    block = memory[start : start + spec.block_bytes].view(spec.dtype).reshape(spec.block_shape)
+def empty_array(shape: tuple[int, ...], dtype: DType, is_adopted: bool = False) -> HostArray:
+    """Return an array to fill and then put on a device.
+
+    Args:
+        is_adopted: Align it so that a CPU device uses this very memory. That saves a copy, but the
+            device does not own such a buffer, so a step could not reuse it as a donation.
+    """
+    size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
+    if sys.platform == "linux" and size > LARGE_BYTES and not is_adopted:
+        # Faulting pages in one by one would be most of the cost of a load.
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        memory = np.frombuffer(pages, np.uint8)
+    else:
+        memory = np.empty(size, np.uint8)
+    start = ((0 if is_adopted else _SKEW) - memory.ctypes.data) % _ALIGNMENT
+    return np.ndarray(shape, dtype, memory, start)
+
+
+def blank_block(spec: TensorSpec, process: int, is_adopted: bool) -> HostArray:
+    """Return a block to fill, with zeros in its padding."""
+    block = empty_array(spec.block_shape, spec.dtype, is_adopted)
     for dim, length in enumerate(spec.local_shape(process)):
         block[(slice(None),) * dim + (slice(length, None),)] = 0
     return block
 
 
+def padded_blocks(
+    spec: TensorSpec,
+    processes: Iterable[int],
+    fill: Callable[[dict[int, HostArray]], None],
+    is_adopted: bool = False,
+) -> dict[int, HostArray]:
+    """Return those processes' blocks of a value. Equal blocks share an array.
+
+    Args:
+        fill: Writes the value into the blocks that it gets, by process id. It does not get the
+            further terms of a sum or a product, which hold the identity.
+    """
+    terms, reduce_type = spec.geometry.term_numbers, spec.geometry.reduce_type or SUM
+    blocks, to_fill, distinct = {}, {}, dict[Any, HostArray]()
+    for process in processes:
+        term = terms[position_of(spec.process_mesh, process)]
+        is_value = not term or reduce_type not in (SUM, PROD)
+        if (key := (spec.ranges(process), is_value)) not in distinct:
+            block = distinct[key] = blank_block(spec, process, is_adopted)
+            if is_value:
+                to_fill[process] = block
+            else:
+                unpadded = tuple(map(slice, spec.local_shape(process)))
+                block[unpadded] = identity(reduce_type, spec.dtype)
+        blocks[process] = distinct[key]
+    fill(to_fill)
+    return blocks
+
+
+def storage_from_padded(spec: TensorSpec, blocks: dict[int, HostArray]) -> Array:
+    """Return this host's padded blocks, by process id, as storage."""
+    return storage_from_shards(spec, lambda p: blocks[p].reshape(spec.geometry.shard_shape))
+
+
 def storage_from_reader(spec: TensorSpec, read: Callable[[Box], HostArray]) -> Array:
     """Return storage for the value that `read` gives boxes of. Only local boxes are asked for."""
-    blocks: dict[int, HostArray] = {}
 
-    def shard_of(process: int) -> HostArray:
-        position = position_of(spec.process_mesh, process)
-        number = int(spec.geometry.block_numbers[position])
-        if number not in blocks:
-            is_value = not spec.geometry.term_numbers[
-                position
-            ] or spec.geometry.reduce_type not in (SUM, PROD)
-            block = blocks[number] = blank_shard(spec, process)
+    def fill(blocks: dict[int, HostArray]) -> None:
+        for process, block in blocks.items():
             for whole, local in boxes(spec, process):
-                block[local] = (
-                    read(whole)
-                    if is_value
-                    else identity(spec.geometry.reduce_type or SUM, spec.dtype)
-                )
-        return blocks[number].reshape(spec.geometry.shard_shape)
+                block[local] = read(whole)
 
-    return storage_from_shards(spec, shard_of)
+    processes = local_devices(spec.process_mesh)
+    return storage_from_padded(spec, padded_blocks(spec, processes, fill, is_adopted=True))
+
+
+def local_shards(storage: Array, spec: TensorSpec) -> dict[int, Array]:
+    """Return the shards of storage that lie on this host, by process id."""
+    shards = {shard.device: shard.data for shard in storage.addressable_shards}
+    return {process: shards[device] for process, device in local_devices(spec.process_mesh).items()}
 
 
 def value_of(storage: Array, spec: TensorSpec) -> HostArray:
     """Return the whole value of storage that has no Partial and every block in this process."""
-    value = np.empty(spec.shape, spec.dtype)
-    shards = {shard.device: shard.data for shard in storage.addressable_shards}
-    holders = {
-        int(spec.geometry.block_numbers[position_of(spec.process_mesh, process)]): (process, device)
-        for process, device in local_devices(spec.process_mesh).items()
-    }
-    for process, device in holders.values():
-        block = np.asarray(shards[device])
+    value, shards = np.empty(spec.shape, spec.dtype), local_shards(storage, spec)
+    for process in {spec.ranges(process): process for process in shards}.values():
+        block = np.asarray(shards[process])
         for whole, local in boxes(spec, process):
             value[whole] = block[local]
     return value

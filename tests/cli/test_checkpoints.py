@@ -10,8 +10,8 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import reshard as rs
-from reshard.checkpoint.format.source import LARGE_BYTES
 from reshard.cli import main
+from reshard.storage.host import LARGE_BYTES
 from reshard.utils import progress
 from tests.checkpoint.samples import (
     RULES_FOLDER,

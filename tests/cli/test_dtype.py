@@ -9,9 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import reshard as rs
-from reshard.checkpoint.format import source, stored
+from reshard.checkpoint.format import stored
 from reshard.checkpoint.format.elements import DTYPES, FLOATS
 from reshard.cli import main
+from reshard.storage.host import LARGE_BYTES
 from tests.checkpoint.samples import (
     RULES_TEXT,
     assert_files_hold,
@@ -103,7 +104,7 @@ def test_another_dtype_is_refused_with_the_choices(capsys, dtype):
 
 def test_a_cast_never_holds_a_tensor_in_its_old_dtype(run, monkeypatch):
     monkeypatch.setattr(stored, "WINDOW_BYTES", 1 << 16)
-    size = source.LARGE_BYTES * 3 // 4  # tracemalloc does not see larger blocks, which are mapped.
+    size = LARGE_BYTES * 3 // 4  # tracemalloc does not see larger blocks, which are mapped.
     save_file({str(n): np.ones(size // 2, np.float64) for n in range(4)}, "in.safetensors")
     tracemalloc.start()
     try:

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import abc
-import math
-import mmap
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 import numpy as np
 
-from reshard.collectives.reductions import PROD, SUM, identity
 from reshard.layout.dist_attr import replicated
 from reshard.layout.dtypes import DType
-from reshard.layout.mesh import ProcessMesh, position_of
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import Box, TensorSpec, boxes
-from reshard.storage.host import HostArray
+from reshard.storage.host import HostArray, padded_blocks
 
 WHOLE = replicated(ProcessMesh([0]))
 """The layout of an ordinary checkpoint: one process holds everything."""
-LARGE_BYTES = 1 << 20
-_ALIGNMENT, _SKEW = 16, 8
 
 
 @attrs.frozen
@@ -63,24 +57,12 @@ class Source(abc.ABC):
 
         Replicas share an array.
         """
-        keys = {}
-        for process in processes:
-            term = target.geometry.term_numbers[position_of(target.process_mesh, process)]
-            is_value = not term or target.geometry.reduce_type not in (SUM, PROD)
-            keys[process] = target.ranges(process), is_value
-        holders = {key: process for process, key in keys.items()}
-        zeros = zero_blocks(target.block_shape, target.dtype, len(holders))
-        blocks = dict(zip(holders, zeros, strict=True))
-        requests: list[tuple[Box, HostArray]] = []
-        for (ranges, is_value), process in holders.items():
-            block = blocks[ranges, is_value]
-            for whole, local in boxes(target, process):
-                if is_value:
-                    requests.append((whole, block[local] if local else block))
-                else:
-                    block[local] = identity(target.geometry.reduce_type or SUM, target.dtype)
-        self.read_into(requests)
-        return {process: blocks[key] for process, key in keys.items()}
+
+        def fill(blocks: dict[int, HostArray]) -> None:
+            held = ((blocks[p], box) for p in blocks for box in boxes(target, p))
+            self.read_into([(whole, block[*local, ...]) for block, (whole, local) in held])
+
+        return padded_blocks(target, processes, fill)
 
     def read(self, box: Box | None = None) -> HostArray:
         """Return a box of the value, by default all of it."""
@@ -90,22 +72,3 @@ class Source(abc.ABC):
         if value.size:
             self.read_into([(box, value)])
         return value
-
-
-def zero_blocks(shape: tuple[int, ...], dtype: DType, count: int) -> list[HostArray]:
-    """Return arrays, cut from one allocation, that a device copies and does not adopt.
-
-    A CPU device adopts memory that is aligned as its own is. It does not own such a buffer, so a
-    step that is given it as a donation could not reuse it.
-    """
-    nbytes = math.prod(shape) * dtype.itemsize
-    step = nbytes + -nbytes % _ALIGNMENT
-    size = count * step + _ALIGNMENT
-    if sys.platform == "linux" and size > LARGE_BYTES:
-        # Faulting pages in one by one would be most of the cost of a load.
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-        memory = np.frombuffer(pages, np.uint8)
-    else:
-        memory = np.zeros(size, np.uint8)
-    first = (_SKEW - memory.ctypes.data) % _ALIGNMENT
-    return [np.ndarray(shape, dtype, memory, first + n * step) for n in range(count)]

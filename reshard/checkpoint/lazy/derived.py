@@ -11,20 +11,18 @@ import jax
 import numpy as np
 
 from reshard.checkpoint.format.elements import check_cast
-from reshard.checkpoint.format.source import Source, zero_blocks
+from reshard.checkpoint.format.source import Source
 from reshard.checkpoint.lazy.compute_ops import cast
 from reshard.checkpoint.lazy.evaluator import Evaluator
 from reshard.checkpoint.lazy.regions import Indices, Part, as_array, numpy_index, whole
 from reshard.checkpoint.leaves import as_stored, is_python_value
-from reshard.collectives.reductions import PROD, SUM, identity
 from reshard.devices.programs import outside_set_mesh
 from reshard.ir.graph import Graph, Value
 from reshard.layout import dtypes
 from reshard.layout.cuts import Piece
 from reshard.layout.dtypes import DType
-from reshard.layout.mesh import position_of
 from reshard.layout.spec import Box, TensorSpec
-from reshard.storage.host import HostArray, device_dtype
+from reshard.storage.host import HostArray, device_dtype, padded_blocks
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.transform_graph import traced_transform
 
@@ -46,23 +44,13 @@ class DerivedTensor:
 
     def blocks(self, target: TensorSpec, processes: Iterable[int]) -> dict[int, HostArray]:
         """Return those processes' padded blocks in a layout. Replicas share an array."""
-        geometry = target.geometry
-        shared: dict[tuple[Part, bool], HostArray] = {}
-        blocks = {}
-        for process in processes:
-            term = geometry.term_numbers[position_of(target.process_mesh, process)]
-            is_value = not term or geometry.reduce_type not in (SUM, PROD)
-            part = Part(self.value, map(_indices, target.ranges(process)))
-            if (part, is_value) not in shared:
-                (block,) = zero_blocks(target.block_shape, target.dtype, 1)
-                shared[part, is_value] = block
-                if not is_value:
-                    neutral = identity(geometry.reduce_type or SUM, target.dtype)
-                    block[numpy_index(whole(part.shape))] = neutral
-            blocks[process] = shared[part, is_value]
-        for part, array in self._read_all([part for part, is_value in shared if is_value]):
-            shared[part, True][numpy_index(whole(part.shape))] = array
-        return blocks
+
+        def fill(blocks: dict[int, HostArray]) -> None:
+            parts = {Part(self.value, map(_indices, target.ranges(p))): blocks[p] for p in blocks}
+            for part, array in self._read_all([*parts]):
+                parts[part][numpy_index(whole(part.shape))] = array
+
+        return padded_blocks(target, processes, fill)
 
     def read(self, box: Box | None = None) -> HostArray:
         """Return a box of the value, by default all of it."""

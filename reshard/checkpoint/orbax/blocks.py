@@ -18,12 +18,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
 
-from reshard.devices.meshes import local_devices
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.dtypes import DType
 from reshard.layout.placements import Replicated, Shard
 from reshard.layout.spec import Box, TensorSpec, boxes
-from reshard.storage.host import HostArray
+from reshard.storage.host import HostArray, local_shards
 from reshard.tensor.dist_tensor import DistTensor, spec_of, stored
 
 MOST_SMALL_CHUNKS = 1024
@@ -88,10 +87,8 @@ def _share(tensor: DistTensor, turn: int) -> tuple[TensorSpec, dict[int, jax.Arr
     numbers = spec.geometry.block_numbers.tolist()
     for process, number in zip(spec.process_mesh.process_ids, numbers, strict=True):
         replicas[number].append(process)
-    writers = [holders[(turn + number) % len(holders)] for number, holders in replicas.items()]
-    devices = local_devices(spec.process_mesh)
-    shards = {shard.device: shard.data for shard in storage.addressable_shards}
-    share = {process: shards[devices[process]] for process in writers if process in devices}
+    writers = {holders[(turn + number) % len(holders)] for number, holders in replicas.items()}
+    share = {p: shard for p, shard in local_shards(storage, spec).items() if p in writers}
     for block in share.values():
         block.copy_to_host_async()
     return spec, share

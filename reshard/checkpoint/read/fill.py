@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from reshard.checkpoint.format.source import zero_blocks
 from reshard.checkpoint.leaves import (
     as_python_value,
     committed_sharding,
@@ -22,9 +21,9 @@ from reshard.checkpoint.read.request import Readable, Request, Wanted
 from reshard.checkpoint.settings import with_default_settings
 from reshard.devices import compat
 from reshard.devices.arrays import is_key
-from reshard.devices.meshes import local_devices, storage_sharding
-from reshard.layout.spec import Box, TensorSpec
-from reshard.storage.host import HostArray, device_dtype
+from reshard.devices.meshes import local_devices
+from reshard.layout.spec import Box
+from reshard.storage.host import HostArray, device_dtype, empty_array, storage_from_padded
 from reshard.tensor.dist_tensor import DistTensor, handed, place_of, stored, wrap
 from reshard.utils.progress import progress_bar
 
@@ -66,25 +65,10 @@ def _read_tensors(sources: Mapping[str, Readable], wanted: Mapping[str, Wanted])
             for done in wait(reading, return_when=FIRST_COMPLETED).done:
                 spec, place, dtype = wanted[name := reading.pop(done)]
                 # Copies that were only queued would all hold their host memory at once.
-                storage = _storage(spec, done.result())
+                storage = storage_from_padded(spec, done.result())
                 loaded[name] = handed(storage, spec, dtype, place).block_until_ready()
                 bar.update(sizes[name])
     return {name: loaded[name] for name in specs}
-
-
-def _storage(spec: TensorSpec, blocks: Mapping[int, HostArray]) -> jax.Array:
-    """Return blocks by process id as storage, in one transfer for all devices."""
-    sharding, shape = storage_sharding(spec), spec.geometry.storage_shape
-    places = sharding.addressable_devices_indices_map(shape)
-    shards = {
-        tuple(s.start or 0 for s in places[device] or ()): blocks[process].reshape(
-            spec.geometry.shard_shape
-        )
-        for process, device in local_devices(spec.process_mesh).items()
-    }
-    return jax.make_array_from_callback(
-        shape, sharding, lambda place: shards[tuple(s.start or 0 for s in place or ())], spec.dtype
-    )
 
 
 def _read_plain(tensor: Readable, leaf: Any) -> Any:
@@ -97,7 +81,7 @@ def _read_plain(tensor: Readable, leaf: Any) -> Any:
 
     def block(box: Box | None = None) -> HostArray:
         value = tensor.read(box)
-        (copy,) = zero_blocks(value.shape, dtype, 1)
+        copy = empty_array(value.shape, dtype)
         copy[...] = value
         return copy
 
