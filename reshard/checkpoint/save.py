@@ -15,10 +15,10 @@ from reshard.checkpoint.host_checks import check_same_save
 from reshard.checkpoint.hosts import Participants, all_hosts
 from reshard.checkpoint.leaves import as_stored, flattened
 from reshard.checkpoint.per_host import encoded_part, is_under, with_parts
-from reshard.checkpoint.settings import with_default_settings
 from reshard.checkpoint.write.output import Output
 from reshard.devices.arrays import is_traced, unreduced_axes
 from reshard.devices.meshes import local_devices
+from reshard.devices.programs import outside_set_mesh
 from reshard.layout.dist_attr import replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
@@ -27,7 +27,8 @@ from reshard.tensor.dist_tensor import DistTensor, spec_of, storage_of, stored
 from reshard.tensor.flat_tree import FlatTree
 
 
-@with_default_settings
+@outside_set_mesh
+@jax.transfer_guard("allow")  # A guard is for transfers that happen unasked.
 def save(
     tree: Any,
     path: str | os.PathLike[str],

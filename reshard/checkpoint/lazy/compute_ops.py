@@ -70,7 +70,7 @@ def cast(array: HostArray, dtype: DType) -> HostArray:
     """Return floats in another dtype, rounded by JAX."""
     if array.dtype == dtype:
         return array
-    with jax.default_device(_host_device()), jax.transfer_guard("allow"):
+    with jax.default_device(_host_device()):
         return np.asarray(run_jitted(lax.convert_element_type, array, dtype))
 
 

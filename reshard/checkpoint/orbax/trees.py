@@ -12,14 +12,15 @@ from reshard.checkpoint.hosts import all_hosts
 from reshard.checkpoint.leaves import is_large_integer, is_number
 from reshard.checkpoint.orbax.blocks import blocks_of
 from reshard.checkpoint.save import checked_tensors
-from reshard.checkpoint.settings import with_default_settings
 from reshard.devices.arrays import unreduced_axes
 from reshard.devices.meshes import jax_mesh
+from reshard.devices.programs import outside_set_mesh
 from reshard.tensor.dist_tensor import DistTensor, spec_of, stored
 from reshard.tensor.flat_tree import FlatTree
 
 
-@with_default_settings
+@outside_set_mesh
+@jax.transfer_guard("allow")
 def plain_tree(state: Any, per_host: str | None) -> Any:
     """Return `state` with the same paths. All communication of a save is over when it returns."""
     flat, tensors = checked_tensors(state, all_hosts(), per_host, {})

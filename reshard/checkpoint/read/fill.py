@@ -18,10 +18,10 @@ from reshard.checkpoint.leaves import (
     is_weak,
 )
 from reshard.checkpoint.read.request import Readable, Request, Wanted
-from reshard.checkpoint.settings import with_default_settings
 from reshard.devices import compat
 from reshard.devices.arrays import is_key
 from reshard.devices.meshes import local_devices
+from reshard.devices.programs import outside_set_mesh
 from reshard.layout.spec import Box
 from reshard.storage.host import HostArray, device_dtype, empty_array, storage_from_padded
 from reshard.tensor.dist_tensor import DistTensor, handed, place_of, stored, wrap
@@ -31,7 +31,8 @@ _READERS = 4
 _READ_AHEAD_BYTES = 1 << 30
 
 
-@with_default_settings
+@outside_set_mesh
+@jax.transfer_guard("allow")
 def read(request: Request) -> Any:
     loaded = _read_tensors(request.tensors, request.placed)
     if request.like is None:
@@ -60,7 +61,7 @@ def _read_tensors(sources: Mapping[str, Readable], wanted: Mapping[str, Wanted])
         while waiting or reading:
             while waiting and has_room():
                 spec = specs[name := waiting.pop()]
-                blocks = with_default_settings(sources[name].blocks)
+                blocks = jax.transfer_guard("allow")(sources[name].blocks)
                 reading[pool.submit(blocks, spec, local_devices(spec.process_mesh))] = name
             for done in wait(reading, return_when=FIRST_COMPLETED).done:
                 spec, place, dtype = wanted[name := reading.pop(done)]
