@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -13,9 +14,8 @@ import jax
 from reshard.checkpoint.format.headers import ChangedError
 from reshard.checkpoint.leaves import is_jax_array, shared_sharding
 from reshard.devices.arrays import is_key
-from reshard.devices.hosts.agreement import check_hosts_agree, exchanged
+from reshard.devices.hosts.agreement import Agreement, exchanged
 from reshard.devices.hosts.facts import Fact
-from reshard.devices.meshes import one_device_per_host
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.rules import Rules
@@ -40,23 +40,20 @@ class Participants(NamedTuple):
         """Return every member's text. All must call it."""
         return exchanged(text, self.members, "a step of a save or a load")
 
-    def all_have(self, value: object) -> bool:
-        """Whether `value`, which is of any size and fit for JSON, is the same on every member."""
-        digest = hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    def all_get(self, work: Callable[[], object]) -> bool:
+        """Whether `work` raises on no member, and gives all one value, which is fit for JSON."""
+        try:
+            digest = hashlib.sha256(json.dumps(work()).encode()).hexdigest()
+        except Exception:
+            digest = f"an error on host {self.own}"
         return len(set(self.exchange(digest))) == 1
 
-    def all_get(self, work: Callable[[], object]) -> bool:
-        """Whether `work` gives one value on every member, and raises on none."""
-        try:
-            value = work()
-        except Exception:
-            value = f"an error on host {self.own}"
-        return self.all_have(value)
-
-    def check_agree(self, facts: Sequence[Fact]) -> None:
-        """Raise on every member, naming the first of `facts` that is not the same on all."""
-        if self.are_several:
-            check_hosts_agree([self._line()], lambda: facts)
+    def check_agree(self, facts_of: Callable[[], Sequence[Fact]]) -> None:
+        """As `each`, but also raise on every member if their facts differ, naming the first."""
+        facts_of = functools.cache(facts_of)
+        if self.are_several and not self.all_get(facts_of):
+            self.each(facts_of)
+            Agreement(self.members, facts_of).check()
 
     def each(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Do `work` here and wait for the others. If it raises anywhere, every host raises."""
@@ -93,10 +90,6 @@ class Participants(NamedTuple):
             if name:
                 failures.append((host, name, message))
         return failures
-
-    def _line(self) -> ProcessMesh:
-        processes = one_device_per_host().process_ids
-        return ProcessMesh([processes[host] for host in self.members], ["hosts"])
 
 
 def all_hosts() -> Participants:

@@ -56,7 +56,7 @@ def load(
             "load needs to know the layouts. Give targets, such as Rules, or like=tree."
         )
     hosts = loading_hosts(targets, like)
-    hosts.check_agree([("the call", "load"), ("per_host", repr(per_host))])
+    hosts.check_agree(lambda: [("the call", "load"), ("per_host", repr(per_host))])
 
     def prepare() -> tuple[Watch, Checkpoint, Request]:
         watch, opened = Watch(local_path(path)), open_checkpoint(path, source)

@@ -51,7 +51,7 @@ def save(
             loader's state. All else must be the same on all hosts.
     """
     hosts = all_hosts()
-    hosts.check_agree([("the call", "save")])
+    hosts.check_agree(lambda: [("the call", "save")])
     options = {"per_rank": per_rank, "overwrite": overwrite, "max_file_bytes": max_file_bytes}
     _, tensors = checked_tensors(tree, hosts, per_host, options)
     output = hosts.each(

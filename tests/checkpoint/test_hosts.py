@@ -76,7 +76,7 @@ def save_differently(folder):
         with disagreement("the name of tensor 1: host 0 has 'b', and host 1 has nothing"):
             rs.save(dict(mine(pair, pair[:1])), out, per_rank=per_rank)
         for other in others:
-            with disagreement(r"'b': host 0 has float32 of shape \(4, 4\) as S0 on tp=4, and"):
+            with disagreement(r"'b': host 0 has float32\[4, 4\] in .*\[0, 1, 2, 3\].*'S0'\), and"):
                 rs.save({"a": x, "b": mine(x, other)}, out, per_rank=per_rank)
         with pytest.raises(FileNotFoundError, match=r"stale is not the \S*out that host 0"):
             rs.save(dict(pair), mine(out, folder / "stale"), per_rank=per_rank)
@@ -129,9 +129,9 @@ def load_differently(folder):
 
 def ask_for_different_things():
     assert_values(rs.load("old", rules(4)), model())  # Agreeing once excuses no later call.
-    with disagreement("the target of 'qkv': host 0 has .* as S1.* host 1 has .* as S0 on tp=4"):
+    with disagreement("the target of 'qkv': host 0 has .*'S1.* host 1 has .*'tp'.*'S0'"):
         rs.load("old", mine(rules(4), rs.Rules(tp(4), {"norm": "R", "*": "S0"})))
-    with disagreement("the target of 'norm': .* on tp=4, .* on tp=3"):
+    with disagreement(r"the target of 'norm': .*\[0, 1, 2, 3\].* host 1 .*\[0, 1, 2\]"):
         rs.load("old", mine(rules(4), rules(3)))
     with disagreement("the name of tensor 0 .*host 0 has 'qkv', and host 1 has 'rows'"):
         rs.load("old", {mine("qkv", "rows"): CUT})

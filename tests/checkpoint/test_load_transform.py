@@ -317,7 +317,7 @@ def load_together(folder):
     differences = {
         "dtype: host 0 has None, and host 1 has float16": {"dtype": [None, "float16"][host]},
         "transform: host 0 has None": {"transform": [None, dict][host]},
-        "the name of tensor 0 that the transform uses": {"transform": lambda p: p["kv"[host]]},
+        "the name of stored tensor 0 to read": {"transform": lambda p: p["kv"[host]]},
         "operation 0 of the transform": {"transform": lambda p: p["q"][host:][:8]},
         "operation 0 of the transform.*2.0": {"transform": lambda p: p["q"] * (2.0 + host)},
         "operation 0 of the transform.*checksum.*int32": {"transform": lambda p: p["q"] + own},

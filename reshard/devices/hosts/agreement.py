@@ -70,19 +70,15 @@ def agreement_on(
     return Agreement(hosts, facts) if (hosts := hosts_of(meshes)) else None
 
 
-def check_hosts_agree(meshes: Iterable[ProcessMesh], facts: Callable[[], Iterable[Fact]]) -> None:
-    """Raise on every host with a device in `meshes`, unless `facts()` is the same on all."""
-    if agreement := agreement_on(meshes, facts):
-        agreement.check()
-
-
-def exchanged(text: str, hosts: Hosts, purpose: str) -> list[str]:
+def exchanged(
+    text: str, hosts: Hosts, purpose: str, on_wait: Callable[[], object] = lambda: None
+) -> list[str]:
     """Return the text of each host. All must call it, for the same purpose."""
     if len(hosts) < 2:
         return [text]
     agreement, more = Agreement(hosts, lambda: [("the call", purpose)]), [("the text", text)]
     with _state.lock:
-        views = agreement.compared(Round(hosts), more)
+        views = agreement.compared(Round(hosts), more, on_wait)
     if views is None:
         return [text] * len(hosts)
     if any(facts[:1] != [["the call", purpose]] for facts in views.values()):
@@ -168,7 +164,7 @@ class Agreement:
         return run_in_background(job, interrupted, watch)
 
     def compared(
-        self, meeting: Round, more: Sequence[Fact], on_wait: Callable[[], object] = lambda: None
+        self, meeting: Round, more: Sequence[Fact], on_wait: Callable[[], object]
     ) -> dict[int, list[list[str]]] | None:
         """Return the facts of each host, unless they are all the same."""
         _check_not_stuck()
@@ -205,13 +201,7 @@ def _end_together(start: Round, was_interrupted: bool) -> None:
         if failure := start.failure():
             raise RuntimeError(f"{failure} in the middle of this call. {_RESTART}")
 
-    ending = Agreement(start.hosts, lambda: [("the call", "to end the last one")])
-    with _state.lock:
-        views = ending.compared(
-            Round(start.hosts), [("an interrupt", str(was_interrupted))], give_up_if_failed
-        )
-    for host, facts in (views or {}).items():
-        if ["an interrupt", "True"] in facts:
-            raise RuntimeError(f"Host {host} was interrupted in this call, which ran to its end.")
-    if views:
-        raise ValueError(first_difference(views))
+    texts = exchanged(str(was_interrupted), start.hosts, "to end the last one", give_up_if_failed)
+    if "True" in texts:
+        host = start.hosts[texts.index("True")]
+        raise RuntimeError(f"Host {host} was interrupted in this call, which ran to its end.")

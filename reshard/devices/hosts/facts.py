@@ -35,13 +35,23 @@ def content_of(x: Any) -> str:
     if isinstance(x, jax.Array):
         with compat.eval_context():
             x = jax.device_get(jax.random.key_data(x) if is_key(x.dtype) else x)
-    array, checksum = np.asarray(x), 0
-    if array.size == 1:
-        return repr(array.item())
+    array = np.asarray(x)
+    return repr(array.item()) if array.size == 1 else checksum_of([array])
+
+
+def checksum_of(arrays: Iterable[Any]) -> str:
+    checksum = 0
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    for part in np.nditer(array, flags, order="C", buffersize=1 << 18):
-        checksum = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, checksum)
+    for array in arrays:
+        for part in np.nditer(array, flags, order="C", buffersize=1 << 18):
+            checksum = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, checksum)
     return f"data with the checksum {checksum:08x}"
+
+
+def type_of(x: Any) -> str:
+    """Return the dtype and shape of an array or a spec, and the layout of a spec."""
+    text = f"{x.dtype.name}{list(x.shape)}"
+    return f"{text} in {x.dist_attr!r}" if isinstance(x, TensorSpec) else text
 
 
 def first_difference(views: Mapping[int, Sequence[Sequence[str]]]) -> str:
@@ -73,4 +83,4 @@ def tensor_facts(noun: str, names: Sequence[str], specs: Sequence[TensorSpec]) -
     """Yield each tensor's dtype, shape and layout. Those without a name get their number."""
     for number, spec in enumerate(specs):
         name = names[number] if number < len(names) else f"number {number}"
-        yield f"{noun} {name}", f"{spec.dtype}{list(spec.shape)} in {spec.dist_attr!r}"
+        yield f"{noun} {name}", type_of(spec)
