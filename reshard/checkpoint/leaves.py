@@ -38,11 +38,6 @@ def is_jax_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-def is_weak(leaf: Any) -> bool:
-    """Whether an array's type is weak, so that it does not promote what it is combined with."""
-    return getattr(leaf, "weak_type", False)
-
-
 def committed_sharding(leaf: Any) -> jax.sharding.Sharding | None:
     """Return where a JAX array is bound to lie, or None if it follows its operands anywhere."""
     return leaf.sharding if is_jax_array(leaf) and getattr(leaf, "committed", True) else None

@@ -9,7 +9,7 @@ from typing import Any
 
 from reshard.checkpoint import convert
 from reshard.checkpoint.format import stages
-from reshard.checkpoint.format.elements import FLOATS
+from reshard.checkpoint.format.elements import FLOATS, UNREADABLE_BITS
 from reshard.checkpoint.format.indexes import SINGLE
 from reshard.checkpoint.format.stored import Checkpoint, whole_bytes
 from reshard.checkpoint.read.open_files import open_checkpoint
@@ -96,7 +96,9 @@ def _inspect(arguments: argparse.Namespace) -> None:
     for name in sorted(stored, key=_in_counting_order):
         spec, tensor = stored[name], checkpoint.tensors[name]
         shape = "x".join(map(str, spec.shape)) or "scalar"
-        dtype = f"{tensor.code} (cannot be loaded)" if tensor.unreadable_type else spec.dtype
+        dtype = (
+            f"{tensor.code} (cannot be loaded)" if tensor.code in UNREADABLE_BITS else spec.dtype
+        )
         row = [name if name.isprintable() else repr(name), dtype, shape]
         rows.append([*row, format_bytes(tensor.nbytes)])
         if checkpoint.is_per_rank:

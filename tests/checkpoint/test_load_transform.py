@@ -286,7 +286,7 @@ def test_the_work_grows_as_the_number_of_tensors(tmp_path, monkeypatch):
         (
             {"transform": nested, "like": {"layers.2.w": counting(16, 8)}},
             ValueError,
-            "'layers.2.w', but the transform returns no array",
+            "transform's result has no tensor 'layers.2.w'",
         ),
         (
             {"transform": nested, "like": {"layers.1.w": counting(8, 16)}},

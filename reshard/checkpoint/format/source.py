@@ -31,11 +31,6 @@ class Source(abc.ABC):
     def dtype(self) -> DType:
         return self.spec.dtype
 
-    @property
-    def unreadable_type(self) -> str | None:
-        """The name of its element type, if no tensor can have that."""
-        return None
-
     @abc.abstractmethod
     def read_into(self, requests: Sequence[tuple[Box, HostArray]]) -> None:
         """Fill each array with a box of the value."""
@@ -44,13 +39,8 @@ class Source(abc.ABC):
     def parts(self) -> Iterator[HostArray]:
         """Yield all of the value in non-empty parts, which are small where the format allows."""
 
-    def check_readable(self) -> None:
-        if self.unreadable_type:
-            raise ValueError(
-                f"{self.name!r} is {self.unreadable_type}, a valid type that reshard cannot read. "
-                "Load the other tensors by naming them, in a dict of targets or in like=, or have "
-                "the tool that wrote it use a wider type."
-            )
+    def check_readable(self) -> None:  # noqa: B027
+        """Refuse an element type that the format has, but that no tensor can have."""
 
     def blocks(self, target: TensorSpec, processes: Iterable[int]) -> dict[int, HostArray]:
         """Return those processes' padded blocks in the layout and dtype of `target`.

@@ -66,13 +66,17 @@ class StoredTensor(Source):
         return next(iter(self.entries.values())).code
 
     @property
-    def unreadable_type(self) -> str | None:
-        return self.code if self.code in UNREADABLE_BITS else None
-
-    @property
     def nbytes(self) -> int:
         """The size of the whole value in a file."""
         return math.prod(self.shape) * code_bits(self.code) // 8
+
+    def check_readable(self) -> None:
+        if self.code in UNREADABLE_BITS:
+            raise ValueError(
+                f"{self.name!r} is {self.code}, a valid type that reshard cannot read. Leave it "
+                "out of a dict of targets, like= or the transform, or have the tool that wrote it "
+                "use a wider type."
+            )
 
     def parts(self) -> Iterator[HostArray]:
         """Yield all of the value in non-empty parts, each of at most `WINDOW_BYTES`."""

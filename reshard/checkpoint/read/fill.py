@@ -15,16 +15,15 @@ from reshard.checkpoint.leaves import (
     committed_sharding,
     is_jax_array,
     is_python_value,
-    is_weak,
 )
 from reshard.checkpoint.read.request import Readable, Request, Wanted
 from reshard.devices import compat
-from reshard.devices.arrays import is_key
+from reshard.devices.arrays import is_key, typed_as
 from reshard.devices.meshes import local_devices
 from reshard.devices.programs import outside_set_mesh
 from reshard.layout.spec import Box
 from reshard.storage.host import HostArray, device_dtype, empty_array, storage_from_padded
-from reshard.tensor.dist_tensor import DistTensor, handed, place_of, stored, wrap
+from reshard.tensor.dist_tensor import handed
 from reshard.utils.progress import progress_bar
 
 _READERS = 4
@@ -39,9 +38,7 @@ def read(request: Request) -> Any:
         return loaded
     loaded |= {name: _read_plain(request.tensors[name], x) for name, x in request.plain.items()}
     leaves = zip(request.like.names, request.like.arrays, strict=True)
-    return request.like.rebuilt(
-        [_as_weak_as(x, loaded[n]) if n in loaded else x for n, x in leaves]
-    )
+    return request.like.rebuilt([loaded.get(name, leaf) for name, leaf in leaves])
 
 
 def _read_tensors(sources: Mapping[str, Readable], wanted: Mapping[str, Wanted]) -> dict[str, Any]:
@@ -64,9 +61,10 @@ def _read_tensors(sources: Mapping[str, Readable], wanted: Mapping[str, Wanted])
                 blocks = jax.transfer_guard("allow")(sources[name].blocks)
                 reading[pool.submit(blocks, spec, local_devices(spec.process_mesh))] = name
             for done in wait(reading, return_when=FIRST_COMPLETED).done:
-                spec, place, dtype = wanted[name := reading.pop(done)]
-                # Copies that were only queued would all hold their host memory at once.
+                spec, place, dtype, is_weak = wanted[name := reading.pop(done)]
                 storage = storage_from_padded(spec, done.result())
+                storage = compat.weakly_typed(storage) if is_weak else storage
+                # Copies that were only queued would all hold their host memory at once.
                 loaded[name] = handed(storage, spec, dtype, place).block_until_ready()
                 bar.update(sizes[name])
     return {name: loaded[name] for name in specs}
@@ -91,14 +89,6 @@ def _read_plain(tensor: Readable, leaf: Any) -> Any:
         array = jax.make_array_from_callback(tensor.shape, sharding, block, dtype)
     else:
         array = jax.device_put(block())
-    return jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf.dtype) else array
-
-
-def _as_weak_as(leaf: Any, loaded: Any) -> Any:
-    """Return a loaded array with a weak type, if its leaf has one and it was not cast."""
-    if not is_weak(leaf) or loaded.dtype != leaf.dtype:
-        return loaded
-    if not isinstance(loaded, DistTensor):
-        return compat.weakly_typed(loaded)
-    (storage, spec), place = stored(loaded), place_of(loaded)
-    return wrap(compat.weakly_typed(storage), spec, place.explicit_axes, place.host_memory)
+    if is_key(leaf.dtype):
+        return jax.random.wrap_key_data(array, dtype=leaf.dtype)
+    return typed_as(leaf, array) if dtype == leaf.dtype else array

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import difflib
 import re
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -14,7 +13,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from reshard.checkpoint.format.source import Source
-from reshard.checkpoint.lazy.derived import DerivedTensor, Transformed, transformed, with_floats_as
+from reshard.checkpoint.lazy.derived import DerivedTensor, transformed, with_floats_as
 from reshard.checkpoint.leaves import (
     as_stored,
     can_be_read_as,
@@ -22,10 +21,9 @@ from reshard.checkpoint.leaves import (
     is_jax_array,
     is_python_value,
     is_text,
-    is_weak,
 )
 from reshard.checkpoint.per_host import as_this_host_sees, own_leaves
-from reshard.devices.arrays import is_key, is_single_device
+from reshard.devices.arrays import is_key, is_single_device, is_weak
 from reshard.devices.meshes import local_devices
 from reshard.ir.graph import Graph
 from reshard.layout import dtypes
@@ -33,15 +31,16 @@ from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.dtypes import DType
 from reshard.layout.rules import VALUE_SUFFIX, Rules
 from reshard.layout.spec import TensorSpec
-from reshard.storage.host import device_dtype
+from reshard.storage.host import device_dtype, narrowed_dtype
 from reshard.storage.locations import Location, spec_at
 from reshard.tensor.dist_tensor import DistTensor, is_tensor
 from reshard.tensor.flat_tree import FlatTree
-from reshard.tensor.leaves import Leaf, is_target, location_for
+from reshard.tensor.leaves import Leaf, about, is_target, location_for
 from reshard.tensor.tied_leaves import first_appearances
 from reshard.utils.units import counted
 
 Readable: TypeAlias = Source | DerivedTensor
+_TARGETS = (TensorDistAttr, Sharding, jax.ShapeDtypeStruct, DistTensor, jax.Array)
 
 
 class Wanted(NamedTuple):
@@ -50,6 +49,7 @@ class Wanted(NamedTuple):
     spec: TensorSpec
     place: Location
     dtype: Any
+    is_weak: bool
 
 
 class Request(NamedTuple):
@@ -82,67 +82,43 @@ def checked_request(
     dtype = None if dtype is None else _float_dtype(dtype)
     if per_host is not None and (like is None or transform is not None):
         raise TypeError("per_host names a part of `like`. Give like=, and no transform.")
-    if transform is not None:
-        traced = transformed(stored, transform)
-        return _request_of_transform(traced, targets, like, dtype, partial)
-    if like is None:
+    if like is None and transform is None:
         places = _places(stored, targets)
         sources = {name: stored[name] for name in places}
         tensors = {name: with_floats_as(tensor, dtype) for name, tensor in sources.items()}
         placed = {name: _wanted(tensors[name], place) for name, place in places.items()}
         return Request(tensors, placed, {}, None, sources, dtype)
-    flat = flattened(like)
+
+    traced = None if transform is None else transformed(stored, transform)
+    flat = traced.result if traced and like is None else flattened(like)
     own = () if per_host is None else own_leaves(flat, per_host).keys()
-    stored, places = as_this_host_sees(stored, per_host), _places_of_like(flat, targets, own)
-    request, used = Request({}, {}, {}, flat, {}, dtype, own=own), set()
+    request = Request({}, {}, {}, flat, {}, dtype, traced.graph if traced else None, own)
+    arrays: Mapping[str, Readable] = (
+        traced.tensors if traced else as_this_host_sees(stored, per_host)
+    )
+    values: Mapping[str, Readable] = traced.tensors | traced.numbers if traced else arrays
+    holder = "The transform's result" if traced else "The checkpoint"
+    places, used = _places_of_like(flat, targets, own), set()
     firsts = first_appearances(map(id, flat.arrays))
     for number, name, leaf, first in zip(
         flat.numbers, flat.names, flat.arrays, firsts, strict=True
     ):
-        if _is_absent_setting(flat, number, stored):
+        offered = values if is_python_value(leaf) else arrays
+        # Files of weights need not have a model's settings in text.
+        if number in flat.outline.settings and is_text(leaf) and name not in offered:
             continue
         # The state of an NNX model has a tied variable only under its first name.
-        is_tied = (
-            flat.ties and name.endswith(VALUE_SUFFIX) and _spelled_as_in(stored, name) not in stored
-        )
-        stored_name = _spelled_as_in(stored, flat.names[first] if is_tied else name)
-        used.add(stored_name)
-        request.sources[name] = _find(stored, stored_name)
-        _add_leaf(request, name, leaf, request.sources[name], places.get(name))
-    if not partial:
-        _check_nothing_is_skipped(like, flat, stored.keys() - used, "The checkpoint")
-    return request
-
-
-def _request_of_transform(
-    traced: Transformed, targets: Any, like: Any, dtype: DType | None, partial: bool
-) -> Request:
-    flat = traced.result if like is None else flattened(like)
-    places = _places_of_like(flat, targets)
-    sources = {tensor.name: tensor for tensor in traced.sources}
-    request = Request({}, {}, {}, flat, sources, dtype, traced.graph)
-    for number, name, leaf in zip(flat.numbers, flat.names, flat.arrays, strict=True):
-        results = traced.tensors | traced.numbers if is_python_value(leaf) else traced.tensors
-        if not _is_absent_setting(flat, number, results):
-            _add_leaf(request, name, leaf, _find_result(results, name), places.get(name))
+        is_tied = flat.ties and name.endswith(VALUE_SUFFIX) and not _spellings_in(offered, name)
+        used.add(key := _key_in(offered, flat.names[first] if is_tied else name, holder))
+        _add_leaf(request, name, leaf, offered[key], places.get(name), holder)
     if like is not None and not partial:
-        skipped = traced.tensors.keys() - {tensor.name for tensor in request.tensors.values()}
-        _check_nothing_is_skipped(like, flat, skipped, "The transform's result")
-    for source in traced.sources:
-        if source.unreadable_type:
-            raise ValueError(
-                f"The transform uses {source.name!r}, which is {source.unreadable_type}, a valid "
-                "type that reshard cannot read. Leave it out, or have it written in a wider type."
-            )
+        _check_nothing_is_skipped(like, flat, arrays.keys() - used, holder)
+    for source in traced.sources if traced else ():
+        request.sources[source.name] = source
+        source.check_readable()
         if dtype is None or not _is_float(source.dtype):
             _check_exact_on_devices(source)
     return request
-
-
-def _is_absent_setting(flat: FlatTree, number: int, names: Container[str]) -> bool:
-    """Whether a leaf is a model's setting in text that files of weights need not have."""
-    is_setting = number in flat.outline.settings and is_text(flat.leaves[number])
-    return is_setting and flat.outline.names[number] not in names
 
 
 def _check_nothing_is_skipped(like: Any, flat: FlatTree, skipped: set[str], holder: str) -> None:
@@ -167,9 +143,12 @@ def _check_nothing_is_skipped(like: Any, flat: FlatTree, skipped: set[str], hold
 
 
 def _add_leaf(
-    request: Request, name: str, leaf: Any, found: Readable, place: Location | None
+    request: Request, name: str, leaf: Any, found: Readable, place: Location | None, holder: str
 ) -> None:
     """Add a leaf of the tree to return, after checking that the tensor `found` for it fits."""
+    if isinstance(found, Source):
+        found.check_readable()
+        request.sources[name] = found
     array, goes_to_devices = as_stored(leaf), place is not None or is_jax_array(leaf)
     if is_python_value(leaf):
         tensor, fits = found, can_be_read_as(leaf, found.shape, found.dtype)
@@ -183,14 +162,13 @@ def _add_leaf(
         fits = fits and found.shape == array.shape
     if not fits:
         wanted = type(leaf).__name__ if is_text(leaf) else f"{array.dtype} of shape {array.shape}"
-        where = "the checkpoint" if request.graph is None else "the transform's result"
         raise ValueError(
-            f"{found.name!r} is {found.dtype} of shape {found.shape} in {where}, but "
+            f"{found.name!r} is {found.dtype} of shape {found.shape} in {holder.lower()}, but "
             f"{wanted} in `like`. Make that leaf match."
         )
     request.tensors[name] = tensor
     if place is not None:
-        request.placed[name] = _wanted(tensor, place, leaf if is_key(leaf.dtype) else None)
+        request.placed[name] = _wanted(tensor, place, leaf)
     else:
         request.plain[name] = leaf
         if goes_to_devices:
@@ -225,17 +203,14 @@ def _places(stored: Mapping[str, Source], targets: Any) -> dict[str, Location]:
     places = {}
     for keys, target in jax.tree.leaves_with_path(targets, is_target):
         name = jax.tree_util.keystr(keys, simple=True, separator=".")
-        if isinstance(
-            target, TensorDistAttr | Sharding | jax.ShapeDtypeStruct | DistTensor | jax.Array
-        ):
-            tensor = _find(stored, name)
-            with _about(tensor.name):
-                places[tensor.name] = location_for(target, Leaf(tensor.shape, tensor.dtype))
-        else:
+        if not isinstance(target, _TARGETS):
             raise TypeError(
                 f"Got {target!r:.60} as the target of {name or 'every tensor'!r}. Give Rules, a "
                 "TensorDistAttr(mesh, placements) or a NamedSharding, or a dict of those."
             )
+        tensor = stored[name := _key_in(stored, name, "The checkpoint")]
+        tensor.check_readable()
+        places[name] = about(name, location_for, target, Leaf(tensor.shape, tensor.dtype))
     return {name: place for name, place in places.items() if place}
 
 
@@ -264,13 +239,14 @@ def _places_of_like(flat: FlatTree, targets: Any, own: Container[str] = ()) -> d
     return places | {name: p for name, p in zip(arrays.names, found, strict=True) if p}
 
 
-def _wanted(tensor: Readable, place: Location, keys: Any = None) -> Wanted:
-    dtype = device_dtype(tensor.dtype) if keys is None else keys.dtype
-    with _about(tensor.name):
-        spec = spec_at(tensor.shape if keys is None else keys.shape, dtype, place)
+def _wanted(tensor: Readable, place: Location, leaf: Any = None) -> Wanted:
+    shape, dtype = tensor.shape, device_dtype(tensor.dtype)
+    if leaf is not None and is_key(leaf.dtype):
+        shape, dtype = leaf.shape, leaf.dtype
+    spec = about(tensor.name, spec_at, shape, dtype, place)
     local_devices(place.layout.process_mesh)
     _check_exact_on_devices(tensor)
-    return Wanted(spec, place, dtype)
+    return Wanted(spec, place, dtype, is_weak(leaf) and dtype == leaf.dtype)
 
 
 def _dtypes_match(stored: DType, wanted: DType, goes_to_devices: bool) -> bool:
@@ -287,53 +263,26 @@ def _check_exact_on_devices(tensor: Readable) -> None:
     dtype = device_dtype(tensor.dtype)
     if dtype == tensor.dtype or isinstance(tensor, DerivedTensor):
         return
-    if _is_float(dtype):
+    if dtypes.is_inexact(dtype):
         raise ValueError(
             f"Cannot load {tensor.name!r}: JAX would narrow {tensor.dtype} to {dtype}. Turn on "
-            f"jax_enable_x64 to keep 64 bits, or give dtype='{dtype}'."
+            "jax_enable_x64 to keep 64 bits, or cast floats with dtype='float32'."
         )
-    limits = np.iinfo(dtype)
     for part in tensor.parts():
-        for extreme in (int(part.min()), int(part.max())):
-            if not limits.min <= extreme <= limits.max:
-                raise ValueError(
-                    f"Cannot load {tensor.name!r}: its {tensor.dtype} value {extreme} does not fit "
-                    f"in {dtype}, to which JAX narrows it. Turn on jax_enable_x64 to keep 64 bits."
-                )
+        about(tensor.name, narrowed_dtype, part)
 
 
-def _find(stored: Mapping[str, Source], name: str) -> Source:
-    name = _spelled_as_in(stored, name)
-    if name not in stored:
-        nearest = difflib.get_close_matches(name, stored, 3, cutoff=0)
-        raise ValueError(
-            f"The checkpoint has no tensor {name!r}; the nearest names are {nearest}. "
-            "`reshard inspect` lists them all."
-        )
-    stored[name].check_readable()
-    return stored[name]
+def _key_in(tensors: Collection[str], name: str, holder: str) -> str:
+    """Return the name under which `holder` has a tensor."""
+    if spellings := _spellings_in(tensors, name):
+        return spellings[0]
+    nearest = difflib.get_close_matches(name, tensors, 3, cutoff=0)
+    raise ValueError(
+        f"{holder} has no tensor {name!r}; the nearest names are {nearest}. "
+        "`reshard inspect` lists the stored ones."
+    )
 
 
-def _find_result(results: Mapping[str, DerivedTensor], name: str) -> DerivedTensor:
-    name = _spelled_as_in(results, name)
-    if name not in results:
-        nearest = difflib.get_close_matches(name, results, 3, cutoff=0)
-        raise ValueError(
-            f"`like` has a leaf {name!r}, but the transform returns no array at that path; the "
-            f"nearest paths are {nearest}."
-        )
-    return results[name]
-
-
-def _spelled_as_in(names: Container[str], name: str) -> str:
+def _spellings_in(names: Container[str], name: str) -> list[str]:
     """Return a name as `names` has it. A Flax variable's `.value` may be on either side only."""
-    spellings = name, name.removesuffix(VALUE_SUFFIX), name + VALUE_SUFFIX
-    return next((spelling for spelling in spellings if spelling in names), name)
-
-
-@contextlib.contextmanager
-def _about(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"Cannot load {name!r}: {error}") from None
+    return [n for n in (name, name.removesuffix(VALUE_SUFFIX), name + VALUE_SUFFIX) if n in names]
