@@ -58,6 +58,6 @@ def convert(
     """Write `output` from stored tensors. An error leaves the destination as it was."""
 
     def read(name: str, processes: Sequence[int]) -> Mapping[int, HostArray]:
-        return tensors[name].blocks(output.specs[name], processes) if processes else {}
+        return tensors[name].blocks(output.specs[name], processes)
 
-    output.write_from(read, "convert", overwrite, Participants(), side_files=side_files)
+    output.write(read, "convert", overwrite, Participants(), side_files=side_files)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.storage.host import HostArray, local_shards
 from reshard.tensor.dist_tensor import DistTensor, spec_of, storage_of, stored
 from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import about
 
 
 @outside_set_mesh
@@ -58,8 +59,8 @@ def save(
         lambda: Output(path, _specs(tensors, per_rank), {}, per_rank, max_file_bytes)
     )
 
-    def blocks_of(name: str, spec: TensorSpec) -> dict[int, HostArray]:
-        tensor = tensors[name]
+    def blocks_of(name: str, _: Sequence[int]) -> dict[int, HostArray]:
+        tensor, spec = tensors[name], output.specs[name]
         if isinstance(tensor, DistTensor) and (per_rank or hosts.are_several):
             is_there = spec_of(tensor) == spec  # A move to the same layout would be a copy.
             shards = local_shards(
@@ -118,26 +119,17 @@ def _tensors(flat: FlatTree) -> dict[str, Any]:
     return tensors
 
 
-def _distributed(tensors: dict[str, Any]) -> list[DistTensor]:
-    return [tensor for tensor in tensors.values() if isinstance(tensor, DistTensor)]
-
-
 def _specs(tensors: dict[str, Any], per_rank: bool) -> dict[str, TensorSpec]:
     """Return each tensor's spec. In per-rank files, every rank gets a copy of a plain array."""
-    ranks = {rank for t in _distributed(tensors) for rank in t.process_mesh.process_ids}
+    specs = {name: spec_of(x) for name, x in tensors.items() if isinstance(x, DistTensor)}
+    ranks = {rank for spec in specs.values() for rank in spec.process_mesh.process_ids}
     if per_rank and not ranks:
         raise ValueError(
             "per_rank=True takes the ranks from the tree's DistTensors, but it has none. "
             "Lay it out first with reshard.reshard(tree, targets)."
         )
     everywhere = replicated(ProcessMesh(sorted(ranks), ["ranks"])) if per_rank else WHOLE
-    specs = {}
-    for name, tensor in tensors.items():
-        try:
-            is_plain = not isinstance(tensor, DistTensor)
-            specs[name] = (
-                TensorSpec(tensor.shape, tensor.dtype, everywhere) if is_plain else spec_of(tensor)
-            )
-        except TypeError as error:
-            raise TypeError(f"Cannot save {name!r}: {error}") from None
-    return specs
+    return {
+        name: specs.get(name) or about(name, TensorSpec, x.shape, x.dtype, everywhere)
+        for name, x in tensors.items()
+    }

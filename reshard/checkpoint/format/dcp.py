@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reshard.checkpoint.format.headers import Header, HeaderEntry
+from reshard.checkpoint.format.headers import Header, HeaderEntry, check_same_type
 from reshard.checkpoint.format.source import WHOLE
 from reshard.checkpoint.format.stored import StoredTensor
 from reshard.layout.checks import lengths
@@ -91,14 +91,8 @@ def _offsets(header: Header) -> dict[str, tuple[int, ...]]:
 def _tensor(
     name: str, entries: Sequence[HeaderEntry], offsets: Sequence[tuple[int, ...]]
 ) -> StoredTensor:
+    check_same_type(name, entries)
     first = entries[0]
-    for entry in entries:
-        if (entry.code, entry.ndim) != (first.code, first.ndim):
-            raise ValueError(
-                f"{name!r} is {first.code} of shape {first.shape} in {first.path}, but "
-                f"{entry.code} of shape {entry.shape} in {entry.path}. Check that the files come "
-                "from one save."
-            )
     ends = [
         [start + length for start, length in zip(starts, entry.shape, strict=True)]
         for starts, entry in zip(offsets, entries, strict=True)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import json
 import math
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -103,10 +104,6 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
-class _UnknownTypeError(ValueError):
-    pass
-
-
 def read_header(path: Path) -> Header:
     """Return a file's header, after checking that its tensors cover the data exactly."""
     with path.open("rb") as file:
@@ -134,17 +131,23 @@ def read_header(path: Path) -> Header:
             raise ValueError(
                 f"it has {counted(status.st_size - end, 'byte')} after the last tensor"
             )
-    except _UnknownTypeError as error:
-        raise ValueError(
-            f"Cannot read the header of {path}: {error}. Upgrade reshard if that is a new type of "
-            "safetensors; if not, the file is damaged."
-        ) from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"Cannot read the header of {path}: {str(error).rstrip('.')}. Copy or save it again."
         ) from None
     _check_size(path, status.st_size, end)
     return Header(path, entries, metadata)
+
+
+def check_same_type(name: str, entries: Iterable[HeaderEntry]) -> None:
+    """Refuse blocks of one tensor that differ in their element type or their number of dims."""
+    for first, entry in itertools.pairwise(entries):
+        if (entry.code, entry.ndim) != (first.code, first.ndim):
+            raise ValueError(
+                f"{name!r} is {first.code} of shape {first.shape} in {first.path}, but "
+                f"{entry.code} of shape {entry.shape} in {entry.path}. Check that the files come "
+                "from one save."
+            )
 
 
 def pickle_error(path: Path) -> ValueError:
@@ -188,7 +191,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _entry(blank: HeaderEntry, name: str, fields: Mapping[str, Any]) -> HeaderEntry:
     code, shape = fields.get("dtype"), lengths(fields.get("shape"), f"the shape of {name!r}")
     if code not in DTYPES and code not in UNREADABLE_BITS:
-        raise _UnknownTypeError(f"{name!r} has the unknown dtype {code!r}")
+        raise ValueError(f"{name!r} has the unknown dtype {code!r}. Upgrade reshard if that is new")
     if len(shape) > MAX_DIMS or math.prod(filter(None, shape)) > MAX_BYTES:
         raise ValueError(f"{name!r} is past the limit of {MAX_DIMS} dims or 256 TiB")
     start, stop = lengths(fields.get("data_offsets"), f"the offsets of {name!r}")

@@ -10,7 +10,7 @@ from pathlib import PureWindowsPath
 import attrs
 
 from reshard.checkpoint.format import stages
-from reshard.checkpoint.format.headers import SUFFIX, Header, HeaderEntry
+from reshard.checkpoint.format.headers import SUFFIX, Header, HeaderEntry, check_same_type
 from reshard.checkpoint.format.indexes import FORMAT_VERSION, SINGLE, check_version
 from reshard.checkpoint.format.stored import StoredTensor
 from reshard.layout.checks import integer, lengths
@@ -184,13 +184,7 @@ def _entries(name: str, mesh: ProcessMesh, by_rank: Mapping[int, Header]) -> dic
                 f"an axis of pipeline stages {stages.AXIS!r}."
             )
     entries = {process: by_rank[process].entries[name] for process in mesh.process_ids}
-    first = entries[mesh.process_ids[0]]
-    for entry in entries.values():
-        if entry.code != first.code:
-            raise ValueError(
-                f"{name!r} is {first.code} in {first.path}, but {entry.code} in {entry.path}. "
-                "Check that the files come from one save."
-            )
+    check_same_type(name, entries.values())
     return entries
 
 

@@ -31,10 +31,8 @@ MAX_FILE_BYTES = 2 << 30
 MAX_OPEN_FILES = 64
 """A host with more ranks than this writes their files in several rounds."""
 
-BlockSource: TypeAlias = Callable[[str, TensorSpec], Mapping[int, HostArray]]
-"""Gives this host's blocks of a tensor in a layout, by process id. They may be padded."""
 BlockReader: TypeAlias = Callable[[str, Sequence[int]], Mapping[int, HostArray]]
-"""Gives a tensor's blocks for at least these processes, as its spec in `Output.specs` says."""
+"""Gives a tensor's blocks, padded or not, for at least these processes, as `Output.specs` says."""
 
 
 class OutputFile(NamedTuple):
@@ -111,21 +109,6 @@ class Output:
 
     def write(
         self,
-        blocks_of: BlockSource,
-        label: str,
-        overwrite: bool,
-        hosts: Participants,
-        processes: Container[int] | None = None,
-    ) -> None:
-        """Write and commit. This host writes the files of `processes`, by default all."""
-
-        def read(name: str, _: Sequence[int]) -> Mapping[int, HostArray]:
-            return blocks_of(name, self.specs[name])
-
-        self.write_from(read, label, overwrite, hosts, processes)
-
-    def write_from(
-        self,
         read: BlockReader,
         label: str,
         overwrite: bool,
@@ -133,7 +116,7 @@ class Output:
         processes: Container[int] | None = None,
         side_files: Sequence[SideFile] = (),
     ) -> None:
-        """As `write`, for a source that gains from knowing which blocks are wanted."""
+        """Write and commit. This host writes the files of `processes`, by default all."""
         destination = self.destination
         save_id = destination.save_id = hosts.exchange(destination.save_id)[0]
         first_path = hosts.exchange(str(destination.path))[0]
