@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import attrs
 import jax
@@ -14,7 +15,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from reshard.collectives.permute import permute
-from reshard.devices.meshes import jax_mesh
+from reshard.devices.programs import per_device
 from reshard.hardware.links import Links, links_of
 from reshard.hardware.machine import Machine, default_machine
 from reshard.layout.cuts import Ints, ranks_within
@@ -23,8 +24,15 @@ from reshard.layout.mesh import ProcessMesh
 _LONG_ENOUGH, _MOST_BYTES = 0.02, 256 << 20
 
 
-def slowest_seconds(*runs: Callable[[], object], repeats: int = 6) -> list[float]:
-    """Return each one's median time on the slowest host, which is the same number on all hosts."""
+class Timing(NamedTuple):
+    first: float
+    """The seconds of the first call, which compiles."""
+    warm: float
+    """The median of the later ones."""
+
+
+def timings(*runs: Callable[[], object], repeats: int = 6) -> list[Timing]:
+    """Return each one's times on the slowest host, which are the same numbers on all hosts."""
     times = np.empty((1 + repeats, len(runs)), np.float32)
     for repeat, row in enumerate(times):
         # They take turns, since one call can leave the next with fresh pages or with warm ones.
@@ -34,7 +42,8 @@ def slowest_seconds(*runs: Callable[[], object], repeats: int = 6) -> list[float
             start = time.perf_counter()
             jax.block_until_ready(runs[number]())
             row[number] = time.perf_counter() - start
-    return np.median(multihost_utils.process_allgather(times[1:]).max(axis=0), axis=0).tolist()
+    first, *later = multihost_utils.process_allgather(times).max(axis=0)
+    return [*map(Timing, first.tolist(), np.median(later, axis=0).tolist())]
 
 
 def measured_machine() -> Machine:
@@ -96,9 +105,11 @@ def _flops(mesh: ProcessMesh) -> float:
     return 2 * side**3 / _seconds(mesh, product, 4 * side**2)
 
 
-def _seconds(mesh: ProcessMesh, per_device: Callable[[Array], Array], size: int) -> float:
+def _seconds(mesh: ProcessMesh, code: Callable[[Array], Array], size: int) -> float:
     """Return the time that all devices take for some code, each with `size` bytes of its own."""
-    devices, split = jax_mesh(mesh), jax.P(mesh.dim_names)
-    mapped = functools.partial(jax.shard_map, mesh=devices, out_specs=split, check_vma=False)
-    words = jax.jit(mapped(lambda: jnp.arange(size // 4, dtype=jnp.uint32) % 3, in_specs=()))()
-    return slowest_seconds(functools.partial(jax.jit(mapped(per_device, in_specs=split)), words))[0]
+    split = jax.P(mesh.dim_names)
+    words = jax.jit(
+        per_device(lambda: jnp.arange(size // 4, dtype=jnp.uint32) % 3, mesh, (), split)
+    )
+    run = jax.jit(per_device(code, mesh, split, split))
+    return timings(functools.partial(run, words()))[0].warm

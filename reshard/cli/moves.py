@@ -9,12 +9,12 @@ from typing import Any
 
 import attrs
 
-from reshard.cli.paths import parse_path
 from reshard.cli.trial import run_and_verify
 from reshard.drawing.page import to_page
 from reshard.hardware.machine import PRESETS, Machine, Topology
 from reshard.hardware.options import Options
 from reshard.layout.dist_attr import TensorDistAttr
+from reshard.layout.paths import local_path
 from reshard.layout.text import parse_mesh, parse_shape
 from reshard.planner.plan import TensorPlan, plan
 from reshard.utils.units import counted, format_seconds
@@ -46,9 +46,7 @@ def add_commands(commands: Any) -> None:
         add("--devices-per-host", type=int, help="plan for several hosts")
         add("--max-scratch", type=parse_size, help="a memory limit, such as 32MiB")
         add("--json", action="store_true", help="print JSON, for scripts")
-    planning.add_argument(
-        "--html", type=parse_path, metavar="FILE", help="also draw it as a web page"
-    )
+    planning.add_argument("--html", metavar="FILE", help="also draw it as a web page")
 
 
 def parse_size(text: str) -> int:
@@ -77,8 +75,8 @@ def _planned(arguments: argparse.Namespace) -> TensorPlan:
 
 def _plan(arguments: argparse.Namespace) -> None:
     found = _planned(arguments)
-    if arguments.html:
-        arguments.html.write_text(to_page(plan_picture(found)), encoding="utf-8")
+    if arguments.html is not None:
+        local_path(arguments.html).write_text(to_page(plan_picture(found)), encoding="utf-8")
     print(json.dumps(found.to_dict(), indent=2) if arguments.json else found)
 
 

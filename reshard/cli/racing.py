@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from reshard.cli.measuring import slowest_seconds
+from reshard.cli.measuring import timings
 from reshard.devices.meshes import storage_sharding
 from reshard.hardware.links import links_of
 from reshard.hardware.machine import Machine
@@ -85,5 +85,5 @@ def _race(source: TensorSpec, target: TensorSpec, options: Options) -> Race:
             if not np.array_equal(np.asarray(shard.data), geometry.terms * numbers(shard.index)):
                 raise RuntimeError(f"After {move} by {name}, {shard.device} has a wrong block.")
     plan, mesh = plan_move(source, target, options), describe_mesh(source.process_mesh)
-    seconds, xla_seconds = slowest_seconds(ours, xla)
+    seconds, xla_seconds = (timing.warm for timing in timings(ours, xla))
     return Race(move, mesh, 4 * side**2, seconds, plan.seconds, plan.limit_seconds, xla_seconds)

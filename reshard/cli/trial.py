@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-import time
 
 import jax
 import numpy as np
 
+from reshard.checkpoint.format.stored import reduced
+from reshard.cli.measuring import Timing, timings
 from reshard.devices.simulation import simulate_devices
 from reshard.hardware.options import Options
 from reshard.hardware.platforms import expected_platform
 from reshard.layout import dtypes
-from reshard.layout.placements import ReduceType
 from reshard.layout.spec import TensorSpec
 from reshard.planner.plan import plan_move
 from reshard.storage.host import HostArray
 from reshard.tensor.dist_tensor import DistTensor, spec_of
 from reshard.utils.units import format_bytes
 
-_REDUCE = {
-    ReduceType.SUM: np.sum,
-    ReduceType.AVG: np.mean,
-    ReduceType.MAX: np.max,
-    ReduceType.MIN: np.min,
-    ReduceType.PROD: np.prod,
-    ReduceType.ANY: np.any,
-    ReduceType.ALL: np.all,
-}
 
-
-def run_and_verify(source: TensorSpec, target: TensorSpec, options: Options) -> tuple[float, float]:
-    """Return the seconds of the first call and of a later one. A wrong block raises."""
+def run_and_verify(source: TensorSpec, target: TensorSpec, options: Options) -> Timing:
+    """Return how long the move takes. A wrong block raises."""
     count = max(*source.process_mesh.process_ids, *target.process_mesh.process_ids) + 1
     _check_memory(source, count * plan_move(source, target, options).peak_bytes)
     if expected_platform() == "cpu" or count > jax.device_count():
@@ -42,17 +33,11 @@ def run_and_verify(source: TensorSpec, target: TensorSpec, options: Options) -> 
         numbers = zip(source.process_mesh.process_ids, source.geometry.term_numbers, strict=True)
         blocks = {process: _block(terms[term], source, process) for process, term in numbers}
         tensor = DistTensor.from_local(blocks, source.dist_attr, source.shape)
-        times = []
-        for _ in range(4):
-            start = time.perf_counter()
-            moved = tensor.reshard(target.dist_attr, options=options).block_until_ready()
-            times.append(time.perf_counter() - start)
-        _verify(
-            moved,
-            _reduced(terms, source),
-            exact=not (source.geometry.partial_axes or target.geometry.partial_axes),
-        )
-    return times[0], min(times[1:])
+        move = functools.partial(tensor.reshard, target.dist_attr, options=options)
+        (timing,) = timings(lambda: move().block_until_ready(), repeats=3)
+        exact = not (source.geometry.partial_axes or target.geometry.partial_axes)
+        _verify(move(), reduced(terms, source.geometry.reduce_type), exact)
+    return timing
 
 
 def _check_memory(spec: TensorSpec, on_devices: int) -> None:
@@ -86,16 +71,6 @@ def _block(whole: HostArray, spec: TensorSpec, process: int) -> HostArray:
     return whole
 
 
-def _reduced(terms: list[HostArray], spec: TensorSpec) -> HostArray:
-    if spec.geometry.reduce_type is None:
-        return terms[0]
-    wide = np.stack(terms).astype(np.complex64 if spec.dtype.kind == "c" else np.float32)
-    result = np.asarray(_REDUCE[spec.geometry.reduce_type](wide, axis=0))  # type: ignore[operator]
-    if dtypes.kind(spec.dtype) == "int":
-        result = result.astype(np.int64)  # Integers wrap, where floats out of range would not.
-    return result.astype(spec.dtype)
-
-
 def _verify(moved: DistTensor, whole: HostArray, exact: bool) -> None:
     spec, groups = spec_of(moved), dict[tuple[int, ...], list[int]]()
     for coordinates, process in np.ndenumerate(spec.process_mesh.mesh):
@@ -105,7 +80,7 @@ def _verify(moved: DistTensor, whole: HostArray, exact: bool) -> None:
         groups.setdefault(place, []).append(int(process))
     tolerance = 0 if exact else 2.0 ** -(dtypes.bits(spec.dtype) // 3)
     for processes in groups.values():
-        got = _reduced([np.asarray(moved.local(process)) for process in processes], spec)
+        got = reduced([np.asarray(moved.local(p)) for p in processes], spec.geometry.reduce_type)
         want = _block(whole, spec, processes[0])
         if got.shape != want.shape or not (
             got.tobytes() == want.tobytes()

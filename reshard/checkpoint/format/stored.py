@@ -100,9 +100,7 @@ class StoredTensor(Source):
         if not self.is_trusted:
             self._compare_replicas(window)
         terms = [replicas[0].view(window.box) for replicas in window.terms]
-        if len(terms) == 1:
-            return terms[0]
-        return _reduced(terms, self.spec.geometry.reduce_type or SUM)
+        return reduced(terms, self.spec.geometry.reduce_type)
 
     def _windows(self, wanted: Sequence[Box]) -> Iterator[_ReadWindow]:
         """Yield the stretches of the files that hold some of the wanted boxes."""
@@ -183,9 +181,11 @@ def _cut_to_windows(box: Box, entry: HeaderEntry) -> Iterator[Box]:
     return itertools.product(*spans)
 
 
-def _reduced(terms: Sequence[HostArray], reduce_type: ReduceType) -> HostArray:
+def reduced(terms: Sequence[HostArray], reduce_type: ReduceType | None) -> HostArray:
     """Reduce Partial terms on the host, as the devices would to within rounding."""
     dtype, count = terms[0].dtype, len(terms)
+    if reduce_type is None or count == 1:
+        return terms[0]
     with np.errstate(all="ignore"):
         if reduce_type is not AVG:
             wide = np.dtype(np.float32) if dtypes.is_narrow_float(dtype) else dtype
