@@ -19,7 +19,7 @@ from reshard.layout.dist_attr import TensorDistAttr, resolved
 from reshard.layout.mesh import position_of, ranks_along
 from reshard.layout.spec import TensorSpec
 from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
-from reshard.storage.host import blank_block, check_width, local_shards, narrowed_dtype
+from reshard.storage.host import blank_blocks, check_width, local_shards, narrowed_dtype
 from reshard.storage.replicas import check_replicas
 
 
@@ -94,7 +94,7 @@ def _shard(block: Any, spec: TensorSpec, process: int) -> Any:
         return run_jitted(
             _reshaped, block, block.shape, spec.block_shape, spec.geometry.shard_shape
         )
-    shard = blank_block(spec, process, is_adopted=True)
+    shard = blank_blocks(spec, [process], is_adopted=True)[process]
     shard[tuple(map(slice, block.shape))] = block
     return shard.reshape(spec.geometry.shard_shape)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -59,30 +59,39 @@ def check_width(dtype: DType) -> None:
         )
 
 
-def empty_array(shape: tuple[int, ...], dtype: DType, is_adopted: bool = False) -> HostArray:
-    """Return an array to fill and then put on a device.
+def empty_arrays(
+    shape: tuple[int, ...], dtype: DType, count: int, is_adopted: bool = False
+) -> list[HostArray]:
+    """Return arrays to fill and then put on devices.
 
     Args:
-        is_adopted: Align it so that a CPU device uses this very memory. That saves a copy, but the
-            device does not own such a buffer, so a step could not reuse it as a donation.
+        is_adopted: Align them so that a CPU device uses this very memory. That saves a copy, but
+            the device does not own such a buffer, so a step could not reuse it as a donation.
     """
-    size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
+    if is_adopted and count > 1:  # Cut from one allocation, any of them would keep all alive.
+        return [empty_arrays(shape, dtype, 1, is_adopted)[0] for _ in range(count)]
+    nbytes = math.prod(shape) * dtype.itemsize
+    step = nbytes + -nbytes % _ALIGNMENT
+    size = count * step + _ALIGNMENT
     if sys.platform == "linux" and size > LARGE_BYTES and not is_adopted:
         # Faulting pages in one by one would be most of the cost of a load.
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
         memory = np.frombuffer(pages, np.uint8)
     else:
         memory = np.empty(size, np.uint8)
-    start = ((0 if is_adopted else _SKEW) - memory.ctypes.data) % _ALIGNMENT
-    return np.ndarray(shape, dtype, memory, start)
+    first = ((0 if is_adopted else _SKEW) - memory.ctypes.data) % _ALIGNMENT
+    return [np.ndarray(shape, dtype, memory, first + n * step) for n in range(count)]
 
 
-def blank_block(spec: TensorSpec, process: int, is_adopted: bool) -> HostArray:
-    """Return a block to fill, with zeros in its padding."""
-    block = empty_array(spec.block_shape, spec.dtype, is_adopted)
-    for dim, length in enumerate(spec.local_shape(process)):
-        block[(slice(None),) * dim + (slice(length, None),)] = 0
-    return block
+def blank_blocks(
+    spec: TensorSpec, processes: Sequence[int], is_adopted: bool
+) -> dict[int, HostArray]:
+    """Return a block to fill for each process, with zeros in its padding."""
+    blocks = empty_arrays(spec.block_shape, spec.dtype, len(processes), is_adopted)
+    for process, block in zip(processes, blocks, strict=True):
+        for dim, length in enumerate(spec.local_shape(process)):
+            block[(slice(None),) * dim + (slice(length, None),)] = 0
+    return dict(zip(processes, blocks, strict=True))
 
 
 def padded_blocks(
@@ -98,25 +107,21 @@ def padded_blocks(
             further terms of a sum or a product, which hold the identity.
     """
     terms, reduce_type = spec.geometry.term_numbers, spec.geometry.reduce_type or SUM
-    blocks, to_fill, distinct = {}, {}, dict[Any, HostArray]()
+    keys = {}
     for process in processes:
-        term = terms[position_of(spec.process_mesh, process)]
-        is_value = not term or reduce_type not in (SUM, PROD)
-        if (key := (spec.ranges(process), is_value)) not in distinct:
-            block = distinct[key] = blank_block(spec, process, is_adopted)
-            if is_value:
-                to_fill[process] = block
-            else:
-                unpadded = tuple(map(slice, spec.local_shape(process)))
-                block[unpadded] = identity(reduce_type, spec.dtype)
-        blocks[process] = distinct[key]
-    fill(to_fill)
-    return blocks
-
-
-def storage_from_padded(spec: TensorSpec, blocks: dict[int, HostArray]) -> Array:
-    """Return this host's padded blocks, by process id, as storage."""
-    return storage_from_shards(spec, lambda p: blocks[p].reshape(spec.geometry.shard_shape))
+        is_value = not terms[position_of(spec.process_mesh, process)] or reduce_type not in (
+            SUM,
+            PROD,
+        )
+        keys[process] = spec.ranges(process), is_value
+    holders = {key: process for process, key in keys.items()}
+    blocks = blank_blocks(spec, [*holders.values()], is_adopted)
+    fill({process: blocks[process] for (_, is_value), process in holders.items() if is_value})
+    for (_, is_value), process in holders.items():
+        if not is_value:
+            unpadded = tuple(map(slice, spec.local_shape(process)))
+            blocks[process][unpadded] = identity(reduce_type, spec.dtype)
+    return {process: blocks[holders[key]] for process, key in keys.items()}
 
 
 def storage_from_reader(spec: TensorSpec, read: Callable[[Box], HostArray]) -> Array:
@@ -127,8 +132,8 @@ def storage_from_reader(spec: TensorSpec, read: Callable[[Box], HostArray]) -> A
             for whole, local in boxes(spec, process):
                 block[local] = read(whole)
 
-    processes = local_devices(spec.process_mesh)
-    return storage_from_padded(spec, padded_blocks(spec, processes, fill, is_adopted=True))
+    blocks = padded_blocks(spec, local_devices(spec.process_mesh), fill, is_adopted=True)
+    return storage_from_shards(spec, lambda p: blocks[p].reshape(spec.geometry.shard_shape))
 
 
 def local_shards(storage: Array, spec: TensorSpec) -> dict[int, Array]:

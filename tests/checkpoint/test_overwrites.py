@@ -123,7 +123,7 @@ def before_reading_data(patch, call):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_second_attempt_has_the_memory_of_the_first(tmp_path, monkeypatch, kind):
-    storage, placed, counts = fill.storage_from_padded, [], []
+    storage, placed, counts = fill._storage, [], []  # noqa: SLF001
 
     def place(spec, blocks):
         placed.append(spec)
@@ -133,7 +133,7 @@ def test_a_second_attempt_has_the_memory_of_the_first(tmp_path, monkeypatch, kin
 
     saved(tmp_path, **KINDS[kind])
     monkeypatch.setattr(fill, "_READ_AHEAD_BYTES", 1)
-    monkeypatch.setattr(fill, "storage_from_padded", place)
+    monkeypatch.setattr(fill, "_storage", place)
     before_reading_data(monkeypatch, lambda _: counts.append(len(jax.live_arrays())))
     gc.collect()
     gc.disable()

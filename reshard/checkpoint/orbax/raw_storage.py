@@ -24,7 +24,7 @@ from reshard.checkpoint.format.source import Source
 from reshard.checkpoint.leaves import flattened
 from reshard.devices.meshes import local_devices, storage_sharding
 from reshard.layout.spec import Box, TensorSpec
-from reshard.storage.host import HostArray, empty_array
+from reshard.storage.host import HostArray, empty_arrays
 from reshard.tensor.dist_tensor import DistTensor, spec_of
 
 _ARRANGED = "arranged_as_"
@@ -45,9 +45,10 @@ class RawStorage(Source):
             raise self._other_layout_error()
         shape, devices = self.storage.shape, local_devices(target.process_mesh)
         places = storage_sharding(target).devices_indices_map(shape)
-        shards = {p: empty_array(target.geometry.shard_shape, target.dtype) for p in processes}
-        self.storage.read_into([(places[devices[p]], shard) for p, shard in shards.items()])
-        return shards
+        wanted = {process: places[devices[process]] for process in processes}
+        shards = empty_arrays(target.geometry.shard_shape, target.dtype, len(wanted))
+        self.storage.read_into([*zip(wanted.values(), shards, strict=True)])
+        return dict(zip(wanted, shards, strict=True))
 
     def read_into(self, requests: Sequence[tuple[Box, HostArray]]) -> None:
         raise self._other_layout_error()

@@ -19,10 +19,10 @@ from reshard.checkpoint.leaves import (
 from reshard.checkpoint.read.request import Readable, Request, Wanted
 from reshard.devices import compat
 from reshard.devices.arrays import is_key, typed_as
-from reshard.devices.meshes import local_devices
+from reshard.devices.meshes import local_devices, storage_sharding
 from reshard.devices.programs import outside_set_mesh
-from reshard.layout.spec import Box
-from reshard.storage.host import HostArray, device_dtype, empty_array, storage_from_padded
+from reshard.layout.spec import Box, TensorSpec
+from reshard.storage.host import HostArray, device_dtype, empty_arrays
 from reshard.tensor.dist_tensor import handed
 from reshard.utils.progress import progress_bar
 
@@ -62,12 +62,27 @@ def _read_tensors(sources: Mapping[str, Readable], wanted: Mapping[str, Wanted])
                 reading[pool.submit(blocks, spec, local_devices(spec.process_mesh))] = name
             for done in wait(reading, return_when=FIRST_COMPLETED).done:
                 spec, place, dtype, is_weak = wanted[name := reading.pop(done)]
-                storage = storage_from_padded(spec, done.result())
+                storage = _storage(spec, done.result())
                 storage = compat.weakly_typed(storage) if is_weak else storage
                 # Copies that were only queued would all hold their host memory at once.
                 loaded[name] = handed(storage, spec, dtype, place).block_until_ready()
                 bar.update(sizes[name])
     return {name: loaded[name] for name in specs}
+
+
+def _storage(spec: TensorSpec, blocks: Mapping[int, HostArray]) -> jax.Array:
+    """Return blocks by process id as storage, in one transfer for all devices."""
+    sharding, shape = storage_sharding(spec), spec.geometry.storage_shape
+    places = sharding.addressable_devices_indices_map(shape)
+    shards = {
+        tuple(s.start or 0 for s in places[device] or ()): blocks[process].reshape(
+            spec.geometry.shard_shape
+        )
+        for process, device in local_devices(spec.process_mesh).items()
+    }
+    return jax.make_array_from_callback(
+        shape, sharding, lambda place: shards[tuple(s.start or 0 for s in place or ())], spec.dtype
+    )
 
 
 def _read_plain(tensor: Readable, leaf: Any) -> Any:
@@ -80,7 +95,7 @@ def _read_plain(tensor: Readable, leaf: Any) -> Any:
 
     def block(box: Box | None = None) -> HostArray:
         value = tensor.read(box)
-        copy = empty_array(value.shape, dtype)
+        (copy,) = empty_arrays(value.shape, dtype, 1)
         copy[...] = value
         return copy
 
