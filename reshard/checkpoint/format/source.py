@@ -50,7 +50,7 @@ class Source(abc.ABC):
 
         def fill(blocks: dict[int, HostArray]) -> None:
             held = ((blocks[p], box) for p in blocks for box in boxes(target, p))
-            self.read_into([(whole, block[*local, ...]) for block, (whole, local) in held])
+            self.read_into([(whole, block[at] if at else block) for block, (whole, at) in held])
 
         return padded_blocks(target, processes, fill)
 

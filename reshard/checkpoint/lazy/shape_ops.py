@@ -144,17 +144,6 @@ def _broadcast(origin: Origin, region: Region) -> Recipe | None:
     return Recipe([part], spread)
 
 
-def _iota(origin: Origin, region: Region) -> Recipe:
-    dim, dtype = origin.op.params["dimension"], origin.op.outputs[0].dtype
-
-    def counted() -> HostArray:
-        with np.errstate(over="ignore"):
-            line = as_array(region[dim]).astype(dtype)
-        return np.broadcast_to(line.reshape(-1, *[1] * (len(region) - dim - 1)), shape_of(region))
-
-    return Recipe([], counted)
-
-
 _RECIPES: dict[str, Callable[[Origin, Region], Recipe | None]] = {
     **dict.fromkeys([pin_p.name, BARRIER, TRANSFER, "copy", "name", "stop_gradient"], _identity),
     **dict.fromkeys(SLICES, _slice),
@@ -166,6 +155,5 @@ _RECIPES: dict[str, Callable[[Origin, Region], Recipe | None]] = {
     "concatenate": _concatenate,
     "pad": _pad,
     "broadcast_in_dim": _broadcast,
-    "iota": _iota,
     "reshape": lambda origin, region: reshape_recipe(origin.op, region),
 }
