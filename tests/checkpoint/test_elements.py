@@ -112,5 +112,5 @@ def test_a_type_that_cannot_be_read_leaves_rank_files_readable(tmp_path):
     source, targets = rs.Rules(tp(2), {"w": "S0", "s": "R"}), {"s": attr(tp(3), "S0")}
     assert_holds(rs.load(tmp_path, targets, source=source), SCALES)
     write(tmp_path / "rank0.safetensors", "U8", [4], bytes(4))
-    with pytest.raises(ValueError, match=r"'w' is U8 in .* but F6_E2M3 in"):
+    with pytest.raises(ValueError, match=r"'w' is U8 of .* in .* but F6_E2M3 of .* in"):
         rs.load(tmp_path, source, source=source)

@@ -163,7 +163,7 @@ def test_unused_tensors_may_be_unreadable_or_wide(tmp_path):
         loaded = rs.load(file, ROWS, transform=lambda p: jax.tree.map(jnp.flip, p)["w"] + p["ids"])
     assert_every_block_matches(loaded, np.float32([4] * 4))
     assert set(sizes) == {"w", "ids"}
-    for name, text in [("six", "F6_E2M3"), ("big", "does not fit"), ("rate", "jax_enable_x64")]:
+    for name, text in [("six", "F6_E2M3"), ("big", "overflow"), ("rate", "jax_enable_x64")]:
         with pytest.raises(ValueError, match=f"'{name}'.*{text}"):
             rs.load(file, ROWS, transform=lambda p, name=name: p[name] + 1)
 

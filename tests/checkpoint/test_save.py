@@ -78,7 +78,7 @@ def test_an_overwrite_keeps_the_permissions(tmp_path, monkeypatch, mode, options
     [
         ({"x": np.zeros(2, ml_dtypes.int4)}, {}, TypeError, "'x' is int4"),
         ({"x": np.zeros(2, np.complex128)}, {}, TypeError, "'x' is complex128"),
-        ({"x": np.array(["text"])}, {}, TypeError, "Cannot save 'x'"),
+        ({"x": np.array(["text"])}, {}, TypeError, "'x': A tensor holds numbers"),
         ({"x": {1, 2}}, {}, TypeError, "leaf 'x', of type set"),
         ({"x": counting(2)}, {"per_host": "y"}, ValueError, "no leaf at or under"),
         ({"x.y": counting(2)}, {"per_host": "x"}, ValueError, "ends inside a key"),

@@ -73,9 +73,9 @@ class StoredTensor(Source):
     def check_readable(self) -> None:
         if self.code in UNREADABLE_BITS:
             raise ValueError(
-                f"{self.name!r} is {self.code}, a valid type that reshard cannot read. Leave it "
-                "out of a dict of targets, like= or the transform, or have the tool that wrote it "
-                "use a wider type."
+                f"{self.name!r} is {self.code}, a valid type that reshard cannot read. Load the "
+                "other tensors by using only them, in a dict of targets, like= or a transform, or "
+                "have the tool that wrote it use a wider type."
             )
 
     def parts(self) -> Iterator[HostArray]:
