@@ -1,5 +1,6 @@
 """Small checkpoints, and ways to make, read and damage files without the package."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -45,10 +46,15 @@ def model(seed=0):
 
 
 def cast_by_jax(x, dtype):
+    return np.asarray(_cast(dtype)(x))
+
+
+@functools.cache
+def _cast(dtype):
     """The older emitters that conftest.py may ask for round float8 otherwise than the default."""
     option = "xla_cpu_use_fusion_emitters"
     default = {option: True} if option in os.environ["XLA_FLAGS"] else None
-    return np.asarray(jax.jit(lambda x: x.astype(dtype), compiler_options=default)(x))
+    return jax.jit(lambda x: x.astype(dtype), compiler_options=default)
 
 
 def fitting(values, dtype):
@@ -59,9 +65,14 @@ def fitting(values, dtype):
     return np.where(fits, values, np.ones_like(values))
 
 
+@functools.cache
+def model_on_devices(seed):
+    return rs.reshard(model(seed), rules(4))
+
+
 def saved(path, seed=0, **options):
     """Save `model(seed)` from four devices, and return the path."""
-    rs.save(rs.reshard(model(seed), rules(4)), path, **options)
+    rs.save(model_on_devices(seed), path, **options)
     return path
 
 

@@ -59,6 +59,11 @@ def with_old_checkpoint(folder, kind):
     return folder
 
 
+def linked_copy(folder, copy, link=os.link):
+    """Hard links keep each file's identity, so the copy is what a kill would leave."""
+    return shutil.copytree(folder, copy, copy_function=link)
+
+
 def before_each_change(patch, call):
     """Have `call` run ahead of everything that changes a file or a name."""
     changes = [(os, "replace"), (os, "link"), (os, "unlink"), (NewFile, "append")]
@@ -74,11 +79,9 @@ def test_at_every_moment_a_folder_holds_one_whole_save(tmp_path, monkeypatch, ol
     clean = sorted([*names_in(saved(tmp_path / "clean", **KINDS[new])), *OTHERS])
 
     def freeze():
-        # Hard links keep each file's identity, so the copy is what a kill would leave.
-        frozen.append(tmp_path / str(len(frozen)))
-        shutil.copytree(folder, frozen[-1], copy_function=link)
+        frozen.append(linked_copy(folder, tmp_path / str(len(frozen))))
 
-    link = os.link
+    monkeypatch.setattr(os, "fsync", lambda _: None)
     with monkeypatch.context() as patch:
         before_each_change(patch, freeze)
         saved(folder, seed=1, overwrite=True, **KINDS[new])
@@ -259,9 +262,10 @@ def test_without_locks_no_save_commits_the_files_of_another(
     monkeypatch.setattr(fcntl, "flock", no_locks)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     clean, outcomes = sorted([*names_in(saved(tmp_path / "c", **KINDS[second])), *OTHERS]), set()
+    original = with_old_checkpoint(tmp_path / "old", old)
 
     def race(step, pool):
-        folder, counts = with_old_checkpoint(tmp_path / str(step), old), itertools.count()
+        folder, counts = linked_copy(original, tmp_path / str(step)), itertools.count()
         has_stopped, may_go_on, rivals = threading.Event(), threading.Event(), []
 
         def before_a_change():

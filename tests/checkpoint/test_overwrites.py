@@ -14,8 +14,22 @@ from reshard.checkpoint import load
 from reshard.checkpoint.read import fill, open_files, overwrites
 from reshard.checkpoint.write.new_files import NewFile
 from reshard.cli import main
-from tests.checkpoint.samples import INDEX, assert_holds, model, names_in, rules, saved
-from tests.checkpoint.test_atomic import KINDS, before_each_change, seed_of, with_old_checkpoint
+from tests.checkpoint.samples import (
+    INDEX,
+    assert_holds,
+    model,
+    model_on_devices,
+    names_in,
+    rules,
+    saved,
+)
+from tests.checkpoint.test_atomic import (
+    KINDS,
+    before_each_change,
+    linked_copy,
+    seed_of,
+    with_old_checkpoint,
+)
 
 OLD_KINDS = [*KINDS, "ranks without index"]
 
@@ -48,8 +62,9 @@ def without_waiting_for_the_disk(monkeypatch):
 @pytest.mark.parametrize("new", KINDS)
 @pytest.mark.parametrize("old", OLD_KINDS)
 def test_an_overwrite_at_any_step_of_a_load_gives_the_new_save(tmp_path, monkeypatch, old, new):
+    original = with_old_checkpoint(tmp_path / "old", old)
     for step in itertools.count():
-        folder, done = with_old_checkpoint(tmp_path / str(step), old), []
+        folder, done = linked_copy(original, tmp_path / str(step)), []
         with monkeypatch.context() as patch:
             interrupt_reads(
                 patch, lambda n, s=step, f=folder, d=done: n == s and d.append(overwrite(f, new))
@@ -132,6 +147,7 @@ def test_a_second_attempt_has_the_memory_of_the_first(tmp_path, monkeypatch, kin
         return storage(spec, blocks)
 
     saved(tmp_path, **KINDS[kind])
+    model_on_devices(1)  # These arrays stay alive, so they must count in both attempts.
     monkeypatch.setattr(fill, "_READ_AHEAD_BYTES", 1)
     monkeypatch.setattr(fill, "_storage", place)
     before_reading_data(monkeypatch, lambda _: counts.append(len(jax.live_arrays())))

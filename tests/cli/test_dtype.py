@@ -1,5 +1,6 @@
 """`reshard convert --dtype`."""
 
+import functools
 import tracemalloc
 
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ def in_a_folder_with_rules(tmp_path, monkeypatch):
     (tmp_path / "r.toml").write_text(RULES_TEXT)
 
 
+@functools.cache
 def hard_values():
     """Every value of each narrow float, and float32 values on and beside every tie."""
     values = {

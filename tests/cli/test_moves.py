@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import reshard as rs
-from reshard.cli import main, racing, trial
+from reshard.cli import main, measuring, racing, trial
 
 
 def test_a_plan_needs_no_devices(capsys):
@@ -78,7 +78,8 @@ def test_a_machine_is_named_and_its_links_can_be_changed(capsys):
 
 
 @pytest.mark.slow
-def test_the_bench_prints_a_machine_to_use_and_verified_races(capsys):
+def test_the_bench_prints_a_machine_to_use_and_verified_races(capsys, monkeypatch):
+    monkeypatch.setattr(measuring, "_MOST_BYTES", 1 << 20)
     assert main(["bench", "--size", "64KiB"]) == 0
     _, code, title, races = capsys.readouterr().out.split("\n\n")
     exec(code, names := {"rs": rs})

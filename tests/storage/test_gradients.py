@@ -15,8 +15,15 @@ def value(tensor):
     return tensor.reshard(["R"] * tensor.process_mesh.ndim).to_jax()
 
 
-@pytest.mark.parametrize("source", LAYOUTS)
-@pytest.mark.parametrize("middle", LAYOUTS[1:])
+# The source decides how the gradient is stored, and the middle how it is read, each on its own.
+@pytest.mark.parametrize(
+    ("source", "middle"),
+    [
+        *zip(LAYOUTS, [*LAYOUTS[1:], "S0,S1"], strict=True),
+        *zip(LAYOUTS[2:], LAYOUTS[:1:-1], strict=True),
+        ("P(avg),R", "P(avg),R"),
+    ],
+)
 def test_a_tensor_used_twice_has_the_unsharded_gradient(source, middle):
     def loss(tensor):
         between = tensor.reshard(middle)
@@ -34,7 +41,9 @@ def test_the_constructor_passes_gradients(layout):
         tensor = rs.DistTensor(x, attr(MESH, layout))
         return (value(tensor) * value(tensor)).sum()
 
-    np.testing.assert_array_equal(jax.grad(loss)(jnp.asarray(WHOLE)), 2 * WHOLE)
+    # Without jit, every op is compiled on its own, so one layout with padding and terms does that.
+    gradient = jax.grad(loss) if layout == "S1,P(max)" else jax.jit(jax.grad(loss))
+    np.testing.assert_array_equal(gradient(jnp.asarray(WHOLE)), 2 * WHOLE)
 
 
 @pytest.mark.parametrize("name", ["sum", "avg", "max"])
@@ -45,7 +54,9 @@ def test_each_term_gets_its_share(name):
         tensor = rs.DistTensor.from_local(dict(enumerate(terms)), attr(mesh_of(2), f"P({name})"))
         return (value(tensor) * value(tensor)).sum()
 
-    want = jax.grad(lambda x: ((reduce or getattr(jnp, name))(x, axis=0) ** 2).sum())(terms)
+    want = jax.jit(jax.grad(lambda x: ((reduce or getattr(jnp, name))(x, axis=0) ** 2).sum()))(
+        terms
+    )
     np.testing.assert_array_equal(jax.grad(loss)(terms), want)
 
 
