@@ -19,9 +19,16 @@ def value(tensor):
 @pytest.mark.parametrize(
     ("source", "middle"),
     [
-        *zip(LAYOUTS, [*LAYOUTS[1:], "S0,S1"], strict=True),
-        *zip(LAYOUTS[2:], LAYOUTS[:1:-1], strict=True),
+        ("R,R", "S0,S1"),
+        ("S0,S1", "P,S0"),
+        ("P,S0", "P,P"),
+        ("P,S0", "S1,P(max)"),
+        ("P,P", "P(avg),R"),
+        ("P(avg),R", "P,P"),
         ("P(avg),R", "P(avg),R"),
+        ("P(avg),R", "S1,P(max)"),
+        ("S1,P(max)", "S0,S1"),
+        ("S1,P(max)", "P,S0"),
     ],
 )
 def test_a_tensor_used_twice_has_the_unsharded_gradient(source, middle):
