@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,19 +15,21 @@ from reshard.checkpoint.host_checks import check_same_save
 from reshard.checkpoint.hosts import Participants, all_hosts
 from reshard.checkpoint.leaves import as_stored, flattened
 from reshard.checkpoint.per_host import encoded_part, is_under, with_parts
-from reshard.checkpoint.settings import with_default_settings
 from reshard.checkpoint.write.output import Output
 from reshard.devices.arrays import is_traced, unreduced_axes
 from reshard.devices.meshes import local_devices
+from reshard.devices.programs import outside_set_mesh
 from reshard.layout.dist_attr import replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
-from reshard.storage.host import HostArray
+from reshard.storage.host import HostArray, local_shards
 from reshard.tensor.dist_tensor import DistTensor, spec_of, storage_of, stored
 from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.leaves import about
 
 
-@with_default_settings
+@outside_set_mesh
+@jax.transfer_guard("allow")  # A guard is for transfers that happen unasked.
 def save(
     tree: Any,
     path: str | os.PathLike[str],
@@ -50,18 +52,21 @@ def save(
             loader's state. All else must be the same on all hosts.
     """
     hosts = all_hosts()
-    hosts.check_agree([("the call", "save")])
+    hosts.check_agree(lambda: [("the call", "save")])
     options = {"per_rank": per_rank, "overwrite": overwrite, "max_file_bytes": max_file_bytes}
     _, tensors = checked_tensors(tree, hosts, per_host, options)
     output = hosts.each(
         lambda: Output(path, _specs(tensors, per_rank), {}, per_rank, max_file_bytes)
     )
 
-    def blocks_of(name: str, spec: TensorSpec) -> dict[int, HostArray]:
-        tensor = tensors[name]
+    def blocks_of(name: str, _: Sequence[int]) -> dict[int, HostArray]:
+        tensor, spec = tensors[name], output.specs[name]
         if isinstance(tensor, DistTensor) and (per_rank or hosts.are_several):
             is_there = spec_of(tensor) == spec  # A move to the same layout would be a copy.
-            return _local_blocks(tensor if is_there else tensor.reshard(spec.dist_attr))
+            shards = local_shards(
+                *storage_of(tensor if is_there else tensor.reshard(spec.dist_attr))
+            )
+            return {p: np.asarray(shard).reshape(spec.block_shape) for p, shard in shards.items()}
         return dict.fromkeys(spec.process_mesh.process_ids, np.asarray(tensor))
 
     own = local_devices(ProcessMesh(range(jax.device_count())))
@@ -114,35 +119,17 @@ def _tensors(flat: FlatTree) -> dict[str, Any]:
     return tensors
 
 
-def _distributed(tensors: dict[str, Any]) -> list[DistTensor]:
-    return [tensor for tensor in tensors.values() if isinstance(tensor, DistTensor)]
-
-
 def _specs(tensors: dict[str, Any], per_rank: bool) -> dict[str, TensorSpec]:
     """Return each tensor's spec. In per-rank files, every rank gets a copy of a plain array."""
-    ranks = {rank for t in _distributed(tensors) for rank in t.process_mesh.process_ids}
+    specs = {name: spec_of(x) for name, x in tensors.items() if isinstance(x, DistTensor)}
+    ranks = {rank for spec in specs.values() for rank in spec.process_mesh.process_ids}
     if per_rank and not ranks:
         raise ValueError(
             "per_rank=True takes the ranks from the tree's DistTensors, but it has none. "
             "Lay it out first with reshard.reshard(tree, targets)."
         )
     everywhere = replicated(ProcessMesh(sorted(ranks), ["ranks"])) if per_rank else WHOLE
-    specs = {}
-    for name, tensor in tensors.items():
-        try:
-            is_plain = not isinstance(tensor, DistTensor)
-            specs[name] = (
-                TensorSpec(tensor.shape, tensor.dtype, everywhere) if is_plain else spec_of(tensor)
-            )
-        except TypeError as error:
-            raise TypeError(f"Cannot save {name!r}: {error}") from None
-    return specs
-
-
-def _local_blocks(tensor: DistTensor) -> dict[int, HostArray]:
-    storage, spec = storage_of(tensor)
-    shards = {shard.device: shard.data for shard in storage.addressable_shards}
     return {
-        process: np.asarray(shards[device]).reshape(spec.block_shape)
-        for process, device in local_devices(spec.process_mesh).items()
+        name: specs.get(name) or about(name, TensorSpec, x.shape, x.dtype, everywhere)
+        for name, x in tensors.items()
     }

@@ -163,7 +163,7 @@ def test_unused_tensors_may_be_unreadable_or_wide(tmp_path):
         loaded = rs.load(file, ROWS, transform=lambda p: jax.tree.map(jnp.flip, p)["w"] + p["ids"])
     assert_every_block_matches(loaded, np.float32([4] * 4))
     assert set(sizes) == {"w", "ids"}
-    for name, text in [("six", "F6_E2M3"), ("big", "does not fit"), ("rate", "jax_enable_x64")]:
+    for name, text in [("six", "F6_E2M3"), ("big", "overflow"), ("rate", "jax_enable_x64")]:
         with pytest.raises(ValueError, match=f"'{name}'.*{text}"):
             rs.load(file, ROWS, transform=lambda p, name=name: p[name] + 1)
 
@@ -286,7 +286,7 @@ def test_the_work_grows_as_the_number_of_tensors(tmp_path, monkeypatch):
         (
             {"transform": nested, "like": {"layers.2.w": counting(16, 8)}},
             ValueError,
-            "'layers.2.w', but the transform returns no array",
+            "transform's result has no tensor 'layers.2.w'",
         ),
         (
             {"transform": nested, "like": {"layers.1.w": counting(8, 16)}},
@@ -317,7 +317,7 @@ def load_together(folder):
     differences = {
         "dtype: host 0 has None, and host 1 has float16": {"dtype": [None, "float16"][host]},
         "transform: host 0 has None": {"transform": [None, dict][host]},
-        "the name of tensor 0 that the transform uses": {"transform": lambda p: p["kv"[host]]},
+        "the name of stored tensor 0 to read": {"transform": lambda p: p["kv"[host]]},
         "operation 0 of the transform": {"transform": lambda p: p["q"][host:][:8]},
         "operation 0 of the transform.*2.0": {"transform": lambda p: p["q"] * (2.0 + host)},
         "operation 0 of the transform.*checksum.*int32": {"transform": lambda p: p["q"] + own},

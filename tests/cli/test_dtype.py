@@ -1,5 +1,6 @@
 """`reshard convert --dtype`."""
 
+import functools
 import tracemalloc
 
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import reshard as rs
-from reshard.checkpoint.format import source, stored
+from reshard.checkpoint.format import stored
 from reshard.checkpoint.format.elements import DTYPES, FLOATS
 from reshard.cli import main
+from reshard.storage.host import LARGE_BYTES
 from tests.checkpoint.samples import (
     RULES_TEXT,
     assert_files_hold,
@@ -29,6 +31,7 @@ def in_a_folder_with_rules(tmp_path, monkeypatch):
     (tmp_path / "r.toml").write_text(RULES_TEXT)
 
 
+@functools.cache
 def hard_values():
     """Every value of each narrow float, and float32 values on and beside every tie."""
     values = {
@@ -103,7 +106,7 @@ def test_another_dtype_is_refused_with_the_choices(capsys, dtype):
 
 def test_a_cast_never_holds_a_tensor_in_its_old_dtype(run, monkeypatch):
     monkeypatch.setattr(stored, "WINDOW_BYTES", 1 << 16)
-    size = source.LARGE_BYTES * 3 // 4  # tracemalloc does not see larger blocks, which are mapped.
+    size = LARGE_BYTES * 3 // 4  # tracemalloc does not see larger blocks, which are mapped.
     save_file({str(n): np.ones(size // 2, np.float64) for n in range(4)}, "in.safetensors")
     tracemalloc.start()
     try:

@@ -66,13 +66,17 @@ class StoredTensor(Source):
         return next(iter(self.entries.values())).code
 
     @property
-    def unreadable_type(self) -> str | None:
-        return self.code if self.code in UNREADABLE_BITS else None
-
-    @property
     def nbytes(self) -> int:
         """The size of the whole value in a file."""
         return math.prod(self.shape) * code_bits(self.code) // 8
+
+    def check_readable(self) -> None:
+        if self.code in UNREADABLE_BITS:
+            raise ValueError(
+                f"{self.name!r} is {self.code}, a valid type that reshard cannot read. Load the "
+                "other tensors by using only them, in a dict of targets, like= or a transform, or "
+                "have the tool that wrote it use a wider type."
+            )
 
     def parts(self) -> Iterator[HostArray]:
         """Yield all of the value in non-empty parts, each of at most `WINDOW_BYTES`."""
@@ -96,9 +100,7 @@ class StoredTensor(Source):
         if not self.is_trusted:
             self._compare_replicas(window)
         terms = [replicas[0].view(window.box) for replicas in window.terms]
-        if len(terms) == 1:
-            return terms[0]
-        return _reduced(terms, self.spec.geometry.reduce_type or SUM)
+        return reduced(terms, self.spec.geometry.reduce_type)
 
     def _windows(self, wanted: Sequence[Box]) -> Iterator[_ReadWindow]:
         """Yield the stretches of the files that hold some of the wanted boxes."""
@@ -179,9 +181,11 @@ def _cut_to_windows(box: Box, entry: HeaderEntry) -> Iterator[Box]:
     return itertools.product(*spans)
 
 
-def _reduced(terms: Sequence[HostArray], reduce_type: ReduceType) -> HostArray:
+def reduced(terms: Sequence[HostArray], reduce_type: ReduceType | None) -> HostArray:
     """Reduce Partial terms on the host, as the devices would to within rounding."""
     dtype, count = terms[0].dtype, len(terms)
+    if reduce_type is None or count == 1:
+        return terms[0]
     with np.errstate(all="ignore"):
         if reduce_type is not AVG:
             wide = np.dtype(np.float32) if dtypes.is_narrow_float(dtype) else dtype

@@ -20,11 +20,11 @@ import attrs
 import numpy as np
 import orbax.checkpoint as ocp
 
-from reshard.checkpoint.format.source import Source, zero_blocks
+from reshard.checkpoint.format.source import Source
 from reshard.checkpoint.leaves import flattened
 from reshard.devices.meshes import local_devices, storage_sharding
 from reshard.layout.spec import Box, TensorSpec
-from reshard.storage.host import HostArray
+from reshard.storage.host import HostArray, empty_arrays
 from reshard.tensor.dist_tensor import DistTensor, spec_of
 
 _ARRANGED = "arranged_as_"
@@ -46,7 +46,7 @@ class RawStorage(Source):
         shape, devices = self.storage.shape, local_devices(target.process_mesh)
         places = storage_sharding(target).devices_indices_map(shape)
         wanted = {process: places[devices[process]] for process in processes}
-        shards = zero_blocks(target.geometry.shard_shape, target.dtype, len(wanted))
+        shards = empty_arrays(target.geometry.shard_shape, target.dtype, len(wanted))
         self.storage.read_into([*zip(wanted.values(), shards, strict=True)])
         return dict(zip(wanted, shards, strict=True))
 
