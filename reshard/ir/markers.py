@@ -1,11 +1,11 @@
-"""The primitives by which a traced function speaks of layouts."""
+"""The primitives by which a traced function speaks of layouts, and what is known of those."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import jax
@@ -15,8 +15,8 @@ from jax.extend.core import Primitive
 
 from reshard.devices import compat
 from reshard.hardware.options import Options
-from reshard.ir.known_layouts import note_layout
 from reshard.layout.dist_attr import ByAxis, Placements, TensorDistAttr, as_placements
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
 
@@ -29,29 +29,23 @@ pin_p = Primitive("constrain")
 captured_p = Primitive("captured")
 
 # Part of the key of JAX's trace caches, since the same code traces differently inside and outside.
-_inside = jax.make_user_context(None)
+spmd_context = jax.make_user_context(None)
+"""Holds the `SpmdSettings` of the function that is being traced, or None in per-device code."""
+WHOLE = "a plain array"
+"""Stands for the layout of an argument that is not a tensor."""
+
+_noted: dict[int, tuple[weakref.ref[Any], Any]] = {}
+
+
+class SpmdSettings(NamedTuple):
+    strict: bool
+    options: Options
+    mesh: ProcessMesh | None
+    """The mesh on which bare placements lie, if the arguments of the function name one."""
 
 
 def is_inside_spmd() -> bool:
-    return _inside.value is not None
-
-
-def outer_settings() -> tuple[bool, Options]:
-    """Return `strict` and the options of the program that is being traced."""
-    return _inside.value
-
-
-@contextlib.contextmanager
-def inside_spmd(strict: bool, options: Options) -> Iterator[None]:
-    with _inside((strict, options)):
-        yield
-
-
-@contextlib.contextmanager
-def outside_spmd() -> Iterator[None]:
-    """Trace per-device code as it would be traced by itself."""
-    with _inside(None):
-        yield
+    return spmd_context.value is not None
 
 
 def pin(
@@ -132,3 +126,19 @@ captured_p.def_abstract_eval(
         tensor.spec.shape, tensor.spec.dtype, weak_type=tensor.storage.weak_type
     )
 )
+
+
+def note_layout(x: Any, layout: Any) -> None:
+    """Remember the layout of a traced array for as long as that lives."""
+    if isinstance(x, compat.Tracer):
+        key = id(x)
+        _noted[key] = weakref.ref(x, lambda _: _noted.pop(key, None)), layout
+
+
+def noted_layout(x: Any) -> Any:
+    """Return the layout of an array, `WHOLE`, or None if it is not known."""
+    while isinstance(x, compat.Tracer):
+        if id(x) in _noted:
+            return _noted[id(x)][1]
+        x = compat.primal_of(x)
+    return None if x is None else WHOLE

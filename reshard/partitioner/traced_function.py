@@ -14,8 +14,12 @@ from reshard.devices.meshes import abstract_mesh
 from reshard.hardware.options import Options
 from reshard.ir.accumulation import with_wide_sums
 from reshard.ir.arguments import Argument, Plain
-from reshard.ir.known_layouts import WHOLE, note_layout, tracing_on
-from reshard.ir.markers import inside_spmd
+from reshard.ir.markers import (
+    WHOLE,
+    SpmdSettings,
+    note_layout,
+    spmd_context,
+)
 from reshard.ir.reader import Reader
 from reshard.ir.tracing import traced_at
 from reshard.layout.mesh import ProcessMesh
@@ -36,8 +40,8 @@ class TracedFunction:
         options: Options,
         weak: Collection[int] = (),
     ) -> None:
-        with inside_spmd(strict, options):
-            self._jaxpr = traced_with_mesh(function, arguments, weak)
+        with spmd_context(SpmdSettings(strict, options, _mesh_of(arguments))):
+            self._jaxpr = _traced_with_mesh(function, arguments, weak)
         self.weak_results = [getattr(x, "weak_type", False) for x in self._jaxpr.out_avals]
         reader = Reader(is_program=True, ruled={entry.primitive for entry in registered()})
         graph, captured = with_wide_sums(reader.graph(self._jaxpr), options), reader.captured
@@ -55,7 +59,7 @@ class TracedFunction:
         return compat.eval_jaxpr(jaxpr, constants, *arrays[:count])
 
 
-def traced_with_mesh(
+def _traced_with_mesh(
     function: Callable[..., Sequence[Any]], arguments: Sequence[Argument], weak: Collection[int]
 ) -> Any:
     """As `traced_at`, but the code may name the axes of the arguments' mesh, and their layouts.
@@ -63,7 +67,6 @@ def traced_with_mesh(
     Args:
         weak: The tensors among the arguments whose types are weak.
     """
-    mesh = _mesh_of(arguments)
     types = [Plain(a.shape, a.dtype, True) if n in weak else a for n, a in enumerate(arguments)]
 
     def noting(*arrays: Any) -> Sequence[Any]:
@@ -71,16 +74,15 @@ def traced_with_mesh(
             note_layout(x, a.dist_attr if isinstance(a, TensorSpec) else WHOLE)
         return function(*arrays)
 
-    with tracing_on(mesh):
-        try:
-            return traced_at(noting, types)
-        except (RuntimeError, ValueError) as error:
-            kind = compat.missing_mesh_type(error)
-            if kind is None or mesh is None:
-                raise
-        # Only now, since under a mesh JAX refuses arrays that the function closes over from others.
-        with use_abstract_mesh(abstract_mesh(mesh, kind)):
-            return traced_at(noting, types)
+    try:
+        return traced_at(noting, types)
+    except (RuntimeError, ValueError) as error:
+        kind, mesh = compat.missing_mesh_type(error), spmd_context.value.mesh
+        if kind is None or mesh is None:
+            raise
+    # Only now, since under a mesh JAX refuses arrays that the function closes over from others.
+    with use_abstract_mesh(abstract_mesh(mesh, kind)):
+        return traced_at(noting, types)
 
 
 def _mesh_of(arguments: Sequence[Argument]) -> ProcessMesh | None:

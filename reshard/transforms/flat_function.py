@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from reshard.devices.arrays import is_key
-from reshard.ir.known_layouts import note_layout
-from reshard.ir.markers import captured, pin
+from reshard.ir.markers import captured, note_layout, pin
 from reshard.layout.dist_attr import replicated
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.report.accounts import Names

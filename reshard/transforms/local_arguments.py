@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from reshard.devices.arrays import is_key
-from reshard.ir.known_layouts import WHOLE, noted_layout, traced_mesh
-from reshard.ir.markers import captured
+from reshard.ir.markers import WHOLE, captured, noted_layout, spmd_context
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, as_layout
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.rules import Rules
@@ -55,7 +54,7 @@ def with_specs(
         [x.dist_attr if isinstance(x, DistTensor) else noted_layout(x) for x in flat.arrays]
         for flat in flats
     ]
-    mesh = traced_mesh() or _first_mesh([in_attrs, known, out_attrs])
+    mesh = spmd_context.value.mesh or _first_mesh([in_attrs, known, out_attrs])
     values: dict[int, Any] = {}
 
     def taken(name: str, x: Any, layout: Any) -> Any:

@@ -29,8 +29,11 @@ from reshard.hardware.options import options_or_default
 from reshard.ir.arguments import Plain
 from reshard.ir.fingerprint import code_facts
 from reshard.ir.graph import Graph, Value, evaluate
-from reshard.ir.known_layouts import traced_mesh
-from reshard.ir.markers import is_inside_spmd, outer_settings, outside_spmd, pin
+from reshard.ir.markers import (
+    is_inside_spmd,
+    pin,
+    spmd_context,
+)
 from reshard.ir.offloading import fetched, offloaded_results
 from reshard.ir.reader import Reader
 from reshard.ir.tracing import traced_per_device
@@ -156,7 +159,7 @@ def _traced(
     ]
     jaxpr = traced_per_device(flat, shapes, mesh)
     graph = Reader(keep_derivatives=True).graph(jaxpr)
-    options = outer_settings()[1] if is_inside_spmd() else options_or_default(None)
+    options = spmd_context.value.options if is_inside_spmd() else options_or_default(None)
     if not links_of(mesh, options.machine).avoids_psum_scatter:
         graph = with_reduce_scatters(graph, mesh)
     (returned,) = seen
@@ -231,7 +234,7 @@ def _region(
 ) -> _TracedBlocks:
     if get_abstract_mesh().manual_axes:
         raise ValueError("local_map is called in per-device code, whose arrays are blocks already.")
-    with outside_spmd():
+    with spmd_context(None):
         code = _traced(f, out_attrs, call, mesh)
         _check(code, check_replicas)
     return code
@@ -242,7 +245,7 @@ def _under_spmd(code: _TracedBlocks, arrays: Sequence[Any]) -> Any:
 
     def pinned(x: Array, spec: TensorSpec) -> Array:
         # Bare placements leave it to the arguments whether the function returns DistTensors.
-        return pin(x, spec.placements if code.mesh == traced_mesh() else spec.dist_attr)
+        return pin(x, spec.placements if code.mesh == spmd_context.value.mesh else spec.dist_attr)
 
     pairs = zip(arrays, code.specs, strict=True)
     storage = [to_storage(pinned(x, spec), spec) if spec else x for x, spec in pairs]

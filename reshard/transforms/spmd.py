@@ -14,8 +14,13 @@ from jax.sharding import NamedSharding, Sharding
 
 from reshard.devices.arrays import is_traced
 from reshard.hardware.options import Options, options_or_default
-from reshard.ir.known_layouts import note_layout
-from reshard.ir.markers import captured, is_inside_spmd, outer_settings, pin
+from reshard.ir.markers import (
+    captured,
+    is_inside_spmd,
+    note_layout,
+    pin,
+    spmd_context,
+)
 from reshard.layout.checks import integer
 from reshard.layout.dist_attr import Placements, TensorDistAttr
 from reshard.layout.spec import TensorSpec
@@ -121,7 +126,7 @@ class SpmdFunction:
         return flat.updates.applied(nodes, made) if flat.updates else made
 
     def _check_nesting(self) -> None:
-        strict, options = outer_settings()
+        strict, options, _ = spmd_context.value
         for name in ("accumulate_dtype", "max_scratch_bytes"):
             own, outer = getattr(self._options, name), getattr(options, name)
             if own is not None and (outer is None or outer != own):
