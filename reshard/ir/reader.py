@@ -1,8 +1,9 @@
-"""`Reader`: from a jaxpr to a graph, with calls inlined and dead code dropped."""
+"""From a function to a jaxpr, and from that to a graph with calls inlined and no dead code."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,6 +13,9 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from reshard.devices import compat
+from reshard.devices.meshes import abstract_mesh
+from reshard.devices.programs import per_device
+from reshard.ir.arguments import Argument, Plain
 from reshard.ir.dead_code import live_steps
 from reshard.ir.decompositions import DECOMPOSITIONS, HIGH_CALLS
 from reshard.ir.graph import REGION, TRANSFER, Graph, Op, Value
@@ -26,6 +30,7 @@ from reshard.ir.sharding_hints import (
     without_hints,
 )
 from reshard.ir.source_lines import has_no_own_lines
+from reshard.layout.mesh import ProcessMesh
 
 _CALLS = {"jit": "jaxpr", **dict.fromkeys(compat.PLAIN_CALLS, "call_jaxpr")}
 _CALLS_WITH_DERIVATIVES = {
@@ -101,12 +106,18 @@ class Reader:
         return self._graph(jaxpr, (), _Caller())
 
     def inline(
-        self, jaxpr: Any, arguments: Sequence[Value], ops: list[Op], source_info: Any
-    ) -> list[Value]:
-        """Add the ops of a jaxpr to `ops`, all at one source line, and return its results."""
-        return self._inline(
-            jaxpr, arguments, ops, _Caller(source_info.traceback, source_info.name_stack)
-        )
+        self,
+        function: Callable[[Any], Any],
+        operand: Value,
+        ops: list[Op],
+        near: Op,
+        mesh: ProcessMesh | None = None,
+    ) -> Value:
+        """Add the ops of `function(operand)` to `ops`, at the source line of `near`."""
+        trace = functools.partial(traced_per_device, mesh=mesh) if mesh else traced_at
+        jaxpr = trace(lambda x: [function(x)], [Plain(operand.shape, operand.dtype)])
+        caller = _Caller(near.source_info.traceback, near.source_info.name_stack)
+        return self._inline(jaxpr, [operand], ops, caller)[0]
 
     def _graph(self, jaxpr: Any, outer: Sequence[Value], caller: _Caller) -> Graph:
         """Read a jaxpr whose first arguments are the given values of a graph around it."""
@@ -246,3 +257,26 @@ def _behind_barrier(inputs: list[Value], ops: list[Op], source_info: Any) -> lis
     hidden = {v: attrs.evolve(v) for v in inputs if v.constant is None}
     ops.append(Op(lax.optimization_barrier_p, {}, (*hidden,), (*hidden.values(),), source_info))
     return [hidden.get(value, value) for value in inputs]
+
+
+def traced_at(function: Callable[..., Sequence[Any]], arguments: Sequence[Argument]) -> Any:
+    """Return the closed jaxpr of `function`, with each tensor as a plain array of its shape."""
+    shapes = [
+        jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=isinstance(a, Plain) and a.weak_type)
+        for a in arguments
+    ]
+    # A new function each time, since JAX would remember a trace that holds stale tracers.
+    return jax.make_jaxpr(lambda *xs: function(*xs))(*shapes)
+
+
+def traced_per_device(
+    function: Callable[..., Sequence[Any]], blocks: Sequence[Argument], mesh: ProcessMesh
+) -> Any:
+    """Return the closed jaxpr of per-device code, traced with the mesh's axis names bound."""
+    found = []
+    bound = per_device(
+        lambda: found.append(traced_at(function, blocks)), abstract_mesh(mesh), (), None
+    )
+    with compat.without_mesh():
+        jax.eval_shape(bound)
+    return found[0]

@@ -9,12 +9,10 @@ import attrs
 from jax import lax
 
 from reshard.hardware.options import Options
-from reshard.ir.arguments import Plain
 from reshard.ir.graph import Graph, Op
 from reshard.ir.markers import pin_p
 from reshard.ir.reader import Reader
 from reshard.ir.sharding_hints import hint_p
-from reshard.ir.tracing import traced_at
 from reshard.layout.dist_attr import replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.partitioner.manual.custom_partitioning import custom_rule
@@ -50,17 +48,11 @@ def _expanded(op: Op, mesh: ProcessMesh, options: Options, ignored: list[str]) -
         op = attrs.evolve(op, params=op.params | {GIVEN_RULE: rule})
     if op.primitive is hint_p:
         op = _followed(op, mesh, ignored)
-    if (
-        op.name in arithmetic.EXTREMES
-        and registry.can_be_cut(op)
-        and not registry.registered_for(op)
-    ):
-        operand = Plain(op.inputs[0].shape, op.inputs[0].dtype)
-        jaxpr = traced_at(lambda x: [arithmetic.extreme(x, op)], [operand])
+    if op.name in arithmetic.EXTREMES and _is_ours_to_cut(op):
         ops: list[Op] = []
-        extreme = Reader().inline(jaxpr, op.inputs, ops, op.source_info)
+        extreme = Reader().inline(lambda x: arithmetic.extreme(x, op), op.inputs[0], ops, op)
         yield from ops
-        op = attrs.evolve(op, inputs=(*op.inputs, *extreme))
+        op = attrs.evolve(op, inputs=(*op.inputs, extreme))
     yield attrs.evolve(
         op, bodies=tuple(canonical_graph(body, mesh, options, ignored) for body in op.bodies)
     )
@@ -71,13 +63,13 @@ def _own_rule(op: Op, mesh: ProcessMesh, options: Options) -> Rule | None:
     if op.primitive in (to_storage_p, to_value_p):
         check_mesh(op, op.params["spec"].process_mesh, mesh)
         return storage_rule(op)
-    if (
-        op.name == "custom_partitioning"
-        and registry.can_be_cut(op)
-        and not registry.registered_for(op)
-    ):
+    if op.name == "custom_partitioning" and _is_ours_to_cut(op):
         return custom_rule(op, mesh, options)
     return Rule(local=_platform_index) if op.name == "platform_index" else None
+
+
+def _is_ours_to_cut(op: Op) -> bool:
+    return registry.can_be_cut(op) and not registry.registered_for(op)
 
 
 def _platform_index(op: Op, _: Strategy) -> list[Any]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import attrs
 
 from reshard.ir.graph import Graph, Op, Value
 from reshard.ir.markers import pin_p
-from reshard.layout.dist_attr import as_dist_attr
+from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.partitioner.mesh_choice import nearest_on, same_data_on
@@ -32,15 +34,24 @@ def pinned_spec(op: Op, mesh: ProcessMesh) -> TensorSpec:
     return spec
 
 
+def with_pins(graph: Graph, layout_of_pin: Callable[[Op], TensorDistAttr]) -> Graph:
+    """Return the graph with a new layout for each pin, in its bodies too."""
+
+    def changed(op: Op) -> Op:
+        if op.primitive is pin_p:
+            return attrs.evolve(op, params=op.params | {"target": layout_of_pin(op)})
+        bodies = tuple(with_pins(body, layout_of_pin) for body in op.bodies)
+        return attrs.evolve(op, bodies=bodies) if bodies else op
+
+    return attrs.evolve(graph, ops=tuple(map(changed, graph.ops)))
+
+
 def with_pins_on(
     mesh: ProcessMesh, graph: Graph, first_mesh: ProcessMesh, ignored: list[str]
 ) -> Graph:
     """Return the graph with each pin as a layout on the mesh that it runs on."""
 
-    def on_mesh(op: Op) -> Op:
-        if op.primitive is not pin_p:
-            bodies = tuple(with_pins_on(mesh, body, first_mesh, ignored) for body in op.bodies)
-            return attrs.evolve(op, bodies=bodies) if bodies else op
+    def on_mesh(op: Op) -> TensorDistAttr:
         spec = pinned_spec(op, first_mesh)
         nearest = nearest_on(mesh, spec)
         is_lost = not spec.dist_attr.is_replicated() and same_data_on(mesh, spec) is None
@@ -50,6 +61,6 @@ def with_pins_on(
                 f"{describe_mesh(spec.process_mesh)}. The program runs on {describe_mesh(mesh)}, "
                 f"where it uses {nearest.dist_attr} instead."
             )
-        return attrs.evolve(op, params=op.params | {"target": nearest.dist_attr})
+        return nearest.dist_attr
 
-    return attrs.evolve(graph, ops=tuple(map(on_mesh, graph.ops)))
+    return with_pins(graph, on_mesh)

@@ -20,8 +20,7 @@ from reshard.ir.markers import (
     note_layout,
     spmd_context,
 )
-from reshard.ir.reader import Reader
-from reshard.ir.tracing import traced_at
+from reshard.ir.reader import Reader, traced_at
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.plain_arguments import plain_argument

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 import numpy as np
 
+from reshard.ir.dead_code import live_steps
 from reshard.ir.graph import Graph, Op, Value
 from reshard.rules import indexing, registry
 
@@ -21,12 +22,7 @@ def with_batched_picks(graph: Graph) -> Graph:
     ops = [new for op in graph.ops for new in _batched(op, makers)]
     if ops == [*graph.ops]:
         return graph
-    needed, kept = {*graph.outputs}, []
-    for op in reversed(ops):
-        if op.has_effects or needed.intersection(op.outputs):
-            needed.update(op.reads)
-            kept.append(op)
-    return attrs.evolve(graph, ops=tuple(reversed(kept)))
+    return attrs.evolve(graph, ops=tuple(live_steps(ops, graph.outputs)))
 
 
 def _batched(op: Op, makers: Mapping[Value, Op]) -> Iterator[Op]:

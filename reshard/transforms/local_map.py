@@ -35,8 +35,7 @@ from reshard.ir.markers import (
     spmd_context,
 )
 from reshard.ir.offloading import fetched, offloaded_results
-from reshard.ir.reader import Reader
-from reshard.ir.tracing import traced_per_device
+from reshard.ir.reader import Reader, traced_per_device
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
 from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh, describe_mesh

@@ -6,17 +6,16 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import attrs
-
 from reshard.hardware.options import Options
-from reshard.ir.graph import Graph, Op, Value
+from reshard.ir.graph import Op
 from reshard.layout.changes import without_trivial_axes
+from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import TensorSpec
 from reshard.partitioner.auto.layouts import ChosenLayouts, chosen_layouts
 from reshard.partitioner.auto.search import BudgetSearch
 from reshard.partitioner.chooser import Chooser, Scheduler
 from reshard.partitioner.partition import entry_of, graph_on, partitioned
+from reshard.partitioner.pins import with_pins
 from reshard.partitioner.report.accounts import Names, explained, explained_schedule
 from reshard.partitioner.report.explanation import Explanation
 from reshard.partitioner.traced_function import TracedFunction
@@ -74,25 +73,18 @@ def outcome_of(
     own = Outcome(texts, layouts, found.gap, report)
 
     targets = dict(zip(graph.inputs, specs, strict=True))
-    results = {result: targets[value] for result, value in returned.items()}
+
+    def pinned_anew(pin: Op) -> TensorDistAttr:
+        argument = returned.get(pin.outputs[0]) if pin.params["is_result"] else None
+        return targets[argument].dist_attr if argument else pin.params["target"]
+
     if report.peak_bytes <= budget:
         entries = [*map(without_trivial_axes, specs)]
-        rival = Chooser(_with_results(graph, results), mesh, options, entries, ends)
+        rival = Chooser(with_pins(graph, pinned_anew), mesh, options, entries, ends)
         if rival.solution.price > _FAR_SLOWER * found.price:
             return own
     arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
-    placed, scheduler = _with_results(traced.graph, results), Scheduler(mesh)
+    placed, scheduler = with_pins(traced.graph, pinned_anew), Scheduler(mesh)
     quick = partitioned(placed, arguments, mesh, options, donated=donated, scheduler=scheduler)
     other = own._replace(layouts=layouts._replace(layouts=[]), report=explained(quick, names))
     return min(own, other, key=lambda outcome: outcome.rank(budget))
-
-
-def _with_results(graph: Graph, specs: Mapping[Value, TensorSpec]) -> Graph:
-    """Return the graph with some results pinned anew."""
-
-    def pinned(op: Op) -> Op:
-        if not (op.params.get("is_result") and op.outputs[0] in specs):
-            return op
-        return attrs.evolve(op, params=op.params | {"target": specs[op.outputs[0]].dist_attr})
-
-    return attrs.evolve(graph, ops=tuple(map(pinned, graph.ops)))

@@ -21,17 +21,15 @@ from reshard.devices.meshes import abstract_mesh, has_devices_for, jax_mesh, par
 from reshard.hardware.options import Options
 from reshard.ir.arguments import Plain
 from reshard.ir.graph import Graph, Op, Value, evaluate
-from reshard.ir.reader import Reader
-from reshard.ir.tracing import traced_per_device
+from reshard.ir.reader import Reader, traced_per_device
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.partitioner.manual.collectives import calls_in
 from reshard.partitioner.mesh_choice import layout_on
 from reshard.planner.plan import plan_move
 from reshard.planner.waves import form_waves
-from reshard.rules.factors import chains_of
 from reshard.rules.rule import Rule, Strategy, einsum
-from reshard.rules.strategies import laid
+from reshard.rules.strategies import nearest_plain
 from reshard.runtime.per_device import run_wave_on_computed
 
 
@@ -94,7 +92,7 @@ def _code(op: Op, mesh: ProcessMesh, options: Options, at: Strategy) -> Graph:
     given, made, devices = op.params["in_tree"], op.params["out_tree"], _for_callbacks(mesh)
 
     def offered(spec: TensorSpec) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(devices, partition_spec(_evenly(spec)))
+        sharding = NamedSharding(devices, partition_spec(nearest_plain(spec)))
         return jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding)
 
     def asked(spec: TensorSpec, sharding: Any) -> TensorSpec:
@@ -132,12 +130,6 @@ def _code(op: Op, mesh: ProcessMesh, options: Options, at: Strategy) -> Graph:
 
     blocks = [Plain(spec.block_shape, spec.dtype) for spec in at.operands]
     return Reader().graph(traced_per_device(on_blocks, blocks, mesh))
-
-
-def _evenly(spec: TensorSpec) -> TensorSpec:
-    """Return the spec without the cuts that a sharding cannot express."""
-    pairs = zip(chains_of(spec), spec.geometry.cuts, strict=True)
-    return laid(spec, tuple(chain if cut.is_plain else () for chain, cut in pairs))
 
 
 def _moved(options: Options, block: Array, source: TensorSpec, target: TensorSpec) -> Array:

@@ -19,12 +19,10 @@ from jax.sharding import AbstractMesh, PartitionSpec, get_abstract_mesh
 from reshard.devices import compat
 from reshard.devices.arrays import is_key
 from reshard.devices.meshes import process_ids_of
-from reshard.ir.arguments import Plain
 from reshard.ir.graph import REGION, Graph, Op, Value, evaluate
 from reshard.ir.markers import captured_p, pin_p
 from reshard.ir.offloading import fetched
 from reshard.ir.reader import Reader
-from reshard.ir.tracing import traced_per_device
 from reshard.layout.changes import without_trivial_axes
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh, describe_mesh
@@ -139,9 +137,7 @@ class _Inliner:
                 return old
             if not new.size or new.dtype == jax.dtypes.float0:
                 return attrs.evolve(new, constant=np.zeros(new.shape, new.dtype))
-            block = Plain(old.shape, old.dtype)
-            jaxpr = traced_per_device(lambda x: [change(x, cuts)], [block], self._mesh)
-            return Reader().inline(jaxpr, [old], ops, op.source_info)[0]
+            return Reader().inline(lambda x: change(x, cuts), old, ops, op, self._mesh)
 
         inner: Graph = op.params[REGION]
         for old, cuts, new in zip(operands, slices, inner.inputs, strict=True):

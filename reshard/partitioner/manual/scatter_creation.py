@@ -19,10 +19,8 @@ from jax import Array, lax
 from reshard.collectives.group import Group
 from reshard.devices import compat
 from reshard.devices.arrays import is_traced
-from reshard.ir.arguments import Plain
 from reshard.ir.graph import Graph, Op, Value, evaluate
 from reshard.ir.reader import Reader
-from reshard.ir.tracing import traced_per_device
 from reshard.layout.mesh import ProcessMesh, ranks_along
 from reshard.rules.registry import BUILT_IN
 
@@ -72,18 +70,16 @@ def _scatter(
     if starts is None or [min(max(n, 0), shape[dim] - sizes[dim]) for n in starts] != own:
         return None
 
-    def scattered(x: Array) -> list[Array]:
+    def scattered(x: Array) -> Array:
         for reshape in reversed(reshapes):
             (x,) = reshape.bind(x)
         x = lax.slice_in_dim(x, 0, count * sizes[dim], axis=dim)
-        return [
-            lax.psum_scatter(x, names, scatter_dimension=dim, axis_index_groups=groups, tiled=True)
-        ]
+        return lax.psum_scatter(
+            x, names, scatter_dimension=dim, axis_index_groups=groups, tiled=True
+        )
 
-    terms = Plain(total.inputs[0].shape, total.inputs[0].dtype)
     ops: list[Op] = []
-    jaxpr = traced_per_device(scattered, [terms], mesh)
-    Reader().inline(jaxpr, total.inputs, ops, total.source_info)
+    Reader().inline(scattered, total.inputs[0], ops, total, mesh)
     return [*ops[:-1], attrs.evolve(ops[-1], outputs=taking.outputs)]
 
 

@@ -14,14 +14,13 @@ from typing import NamedTuple
 import attrs
 from jax.sharding import PartitionSpec
 
-from reshard.ir.graph import Graph, Op, Value
-from reshard.ir.markers import pin_p
+from reshard.ir.graph import Graph, Value
 from reshard.layout.changes import with_axis_split, with_placement
 from reshard.layout.dist_attr import TensorDistAttr, replicated
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.partitioner.pins import pinned_spec
+from reshard.partitioner.pins import pinned_spec, with_pins
 from reshard.partitioner.problem.nodes import LayoutConstraint, Node
 from reshard.rules.factors import Regrouped, chains_of, without
 from reshard.rules.rule import GIVEN_RULE
@@ -82,14 +81,7 @@ class Refinement(NamedTuple):
 
     def graph(self, graph: Graph) -> Graph:
         """Return the graph with its pins on the finer mesh."""
-
-        def refined(op: Op) -> Op:
-            if op.primitive is not pin_p:
-                return attrs.evolve(op, bodies=tuple(map(self.graph, op.bodies)))
-            target = self.spec(pinned_spec(op, self.coarse)).dist_attr
-            return attrs.evolve(op, params=op.params | {"target": target})
-
-        return attrs.evolve(graph, ops=tuple(map(refined, graph.ops)))
+        return with_pins(graph, lambda pin: self.spec(pinned_spec(pin, self.coarse)).dist_attr)
 
 
 @attrs.frozen
