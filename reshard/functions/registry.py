@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable
 
 import attrs
 
@@ -23,6 +21,7 @@ from reshard.functions.s_to_s import SToSReshardFunction
 from reshard.functions.step import Move
 from reshard.hardware.options import Options, options_or_default
 from reshard.layout.dist_attr import Placements, TensorDistAttr
+from reshard.utils.registry import Registrar, Registration
 
 BUILT_IN: tuple[ReshardFunction, ...] = (
     RToSReshardFunction(),
@@ -38,46 +37,22 @@ BUILT_IN: tuple[ReshardFunction, ...] = (
 
 
 @attrs.frozen(eq=False)
-class Registration:
-    """The handle of a registered function. As a context manager, it removes it on exit."""
-
-    function: ReshardFunction
-
-    def remove(self) -> None:
-        """Take the function out of the registry. A second call does nothing."""
-        _update(lambda entries: tuple(entry for entry in entries if entry is not self))
-
-    def __enter__(self) -> Registration:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.remove()
-
-
-@attrs.frozen(eq=False)
 class Registry:
     """What is registered at one moment. Every change makes a new one, so it serves as a key."""
 
-    entries: tuple[Registration, ...] = ()
+    entries: tuple[ReshardFunction, ...] = ()
 
     @functools.cached_property
     def functions(self) -> tuple[ReshardFunction, ...]:
         """All functions, newest first, which is the order in which ties are won."""
-        return (*(adapted(entry.function) for entry in reversed(self.entries)), *BUILT_IN)
+        return (*map(adapted, reversed(self.entries)), *BUILT_IN)
 
 
-_lock = threading.Lock()
-_current = Registry()
+_registrar = Registrar(Registry)
 
 
 def current_registry() -> Registry:
-    return _current
-
-
-def _update(change: Callable[[tuple[Registration, ...]], tuple[Registration, ...]]) -> None:
-    global _current
-    with _lock:
-        _current = Registry(change(_current.entries))
+    return _registrar.current
 
 
 def register_reshard_function(function: ReshardFunction) -> Registration:
@@ -87,9 +62,7 @@ def register_reshard_function(function: ReshardFunction) -> Registration:
     kind, base = type(function), ReshardFunction
     if kind.step is base.step and (kind.cost is base.cost or kind.apply is base.apply):
         raise TypeError(f"{kind.__name__} needs a step method, or both cost and apply.")
-    entry = Registration(function)
-    _update(lambda entries: (*entries, entry))
-    return entry
+    return _registrar.add(function)
 
 
 def choose_reshard_function(
@@ -97,7 +70,7 @@ def choose_reshard_function(
 ) -> ReshardFunction:
     """Return the cheapest function that makes the move in one step."""
     (source, target), chosen = specs_of(tensor, dist_attr), options_or_default(options)
-    suitable = [f for f in _current.functions if f.is_suitable(source, target.dist_attr)]
+    suitable = [f for f in current_registry().functions if f.is_suitable(source, target.dist_attr)]
     if not suitable:
         raise ValueError(
             f"No single function moves {source.dist_attr} to {target.dist_attr}. "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import attrs
@@ -26,6 +25,7 @@ from reshard.rules import (
 )
 from reshard.rules.indices import without_padding
 from reshard.rules.rule import GIVEN_RULE, Rule, Scaling, Strategy, einsum
+from reshard.utils.registry import Registrar, Registration
 
 BUILT_IN = {
     **arithmetic.RULES,
@@ -42,25 +42,6 @@ BUILT_IN = {
 
 _TENSOR = r"(\.\.\.)?[A-Za-z_]*"
 _NOTATION = re.compile(rf"{_TENSOR}(,{_TENSOR})*->{_TENSOR}(,{_TENSOR})*")
-
-
-@attrs.frozen(eq=False)
-class RuleRegistration:
-    """The handle of a registered rule. As a context manager, it removes it on exit."""
-
-    primitive: str
-    _entry: RegisteredRule
-
-    def remove(self) -> None:
-        """Take the rule out again. A second call does nothing."""
-        with _lock:
-            _entries[:] = [entry for entry in _entries if entry is not self._entry]
-
-    def __enter__(self) -> RuleRegistration:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.remove()
 
 
 @attrs.frozen(eq=False)
@@ -142,8 +123,7 @@ def _labels(word: str, value: Value) -> list[Hashable | None]:
     return [*leading, *(None if letter == "_" else letter for letter in letters)]
 
 
-_lock = threading.Lock()
-_entries: list[RegisteredRule] = []
+_registrar = Registrar[RegisteredRule, tuple[RegisteredRule, ...]](tuple)
 
 
 def register_spmd_rule(
@@ -152,7 +132,7 @@ def register_spmd_rule(
     *,
     reduce: ReduceType | str = "sum",
     linear: Iterable[int | Iterable[int]] = (),
-) -> RuleRegistration:
+) -> Registration:
     """Let `spmd` run a primitive on blocks, in place of any earlier rule for it.
 
     Args:
@@ -173,15 +153,12 @@ def register_spmd_rule(
         raise ValueError("Uneven blocks have no common average. Register the sum, and divide.")
     groups = tuple((group,) if isinstance(group, int) else tuple(group) for group in linear)
     name = primitive if isinstance(primitive, str) else primitive.name
-    entry = RegisteredRule(name, factors, ReduceType(reduce), groups)
-    with _lock:
-        _entries.append(entry)
-    return RuleRegistration(name, entry)
+    return _registrar.add(RegisteredRule(name, factors, ReduceType(reduce), groups))
 
 
 def registered() -> tuple[RegisteredRule, ...]:
     """Return what has been registered, as a value that is fit for a cache key."""
-    return tuple(_entries)
+    return _registrar.current
 
 
 def registered_for(op: Op) -> RegisteredRule | None:
