@@ -34,38 +34,27 @@ class AbstractArguments:
     ) -> None:
         self.mesh, self._flat = mesh, FlatTree(tuple(args), jax.ShapeDtypeStruct)
         targets = self._targets(parameters_of(f), in_attrs)
-        specs = [
-            *map(
-                about, self._flat.names, [self._spec] * len(targets), self._flat.described, targets
-            )
-        ]
-        self.call, arrays = flattened(self._flat.rebuilt(specs), {}, with_places=True)
+        rows = zip(self._flat.names, self._flat.described, targets, strict=True)
+        specs = [about(name, self._spec, leaf, target) for name, leaf, target in rows]
+        self.call, arrays, _ = flattened(self._flat.rebuilt(specs), {}, with_places=True)
         specs = [x.spec if isinstance(x, WeakSpec) else x for x in specs]
         numbers = {id(x): number for number, x in enumerate(arrays)}
         self._numbers = [numbers.get(id(spec)) for spec in specs]
-        rows = zip(self._numbers, specs, targets, strict=True)
         self.undecided = {
             number
-            for number, spec, target in rows
+            for number, spec, target in zip(self._numbers, specs, targets, strict=True)
             if number is not None and target is None and isinstance(spec, TensorSpec)
         }
 
-    def placed(self, layouts: Sequence[str]) -> tuple[Any, ...]:
-        """Return the arguments as specs, given a layout for each array of `call`."""
-        return self._flat.rebuilt([*map(self._spec, self._flat.described, self._layouts(layouts))])
+    def laid_out(self, texts: Sequence[str]) -> tuple[dict[str, TensorDistAttr], Any, Any]:
+        """Given a layout for each array of `call`, return those of the arguments.
 
-    def in_attrs(self, layouts: Sequence[str]) -> tuple[Any, ...]:
-        """Return the arguments with a layout in place of each array."""
-        return self._flat.rebuilt(self._layouts(layouts))
-
-    def by_path(self, layouts: Sequence[str]) -> dict[str, TensorDistAttr]:
-        return dict(zip(self._flat.names, self._layouts(layouts), strict=True))
-
-    def _layouts(self, layouts: Sequence[str]) -> list[TensorDistAttr]:
-        """Return the layout of each array among the arguments."""
-        return [
-            TensorDistAttr(self.mesh, layouts[n] if n is not None else "R") for n in self._numbers
-        ]
+        They come in three forms: by their paths, as trees of layouts, and as trees of specs.
+        """
+        layouts = [TensorDistAttr(self.mesh, "R" if n is None else texts[n]) for n in self._numbers]
+        flat, specs = self._flat, [*map(self._spec, self._flat.described, layouts)]
+        by_path = dict(zip(flat.names, layouts, strict=True))
+        return by_path, flat.rebuilt(layouts), flat.rebuilt(specs)
 
     def _targets(self, parameters: Sequence[str], in_attrs: Any) -> list[Any]:
         flat = self._flat

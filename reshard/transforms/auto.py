@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -31,8 +32,8 @@ from reshard.transforms.results import follows_arguments
 from reshard.transforms.spmd import SpmdFunction, argnums_of
 
 AXIS_NAMES = ("outer", "inner")
+_MOST_MESHES = 3
 _MOST_OTHER_CALLS = 64
-
 T = TypeVar("T")
 
 
@@ -57,11 +58,7 @@ class AutoFunction(SpmdFunction):
         options, scheduler = budget.options_for(chosen.aim), Scheduler(arguments.mesh, schedule)
         super().__init__(budget.f, budget.out_attrs, False, options, budget.donated, (), scheduler)
         self.mesh, self._budget, self._chosen = arguments.mesh, budget, chosen
-        self.in_attrs = arguments.in_attrs(chosen.arguments)
-        self._layouts, self._specs = (
-            arguments.by_path(chosen.arguments),
-            arguments.placed(chosen.arguments),
-        )
+        self._layouts, self.in_attrs, self._specs = arguments.laid_out(chosen.arguments)
         self._parameters = parameters_of(budget.f)
         self._others: dict[tuple[CallSignature, bool], tuple[SpmdFunction, float]] = {}
 
@@ -115,10 +112,8 @@ class AutoFunction(SpmdFunction):
             )
 
         kept = function(self._chosen)
-        estimate, lower = (
-            kept.explain(*args, **kwargs).peak_bytes,
-            lambda: kept.lower(*args, **kwargs),
-        )
+        estimate = kept.explain(*args, **kwargs).peak_bytes
+        lower = functools.partial(kept.lower, *args, **kwargs)
         if estimate <= budget.size and budget.held(estimate, self.mesh, lower) <= budget.size:
             return kept, 1.0
         try:
@@ -226,6 +221,3 @@ def _meshes(given: Any, machine: Machine) -> Iterator[ProcessMesh]:
     sizes = [n for n in sizes if host < count or n * n >= count][:_MOST_MESHES]
     for size in sizes or [count]:
         yield ProcessMesh(np.arange(count).reshape(-1, size), AXIS_NAMES)
-
-
-_MOST_MESHES = 3

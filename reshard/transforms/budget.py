@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -103,9 +103,7 @@ class Budget:
             # Another limit on the moves' scratch is only tried, for an error to name it.
             options = attrs.evolve(self.options, max_scratch_bytes=limit)
             trial = attrs.evolve(self, options=options, is_given=False)
-            return _FitLoop(
-                self if options == self.options else trial, tasks, lower, on_solve
-            ).run()
+            return _fitted(self if options == self.options else trial, tasks, lower, on_solve)
 
         with without_collection(), step_bar("Choosing layouts", "solve") as on_solve:
             chosen, refusal = with_least_checked(search, self.options.max_scratch_bytes)
@@ -119,57 +117,44 @@ class Budget:
         return chosen
 
 
-class _FitLoop:
-    def __init__(
-        self,
-        budget: Budget,
-        tasks: Sequence[SearchTask],
-        lower: Callable[[Chosen], Any],
-        on_solve: Callable[[], object],
-    ) -> None:
-        self._budget, self._tasks, self._lower, self._on_solve = budget, tasks, lower, on_solve
-        self._deadline = time.monotonic() + budget.time_limit
-        self._traces = [*map(self._traced, tasks)]
+def _fitted(
+    budget: Budget,
+    tasks: Sequence[SearchTask],
+    lower: Callable[[Chosen], Any],
+    on_solve: Callable[[], object],
+) -> tuple[Chosen, str]:
+    """Return a choice, and why it is refused, if it is."""
+    end, traces = time.monotonic() + budget.time_limit, []
+    for call, _, undecided in tasks:
+        flat = FlatFunction(budget.f, budget.out_attrs, call, budget.donated, undecided)
+        traced = TracedFunction(flat, call.arguments, False, budget.options, call.weak)
+        traces.append((flat, traced))
 
-    def run(self) -> tuple[Chosen, str]:
-        """Return a choice, and why it is refused, if it is."""
-        size = aim = self._budget.size
-        for _ in range(_MOST_AIMS):
-            chosen, outcome = self._best(aim)
-            if (estimate := outcome.report.peak_bytes) > aim:
-                break
-            if (held := self._held(chosen, outcome)) <= size:
-                return chosen, ""
-            aim = max(estimate * size // held, 1)
-        # Neither of these depends on the budget, so a budget of the lesser peak will be met.
-        extremes = [(self._held(*pair), *pair) for pair in map(self._best, (1, MAX_BYTES))]
-        held, chosen, outcome = min(extremes, key=lambda e: (max(e[0], size), e[2].report.seconds))
-        return chosen, "" if held <= size else _refusal(outcome, held, size)
-
-    def _traced(self, task: SearchTask) -> tuple[FlatFunction, TracedFunction]:
-        budget = self._budget
-        flat = FlatFunction(budget.f, budget.out_attrs, task.call, budget.donated, task.undecided)
-        return flat, TracedFunction(
-            flat, task.call.arguments, False, budget.options, task.call.weak
-        )
-
-    def _best(self, aim: int) -> tuple[Chosen, Outcome]:
-        number, outcome = min(enumerate(self._outcomes(aim)), key=lambda pair: pair[1].rank(aim))
+    def best(aim: int) -> tuple[Chosen, Outcome]:
+        deadline, outcomes = max(end, time.monotonic() + budget.time_limit / 4), list[Outcome]()
+        for task, (flat, traced) in zip(tasks, traces, strict=True):
+            share = (deadline - time.monotonic()) / (len(tasks) - len(outcomes))
+            problem = traced, task.mesh, task.undecided, flat.follows, flat.donated, flat.names()
+            outcomes.append(outcome_of(*problem, budget.options_for(aim), share, on_solve))
+        number, outcome = min(enumerate(outcomes), key=lambda pair: pair[1].rank(aim))
         return Chosen(number, outcome.arguments, outcome.layouts, outcome.gap, aim), outcome
 
-    def _outcomes(self, aim: int) -> Iterator[Outcome]:
-        options = self._budget.options_for(aim)
-        deadline = max(self._deadline, time.monotonic() + self._budget.time_limit / 4)
-        for number, (task, (flat, traced)) in enumerate(
-            zip(self._tasks, self._traces, strict=True)
-        ):
-            share = (deadline - time.monotonic()) / (len(self._tasks) - number)
-            problem = traced, task.mesh, task.undecided, flat.follows, flat.donated
-            yield outcome_of(*problem, flat.names(), options, share, self._on_solve)
+    def peak(chosen: Chosen, outcome: Outcome) -> int:
+        mesh = tasks[chosen.number].mesh
+        return budget.held(outcome.report.peak_bytes, mesh, lambda: lower(chosen))
 
-    def _held(self, chosen: Chosen, outcome: Outcome) -> int:
-        mesh = self._tasks[chosen.number].mesh
-        return self._budget.held(outcome.report.peak_bytes, mesh, lambda: self._lower(chosen))
+    size = aim = budget.size
+    for _attempt in range(_MOST_AIMS):
+        chosen, outcome = best(aim)
+        if (estimate := outcome.report.peak_bytes) > aim:
+            break
+        if (held := peak(chosen, outcome)) <= size:
+            return chosen, ""
+        aim = max(estimate * size // held, 1)
+    # Neither of these depends on the budget, so a budget of the lesser peak will be met.
+    extremes = [(peak(*pair), *pair) for pair in map(best, (1, MAX_BYTES))]
+    held, chosen, outcome = min(extremes, key=lambda e: (max(e[0], size), e[2].report.seconds))
+    return chosen, "" if held <= size else _refusal(outcome, held, size)
 
 
 def _can_compile(mesh: ProcessMesh, options: Options) -> bool:

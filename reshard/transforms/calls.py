@@ -103,10 +103,6 @@ class CallSignature:
         """Return the path of each array, such as `0['w']` for a key of the first argument."""
         return [keystr(path[1:2], simple=True) + keystr(path[2:]) for path in self.paths]
 
-    def dotted_paths(self, parameters: Sequence[str]) -> list[str]:
-        """Return the path of each array, such as `params.w`, given the parameters' names."""
-        return [dotted_path(path, parameters) for path in self.paths]
-
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         leaves: list[Any] = [None] * self.structure.num_leaves
         for number, array in zip(self.numbers, arrays, strict=True):
@@ -124,20 +120,13 @@ def dotted_path(path: Sequence[Any], parameters: Sequence[str]) -> str:
 
 
 def flattened(
-    args: tuple[Any, ...], kwargs: dict[str, Any], with_places: bool = False
-) -> tuple[CallSignature, list[Any]]:
-    """Return a call, and its arrays: the storage of each DistTensor, and the plain ones.
+    args: tuple[Any, ...], kwargs: dict[str, Any], with_places: bool
+) -> tuple[CallSignature, list[Any], Sequence[Any]]:
+    """Return a call, its arrays (a DistTensor gives its storage), and its NNX nodes.
 
     Args:
         with_places: Describe the leaves in full. With NNX nodes, they always are.
     """
-    return flattened_with_nodes(args, kwargs, with_places)[:2]
-
-
-def flattened_with_nodes(
-    args: tuple[Any, ...], kwargs: dict[str, Any], with_places: bool
-) -> tuple[CallSignature, list[Any], Sequence[Any]]:
-    """As `flattened`, and return the NNX nodes among the arguments too."""
     leaves, structure = jax.tree.flatten((args, kwargs), is_tensor)
     outline = outline_of(structure)
     nodes = models.nodes_in((args, kwargs)) if outline.nodes else ()

@@ -88,7 +88,8 @@ class FlatFunction:
         return made
 
     def names(self) -> Names:
-        paths = self._call.dotted_paths(parameters_of(self._f))
+        parameters = parameters_of(self._f)
+        paths = [dotted_path(path, parameters) for path in self._call.paths]
         return Names(self._call.names(), self._names, paths, self._paths)
 
 

@@ -35,7 +35,7 @@ def resharded(args: tuple[Any, ...], in_attrs: Any, others: Any) -> tuple[Any, .
     cut = [
         x.place.layout for x in flat.described if x.place and x.place.layout.process_mesh.size > 1
     ]
-    layouts = _asked(flat, in_attrs, _first_mesh([in_attrs, tensors, others, cut]))
+    layouts = _asked(flat, in_attrs, first_mesh([in_attrs, tensors, others, cut]))
     numbers = [number for number, layout in enumerate(layouts) if layout]
     moved = iter(reshard([flat.arrays[n] for n in numbers], [layouts[n] for n in numbers]))
     pairs = zip(flat.arrays, layouts, strict=True)
@@ -54,7 +54,7 @@ def with_specs(
         [x.dist_attr if isinstance(x, DistTensor) else noted_layout(x) for x in flat.arrays]
         for flat in flats
     ]
-    mesh = spmd_context.value.mesh or _first_mesh([in_attrs, known, out_attrs])
+    mesh = spmd_context.value.mesh or first_mesh([in_attrs, known, out_attrs])
     values: dict[int, Any] = {}
 
     def taken(name: str, x: Any, layout: Any) -> Any:
@@ -79,7 +79,7 @@ def with_specs(
     return (args, kwargs), values, mesh
 
 
-def _first_mesh(trees: Sequence[Any]) -> ProcessMesh:
+def first_mesh(trees: Sequence[Any]) -> ProcessMesh:
     if not (meshes := meshes_in(trees)):
         raise ValueError(
             "local_map needs a mesh. Pass a DistTensor, or a TensorDistAttr in in_attrs or "

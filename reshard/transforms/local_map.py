@@ -53,9 +53,9 @@ from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
 from reshard.storage.locations import Location
 from reshard.tensor.dist_tensor import is_tensor, spec_of
 from reshard.transforms.calls import CallSignature, flattened
-from reshard.transforms.local_arguments import meshes_in, resharded, with_specs
+from reshard.transforms.local_arguments import first_mesh, meshes_in, resharded, with_specs
 from reshard.transforms.results import PLAIN, Results, flat_results, follows_arguments
-from reshard.transforms.updates import Recorder, ReturnedArray
+from reshard.transforms.updates import Recorder
 
 
 class _TracedBlocks(NamedTuple):
@@ -67,19 +67,12 @@ class _TracedBlocks(NamedTuple):
     specs: list[TensorSpec | None]
     results: list[TensorSpec]
     returned: Results
+    program: Any = None
+    """Outside `spmd`, the compiled function from storage to storage."""
 
     @property
     def holds_tracers(self) -> bool:
         return any(map(is_traced, compat.opened(self.jaxpr)[1]))
-
-
-class _Mapped(NamedTuple):
-    program: Callable[..., Sequence[Array]]
-    code: _TracedBlocks
-
-    @property
-    def holds_tracers(self) -> bool:
-        return self.code.holds_tracers
 
 
 def local_map(
@@ -105,24 +98,23 @@ def local_map(
     if not callable(f):
         raise TypeError(f"local_map takes a function, got {f!r}.")
     mapped = TraceCache(functools.partial(_mapped, f, out_attrs, check_replicas), 64)
-    regions = TraceCache(functools.partial(_region, f, out_attrs, check_replicas), 64)
     with_places = follows_arguments(out_attrs)
 
     @functools.wraps(f, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
             arguments, values, mesh = with_specs(args, kwargs, in_attrs, out_attrs)
-            call, leaves = flattened(*arguments, with_places)
-            return _under_spmd(regions(call, mesh), [values.get(id(x), x) for x in leaves])
+            call, leaves, _ = flattened(*arguments, with_places)
+            return _under_spmd(mapped(call, mesh), [values.get(id(x), x) for x in leaves])
         if in_attrs is not None:
             args = resharded(args, in_attrs, (kwargs, out_attrs))
-        call, arrays = flattened(args, kwargs, with_places)
-        program, code = mapped(call)
+        call, arrays, _ = flattened(args, kwargs, with_places)
+        code = mapped(call, None)
         arrays = [
             x if spec else placed(x, everywhere(code.mesh))
             for x, spec in zip(arrays, code.specs, strict=True)
         ]
-        return code.returned.rebuilt(program(*arrays), code.results, call)
+        return code.returned.rebuilt(code.program(*arrays), code.results, call)
 
     return run
 
@@ -132,7 +124,7 @@ def _traced(
 ) -> _TracedBlocks:
     specs = [a if isinstance(a, TensorSpec) else None for a in call.arguments]
     tensors = [spec for spec in specs if spec]
-    mesh = _one_mesh(meshes_in([tensors, out_attrs]), default)
+    mesh = _one_mesh([tensors, out_attrs], default)
     # A tensor as a target names the result's shape too.
     out_attrs = jax.tree.map(
         lambda x: spec_of(x) if is_tensor(x) else x, out_attrs, is_leaf=is_tensor
@@ -146,7 +138,12 @@ def _traced(
         leaves, returned = flat_results(made, out_attrs, call, are_blocks=True)
         if recorder:
             recorder.updates(made, leaves, returned)
-            _check_nothing_is_lost(recorder.outputs)
+            # Per-device code works on copies of NNX models, since it sees blocks and not values.
+            if any(output.result is None for output in recorder.outputs):
+                raise ValueError(
+                    "The function under local_map changes a model that it does not return, so the "
+                    "change would be lost. Return the model, or make the change under spmd."
+                )
         if any(map(is_tensor, leaves)):
             raise ValueError(CLOSED_OVER)
         seen.append(returned)
@@ -167,20 +164,11 @@ def _traced(
     return _TracedBlocks(jaxpr, graph, mesh, specs, results, returned)
 
 
-def _check_nothing_is_lost(outputs: Sequence[ReturnedArray]) -> None:
-    """Per-device code works on copies of NNX models, since it sees blocks and not values."""
-    if any(output.result is None for output in outputs):
-        raise ValueError(
-            "The function under local_map changes a model that it does not return, so the change "
-            "would be lost. Return the model, or make the change under spmd."
-        )
-
-
 def _check(code: _TracedBlocks, check_replicas: bool) -> None:
     for sentence in offloaded_results(code.graph):
         warnings.warn(sentence, stacklevel=1)
     if check_replicas:
-        _check_replicas(code.jaxpr, code.specs, code.results, code.mesh)
+        _check_replicas(code)
 
 
 def _on_storage(code: _TracedBlocks, mesh: Mesh | AbstractMesh) -> Callable[..., list[Array]]:
@@ -198,9 +186,21 @@ def _on_storage(code: _TracedBlocks, mesh: Mesh | AbstractMesh) -> Callable[...,
 
 
 def _mapped(
-    f: Callable[..., Any], out_attrs: Any, check_replicas: bool, call: CallSignature
-) -> _Mapped:
-    jaxpr, graph, mesh, specs, results, returned = code = _traced(f, out_attrs, call, None)
+    f: Callable[..., Any],
+    out_attrs: Any,
+    check_replicas: bool,
+    call: CallSignature,
+    outer_mesh: ProcessMesh | None,
+) -> _TracedBlocks:
+    """Trace and check `f`. Unless `spmd` runs it on `outer_mesh`, it gets a program of its own."""
+    if outer_mesh and get_abstract_mesh().manual_axes:
+        raise ValueError("local_map is called in per-device code, whose arrays are blocks already.")
+    with spmd_context(None):
+        code = _traced(f, out_attrs, call, outer_mesh)
+    if outer_mesh:
+        _check(code, check_replicas)
+        return code
+    jaxpr, graph, mesh, specs, results, returned, _ = code
 
     def facts() -> Iterator[Fact]:
         arguments = [spec or whole(v, mesh) for spec, v in zip(specs, graph.inputs, strict=True)]
@@ -221,22 +221,7 @@ def _mapped(
         return jax.jit(local_map, out_shardings=[*map(storage_sharding, results)])
 
     plain = {number: name for number, name in enumerate(call.names()) if not specs[number]}
-    return _Mapped(checked_launcher(build, mesh, facts, plain), code)
-
-
-def _region(
-    f: Callable[..., Any],
-    out_attrs: Any,
-    check_replicas: bool,
-    call: CallSignature,
-    mesh: ProcessMesh,
-) -> _TracedBlocks:
-    if get_abstract_mesh().manual_axes:
-        raise ValueError("local_map is called in per-device code, whose arrays are blocks already.")
-    with spmd_context(None):
-        code = _traced(f, out_attrs, call, mesh)
-        _check(code, check_replicas)
-    return code
+    return code._replace(program=checked_launcher(build, mesh, facts, plain))
 
 
 def _under_spmd(code: _TracedBlocks, arrays: Sequence[Any]) -> Any:
@@ -254,18 +239,14 @@ def _under_spmd(code: _TracedBlocks, arrays: Sequence[Any]) -> Any:
     return code.returned.flat.rebuilt([*map(pinned, values, code.results)])
 
 
-def _one_mesh(meshes: Sequence[ProcessMesh], default: ProcessMesh | None) -> ProcessMesh:
-    if len(meshes) > 1:
+def _one_mesh(trees: Sequence[Any], default: ProcessMesh | None) -> ProcessMesh:
+    if len(meshes := meshes_in(trees)) > 1:
         raise ValueError(
             f"Per-device code runs on one mesh, but this names {describe_mesh(meshes[0])} and "
             f"{describe_mesh(meshes[1])}. Move the tensors to one of them first, with "
             "tensor.reshard(TensorDistAttr(mesh, placements))."
         )
-    if not (mesh := meshes[0] if meshes else default):
-        raise ValueError(
-            "local_map needs a mesh. Pass a DistTensor, or a TensorDistAttr as out_attrs."
-        )
-    return mesh
+    return default if default and not meshes else first_mesh(trees)
 
 
 def _result(
@@ -313,17 +294,15 @@ def _length(
     return lengths.pop() if lengths else block * Group(layout.process_mesh, axes).size
 
 
-def _check_replicas(
-    jaxpr: Any, specs: Sequence[TensorSpec | None], results: Sequence[TensorSpec], mesh: ProcessMesh
-) -> None:
+def _check_replicas(code: _TracedBlocks) -> None:
     def differing(spec: TensorSpec) -> frozenset[str]:
         pairs = zip(spec.process_mesh.dim_names, spec.placements, strict=True)
         return frozenset(name for name, placement in pairs if not placement.is_replicated())
 
-    long_axes = {name for name in mesh.dim_names if mesh.get_dim_size(name) > 1}
-    inputs = [differing(spec) if spec else frozenset() for spec in specs]
-    found = varying_axes(Reader().graph(jaxpr), inputs, {})
-    for number, (axes, spec) in enumerate(zip(found, results, strict=True)):
+    long_axes = {name for name in code.mesh.dim_names if code.mesh.get_dim_size(name) > 1}
+    inputs = [differing(spec) if spec else frozenset() for spec in code.specs]
+    found = varying_axes(Reader().graph(code.jaxpr), inputs, {})
+    for number, (axes, spec) in enumerate(zip(found, code.results, strict=True)):
         if wrong := sorted(axes & long_axes - differing(spec)):
             raise ValueError(
                 f"Result {number} is declared as {spec.dist_attr}, but its blocks may differ along "

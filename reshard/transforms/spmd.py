@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -32,8 +31,8 @@ from reshard.tensor.dist_tensor import DistTensor
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import NUMBERS
 from reshard.tensor.tree import reshard
-from reshard.transforms.calls import CallSignature, flattened_with_nodes, static_of
-from reshard.transforms.flat_function import FlatFunction, as_value, pinned_result
+from reshard.transforms.calls import CallSignature, flattened, static_of
+from reshard.transforms.flat_function import FlatFunction, as_value, parameters_of, pinned_result
 from reshard.transforms.results import (
     PLAIN,
     Results,
@@ -71,7 +70,8 @@ class SpmdFunction:
         functools.update_wrapper(self, f, updated=())
         self._f, self._out_attrs, self._strict = f, out_attrs, strict
         self._options, self._donate_argnums = options, donate_argnums
-        self._static_argnums, self._static_names = static_argnums, _names(f, static_argnums)
+        self._static_argnums, names = static_argnums, parameters_of(f)
+        self._static_names = {name for n, name in enumerate(names) if n in static_argnums}
         self._with_places = follows_arguments(out_attrs)
         self._traced = TraceCache(self._trace, 64)
         self._scheduler = scheduler
@@ -108,7 +108,7 @@ class SpmdFunction:
             numbers = {n if n >= 0 else n + len(args) for n in self._static_argnums}
             args = tuple(static_of(x) if n in numbers else x for n, x in enumerate(args))
             kwargs = {k: static_of(x) if k in self._static_names else x for k, x in kwargs.items()}
-        return flattened_with_nodes(args, kwargs, self._with_places)
+        return flattened(args, kwargs, self._with_places)
 
     def _nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run as a part of the function that is being traced, whose arrays lie nowhere yet."""
@@ -157,12 +157,6 @@ class SpmdFunction:
             scheduler=self._scheduler,
         )
         return _Specialisation(program, flat.results, flat.updates)
-
-
-def _names(f: Callable[..., Any], argnums: Sequence[int]) -> set[str]:
-    """Return the names by which some positional arguments may be passed too."""
-    names = list(inspect.signature(f).parameters) if argnums else []
-    return {names[n] for n in argnums if 0 <= n < len(names)}
 
 
 def argnums_of(argnums: int | Sequence[int], name: str) -> tuple[int, ...]:
