@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from reshard.devices.arrays import is_traced
@@ -10,7 +10,6 @@ from reshard.devices.hosts.agreement import agreement_on
 from reshard.devices.hosts.facts import Fact, value_facts
 from reshard.devices.programs import launcher
 from reshard.layout.mesh import ProcessMesh
-from reshard.partitioner.report.explanation import Explanation
 
 
 def checked_launcher(
@@ -43,8 +42,3 @@ def checked_launcher(
             return launch(*arrays)
 
     return checked
-
-
-def move_facts(explanation: Explanation) -> Iterator[Fact]:
-    for number, move in enumerate(explanation.moves):
-        yield f"move {number} of the program", str(move.plan.steps)

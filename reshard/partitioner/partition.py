@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
-import jax.numpy as jnp
 
 from reshard.devices.arrays import has_devices
 from reshard.hardware.options import Options
@@ -53,14 +52,14 @@ class Partition:
 
     mesh: ProcessMesh
     arguments: tuple[TensorSpec, ...]
-    arrivals: Mapping[int, ScheduledMove]
     schedule: Schedule
     results: tuple[TensorSpec, ...]
-    departures: Mapping[int, ScheduledMove]
-    is_plain: tuple[bool, ...]
-    ignored: tuple[str, ...]
     donated: tuple[int, ...]
-    refinement: Refinement | None
+    arrivals: Mapping[int, ScheduledMove] = attrs.field(factory=dict)
+    departures: Mapping[int, ScheduledMove] = attrs.field(factory=dict)
+    is_plain: tuple[bool, ...] = ()
+    ignored: tuple[str, ...] = ()
+    refinement: Refinement | None = None
 
 
 def partitioned(
@@ -94,12 +93,13 @@ def partitioned(
     entries = [entry_of(v, a, mesh) for v, a in zip(graph.inputs, arguments, strict=True)]
     specs = [spec for spec, _ in entries]
     inputs = [*map(without_trivial_axes, specs)]
-    plain = [
-        v.is_opaque or (v not in placed and (v in asked or (is_transformed and _is_scalar(v))))
-        for v in graph.outputs
-    ]
+    scalars = {v for v in graph.outputs if is_transformed and not v.shape and v.is_inexact}
+    as_arrays = {*asked, *scalars} - placed
+    plain = [v.is_opaque or v in as_arrays for v in graph.outputs]
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
-    keeps_products = not is_transformed or any(map(_is_product, specs))
+    keeps_products = not is_transformed or any(
+        spec.geometry.reduce_type is ReduceType.PROD for spec in specs
+    )
     models = {result: specs[n] for result, n in (gradients or {}).items() if n not in hidden}
 
     def end(
@@ -141,20 +141,20 @@ def partitioned(
     )
     ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
     departures = {
-        number: ScheduledMove(v, results[number], asked[v], None, 0)
+        number: ScheduledMove(v, results[number], asked[v])
         for number, v in enumerate(graph.outputs)
         if not plain[number] and v in asked and asked[v].process_mesh != mesh
     }
     return Partition(
         mesh,
         tuple(specs),
-        {number: move for number, (_, move) in enumerate(entries) if move},
         schedule,
         results,
+        tuple(donated),
+        {number: move for number, (_, move) in enumerate(entries) if move},
         departures,
         tuple(plain),
         tuple(dict.fromkeys(ignored)),
-        tuple(donated),
         refinement,
     )
 
@@ -226,8 +226,8 @@ def entry_of(
         # Only an array with devices can be read as storage, whatever its layout.
         if value.is_opaque or not (argument.sharding and has_devices(argument.sharding)):
             entry = spec
-        return entry, ScheduledMove(value, source, entry, None, 0)
-    return entry, None if entry == source else ScheduledMove(value, source, entry, None, 0)
+        return entry, ScheduledMove(value, source, entry)
+    return entry, None if entry == source else ScheduledMove(value, source, entry)
 
 
 def _entering_as_read(schedule: Schedule, numbers: Sequence[int]) -> Schedule:
@@ -257,11 +257,3 @@ def _entering_as_read(schedule: Schedule, numbers: Sequence[int]) -> Schedule:
         inputs=tuple((value, entries.get(value, spec)) for value, spec in schedule.inputs),
         moves=tuple(move for move in moves if move.source != move.target),
     )
-
-
-def _is_product(spec: TensorSpec) -> bool:
-    return spec.geometry.reduce_type is ReduceType.PROD
-
-
-def _is_scalar(value: Value) -> bool:
-    return not value.shape and jnp.issubdtype(value.dtype, jnp.inexact)

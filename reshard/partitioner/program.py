@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -29,7 +28,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.chooser import Scheduler
 from reshard.partitioner.codegen import jitted
-from reshard.partitioner.launcher import checked_launcher, move_facts
+from reshard.partitioner.launcher import checked_launcher
 from reshard.partitioner.meshes.boundary_moves import passed
 from reshard.partitioner.meshes.named import meshes_for, named_specs, spread_arrays
 from reshard.partitioner.partition import Partition, partitioned
@@ -93,7 +92,10 @@ class SpmdProgram:
         self.holds_tracers = any(map(is_traced, self._closure))
         self._donated = () if self.holds_tracers else tuple(sorted(donated))
         self._backward = functools.lru_cache(maxsize=16)(self._transposed)
-        self._partition: Partition | None = None
+        self._unpartitioned: jax.stages.Wrapped | None = jax.jit(
+            self._whole, donate_argnums=self._donated
+        )
+        """Runs the function if no mesh is named or it is refused. Else `_partition` is set."""
         self._refusal: ValueError | None = None
         self.results: list[TensorSpec | None] = [None] * len(graph.outputs)
 
@@ -135,9 +137,8 @@ class SpmdProgram:
                 scheduler=scheduler,
             )
             if limit is not None:
-                explained(
-                    found, names()
-                )  # Plans every move, so that one past the limit is refused.
+                # Plans every move, so that one past the limit is refused.
+                explained(found, names())
             return found
 
         try:
@@ -148,6 +149,7 @@ class SpmdProgram:
             # `jax.jit` runs such a function as it is. Only what it communicates cannot be told.
             self._refusal = refusal
             return
+        self._unpartitioned = None
         pairs = zip(partition.is_plain, partition.results, strict=True)
         self.results = [None if is_plain else spec for is_plain, spec in pairs]
         for number, move in partition.departures.items():
@@ -160,21 +162,19 @@ class SpmdProgram:
     def explanation(self) -> Explanation:
         if self._refusal:
             raise self._refusal
-        names, partition = self._names(), self._partition or self._on_one_device()
-        if partition is None:
-            return Explanation()
-        return explained(partition, names)
-
-    def _on_one_device(self) -> Partition | None:
-        """Return how a function that names no mesh would run, unless only `jax.jit` can run it."""
+        if not self._unpartitioned:
+            return explained(self._partition, self._names())
+        # A function that names no mesh is explained on one device, unless only `jax.jit` runs it.
         mesh, shapes = ProcessMesh([0]), [Plain(a.shape, a.dtype) for a in self._arguments]
-        with contextlib.suppress(ValueError):
-            return partitioned(self._graph, shapes, mesh, self._options, donated=self._donated)
-        return None
+        try:
+            alone = partitioned(self._graph, shapes, mesh, self._options, donated=self._donated)
+        except ValueError:
+            return Explanation()
+        return explained(alone, self._names())
 
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Array]:
         arrays = _unshared((*arrays, *self._closure), self._donated)
-        if self._partition is None:
+        if self._unpartitioned:
             return self._unpartitioned(*arrays)
         if jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(CLOSED_OVER)
@@ -189,7 +189,6 @@ class SpmdProgram:
 
     def _entered(self, given: Sequence[Any]) -> list[Any]:
         """Return the arguments on the program's mesh."""
-        assert self._partition is not None
         arrays, moves = [*given], dict(self._partition.arrivals)
         for number, sharding in self._plain_shardings:
             move, argument = moves.get(number), self._arguments[number]
@@ -202,7 +201,7 @@ class SpmdProgram:
 
     def lower(self) -> jax.stages.Lowered:
         """Return the program as JAX lowers it, with storage for each tensor."""
-        arguments = self._arguments if self._partition is None else self._entries
+        arguments = self._arguments if self._unpartitioned else self._entries
         shapes = [
             jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type, sharding=a.sharding)
             if isinstance(a, Plain)
@@ -214,14 +213,13 @@ class SpmdProgram:
             )
             for number, a in enumerate(arguments)
         ]
-        if self._partition is None:
+        if self._unpartitioned:
             return self._unpartitioned.lower(*shapes)
         return outside_set_mesh(self._jitted.lower)(*shapes)
 
     @functools.cached_property
     def _entries(self) -> list[Argument]:
         """The arguments as they are once they have entered."""
-        assert self._partition is not None
         return [
             a._replace(sharding=storage_sharding(spec))
             if isinstance(a, Plain) and spec.geometry.is_plain
@@ -230,19 +228,13 @@ class SpmdProgram:
         ]
 
     @functools.cached_property
-    def _unpartitioned(self) -> jax.stages.Wrapped:
-        return jax.jit(self._whole, donate_argnums=self._donated)
-
-    @functools.cached_property
     def _plain_shardings(self) -> list[tuple[int, NamedSharding]]:
         """The number of each plain argument, with the sharding in which it enters."""
-        assert self._partition is not None
         pairs = enumerate(zip(self._arguments, self._partition.arguments, strict=True))
         return [(n, storage_sharding(spec)) for n, (a, spec) in pairs if isinstance(a, Plain)]
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Sequence[Array]]:
-        assert self._partition is not None
         if self._is_private:
             return launcher(self._jitted, self._partition.mesh)
         names, count = self._names().arguments, len(self._arguments) - len(self._closure)
@@ -254,7 +246,6 @@ class SpmdProgram:
         return checked_launcher(lambda: self._jitted, self._partition.mesh, self._facts, plain)
 
     def _facts(self) -> Iterator[Fact]:
-        assert self._partition is not None
         names = self._names()
         yield "the call", "a function under spmd, or an operator"
         yield from tensor_facts("argument", names.arguments, self._partition.arguments)
@@ -264,15 +255,14 @@ class SpmdProgram:
         yield from code_facts(self._graph, with_constants=True)
         closed = (f"array {n} that the function closes over" for n in range(len(self._closure)))
         yield from value_facts(zip(closed, self._closure, strict=True))
-        yield from move_facts(self.explanation)
+        for number, move in enumerate(self.explanation.moves):
+            yield f"move {number} of the program", str(move.plan.steps)
 
     @functools.cached_property
     def _jitted(self) -> jax.stages.Wrapped:
-        partition = self._partition
-        assert partition is not None
         if self._strict:
             check_all_requested(self.explanation)
-        return jitted(partition, self._weak_results)
+        return jitted(self._partition, self._weak_results)
 
     @functools.cached_property
     def _differentiable(self) -> Callable[..., Sequence[Array]]:
@@ -297,7 +287,6 @@ class SpmdProgram:
 
     def _transposed(self, varied: tuple[int, ...], used: tuple[int, ...]) -> SpmdProgram:
         """Return the program from arguments and cotangents of some results to some gradients."""
-        assert self._partition is not None
         specs = [self._partition.arguments[n] for n in varied]
         ends = [self._partition.results[n] for n in used]
         for spec in (*specs, *ends):

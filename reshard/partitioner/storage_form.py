@@ -95,8 +95,7 @@ def _value_transposed(cotangent: Array, *, spec: TensorSpec) -> Array:
 
 def stacked_spec(spec: TensorSpec, count: int) -> TensorSpec:
     """Return the spec of so many tensors, stacked along a new dim 0."""
-    placements = placements_of(with_leading_dim(spec.dist_attr))
-    layout = TensorDistAttr(spec.process_mesh, placements)
+    layout = TensorDistAttr(spec.process_mesh, placements_of(with_leading_dim(spec.placements)))
     return TensorSpec((count, *spec.shape), spec.dtype, layout)
 
 

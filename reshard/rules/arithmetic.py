@@ -136,11 +136,8 @@ def _first_index(op: Op, at: Strategy, x: jax.Array, best: jax.Array) -> list[Ar
     if not at.operands[0].geometry.dim_axes[dim]:
         return [index]
     found = global_indices(at.operands[0], dim, index)
-    return [lax.select((own == best) | (own != own), found, jnp.full_like(found, _most(found)))]
-
-
-def _most(x: Array) -> int:
-    return int(np.iinfo(x.dtype).max)
+    never = jnp.full_like(found, np.iinfo(found.dtype).max)
+    return [lax.select((own == best) | (own != own), found, never)]
 
 
 def _cumulative(op: Op) -> Rule:

@@ -119,8 +119,3 @@ def aligned(op: Op, whole: Iterable[int] = ()) -> tuple[Factor, ...]:
 def together(op: Op, first: int = 0) -> tuple[tuple[int, ...], ...]:
     """Return the operands from `first` on as one linear group."""
     return (tuple(range(first, len(op.inputs))),)
-
-
-def with_block_shape(parameter: str) -> Callable[..., Sequence[Any]]:
-    """Return local code for a primitive that has the result's shape as a parameter."""
-    return lambda op, at, *blocks: op.bind(*blocks, **{parameter: at.results[0].block_shape})

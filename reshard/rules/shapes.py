@@ -23,17 +23,11 @@ from reshard.rules.indices import (
     window_offsets,
     without_padding,
 )
-from reshard.rules.rule import (
-    EVERY_TYPE,
-    Rule,
-    Strategy,
-    aligned,
-    einsum,
-    together,
-    with_block_shape,
-)
+from reshard.rules.rule import EVERY_TYPE, Rule, Strategy, aligned, einsum, together
 
-_SHAPE = with_block_shape("shape")
+
+def _in_block_shape(op: Op, at: Strategy, *blocks: Array) -> Sequence[Array]:
+    return op.bind(*blocks, shape=at.results[0].block_shape)
 
 
 def _rearranging(op: Op, factors: Sequence[Factor], local: Any = None) -> Rule:
@@ -43,13 +37,13 @@ def _rearranging(op: Op, factors: Sequence[Factor], local: Any = None) -> Rule:
 def _broadcast(op: Op) -> Rule:
     shape, pairs = op.outputs[0].shape, op.params["broadcast_dimensions"]
     labels = [d if n == shape[d] else None for d, n in zip(pairs, op.inputs[0].shape, strict=True)]
-    return _rearranging(op, einsum(labels, range(len(shape))), _SHAPE)
+    return _rearranging(op, einsum(labels, range(len(shape))), _in_block_shape)
 
 
 def _iota_block(op: Op, at: Strategy) -> Sequence[Array]:
     (spec,), dim = at.results, op.params["dimension"]
     if not spec.geometry.dim_axes[dim]:
-        return _SHAPE(op, at)
+        return _in_block_shape(op, at)
     indices = held_indices(spec, dim)
     return [lax.broadcast_in_dim(indices.astype(spec.dtype), spec.block_shape, [dim])]
 

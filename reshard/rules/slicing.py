@@ -20,7 +20,7 @@ from reshard.rules.factors import Same, Slot
 from reshard.rules.rule import Rule
 
 _SHAPE_PARAMETERS = {"reshape": "new_sizes", "broadcast_in_dim": "shape"}
-_RESIZABLE = {*shapes.RULES, *arithmetic.RULES, "sort"} - {"empty", "iota"}
+_RESIZABLE = {*shapes.RULES, *arithmetic.RULES, "sort"} - {"iota"}
 """The ops that `resized` can run on a slice, wherever that lies. A lookup depends on where."""
 _UPDATES = {"dynamic_update_slice": 1} | dict.fromkeys(indexing.SCATTERS, 2)
 """The ops that write to a table, each with the number of the operand that holds what is written."""

@@ -14,9 +14,9 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.partitioner.auto.layouts import ChosenLayouts, chosen_layouts
 from reshard.partitioner.auto.search import BudgetSearch
 from reshard.partitioner.chooser import Chooser, Scheduler
-from reshard.partitioner.partition import entry_of, graph_on, partitioned
+from reshard.partitioner.partition import Partition, entry_of, graph_on, partitioned
 from reshard.partitioner.pins import with_pins
-from reshard.partitioner.report.accounts import Names, explained, explained_schedule
+from reshard.partitioner.report.accounts import Names, explained
 from reshard.partitioner.report.explanation import Explanation
 from reshard.partitioner.traced_function import TracedFunction
 from reshard.rules.strategies import settled
@@ -68,7 +68,8 @@ def outcome_of(
     specs = [chosen if n in undecided else spec for n, ((_, chosen), spec) in rows]
     texts = [str(spec.dist_attr) for spec in specs]
     layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
-    report = explained_schedule(found.schedule, mesh, found.peak, names)
+    made = tuple(spec for _, spec in found.schedule.outputs)
+    report = explained(Partition(mesh, (*specs,), found.schedule, made, (*donated,)), names)
 
     own = Outcome(texts, layouts, found.gap, report)
 

@@ -8,7 +8,7 @@ from reshard.partitioner.memory.peak import peak_of
 from reshard.partitioner.memory.workspace import unread_bodies, wide_bytes, workspace
 from reshard.partitioner.problem.work import is_matmul
 from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
-from reshard.partitioner.schedule.steps import Compute, ScheduledMove
+from reshard.partitioner.schedule.steps import Compute, ScheduledMove, members_of
 from reshard.planner.liveness import LiveRange, peak_of_ranges
 from reshard.rules import shapes
 
@@ -43,9 +43,7 @@ def _ends_bytes(schedule: Schedule) -> int:
 
 
 def _unfused(schedule: Schedule) -> int:
-    steps = [
-        one for step in schedule.steps for one in ([step] if isinstance(step, Compute) else step)
-    ]
+    steps = [one for step in schedule.steps for one in members_of(step)]
     last_reads = {copy: number for number, step in enumerate(steps) for copy in step.reads}
     ranges = [LiveRange(_most_workspace(step, schedule), n, n) for n, step in enumerate(steps)]
     for number, step in enumerate(steps):

@@ -18,7 +18,14 @@ from reshard.partitioner.memory.fusion import Fusion, FusionKind
 from reshard.partitioner.memory.workspace import HASH_WORDS, HASHES, unread_bodies, workspace
 from reshard.partitioner.problem.work import WRITES_A_PART
 from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
-from reshard.partitioner.schedule.steps import AFTER, Compute, Copy, ScheduledMove, ScheduleStep
+from reshard.partitioner.schedule.steps import (
+    AFTER,
+    Compute,
+    Copy,
+    ScheduledMove,
+    ScheduleStep,
+    members_of,
+)
 from reshard.rules.randomness import is_drawn_whole
 from reshard.rules.rule import Rule, Strategy
 
@@ -73,7 +80,9 @@ class Kernels:
         for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):
             self._made[copy] = _Made((buffer,), carried is None or number < carried)
         steps = [*_inlined(schedule)]
-        self._fusion = Fusion([one for step in steps for one in _members(step)], schedule, carried)
+        self._fusion = Fusion(
+            [one for step in steps for one in members_of(step)], schedule, carried
+        )
         for step in steps:
             self._add(step)
         self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
@@ -87,20 +96,16 @@ class Kernels:
                 self.kernels.append(Kernel(self._buffers([copy]), ()))
 
     def _add(self, step: ScheduleStep) -> None:
-        first, *_ = members = _members(step)
+        first, *_ = members = members_of(step)
         op = step.op if isinstance(step, Compute) else None
         way, writes = self._fusion.ways[first], [copy for one in members for copy in one.writes]
         reads = [copy for one in members for copy in one.reads]
         self._makers.update((c, op or self._makers.get(reads[n])) for n, c in enumerate(writes))
-        if way is FusionKind.ALIAS or (op and op.name in (BARRIER, AFTER)):
-            self._add_aliases(reads, writes, is_barrier=way is not FusionKind.ALIAS)
+        is_barrier = bool(op and op.name in (BARRIER, AFTER))
+        if way is FusionKind.ALIAS or is_barrier or self._is_folded(step):
+            self._add_aliases(reads, writes, is_barrier)
         elif way in (FusionKind.CHEAP, FusionKind.COSTLY):
-            self._made.update(dict.fromkeys(writes, _Made(self._buffers(reads))))
-            for copy in (copy for copy in writes if copy in self._fusion.stored):
-                if not self._is_folded(step):
-                    self._store(copy)
-                else:
-                    self._made[copy] = self._made[reads[0]]
+            self._add_derived(writes, self._buffers(reads))
         elif op and op.name in HASHES and not is_drawn_whole(op):
             self._add_hash(reads, writes)
         elif members[1:]:
@@ -112,7 +117,8 @@ class Kernels:
         """A product reads a matrix transposed at no cost."""
         if not isinstance(step, Compute) or step.op.name != "transpose":
             return False
-        return step.op.inputs[0].ndim == 2 and self._made.get(step.reads[0], _Made()).is_stored
+        is_matrix = step.op.inputs[0].ndim == 2 and step.writes[0] in self._fusion.stored
+        return is_matrix and self._made.get(step.reads[0], _Made()).is_stored
 
     def _add_aliases(self, reads: list[Copy], writes: list[Copy], is_barrier: bool) -> None:
         found = [self._made.get(copy, _Made()) for copy in reads]
@@ -224,10 +230,6 @@ def _inlined(schedule: Schedule) -> Iterator[ScheduleStep]:
 def _alias(old: Copy, new: Copy, at: Op) -> Compute:
     op = Op(lax.copy_p, {}, (old[0],), (new[0],), at.source_info)
     return Compute(op, Rule(), Strategy((old[1],), (new[1],)))
-
-
-def _members(step: ScheduleStep) -> Sequence[Compute | ScheduledMove]:
-    return [step] if isinstance(step, Compute) else step
 
 
 def _buffer(copy: Copy, op: Op | None) -> Buffer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -80,26 +81,20 @@ def _copied_bytes(source: TensorSpec, target: TensorSpec) -> float:
 
 def seconds_of(call: OpCollective, mesh: ProcessMesh, machine: Machine) -> float:
     """Return the time of a collective each time that it runs."""
-    waiting, per_byte, _ = _link(call.axes, call.collective, mesh, machine)
+    waiting, per_byte, _ = _rates(call.axes, call.collective, links_of(mesh, machine))
     return waiting + per_byte * call.received_bytes
-
-
-def _link(
-    axes: tuple[int, ...], collective: str, mesh: ProcessMesh, machine: Machine
-) -> tuple[float, float, float]:
-    """Return the seconds of a round, of a byte, and of a byte if the fewest bytes are to win."""
-    return _rates(axes, _PATTERNS.get(collective, Pattern.ROUTED), links_of(mesh, machine))
 
 
 _PATTERNS = {"all_to_all": Pattern.DIRECT, "ppermute": Pattern.SHIFT}
 
 
 @cached(1024)
-def _rates(axes: tuple[int, ...], pattern: Pattern, links: Links) -> tuple[float, float, float]:
+def _rates(axes: tuple[int, ...], collective: str, links: Links) -> tuple[float, float, float]:
+    """Return the seconds of a round, of a byte, and of a byte if the fewest bytes are to win."""
     group, size = Group(links.mesh, axes), 1 << 20
     if group.size == 1:
         return 0, 0, 0
-    cost = InGroups(group, size, pattern).cost(links)
+    cost = InGroups(group, size, _PATTERNS.get(collective, Pattern.ROUTED)).cost(links)
     near = 1 / links.machine.topology.bandwidth
     return cost.waiting, cost.sending / size, near + cost.sending_far / size
 
@@ -114,17 +109,13 @@ class CostModel:
 
     def __init__(self, options: Options) -> None:
         self.options, self._machine = options, options.machine
-        self._known: dict[tuple[TensorSpec, TensorSpec], float] = {}
+        self._of_move = functools.cache(self._price_of_move)
 
     def __call__(self, source: TensorSpec, target: TensorSpec) -> float:
-        if source is target:
-            return 0
-        if (price := self._known.get((source, target))) is None:
-            price = self._known[source, target] = self._of_move(source, target)
-        return price
+        return 0 if source is target else self._of_move(source, target)
 
     def of_call(self, call: OpCollective, mesh: ProcessMesh) -> float:
-        waiting, timed, counted = _link(call.axes, call.collective, mesh, self._machine)
+        waiting, timed, counted = _rates(call.axes, call.collective, links_of(mesh, self._machine))
         per_byte = counted if wants_fewest_bytes(self._machine) else timed
         return round((waiting + per_byte * call.received_bytes) * call.repeats * PER_SECOND)
 
@@ -132,7 +123,7 @@ class CostModel:
         weight = _WORK_AT_LATENCY_0 if wants_fewest_bytes(self._machine) else 1
         return round(seconds * weight * PER_SECOND)
 
-    def _of_move(self, source: TensorSpec, target: TensorSpec) -> float:
+    def _price_of_move(self, source: TensorSpec, target: TensorSpec) -> float:
         if source == target:
             return 0
         calls = calls_between(source, target)

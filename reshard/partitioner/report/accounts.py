@@ -49,14 +49,6 @@ def explained(partition: Partition, names: Names) -> Explanation:
     return account.explanation(partition.arguments, peak_of(partition.schedule, partition.donated))
 
 
-def explained_schedule(
-    schedule: Schedule, mesh: ProcessMesh, peak: Peak, names: Names
-) -> Explanation:
-    account = _Account(schedule, mesh, names)
-    account.add_schedule(schedule, None, 1)
-    return account.explanation([spec for _, spec in schedule.inputs], peak)
-
-
 class _Account:
     def __init__(self, schedule: Schedule, mesh: ProcessMesh, names: Names) -> None:
         self._mesh, self._options, self._paths = mesh, schedule.options, names.argument_paths

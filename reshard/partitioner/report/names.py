@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from reshard.ir.graph import Op, Value
+from reshard.ir.graph import Value
 from reshard.partitioner.problem.work import is_matmul
 from reshard.partitioner.schedule.schedule import Schedule
 from reshard.partitioner.schedule.steps import AFTER
@@ -45,9 +45,5 @@ def _links(schedule: Schedule) -> Iterator[tuple[Value, Value, bool]]:
         elif op.keeps_layouts or op.name == AFTER:
             yield from ((a, b, True) for a, b in zip(op.inputs, op.outputs, strict=False))
         elif not is_matmul(op, compute.rule):
-            yield from _links_of_op(op)
-
-
-def _links_of_op(op: Op) -> Iterator[tuple[Value, Value, bool]]:
-    for result in op.outputs:
-        yield from ((v, result, len(op.inputs) == 1) for v in op.inputs if v.size == result.size)
+            pairs_of_op = ((v, result) for result in op.outputs for v in op.inputs)
+            yield from ((a, b, len(op.inputs) == 1) for a, b in pairs_of_op if a.size == b.size)

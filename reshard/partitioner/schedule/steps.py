@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
@@ -69,8 +69,8 @@ class ScheduledMove:
     value: Value
     source: TensorSpec
     target: TensorSpec
-    reader: Op | None
-    need: int
+    reader: Op | None = None
+    need: int = 0
     """The place in the graph at which it is first read."""
 
     @property
@@ -87,6 +87,10 @@ class ScheduledMove:
 
 ScheduleStep: TypeAlias = Compute | list[ScheduledMove]
 """An op, or moves that run together."""
+
+
+def members_of(step: ScheduleStep) -> Sequence[Compute | ScheduledMove]:
+    return [step] if isinstance(step, Compute) else step
 
 
 def communicates(plan: TensorPlan) -> bool:
