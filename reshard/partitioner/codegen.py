@@ -1,18 +1,26 @@
-"""A partition as one function under `jax.jit`, from storage to storage."""
+"""A partition as one function under `jax.jit`, from storage to storage, and its launch.
+
+On several hosts, these compare the program and its plain arguments before every launch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from reshard.devices import compat
+from reshard.devices.arrays import is_traced
+from reshard.devices.hosts.agreement import agreement_on
+from reshard.devices.hosts.facts import Fact, value_facts
 from reshard.devices.meshes import storage_sharding
-from reshard.devices.programs import per_device
+from reshard.devices.programs import launcher, per_device
 from reshard.functions.blocks import with_padding
 from reshard.ir.offloading import fetched
+from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.partition import Partition
 from reshard.partitioner.schedule.lowering import run_schedule
@@ -51,3 +59,35 @@ def as_shard(block: Array, spec: TensorSpec) -> Array:
     """Return a block as one device's part of the storage, with zeros in its padding."""
     strong = lax.convert_element_type(block, spec.dtype)
     return with_padding(strong, spec).reshape(spec.geometry.shard_shape)
+
+
+def checked_launcher(
+    build: Callable[[], Callable[..., Any]],
+    mesh: ProcessMesh,
+    facts: Callable[[], Iterable[Fact]],
+    plain: Mapping[int, str],
+) -> Callable[..., Any]:
+    """Return the program that `build` makes. If that refuses, hosts first compare their facts.
+
+    Args:
+        plain: The names of the arguments that are not tensors, by their numbers.
+    """
+    agreement = agreement_on([mesh], facts)
+    try:
+        launch = launcher(build(), mesh)
+    except (TypeError, ValueError):
+        if agreement:
+            agreement.check()
+        raise
+    if agreement is None:
+        return launch
+
+    def checked(*arrays: Any) -> Any:
+        if any(map(is_traced, arrays)):
+            agreement.check_once()
+            return launch(*arrays)
+        values = value_facts((f"argument {name}", arrays[n]) for n, name in plain.items())
+        with agreement.in_step(values):
+            return launch(*arrays)
+
+    return checked

@@ -27,12 +27,10 @@ from reshard.ir.markers import pin
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.chooser import Scheduler
-from reshard.partitioner.codegen import jitted
-from reshard.partitioner.launcher import checked_launcher
+from reshard.partitioner.codegen import checked_launcher, jitted
 from reshard.partitioner.meshes.boundary_moves import passed
-from reshard.partitioner.meshes.named import meshes_for, named_specs, spread_arrays
 from reshard.partitioner.partition import Partition, partitioned
-from reshard.partitioner.pins import placed_results
+from reshard.partitioner.pins import meshes_for, named_specs, placed_results, spread_arrays
 from reshard.partitioner.plain_arguments import as_it_lies, placed
 from reshard.partitioner.report.accounts import Names, explained
 from reshard.partitioner.report.explanation import Explanation, check_all_requested

@@ -26,7 +26,7 @@ def with_batched_picks(graph: Graph) -> Graph:
 
 
 def _batched(op: Op, makers: Mapping[Value, Op]) -> Iterator[Op]:
-    joining = makers.get(op.inputs[1]) if op.name in indexing.RULES else None
+    joining = makers.get(op.inputs[1]) if op.name in ("gather", *indexing.SCATTERS) else None
     if not joining or not _joins_columns(joining) or registry.registered_for(op):
         yield op
         return

@@ -14,7 +14,6 @@ from reshard.layout.placements import ReduceType
 from reshard.rules import (
     arithmetic,
     convolutions,
-    dynamic,
     indexing,
     linear_algebra,
     ragged,
@@ -31,7 +30,6 @@ BUILT_IN = {
     **arithmetic.RULES,
     **linear_algebra.RULES,
     **convolutions.RULES,
-    **dynamic.RULES,
     **indexing.RULES,
     **ragged.RULES,
     **randomness.RULES,

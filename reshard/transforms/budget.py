@@ -17,8 +17,7 @@ from reshard.hardware.options import Options
 from reshard.hardware.platforms import expected_platform
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import MAX_BYTES
-from reshard.partitioner.auto.layouts import ChosenLayouts
-from reshard.partitioner.auto.outcome import Outcome, outcome_of
+from reshard.partitioner.auto.outcome import ChosenLayouts, Outcome, outcome_of
 from reshard.partitioner.report.explanation import table_of_values
 from reshard.partitioner.traced_function import TracedFunction
 from reshard.planner.memory import with_least_checked

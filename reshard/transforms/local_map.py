@@ -40,9 +40,8 @@ from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, resolved
 from reshard.layout.geometry import chains_in
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
-from reshard.partitioner.codegen import as_shard
-from reshard.partitioner.launcher import checked_launcher
-from reshard.partitioner.manual.replicas import varying_axes
+from reshard.partitioner.codegen import as_shard, checked_launcher
+from reshard.partitioner.manual.collectives import varying_axes
 from reshard.partitioner.manual.scatter_creation import with_reduce_scatters
 from reshard.partitioner.plain_arguments import placed
 from reshard.partitioner.program import CLOSED_OVER

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from reshard.ir.graph import REGION
 from reshard.layout.dtypes import is_narrow_float
+from reshard.partitioner.memory.fusion import unread_bodies, wide_bytes, workspace
 from reshard.partitioner.memory.peak import peak_of
-from reshard.partitioner.memory.workspace import unread_bodies, wide_bytes, workspace
 from reshard.partitioner.problem.work import is_matmul
 from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
 from reshard.partitioner.schedule.steps import Compute, ScheduledMove, members_of

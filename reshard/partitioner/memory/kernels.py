@@ -14,8 +14,14 @@ from jax import lax
 
 from reshard.ir.graph import BARRIER, REGION, Op, Value
 from reshard.layout.spec import TensorSpec
-from reshard.partitioner.memory.fusion import Fusion, FusionKind
-from reshard.partitioner.memory.workspace import HASH_WORDS, HASHES, unread_bodies, workspace
+from reshard.partitioner.memory.fusion import (
+    HASH_WORDS,
+    HASHES,
+    Fusion,
+    FusionKind,
+    unread_bodies,
+    workspace,
+)
 from reshard.partitioner.problem.work import WRITES_A_PART
 from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
 from reshard.partitioner.schedule.steps import (

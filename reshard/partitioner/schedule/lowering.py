@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +10,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from reshard.collectives.barriers import block_after, drops_barriers
 from reshard.collectives.group import whole_mesh
 from reshard.collectives.reductions import identity
 from reshard.functions.blocks import with_padding
+from reshard.hardware.backends import Backend
 from reshard.hardware.machine import Machine
 from reshard.hardware.options import Options
 from reshard.ir.graph import BARRIER
 from reshard.ir.markers import pin_p
-from reshard.ir.offloading import in_device_memory
+from reshard.ir.offloading import fetched, in_device_memory, is_offloaded
 from reshard.layout.mesh import ProcessMesh
-from reshard.partitioner.schedule.barriers import Barriers, after
 from reshard.partitioner.schedule.schedule import Schedule
 from reshard.partitioner.schedule.steps import Compute, Copy, after_p
 from reshard.planner.waves import form_waves
@@ -36,7 +38,7 @@ def run_schedule(
     known = {copy: outer[copy] for copy in schedule.free}
     known.update(zip(schedule.inputs, blocks, strict=True))
 
-    barriers = Barriers(schedule)
+    barriers = _Barriers(schedule)
 
     def read(copy: Copy) -> Array:
         return known[copy] if copy in known else jnp.asarray(copy[0].constant)
@@ -51,7 +53,7 @@ def run_schedule(
                 if step.bodies:
                     results = step.op.run_bodies(operands, [*map(body, step.bodies)])
                 elif step.op.primitive is after_p:
-                    results = [after(operands[0], operands[1], options.machine.backend)]
+                    results = [_after(operands[0], operands[1], options.machine.backend)]
                 elif step.op.name == BARRIER:
                     results = barriers.run(step, operands)
                 elif step.op.keeps_layouts:
@@ -89,3 +91,33 @@ def _compute(
         ):
             blocks[number] = with_padding(blocks[number], spec, identity(kind, spec.dtype))
     return rule.run(op, strategy, blocks, machine)
+
+
+def _after(block: Array, anchor: Array, backend: Backend) -> Array:
+    """Return `block`, such that XLA can use it only once `anchor` has been computed."""
+    if is_offloaded(block):
+        return lax.optimization_barrier((block, anchor))[0]
+    return block_after(fetched(anchor) if drops_barriers(backend) else anchor, block, backend)
+
+
+class _Barriers:
+    """Runs the barriers of one schedule, so that a remat recomputes even where XLA drops them."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._backend = schedule.options.machine.backend
+        computes = schedule.computes if drops_barriers(self._backend) else ()
+        self._ages = {v: age for age, c in enumerate(computes) for v in c.op.outputs}
+        self._reads = collections.Counter(value for c in computes for value in c.op.reads)
+
+    def run(self, step: Compute, blocks: Sequence[Array]) -> list[Array]:
+        pairs = [*zip(step.op.inputs, blocks, strict=True)]
+        floats = [(v, x) for v, x in pairs if v in self._ages and v.size and v.is_inexact]
+        if floats:
+            newest, anchor = max(floats, key=lambda pair: self._ages[pair[0]])
+            blocks = [
+                _after(x, anchor, self._backend)
+                if self._reads[v] > 1 and v is not newest and v.is_inexact
+                else x
+                for v, x in pairs
+            ]
+        return step.op.bind(*blocks)
