@@ -29,10 +29,6 @@ def _traced(function: Callable[..., Sequence[Array]], eqn: Any) -> Decomposition
     return Decomposition(jaxpr, range(len(eqn.invars)))
 
 
-def _high_call(eqn: Any) -> Decomposition:
-    return _traced(compat.lowered_form(eqn), eqn)
-
-
 def _parameter(name: str) -> Callable[[Any], Decomposition]:
     return lambda eqn: Decomposition(eqn.params[name], range(len(eqn.invars)))
 
@@ -70,7 +66,9 @@ def _custom_partitioning(eqn: Any) -> Decomposition | None:
     return _parameter("call")(eqn) if eqn.params["sharding_rule"] is None else None
 
 
-HIGH_CALLS: dict[str, Callable[[Any], Decomposition | None]] = {compat.HIGH_CALL: _high_call}
+HIGH_CALLS: dict[str, Callable[[Any], Decomposition | None]] = {
+    compat.HIGH_CALL: lambda eqn: _traced(compat.lowered_form(eqn), eqn)
+}
 DECOMPOSITIONS = HIGH_CALLS | {
     "composite": lambda eqn: Decomposition(compat.composite_body(eqn), range(len(eqn.invars))),
     "custom_linear_solve": _linear_solve,

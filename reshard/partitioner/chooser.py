@@ -83,36 +83,16 @@ class Chooser:
         """Return the schedule of the quick solver, given the arguments that are donated."""
         chosen = self.solution.chosen
         memory = self.prices.options.machine.memory_bytes
-        schedule = self.schedule(chosen, Retention.ALWAYS)
+        schedule = ScheduleBuilder(self, chosen, Retention.ALWAYS).build()
         if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:
             return schedule
         peaks = {}
         for keeping in Retention.BY_LAYER, Retention.THROUGH_LOOPS, Retention.BRIEFLY:
-            schedule = self.schedule(chosen, keeping)
+            schedule = ScheduleBuilder(self, chosen, keeping).build()
             peaks[schedule] = peak_of(schedule, donated).size
             if peaks[schedule] <= memory:
                 break
         return min(peaks, key=peaks.__getitem__)
-
-    def schedule(
-        self,
-        chosen: Mapping[Node, Strategy],
-        keeping: Retention,
-        kept: Collection[Value] = (),
-        ends: Sequence[TensorSpec] | None = None,
-    ) -> Schedule:
-        """Return the schedule in which every node has the given strategy.
-
-        Args:
-            kept: The values whose gathered copies are kept, whatever `keeping` says.
-            ends: The layouts of the results, if `chosen` lacks their nodes.
-        """
-        builder, results = _Builder(self, chosen, keeping, kept), self.nodes.results
-        ends = ends or [
-            chosen[results[number]].operands[0] if number in results else builder.home(value)
-            for number, value in enumerate(self.graph.outputs)
-        ]
-        return builder.schedule(self.graph, ends)
 
 
 class Scheduler(NamedTuple):
@@ -123,16 +103,21 @@ class Scheduler(NamedTuple):
     """Returns the schedule of its graph, or None to leave that to the quick solver."""
 
 
-class _Builder:
-    """Puts the nodes back together as the ops of a graph and of its bodies."""
+class ScheduleBuilder:
+    """Puts the nodes, each with its chosen strategy, back together as a graph and its bodies.
+
+    Args:
+        kept: The values whose gathered copies are kept, whatever `keeping` says.
+    """
 
     def __init__(
         self,
         chooser: Chooser,
         chosen: Mapping[Node, Strategy],
         keeping: Retention,
-        kept: Collection[Value],
+        kept: Collection[Value] = (),
     ) -> None:
+        self._chosen = chosen
         self._chooser, self._keeping, self._kept = chooser, keeping, kept
         self._strategies = {node.op: at for node, at in chosen.items() if node.op}
         self._homes = {
@@ -141,14 +126,25 @@ class _Builder:
             for value, spec in zip(node.writes, at.results, strict=True)
         }
 
-    def home(self, value: Value) -> TensorSpec:
+    def build(self, ends: Sequence[TensorSpec] | None = None) -> Schedule:
+        """Return the schedule. `ends` are the results' layouts, if no nodes give them."""
+        graph, results = self._chooser.graph, self._chooser.nodes.results
+        ends = ends or [
+            self._chosen[results[number]].operands[0]
+            if number in results
+            else self._layout_of(value)
+            for number, value in enumerate(graph.outputs)
+        ]
+        return self._schedule(graph, ends)
+
+    def _layout_of(self, value: Value) -> TensorSpec:
         """Return the layout in which a value is made."""
         return self._homes.get(value) or whole(value, self._chooser.mesh)
 
-    def schedule(
+    def _schedule(
         self, graph: Graph, ends: Sequence[TensorSpec], rows: Sequence[Value] = ()
     ) -> Schedule:
-        inputs, computes = [*map(self.home, graph.inputs)], [*map(self._compute, graph.ops)]
+        inputs, computes = [*map(self._layout_of, graph.inputs)], [*map(self._compute, graph.ops)]
         if self._keeping is not Retention.ALWAYS:
             left = {*self._kept, *(() if self._keeping is Retention.BRIEFLY else graph.free)}
             left |= of_one_layer(graph, rows) if self._keeping is Retention.BY_LAYER else set()
@@ -158,19 +154,19 @@ class _Builder:
         return scheduled(graph, inputs, computes, ends, self._chooser.prices)
 
     def _compute(self, op: Op) -> Compute:
-        rule, results = self._chooser.rule_of(op), tuple(map(self.home, op.outputs))
+        rule, results = self._chooser.rule_of(op), tuple(map(self._layout_of, op.outputs))
         if at := self._strategies.get(op):
             return Compute(op, rule, at, reduced_for=self._reduced_for(op, at))
         if not op.bodies:
             return Compute(op, rule, Strategy(results, results))
-        mesh, inside = self._chooser.mesh, [*map(self.home, op.bodies[-1].inputs)]
+        mesh, inside = self._chooser.mesh, [*map(self._layout_of, op.bodies[-1].inputs)]
         if op.name == "cond":
             at = Strategy((whole(op.inputs[0], mesh), *inside), results)
-            return Compute(op, rule, at, tuple(self.schedule(body, results) for body in op.bodies))
+            return Compute(op, rule, at, tuple(self._schedule(body, results) for body in op.bodies))
         *tests, body = op.bodies
         operands = map(self._along, op.inputs, inside)
-        checks = [self.schedule(test, [whole(test.outputs[0], mesh)]) for test in tests]
-        turn = self.schedule(
+        checks = [self._schedule(test, [whole(test.outputs[0], mesh)]) for test in tests]
+        turn = self._schedule(
             body, [*map(self._along, body.outputs, results)], body.inputs[op.carried :]
         )
         return Compute(op, rule, Strategy((*operands,), results), (*checks, turn))
@@ -185,7 +181,7 @@ class _Builder:
         """Return the operands whose only move is a reduction that a later pin asks for."""
         found = {}
         for value, spec in zip(op.inputs, at.operands, strict=True):
-            home = self.home(value)
+            home = self._layout_of(value)
             if home.geometry.partial_axes and (pin := self._chooser.guard.pin_after(op, value)):
                 change = change_between(home, spec)
                 if not change.joined_axes and reduced_axes(pin, change.reduced) == {

@@ -15,7 +15,7 @@ from reshard.ir.sharding_hints import hint_p
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec, with_layout
-from reshard.partitioner.mesh_choice import best_mesh, nearest_on, same_data_on
+from reshard.partitioner.mesh_choice import nearest_on, same_data_on
 from reshard.rules.strategies import whole
 from reshard.storage.native import layout_of
 
@@ -98,8 +98,3 @@ def spread_arrays(graph: Graph, arguments: Sequence[Argument]) -> list[tuple[Ten
                 for (value, sharding), layout in zip(real, layouts, strict=True)
             ]
     return []
-
-
-def meshes_for(specs: Sequence[TensorSpec]) -> tuple[ProcessMesh, ProcessMesh] | None:
-    """Return the mesh to run on, and the one that bare placements lie on."""
-    return (mesh, specs[0].process_mesh) if (mesh := best_mesh(specs)) else None

@@ -28,9 +28,10 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.chooser import Scheduler
 from reshard.partitioner.codegen import checked_launcher, jitted
+from reshard.partitioner.mesh_choice import best_mesh
 from reshard.partitioner.meshes.boundary_moves import passed
 from reshard.partitioner.partition import Partition, partitioned
-from reshard.partitioner.pins import meshes_for, named_specs, placed_results, spread_arrays
+from reshard.partitioner.pins import named_specs, placed_results, spread_arrays
 from reshard.partitioner.plain_arguments import as_it_lies, placed
 from reshard.partitioner.report.accounts import Names, explained
 from reshard.partitioner.report.explanation import Explanation, check_all_requested
@@ -106,8 +107,10 @@ class SpmdProgram:
         else:
             all_plain = not named and not is_placed
         spread = spread_arrays(graph, self._arguments) if all_plain or not named else []
-        decided = (scheduler.mesh, scheduler.mesh) if scheduler else meshes
-        self._meshes = decided or meshes_for(named or [spec for spec, _ in spread])
+        specs = named or [spec for spec, _ in spread]
+        self._meshes = (scheduler.mesh, scheduler.mesh) if scheduler else meshes
+        if self._meshes is None and (best := best_mesh(specs)):
+            self._meshes = best, specs[0].process_mesh
         if self._meshes is None and is_placed:
             raise ValueError(
                 "out_attrs gives placements, but nothing names a mesh. Pass a DistTensor, or give "

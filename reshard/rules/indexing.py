@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import Array, lax
 from reshard.collectives.reductions import ANY, SUM
 from reshard.ir.graph import Op, Value
 from reshard.layout.spec import TensorSpec
+from reshard.rules.factors import Factor
 from reshard.rules.indices import clamped, global_indices, held_before, held_or_zero, local_places
 from reshard.rules.rule import EVERY_TYPE, Rule, Strategy, einsum
 
@@ -116,17 +117,17 @@ def _by_single_rows(op: Op, table: TensorSpec, indices: Array, clip: bool) -> tu
     return op, indices
 
 
+def _reading(op: Op, factors: tuple[Factor, ...], local: Any, linear: Any) -> Rule:
+    """Where an indexed dim is cut, a device reads the rows that it holds, and zeros for others."""
+    reduce = ANY if op.inputs[0].dtype == np.bool_ else SUM
+    return Rule(factors, reduce, linear=linear, passes=EVERY_TYPE, local=local)
+
+
 def _gather(op: Op) -> Rule:
-    """Where an indexed dim is cut, each device reads the rows that it holds and zeros else."""
     lookup, fill = _lookup(op), op.params["fill_value"]
     counts_once = op.params["mode"] != _DROP or fill == 0 or fill != fill
-    return Rule(
-        einsum(lookup.table, lookup.indices, lookup.rows),
-        ANY if op.inputs[0].dtype == np.bool_ else SUM,
-        linear=((0,),) if counts_once else (),
-        passes=EVERY_TYPE,
-        local=_gather_block,
-    )
+    factors = einsum(lookup.table, lookup.indices, lookup.rows)
+    return _reading(op, factors, _gather_block, ((0,),) if counts_once else ())
 
 
 def _gather_block(op: Op, at: Strategy, table: Array, indices: Array) -> Sequence[Array]:
@@ -174,15 +175,8 @@ def _window_labels(whole: Sequence[int], window: Sequence[int]) -> tuple[range, 
 
 
 def _dynamic_slice(op: Op) -> Rule:
-    """Where the window moves along a cut dim, each device gives what it holds and zeros else."""
     whole, window = _window_labels(op.inputs[0].shape, op.outputs[0].shape)
-    return Rule(
-        einsum(whole, *[()] * len(whole), window),
-        ANY if op.inputs[0].dtype == np.bool_ else SUM,
-        linear=((0,),),
-        passes=EVERY_TYPE,
-        local=_slice_block,
-    )
+    return _reading(op, einsum(whole, *[()] * len(whole), window), _slice_block, ((0,),))
 
 
 def _dynamic_update(op: Op) -> Rule:

@@ -27,7 +27,6 @@ from reshard.tensor.tree import reshard
 from reshard.transforms.abstract import AbstractArguments, as_specs, with_plain_arrays_placed
 from reshard.transforms.budget import Budget, Chosen, SearchTask
 from reshard.transforms.calls import CallSignature, flattened
-from reshard.transforms.flat_function import parameters_of
 from reshard.transforms.results import follows_arguments
 from reshard.transforms.spmd import SpmdFunction, argnums_of
 
@@ -59,7 +58,6 @@ class AutoFunction(SpmdFunction):
         super().__init__(budget.f, budget.out_attrs, False, options, budget.donated, (), scheduler)
         self.mesh, self._budget, self._chosen = arguments.mesh, budget, chosen
         self._layouts, self.in_attrs, self._specs = arguments.laid_out(chosen.arguments)
-        self._parameters = parameters_of(budget.f)
         self._others: dict[tuple[CallSignature, bool], tuple[SpmdFunction, float]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -154,8 +154,7 @@ def _traced(
     ]
     jaxpr = traced_per_device(flat, shapes, mesh)
     graph = Reader(keep_derivatives=True).graph(jaxpr)
-    options = spmd_context.value.options if is_inside_spmd() else options_or_default(None)
-    if not links_of(mesh, options.machine).avoids_psum_scatter:
+    if not links_of(mesh, options_or_default(None).machine).avoids_psum_scatter:
         graph = with_reduce_scatters(graph, mesh)
     (returned,) = seen
     pairs = zip(graph.outputs, returned.targets, strict=True)
@@ -196,9 +195,9 @@ def _mapped(
         raise ValueError("local_map is called in per-device code, whose arrays are blocks already.")
     with spmd_context(None):
         code = _traced(f, out_attrs, call, outer_mesh)
-    if outer_mesh:
-        _check(code, check_replicas)
-        return code
+        if outer_mesh:
+            _check(code, check_replicas)
+            return code
     jaxpr, graph, mesh, specs, results, returned, _ = code
 
     def facts() -> Iterator[Fact]:

@@ -70,8 +70,8 @@ class SpmdFunction:
         functools.update_wrapper(self, f, updated=())
         self._f, self._out_attrs, self._strict = f, out_attrs, strict
         self._options, self._donate_argnums = options, donate_argnums
-        self._static_argnums, names = static_argnums, parameters_of(f)
-        self._static_names = {name for n, name in enumerate(names) if n in static_argnums}
+        self._static_argnums, self._parameters = static_argnums, parameters_of(f)
+        self._static_names = {x for n, x in enumerate(self._parameters) if n in static_argnums}
         self._with_places = follows_arguments(out_attrs)
         self._traced = TraceCache(self._trace, 64)
         self._scheduler = scheduler

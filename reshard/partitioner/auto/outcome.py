@@ -14,7 +14,7 @@ from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import with_layout
 from reshard.partitioner.auto.search import BudgetSearch
-from reshard.partitioner.chooser import Chooser, Scheduler
+from reshard.partitioner.chooser import Chooser, ScheduleBuilder, Scheduler
 from reshard.partitioner.partition import Partition, entry_of, graph_on, partitioned
 from reshard.partitioner.pins import with_pins
 from reshard.partitioner.problem.nodes import Node, Nodes, flattened
@@ -72,7 +72,7 @@ class ChosenLayouts(NamedTuple):
             if end := chooser.nodes.results.get(number):
                 ends[-1] = end.constraint(spec) if end.constraint else end.given[0][1]
         kept = {value for number in self.kept for value in nodes[number].writes}
-        return chooser.schedule(chosen, Retention.THROUGH_LOOPS, kept, ends)
+        return ScheduleBuilder(chooser, chosen, Retention.THROUGH_LOOPS, kept).build(ends)
 
 
 def chosen_layouts(

@@ -8,10 +8,8 @@ from typing import NamedTuple
 from reshard.functions.edges import Edge
 from reshard.ir.graph import Op, Value
 from reshard.ir.markers import pin_p
-from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import TensorSpec
 from reshard.partitioner.memory.kernels import Buffer
-from reshard.partitioner.memory.peak import Peak, peak_of
+from reshard.partitioner.memory.peak import peak_of
 from reshard.partitioner.meshes.boundary_moves import only_relabels
 from reshard.partitioner.partition import Partition
 from reshard.partitioner.problem.cost_model import seconds_of
@@ -40,18 +38,32 @@ class Names(NamedTuple):
 
 def explained(partition: Partition, names: Names) -> Explanation:
     """Return the report of a program, and of the moves to its mesh and from it."""
-    mesh = partition.refinement.mesh if partition.refinement else partition.mesh
-    account = _Account(partition.schedule, mesh, names)
+    account, peak = _Account(partition, names), peak_of(partition.schedule, partition.donated)
     account.add_passage(partition.arrivals, "argument")
     account.add_schedule(partition.schedule, None, 1)
     account.add_passage(partition.departures, "result")
-    return account.explanation(partition.arguments, peak_of(partition.schedule, partition.donated))
+    held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
+    return Explanation(
+        moves=tuple(account.moves),
+        local_moves=tuple(account.local_moves),
+        collectives=tuple(account.collectives),
+        replicated=tuple(account.replicated),
+        inner_collectives=tuple(account.inner),
+        arguments=tuple(zip(names.argument_paths, partition.arguments, strict=False)),
+        peak_bytes=peak.size,
+        live=tuple(map(account.live_value, held)),
+        memory_bytes=partition.schedule.options.machine.memory_bytes,
+        flops=account.flops,
+        seconds=account.computing + account.communicating,
+        compute_seconds=account.computing,
+    )
 
 
 class _Account:
-    def __init__(self, schedule: Schedule, mesh: ProcessMesh, names: Names) -> None:
-        self._mesh, self._options, self._paths = mesh, schedule.options, names.argument_paths
-        self._names = names_of(schedule, names.argument_paths, names.result_paths)
+    def __init__(self, partition: Partition, names: Names) -> None:
+        self._mesh = (partition.refinement or partition).mesh
+        self._options = partition.schedule.options
+        self._names = _value_names(partition.schedule, names.argument_paths, names.result_paths)
         self.moves: list[InsertedMove] = []
         self.local_moves: list[InsertedMove] = []
         self.inner: list[InnerCollective] = []
@@ -59,24 +71,7 @@ class _Account:
         self.replicated: dict[tuple[str, str], None] = {}
         self.flops, self.computing, self.communicating = 0, 0.0, 0.0
 
-    def explanation(self, arguments: Sequence[TensorSpec], peak: Peak) -> Explanation:
-        held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
-        return Explanation(
-            moves=tuple(self.moves),
-            local_moves=tuple(self.local_moves),
-            collectives=tuple(self.collectives),
-            replicated=tuple(self.replicated),
-            inner_collectives=tuple(self.inner),
-            arguments=tuple(zip(self._paths, arguments, strict=False)),
-            peak_bytes=peak.size,
-            live=tuple(map(self._described, held)),
-            memory_bytes=self._options.machine.memory_bytes,
-            flops=self.flops,
-            seconds=self.computing + self.communicating,
-            compute_seconds=self.computing,
-        )
-
-    def _described(self, buffer: Buffer) -> LiveValue:
+    def live_value(self, buffer: Buffer) -> LiveValue:
         name = self._names.get(buffer.value, "") if buffer.value else ""
         return LiveValue(name, buffer.op.source if buffer.op else "", buffer.spec, buffer.size)
 
@@ -144,7 +139,7 @@ def _collectives(edge: Edge) -> list[str]:
     return [name] * (rounds if name == "ppermute" else bool(rounds))
 
 
-def names_of(
+def _value_names(
     schedule: Schedule, arguments: Sequence[str], results: Sequence[str]
 ) -> dict[Value, str]:
     """Return a name for each value that has one.

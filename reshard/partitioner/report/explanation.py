@@ -196,18 +196,18 @@ def _kind(spec: TensorSpec) -> str:
     return f"{spec.dtype}{list(spec.shape)}"
 
 
-_Named = TypeVar("_Named", InsertedMove, LiveValue)
+Item = TypeVar("Item")
 
 
-def _folded(items: Iterable[tuple[Hashable, _Named]]) -> list[tuple[str, list[_Named]]]:
+def _folded(rows: Iterable[tuple[Hashable, str, Item]]) -> list[tuple[str, list[Item]]]:
     """Group items whose keys are equal and whose names differ only in a number, as layers do."""
-    groups: dict[tuple[Hashable, str], list[_Named]] = {}
-    for key, item in items:
-        groups.setdefault((key, _LAYER_NUMBER.sub("*", item.name)), []).append(item)
-    return [
-        (pattern if len({item.name for item in group}) > 1 else group[0].name, group)
-        for (_, pattern), group in groups.items()
-    ]
+    groups: dict[tuple[Hashable, str], tuple[str, list[Item]]] = {}
+    for key, name, item in rows:
+        pattern = _LAYER_NUMBER.sub("*", name)
+        known, items = groups.get((key, pattern), (name, []))
+        items.append(item)
+        groups[key, pattern] = name if name == known else pattern, items
+    return [*groups.values()]
 
 
 def _table_of_moves(
@@ -219,7 +219,7 @@ def _table_of_moves(
         times, size = totals.get(key := (_short(item.line), item.needed_by, *row), (0, 0))
         totals[key] = times + item.repeats, size + item.received_bytes
 
-    for name, group in _folded(((m.line, m.plan.source, m.plan.target), m) for m in moves):
+    for name, group in _folded(((m.line, m.plan.source, m.plan.target), m.name, m) for m in moves):
         plan = group[0].plan
         steps = [
             f"{edge.collective_name}({axes_in_words(edge, plan.target.process_mesh)})"
@@ -240,18 +240,16 @@ def _table_of_moves(
 
 def _table_of_arguments(arguments: Sequence[tuple[str, TensorSpec]]) -> _RankedTable:
     rows = []
-    for name, group in _folded((s, LiveValue(path, "", s, s.block_bytes)) for path, s in arguments):
-        spec, size = group[0].spec, sum(value.held_bytes for value in group)
-        assert spec is not None
-        rows.append(
-            ((name, _kind(spec), str(spec.dist_attr), str(len(group)), format_bytes(size)), size)
-        )
+    for name, specs in _folded((spec, path, spec) for path, spec in arguments):
+        spec, size = specs[0], len(specs) * specs[0].block_bytes
+        row = name, _kind(spec), str(spec.dist_attr), str(len(specs)), format_bytes(size)
+        rows.append((row, size))
     return _RankedTable("", ("argument", "tensor", "layout", "count", "held"), rows)
 
 
 def table_of_values(live: Sequence[LiveValue]) -> _RankedTable:
     rows = []
-    for name, group in _folded(((value.line, value.spec), value) for value in live):
+    for name, group in _folded(((value.line, value.spec), value.name, value) for value in live):
         spec, size = group[0].spec, sum(value.held_bytes for value in group)
         tensor, layout = (
             (f"{_kind(spec)} {name}", str(spec.dist_attr)) if spec else ("scratch", "-")

@@ -1,5 +1,5 @@
 """A graph with all layouts chosen, as ops and moves in the order in which they run.
 
-`schedule` inserts the moves, `order` and `regather` arrange them, and `lowering` runs them on
-blocks.
+`schedule` inserts the moves and orders the steps, `regather` shortens the lives of gathered copies,
+and `lowering` runs the steps on blocks.
 """
