@@ -16,7 +16,7 @@ from reshard.hardware.options import Options
 from reshard.ir.graph import Graph, Op, Value
 from reshard.layout.dtypes import has_narrow_range, is_narrow_float
 
-_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+_MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _WIDE = np.dtype(np.float32)
 
 
@@ -29,11 +29,11 @@ def _widened(op: Op, options: Options) -> Iterator[Op]:
     if op.bodies:
         yield attrs.evolve(op, bodies=tuple(with_wide_sums(body, options) for body in op.bodies))
         return
-    if op.name not in (*_PRODUCTS, "reduce_sum") or not _is_too_narrow(op.outputs[0], options):
+    if op.name not in (*_MATMULS, "reduce_sum") or not _is_too_narrow(op.outputs[0], options):
         yield op
         return
     wide = attrs.evolve(op.outputs[0], dtype=_WIDE)
-    if op.name in _PRODUCTS:
+    if op.name in _MATMULS:
         params = op.params | {"preferred_element_type": _WIDE}
         yield attrs.evolve(op, params=params, outputs=(wide,))
     else:

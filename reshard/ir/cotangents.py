@@ -17,8 +17,8 @@ def gradients_among(
     graph: Graph, argument_paths: Sequence[str], result_paths: Sequence[str]
 ) -> dict[int, int]:
     """Return the number of each result that is a gradient, with the number of its argument."""
-    makers = {value: op for op in graph.ops for value in op.outputs}
-    made = {n: makers[v] for n, v in enumerate(graph.outputs) if v in makers and v.is_inexact}
+    producers = {value: op for op in graph.ops for value in op.outputs}
+    made = {n: producers[v] for n, v in enumerate(graph.outputs) if v in producers and v.is_inexact}
     if not any(map(_is_backward, made.values())):
         return {}
     by_type, by_ending = collections.defaultdict(list), collections.defaultdict(list)
@@ -42,7 +42,7 @@ def gradients_among(
             candidates = candidates or by_type[value.shape, value.dtype]
         elif op.name != "broadcast_in_dim" or op.inputs[0].constant is None:
             continue  # The gradient of an argument that the loss does not read is plain zeros.
-        read, ranks = _read_at_line(op, makers) if candidates[1:] else (), {}
+        read, ranks = _read_at_line(op, producers) if candidates[1:] else (), {}
         for n in candidates:
             # A forward op is gone if only the loss needed it. And the transpose of `x @ w` that
             # gives the gradient of `w` reads `x`, and not `w`.
@@ -68,13 +68,13 @@ def _endings(path: str) -> list[str]:
     return [".".join(names[start:]) for start in range(1, len(names))]
 
 
-def _read_at_line(last: Op, makers: dict[Value, Op]) -> set[Value]:
+def _read_at_line(last: Op, producers: dict[Value, Op]) -> set[Value]:
     """Return what is read by an op, and by the backward ops of its line that lead up to it."""
     read, waiting = set[Value](), [last]
     while waiting:
         for value in set(waiting.pop().reads) - read:
             read.add(value)
-            op = makers.get(value)
+            op = producers.get(value)
             if op and _is_backward(op) and op.source == last.source:
                 waiting.append(op)
     return read

@@ -49,15 +49,15 @@ def _scaled_dot(eqn: Any) -> Decomposition:
             scale = jnp.repeat(scale, x.shape[dim] // scale.shape[dim], dim)
         return x.astype(jnp.bfloat16) * scale.astype(jnp.bfloat16)
 
-    def product(left: Array, right: Array, left_scale: Array, right_scale: Array) -> list[Array]:
+    def matmul(left: Array, right: Array, left_scale: Array, right_scale: Array) -> list[Array]:
         left, right = map(scaled, (left, right), (left_scale, right_scale), dims[0])
         return [lax.dot_general(left, right, dims, None, eqn.outvars[0].aval.dtype)]
 
-    return _traced(product, eqn)
+    return _traced(matmul, eqn)
 
 
 def _empty(eqn: Any) -> Decomposition:
-    """It stands for any content, as for the residuals of a branch that was not taken."""
+    """An uninitialised array, such as a residual of a branch not taken, becomes zeros."""
     (result,) = eqn.outvars
     return _traced(lambda: [jnp.zeros(result.aval.shape, result.aval.dtype)], eqn)
 

@@ -61,34 +61,34 @@ class Chooser:
         strict: bool = False,
     ) -> None:
         self.graph, self.mesh, self.strict = graph, mesh, strict
-        self.prices, self.guard = CostModel(options), PartialGuard(graph, mesh)
+        self.cost_model, self.guard = CostModel(options), PartialGuard(graph, mesh)
         self.rule_of = self.guard.rule_of
         self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
 
     @functools.cached_property
     def solution(self) -> Solution:
         """What the quick solver finds."""
-        candidates, naturals = candidates_of(self.nodes, self.guard, self.prices, self.strict)
-        choices = Choices(candidates, {}, self.nodes.repeats, self.prices, self.strict)
+        candidates, naturals = candidates_of(self.nodes, self.guard, self.cost_model, self.strict)
+        choices = Choices(candidates, {}, self.nodes.repeats, self.cost_model, self.strict)
         picks = mini_bucket.solve(Problem(choices.cost)).picks
         chosen = choices.chosen(picks)
         for node in self.nodes.results.values():
             # A result stays as it is made, although another reader's copy may cost as little.
-            if node.constraint and (home := choices.homes.get(node.reads[0])):
-                at = Strategy((node.constraint(home.at(picks)),), ())
+            if node.constraint and (produced := choices.produced.get(node.reads[0])):
+                at = Strategy((node.constraint(produced.at(picks)),), ())
                 chosen[node] = at if at in candidates[node].strategies else chosen[node]
         return Solution(chosen, choices.cost.at(picks), naturals)
 
     def quickest(self, donated: Collection[int] = ()) -> Schedule:
         """Return the schedule of the quick solver, given the arguments that are donated."""
         chosen = self.solution.chosen
-        memory = self.prices.options.machine.memory_bytes
+        memory = self.cost_model.options.machine.memory_bytes
         schedule = ScheduleBuilder(self, chosen, Retention.ALWAYS).build()
         if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:
             return schedule
         peaks = {}
-        for keeping in Retention.BY_LAYER, Retention.THROUGH_LOOPS, Retention.BRIEFLY:
-            schedule = ScheduleBuilder(self, chosen, keeping).build()
+        for retention in Retention.BY_LAYER, Retention.THROUGH_LOOPS, Retention.BRIEFLY:
+            schedule = ScheduleBuilder(self, chosen, retention).build()
             peaks[schedule] = peak_of(schedule, donated).size
             if peaks[schedule] <= memory:
                 break
@@ -96,7 +96,7 @@ class Chooser:
 
 
 class Scheduler(NamedTuple):
-    """What has been decided for a function: its mesh, and that no result is left Partial."""
+    """The mesh and layouts that `auto_parallel` has chosen. They leave no result Partial."""
 
     mesh: ProcessMesh
     schedule: Callable[[Chooser], Schedule | None] = lambda _: None
@@ -107,20 +107,20 @@ class ScheduleBuilder:
     """Puts the nodes, each with its chosen strategy, back together as a graph and its bodies.
 
     Args:
-        kept: The values whose gathered copies are kept, whatever `keeping` says.
+        kept: The values whose gathered copies are kept, whatever `retention` says.
     """
 
     def __init__(
         self,
         chooser: Chooser,
         chosen: Mapping[Node, Strategy],
-        keeping: Retention,
+        retention: Retention,
         kept: Collection[Value] = (),
     ) -> None:
         self._chosen = chosen
-        self._chooser, self._keeping, self._kept = chooser, keeping, kept
+        self._chooser, self._retention, self._kept = chooser, retention, kept
         self._strategies = {node.op: at for node, at in chosen.items() if node.op}
-        self._homes = {
+        self._produced = {
             value: spec
             for node, at in chosen.items()
             for value, spec in zip(node.writes, at.results, strict=True)
@@ -139,19 +139,19 @@ class ScheduleBuilder:
 
     def _layout_of(self, value: Value) -> TensorSpec:
         """Return the layout in which a value is made."""
-        return self._homes.get(value) or whole(value, self._chooser.mesh)
+        return self._produced.get(value) or whole(value, self._chooser.mesh)
 
     def _schedule(
         self, graph: Graph, ends: Sequence[TensorSpec], rows: Sequence[Value] = ()
     ) -> Schedule:
         inputs, computes = [*map(self._layout_of, graph.inputs)], [*map(self._compute, graph.ops)]
-        if self._keeping is not Retention.ALWAYS:
-            left = {*self._kept, *(() if self._keeping is Retention.BRIEFLY else graph.free)}
-            left |= of_one_layer(graph, rows) if self._keeping is Retention.BY_LAYER else set()
+        if self._retention is not Retention.ALWAYS:
+            left = {*self._kept, *(() if self._retention is Retention.BRIEFLY else graph.free)}
+            left |= of_one_layer(graph, rows) if self._retention is Retention.BY_LAYER else set()
             computes = gathering_again(
-                computes, lambda v: None if v in left else self._homes.get(v), graph.outputs
+                computes, lambda v: None if v in left else self._produced.get(v), graph.outputs
             )
-        return scheduled(graph, inputs, computes, ends, self._chooser.prices)
+        return scheduled(graph, inputs, computes, ends, self._chooser.cost_model)
 
     def _compute(self, op: Op) -> Compute:
         rule, results = self._chooser.rule_of(op), tuple(map(self._layout_of, op.outputs))
@@ -181,9 +181,9 @@ class ScheduleBuilder:
         """Return the operands whose only move is a reduction that a later pin asks for."""
         found = {}
         for value, spec in zip(op.inputs, at.operands, strict=True):
-            home = self._layout_of(value)
-            if home.geometry.partial_axes and (pin := self._chooser.guard.pin_after(op, value)):
-                change = change_between(home, spec)
+            produced = self._layout_of(value)
+            if produced.geometry.partial_axes and (pin := self._chooser.guard.pin_after(op, value)):
+                change = change_between(produced, spec)
                 if not change.joined_axes and reduced_axes(pin, change.reduced) == {
                     *change.reduced
                 }:

@@ -77,7 +77,7 @@ def partitioned(
     donated: Collection[int] = (),
     scheduler: Scheduler | None = None,
 ) -> Partition:
-    """Choose every layout. Most keywords are those of `Program`.
+    """Choose every layout. Most keywords are those of `SpmdProgram`.
 
     Args:
         first_mesh: The mesh that bare placements lie on, if that is another.
@@ -98,7 +98,7 @@ def partitioned(
     as_arrays = {*asked, *scalars} - placed
     plain = [v.is_opaque or v in as_arrays for v in graph.outputs]
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
-    keeps_products = not is_transformed or any(
+    keeps_prod = not is_transformed or any(
         spec.geometry.reduce_type is ReduceType.PROD for spec in specs
     )
     models = {result: specs[n] for result, n in (gradients or {}).items() if n not in hidden}
@@ -114,7 +114,7 @@ def partitioned(
             return settled
         return nearest_plain if all_plain and callable(by_default) else by_default
 
-    defaults = open_results(graph, mesh, specs, models, keeps_products)
+    defaults = open_results(graph, mesh, specs, models, keeps_prod)
     wanted = [*map(end, graph.outputs, plain, defaults)]
     ends = [without_trivial_axes(x) if isinstance(x, TensorSpec) else x for x in wanted]
     plain = [
@@ -182,7 +182,7 @@ def _refined(
             fine = Chooser(
                 refinement.graph(coarse.graph),
                 refinement.mesh,
-                coarse.prices.options,
+                coarse.cost_model.options,
                 [without_trivial_axes(refinement.spec(spec)) for spec in arguments],
                 [*map(refinement.end, ends)],
                 strict=coarse.strict,
@@ -265,24 +265,24 @@ def open_results(
     mesh: ProcessMesh,
     arguments: Sequence[TensorSpec],
     gradients: Mapping[int, TensorSpec],
-    keeps_products: bool,
+    keeps_prod: bool,
 ) -> list[TensorSpec | LayoutConstraint]:
     """Return the layout of each result, or the function that gives it from the one it is made in.
 
-    A gradient lies like its argument. Any other result keeps its cuts, and the terms that the
-    caller has passed or asked for. A scalar is replicated unless it is pinned otherwise, so that
-    one host can read it alone.
+    A gradient lies like its argument. Any other result keeps its cuts. It stays Partial only along
+    the axes on which the caller passed a Partial or asked for one. A scalar is replicated unless it
+    is pinned otherwise, so that one host can read it alone.
 
     Args:
         gradients: The layouts of their arguments, by the numbers of the results.
-        keeps_products: Whether a result may be `Partial("prod")`, which no gradient passes.
+        keeps_prod: Whether a result may be `Partial("prod")`, which no gradient passes.
     """
     terms = PartialGuard(graph, mesh).callers_terms(arguments)
     pinned = {op.outputs[0] for op in graph.ops if op.primitive is pin_p}
     ends: list[TensorSpec | LayoutConstraint] = []
     for number, value in enumerate(graph.outputs):
         reaching = terms.get(value, ()) if value.ndim or value in pinned else ()
-        kept = [(axis, p) for axis, p in reaching if keeps_products or p != Partial("prod")]
+        kept = [(axis, p) for axis, p in reaching if keeps_prod or p != Partial("prod")]
         follows = number in gradients and value.ndim and value not in pinned
         ends.append(gradients[number] if follows else _OnlyPartials(frozenset(kept)))
     return ends

@@ -1,4 +1,4 @@
-"""Rules for elementwise ops, products and reductions."""
+"""Rules for elementwise ops, matmuls and reductions."""
 
 from __future__ import annotations
 
@@ -78,13 +78,13 @@ def _bitcast(op: Op) -> Rule:
     return Rule(einsum(*([d if d < min(ranks) else None for d in range(n)] for n in ranks)))
 
 
-def sum_of_products(factors: tuple[Factor, ...], **more: Any) -> Rule:
-    """Return the rule of an op that multiplies its first two operands."""
+def matmul_rule(factors: tuple[Factor, ...], **more: Any) -> Rule:
+    """Return the rule of an op that contracts its first two operands, as a matmul does."""
     return Rule(factors, SUM, masked=(0, 1), linear=((0,), (1,)), scaling=Scaling.PRODUCT, **more)
 
 
 def matmul_labels(op: Op, dimension_numbers: Any) -> list[list[tuple[str, int]]]:
-    """Return a kind and a number for each dim of a product's two sides, and of its result."""
+    """Return a kind and a number for each dim of a matmul's two sides, and of its result."""
     contracted, batch = dimension_numbers
     sides: list[list[tuple[str, int]]] = []
     for side, value, summed, shared in zip("lr", op.inputs[:2], contracted, batch, strict=True):
@@ -97,7 +97,7 @@ def matmul_labels(op: Op, dimension_numbers: Any) -> list[list[tuple[str, int]]]
 
 
 def _dot(op: Op) -> Rule:
-    return sum_of_products(einsum(*matmul_labels(op, op.params["dimension_numbers"])))
+    return matmul_rule(einsum(*matmul_labels(op, op.params["dimension_numbers"])))
 
 
 def _kept(op: Op) -> list[int]:
@@ -126,7 +126,7 @@ def extreme(x: Array, op: Op) -> Array:
 
 
 def _arg_extreme(op: Op) -> Rule:
-    """The second operand is the extreme itself. The least index at which it stands wins."""
+    """`canonical_graph` adds the extreme as a second operand. Its least index is the result."""
     factors = einsum(range(op.inputs[0].ndim), _kept(op), _kept(op))
     return Rule(factors, MIN, masked=(0,), mask_as=EXTREMES[op.name], local=_first_index)
 

@@ -13,7 +13,7 @@ from reshard.collectives.group import whole_mesh
 from reshard.functions.blocks import with_padding
 from reshard.hardware.machine import Machine
 from reshard.ir.graph import Op
-from reshard.rules.arithmetic import sum_of_products
+from reshard.rules.arithmetic import matmul_rule
 from reshard.rules.factors import Factor, Grouped, Same, Slot
 from reshard.rules.halos import Paddings, Slide, Sliding, needed_places, on_frames, with_halos
 from reshard.rules.indices import by_rank
@@ -56,7 +56,7 @@ def _spatial(op: Op) -> Iterator[Factor]:
 
 
 def _convolution(op: Op) -> Rule:
-    return with_halos(sum_of_products((*_channels(op), *_spatial(op)), local=_convolution_block))
+    return with_halos(matmul_rule((*_channels(op), *_spatial(op)), local=_convolution_block))
 
 
 def _convolution_block(op: Op, at: Strategy, *blocks: Array, machine: Machine) -> Sequence[Array]:

@@ -1,4 +1,4 @@
-"""Windows that slide along a cut dim. Each device fetches the borders that its windows reach."""
+"""Windows that slide along a cut dim. Each device fetches the halos that its windows reach."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from reshard.rules.indices import group_along
 from reshard.rules.rule import OpCollective, Rule, Strategy
 from reshard.utils.caches import cached
 
-_MOST_SWAPS = 8
-"""Past this many rounds in one dim, the borders are no longer borders."""
+_MOST_ROUNDS = 8
+"""A cut is not offered if its halo exchange would take more rounds than this in one dim."""
 
 Paddings: TypeAlias = Mapping[Slot, tuple[int, int]]
 """For each cut dim that windows slide along, the padding that the op gives its frame."""
@@ -95,7 +95,7 @@ class Sliding(Factor):
         if not is_in_order(elements) or not is_in_order(windows):
             return False
         pairs = zip((elements, windows), self.frames(elements, windows)[:2], strict=True)
-        return all(len(_overlaps(*pair).keys() - {0}) <= _MOST_SWAPS for pair in pairs)
+        return all(len(_overlaps(*pair).keys() - {0}) <= _MOST_ROUNDS for pair in pairs)
 
     def frames(self, elements: Cut, windows: Cut) -> Frames:
         return _around_windows(self.slide, windows)
@@ -272,7 +272,7 @@ def on_frames(
 
 
 def with_halos(rule: Rule) -> Rule:
-    """Return a rule that runs `on_frames`, with the swaps and the memory that this takes."""
+    """Return a rule that runs `on_frames`, with its halo exchanges and its scratch memory."""
     rule = attrs.evolve(rule, needs_machine=True)
     if sliding := tuple(factor for factor in rule.factors if isinstance(factor, Sliding)):
         return attrs.evolve(rule, calls=_HaloExchanges(sliding), scratch=_Scratch(sliding))

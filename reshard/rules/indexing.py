@@ -145,7 +145,7 @@ def _gather_block(op: Op, at: Strategy, table: Array, indices: Array) -> Sequenc
 
 
 def _scatter(op: Op) -> Rule:
-    """Only a sum can be shared out by rows: the others depend on the order, or on the table."""
+    """Only a scatter that adds may cut its updates. Others depend on their order or the table."""
     lookup = _lookup(op)
     if op.name in _SUMMING:
         factors = einsum(lookup.table, lookup.indices, lookup.rows, lookup.table)

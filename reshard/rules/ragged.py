@@ -16,7 +16,7 @@ from jax import Array
 from reshard.functions.blocks import with_padding
 from reshard.ir.graph import Op
 from reshard.layout.spec import TensorSpec
-from reshard.rules.arithmetic import matmul_labels, sum_of_products
+from reshard.rules.arithmetic import matmul_labels, matmul_rule
 from reshard.rules.indices import held_before, held_indices, translated
 from reshard.rules.rule import Rule, Strategy, einsum
 
@@ -49,7 +49,7 @@ def _dims(op: Op) -> _DimLabels:
 def _ragged_dot(op: Op) -> Rule:
     if op.params["group_offset"] is not None:
         return Rule()
-    return sum_of_products(einsum(*_dims(op)[:4]), local=_block, flops=_flops, scratch=_scratch)
+    return matmul_rule(einsum(*_dims(op)[:4]), local=_block, flops=_flops, scratch=_scratch)
 
 
 def _cut_groups(dims: _DimLabels, at: Strategy) -> tuple[TensorSpec, int] | None:

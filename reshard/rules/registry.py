@@ -141,7 +141,7 @@ def register_spmd_rule(
             the primitive's parameters.
         reduce: How the blocks' results combine when a reduced dim is cut.
         linear: The operands through which a Partial sum may pass: `[0, 1]` for either one, as in
-            a product, and `[(0, 1)]` for both at once, as in an addition.
+            a matmul, and `[(0, 1)]` for both at once, as in an addition.
     """
     if not isinstance(primitive, Primitive | str):
         raise TypeError(f"Got {primitive!r}. Give a JAX primitive, such as lax.fft_p, or its name.")

@@ -40,7 +40,7 @@ class Strategy(NamedTuple):
 
 
 class OpCollective(NamedTuple):
-    """A collective that an op's own per-device code runs, such as a swap of borders."""
+    """A collective that an op's own per-device code runs, such as a halo exchange."""
 
     collective: str
     axes: tuple[int, ...]

@@ -172,7 +172,7 @@ def _led_by_seeds(
     One seed leads and keeps its cuts. The axes that it leaves go to no other seed, or to the
     others in turn, with one of them first.
     """
-    # Of many operands that lie alike, as those of a concatenation may, two speak for all.
+    # Of many operands that lie alike, as in a concatenation, only the first two are tried.
     alike: dict[Chains, list[Seed]] = {}
     for seed in seeds:
         alike.setdefault(seed[1], []).append(seed)

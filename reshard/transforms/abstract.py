@@ -36,7 +36,7 @@ class AbstractArguments:
         targets = self._targets(parameters_of(f), in_attrs)
         rows = zip(self._flat.names, self._flat.described, targets, strict=True)
         specs = [about(name, self._spec, leaf, target) for name, leaf, target in rows]
-        self.call, arrays, _ = flattened(self._flat.rebuilt(specs), {}, with_places=True)
+        self.call, arrays, _ = flattened(self._flat.rebuilt(specs), {}, with_locations=True)
         specs = [x.spec if isinstance(x, WeakSpec) else x for x in specs]
         numbers = {id(x): number for number, x in enumerate(arrays)}
         self._numbers = [numbers.get(id(spec)) for spec in specs]

@@ -99,7 +99,7 @@ class AutoFunction(SpmdFunction):
     def _for_other(
         self, call: CallSignature, is_shared: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[SpmdFunction, float]:
-        """Keep what applies of the layouts if that fits, or else choose those of the ops anew."""
+        """Reuse the chosen layouts if the call then fits the budget, or else search again."""
         budget = self._budget
 
         def function(chosen: Chosen) -> SpmdFunction:
@@ -184,7 +184,7 @@ def auto_parallel(
     built: list[tuple[Chosen, AutoFunction]] = []
 
     def function(chosen: Chosen) -> AutoFunction:
-        """The one that was compiled to check its memory is not compiled again."""
+        """Return the function of a choice. The last is kept, since its check has compiled it."""
         if not built or built[-1][0] != chosen:
             built[:] = [(chosen, AutoFunction(budget, tried[chosen.number], chosen))]
         return built[-1][1]

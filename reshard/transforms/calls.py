@@ -120,12 +120,12 @@ def dotted_path(path: Sequence[Any], parameters: Sequence[str]) -> str:
 
 
 def flattened(
-    args: tuple[Any, ...], kwargs: dict[str, Any], with_places: bool
+    args: tuple[Any, ...], kwargs: dict[str, Any], with_locations: bool
 ) -> tuple[CallSignature, list[Any], Sequence[Any]]:
     """Return a call, its arrays (a DistTensor gives its storage), and its NNX nodes.
 
     Args:
-        with_places: Describe the leaves in full. With NNX nodes, they always are.
+        with_locations: Describe the leaves in full. With NNX nodes, they always are.
     """
     leaves, structure = jax.tree.flatten((args, kwargs), is_tensor)
     outline = outline_of(structure)
@@ -158,15 +158,15 @@ def flattened(
         given.append(leaf)
         if isinstance(leaf, DistTensor) and (mesh := leaf.process_mesh).explicit_axes:
             explicit_axes[mesh] = mesh.explicit_axes
-    places = tuple(map(_described, given)) if with_places or nodes else ()
+    locations = tuple(map(_described, given)) if with_locations or nodes else ()
     call = CallSignature(
         structure,
         tuple([argument for _, argument in pairs]),
         tuple(weak),
         tuple(static),
         ties,
-        places,
-        mesh_for_specs(*places) if with_places else None,
+        locations,
+        mesh_for_specs(*locations) if with_locations else None,
         tuple(explicit_axes.items()),
     )
     return call, [x for x, _ in pairs], nodes

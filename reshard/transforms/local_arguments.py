@@ -91,7 +91,7 @@ def first_mesh(trees: Sequence[Any]) -> ProcessMesh:
 def _asked(flat: FlatTree, in_attrs: Any, mesh: ProcessMesh) -> list[TensorDistAttr | None]:
     """Return the layout that `in_attrs` gives each array, or None for one that it leaves."""
     if isinstance(in_attrs, Rules):
-        targets = [place and place.layout for place in flat.places(in_attrs)]
+        targets = [location and location.layout for location in flat.places(in_attrs)]
     elif is_target(in_attrs):
         targets = [in_attrs] * len(flat.arrays)
     else:

@@ -97,17 +97,17 @@ def local_map(
     if not callable(f):
         raise TypeError(f"local_map takes a function, got {f!r}.")
     mapped = TraceCache(functools.partial(_mapped, f, out_attrs, check_replicas), 64)
-    with_places = follows_arguments(out_attrs)
+    with_locations = follows_arguments(out_attrs)
 
     @functools.wraps(f, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
             arguments, values, mesh = with_specs(args, kwargs, in_attrs, out_attrs)
-            call, leaves, _ = flattened(*arguments, with_places)
+            call, leaves, _ = flattened(*arguments, with_locations)
             return _under_spmd(mapped(call, mesh), [values.get(id(x), x) for x in leaves])
         if in_attrs is not None:
             args = resharded(args, in_attrs, (kwargs, out_attrs))
-        call, arrays, _ = flattened(args, kwargs, with_places)
+        call, arrays, _ = flattened(args, kwargs, with_locations)
         code = mapped(call, None)
         arrays = [
             x if spec else placed(x, everywhere(code.mesh))

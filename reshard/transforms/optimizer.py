@@ -83,12 +83,12 @@ class _Optimizer:
         if gradient.place is None:
             return following(gradient)
         parameter, mesh = self._parameters.get(path), gradient.place.layout.process_mesh
-        place = parameter.place if parameter and parameter.shape == gradient.shape else None
-        if place and place.layout.process_mesh == mesh:
-            return place
+        location = parameter.place if parameter and parameter.shape == gradient.shape else None
+        if location and location.layout.process_mesh == mesh:
+            return location
         if not gradient.place.layout.is_partial():
             return following(gradient)
-        return _place_by_dims(gradient, range(gradient.ndim), gradient.shape)
+        return _location_by_dims(gradient, range(gradient.ndim), gradient.shape)
 
 
 def _paths(flat: FlatTree) -> list[LeafPath]:
@@ -120,7 +120,7 @@ def _state_targets(init: Callable[[Any], Any], params: FlatTree) -> Any:
         else:
             dims = [probed.shape.index(n) if n in probed.shape else None for n in shapes[number]]
         is_own = leaf.ndim or not parameter.ndim
-        targets.append(_place_by_dims(parameter, dims, leaf.shape) if is_own else PLAIN)
+        targets.append(_location_by_dims(parameter, dims, leaf.shape) if is_own else PLAIN)
     return state.rebuilt(targets)
 
 
@@ -147,16 +147,16 @@ def _distinct(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(lengths)
 
 
-def _place_by_dims(model: Leaf, dims: Sequence[int | None], shape: tuple[int, ...]) -> Location:
-    """Return the place without Partial in which each dim of `model` that is kept keeps its cuts.
+def _location_by_dims(model: Leaf, dims: Sequence[int | None], shape: tuple[int, ...]) -> Location:
+    """Return the location without Partial in which each dim of `model` that is kept keeps its cuts.
 
     Args:
         dims: For each dim of `model`, its number in `shape`, or None.
     """
     assert model.place is not None
-    place, layout = model.place, resolved(model.place.layout, model.ndim)
+    location, layout = model.place, resolved(model.place.layout, model.ndim)
     if shape == model.shape and not layout.is_partial():
-        return place
+        return location
 
     def kept(shard: Shard) -> Shard | Replicated:
         dim = dims[shard.dim]
@@ -166,7 +166,7 @@ def _place_by_dims(model: Leaf, dims: Sequence[int | None], shape: tuple[int, ..
 
     cuts = [kept(p) if isinstance(p, Shard) else Replicated() for p in layout.placements]
     layout = TensorDistAttr(layout.process_mesh, cuts)
-    if not isinstance(place.sharding, NamedSharding):
-        return attrs.evolve(place, layout=layout, sharding=None)
+    if not isinstance(location.sharding, NamedSharding):
+        return attrs.evolve(location, layout=layout, sharding=None)
     spec = partition_spec(TensorSpec(shape, "float32", layout))
-    return location_of_sharding(place.sharding.update(spec=spec), len(shape))
+    return location_of_sharding(location.sharding.update(spec=spec), len(shape))

@@ -113,7 +113,7 @@ def names_only_shardings(out_attrs: Any) -> bool:
 
 
 def follows_arguments(out_attrs: Any) -> bool:
-    """Whether the results' places depend on those of the arguments."""
+    """Whether the results' locations depend on those of the arguments."""
     return any(isinstance(x, Like | PartitionSpec) for x in jax.tree.leaves(out_attrs, is_tensor))
 
 

@@ -72,7 +72,7 @@ class SpmdFunction:
         self._options, self._donate_argnums = options, donate_argnums
         self._static_argnums, self._parameters = static_argnums, parameters_of(f)
         self._static_names = {x for n, x in enumerate(self._parameters) if n in static_argnums}
-        self._with_places = follows_arguments(out_attrs)
+        self._with_locations = follows_arguments(out_attrs)
         self._traced = TraceCache(self._trace, 64)
         self._scheduler = scheduler
 
@@ -108,7 +108,7 @@ class SpmdFunction:
             numbers = {n if n >= 0 else n + len(args) for n in self._static_argnums}
             args = tuple(static_of(x) if n in numbers else x for n, x in enumerate(args))
             kwargs = {k: static_of(x) if k in self._static_names else x for k, x in kwargs.items()}
-        return flattened(args, kwargs, self._with_places)
+        return flattened(args, kwargs, self._with_locations)
 
     def _nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run as a part of the function that is being traced, whose arrays lie nowhere yet."""

@@ -121,8 +121,8 @@ def test_a_scan_that_carries_references_stays_cut():
         assert_stay_cut({"nested": nested, "fori_loop": lambda x: lax.fori_loop(0, 2, jnp.add, x)})
 
 
-def partitioned_product(rule, asks=None, **keywords):
-    """Return a product whose per-device code adds 1, so that tests can tell that it ran."""
+def partitioned_matmul(rule, asks=None, **keywords):
+    """Return a matmul whose per-device code adds 1, so that tests can tell that it ran."""
 
     def partition(mesh, operands, result):
         rows, inner = asks or (*operands[0].sharding.spec, None, None)[:2]
@@ -133,9 +133,9 @@ def partitioned_product(rule, asks=None, **keywords):
 
         return mesh, per_device, shardings[0], tuple(shardings[1:])
 
-    product = custom_partitioning(lambda x, w: x @ w)
-    product.def_partition(partition, sharding_rule=rule, **keywords)
-    return product
+    matmul = custom_partitioning(lambda x, w: x @ w)
+    matmul.def_partition(partition, sharding_rule=rule, **keywords)
+    return matmul
 
 
 def by_rank(mesh, operands, results):
@@ -144,21 +144,19 @@ def by_rank(mesh, operands, results):
 
 
 @pytest.mark.parametrize(
-    ("product", "rows", "layouts", "collectives"),
+    ("matmul", "rows", "layouts", "collectives"),
     [
-        (partitioned_product("... k, k j -> ... j"), 8, ("S0", "R"), []),
-        (partitioned_product(by_rank), 8, ("S1", "S0"), ["all_reduce"]),
-        (partitioned_product("i k, k j -> i j", asks=(None, "x")), 8, ("S0", "R"), None),
-        (partitioned_product("i k, k j -> i j"), 6, ("S0", "R"), None),
-        (partitioned_product("(a b) k, k j -> (a b) j", a=2, b=4), 8, ("S0", "S1"), None),
+        (partitioned_matmul("... k, k j -> ... j"), 8, ("S0", "R"), []),
+        (partitioned_matmul(by_rank), 8, ("S1", "S0"), ["all_reduce"]),
+        (partitioned_matmul("i k, k j -> i j", asks=(None, "x")), 8, ("S0", "R"), None),
+        (partitioned_matmul("i k, k j -> i j"), 6, ("S0", "R"), None),
+        (partitioned_matmul("(a b) k, k j -> (a b) j", a=2, b=4), 8, ("S0", "S1"), None),
     ],
 )
-def test_custom_partitioning_follows_its_rule_and_runs_its_code(
-    product, rows, layouts, collectives
-):
+def test_custom_partitioning_follows_its_rule_and_runs_its_code(matmul, rows, layouts, collectives):
     shapes = (rows, 400), (400, 4)
     (x, left), (w, right) = (sample(s, attr(LINE, t)) for s, t in zip(shapes, layouts, strict=True))
-    f = rs.spmd(product)
+    f = rs.spmd(matmul)
     assert_every_block_matches(f(x, w), left @ right + 1, 1e-6)
     assert not f.explain(x, w).replicated
     assert collectives is None or collectives_in(f, x, w) == collectives
@@ -166,4 +164,4 @@ def test_custom_partitioning_follows_its_rule_and_runs_its_code(
 
 def test_a_sharding_rule_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match=r"test_decompositions\.py.*does not fit the shapes"):
-        rs.spmd(lambda x: partitioned_product("i, k j -> i j")(x, x)).explain(spec((4, 4), "S0"))
+        rs.spmd(lambda x: partitioned_matmul("i, k j -> i j")(x, x)).explain(spec((4, 4), "S0"))

@@ -68,10 +68,10 @@ def test_a_sharded_array_is_used_where_it_lies(kind, name):
 @pytest.mark.parametrize("kind", KINDS)
 def test_also_under_jit_and_grad(kind):
     x, w = tensor(X, "R"), jax.device_put(W, named(None, "x", kind=kind))
-    product = rs.spmd(jnp.matmul, "S1", strict=True)
-    assert not collectives_of(jax.jit(product).lower(x, w))
-    assert_close(jax.jit(product)(x, w), X @ W)
-    assert_close(jax.jit(product)(x, W), X @ W)
+    matmul = rs.spmd(jnp.matmul, "S1", strict=True)
+    assert not collectives_of(jax.jit(matmul).lower(x, w))
+    assert_close(jax.jit(matmul)(x, w), X @ W)
+    assert_close(jax.jit(matmul)(x, W), X @ W)
     loss = rs.spmd(lambda w, x: jnp.sin(x @ w).sum())
     for gradient in jax.grad(loss)(w, x), jax.jit(jax.grad(loss))(w, x):
         np.testing.assert_allclose(gradient, X.T @ np.cos(X @ W), atol=1e-5)

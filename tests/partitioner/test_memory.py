@@ -172,8 +172,8 @@ def test_a_function_that_names_no_mesh_is_counted_on_one_device():
 
 
 def test_per_device_code_is_counted_too():
-    product = rs.local_map(lambda x: jnp.tanh(x @ x.T) @ x, "S0")
-    report = rs.spmd(product).explain(spec((1024, 2), "S0"))
+    matmul = rs.local_map(lambda x: jnp.tanh(x @ x.T) @ x, "S0")
+    report = rs.spmd(matmul).explain(spec((1024, 2), "S0"))
     assert report.flops == 256 * 256 * (4 + 1 + 4)
     assert report.peak_bytes > 256 * 256 * 4
 

@@ -111,7 +111,7 @@ def convolved(x, kernel, **more):
     return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", **more)
 
 
-def test_only_borders_move():
+def test_only_halos_move():
     image, kernel, row = ((1, 2, 62, 8), "S2"), ((2, 2, 3, 3), "R"), 2 * 8 * 4
     assert traffic(convolved, [image, kernel], "S2") == ({"collective-permute"}, 2 * row)
     pooled = jax.grad(lambda x: (max_pool(x, (1, 1, 3, 3), (1, 1, 2, 2)) ** 2).sum())

@@ -132,5 +132,5 @@ def test_a_bare_spec_follows_the_mesh_that_is_set():
 def test_explicit_arrays_are_partitioned_under_jit_too():
     rows = named("tp", kind=EXPLICIT)
     with jax.set_mesh(rows.mesh):
-        product = jax.jit(lambda x: rs.spmd(lambda x: x.T @ x)(x) + 1)(jax.device_put(WHOLE, rows))
-    np.testing.assert_array_equal(product, WHOLE.T @ WHOLE + 1)
+        matmul = jax.jit(lambda x: rs.spmd(lambda x: x.T @ x)(x) + 1)(jax.device_put(WHOLE, rows))
+    np.testing.assert_array_equal(matmul, WHOLE.T @ WHOLE + 1)

@@ -39,11 +39,11 @@ def assert_like_one_device(f, plain, samples, **settings):
     assert not step.explain(*tensors).replicated
 
 
-def product(x, w):
+def matmul(x, w):
     return lax.psum(jnp.sin(x) @ w, "b")
 
 
-def plain_product(x, w):
+def plain_matmul(x, w):
     return jnp.sin(x) @ w
 
 
@@ -52,33 +52,33 @@ ON_B = {"in_specs": (P(None, "b"), P("b")), "out_specs": P(), "axis_names": {"b"
 
 
 def nested(x, w):
-    inner = jax.shard_map(product, **ON_B)
+    inner = jax.shard_map(matmul, **ON_B)
     return jax.shard_map(inner, in_specs=(P("a"), P()), out_specs=P("a"), axis_names={"a"})(x, w)
 
 
 def gathering(x, w):
     x, w = (lax.all_gather(v, "b", axis=d, tiled=True, to="invarying") for v, d in ((x, 1), (w, 0)))
-    return plain_product(x, w)
+    return plain_matmul(x, w)
 
 
-PRODUCTS = {
-    "checked": jax.shard_map(product, mesh=JAX_GRID, **SPECS),
-    "unchecked": jax.shard_map(product, mesh=JAX_GRID, check_vma=False, **SPECS),
-    "no mesh": lambda x, w: jax.shard_map(product, **SPECS)(x, w),
-    "some axes": jax.shard_map(product, mesh=JAX_GRID, **ON_B),
+MATMULS = {
+    "checked": jax.shard_map(matmul, mesh=JAX_GRID, **SPECS),
+    "unchecked": jax.shard_map(matmul, mesh=JAX_GRID, check_vma=False, **SPECS),
+    "no mesh": lambda x, w: jax.shard_map(matmul, **SPECS)(x, w),
+    "some axes": jax.shard_map(matmul, mesh=JAX_GRID, **ON_B),
     "nested": nested,
     "gathering": jax.shard_map(gathering, mesh=JAX_GRID, **SPECS),
-    "local_map": rs.local_map(product, "S0,R", in_attrs=("S0,S1", {"b": "S0"})),
+    "local_map": rs.local_map(matmul, "S0,R", in_attrs=("S0,S1", {"b": "S0"})),
 }
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_a_region_runs_in_a_loop_under_remat_and_grad(name):
     def layers(layer, x, stack):
         return lax.scan(jax.checkpoint(lambda h, w: (layer(h, w / 500), None)), x, stack)[0]
 
     samples = sample((4, 8), attr(GRID, "S1,S0")), sample((2, 8, 8), attr(GRID, "S1,S2"))
-    mapped, plain = (functools.partial(layers, f) for f in (PRODUCTS[name], plain_product))
+    mapped, plain = (functools.partial(layers, f) for f in (MATMULS[name], plain_matmul))
     assert_like_one_device(mapped, plain, samples)
 
 
@@ -86,12 +86,12 @@ def test_regions_run_under_a_mesh_with_explicit_axes():
     (x, left), (w, right) = sample((4, 8), attr(GRID, "S0,S1")), sample((8, 8), attr(GRID, "R,S0"))
 
     def both(x, w):
-        mapped = PRODUCTS["no mesh"](*jax.reshard((x, w), SPECS["in_specs"]))
-        return (mapped + PRODUCTS["local_map"](x, w)).sum()
+        mapped = MATMULS["no mesh"](*jax.reshard((x, w), SPECS["in_specs"]))
+        return (mapped + MATMULS["local_map"](x, w)).sum()
 
     with jax.set_mesh(Mesh(DEVICES, ("a", "b"), axis_types=(AxisType.Explicit,) * 2)):
         found = rs.spmd(jax.grad(both), "R")(x, w)
-    expected = jax.grad(lambda x: 2 * plain_product(x, right).sum())(left)
+    expected = jax.grad(lambda x: 2 * plain_matmul(x, right).sum())(left)
     np.testing.assert_allclose(found.numpy(), expected, atol=1e-2)
 
 
@@ -101,8 +101,8 @@ def test_a_region_is_differentiated_from_outside_and_mapped():
     def total(f, x, w):
         return jax.vmap(f, (2, None))(jnp.stack([x, 2 * x], 2), w).sum()
 
-    found = jax.grad(rs.spmd(functools.partial(total, PRODUCTS["local_map"])))(x, w)
-    expected = jax.grad(functools.partial(total, plain_product))(left, right)
+    found = jax.grad(rs.spmd(functools.partial(total, MATMULS["local_map"])))(x, w)
+    expected = jax.grad(functools.partial(total, plain_matmul))(left, right)
     np.testing.assert_allclose(found.numpy(), expected, atol=1e-2)
 
 
@@ -158,8 +158,8 @@ def test_layouts_come_from_arguments_constrain_and_other_regions():
 
 def test_in_attrs_moves_arguments_outside_spmd_too():
     (x, left), (_, right) = sample((5, 7), attr(GRID, "S1,P")), sample((7, 3), attr(GRID, "R,R"))
-    for f in PRODUCTS["local_map"], rs.spmd(PRODUCTS["local_map"]):
-        assert_every_block_matches(f(x, right), np.asarray(plain_product(left, right)), 1e-3)
+    for f in MATMULS["local_map"], rs.spmd(MATMULS["local_map"]):
+        assert_every_block_matches(f(x, right), np.asarray(plain_matmul(left, right)), 1e-3)
     rows = rs.local_map(lambda x, n: x * n, "S0", in_attrs=attr(LINE, "S0"))
     assert_every_block_matches(rows(left, 2), 2 * left)
 
@@ -167,9 +167,9 @@ def test_in_attrs_moves_arguments_outside_spmd_too():
 def test_with_only_jax_arrays_the_results_are_jax_arrays():
     x = jax.device_put(np.arange(32.0, dtype="f4").reshape(4, 8), NamedSharding(JAX_GRID, P("a")))
     for name in "no mesh", "local_map":
-        found = rs.spmd(lambda x, name=name: PRODUCTS[name](x, x.T))(x)
+        found = rs.spmd(lambda x, name=name: MATMULS[name](x, x.T))(x)
         assert isinstance(found, jax.Array)
-        np.testing.assert_allclose(found, plain_product(x, x.T), atol=1e-3)
+        np.testing.assert_allclose(found, plain_matmul(x, x.T), atol=1e-3)
 
 
 def test_a_move_of_a_tensor_that_the_function_makes_is_a_region():
@@ -247,7 +247,7 @@ def test_the_rule_of_a_region_lists_its_collectives():
 
 def test_a_region_is_planned_without_devices_and_its_moves_are_asked_for():
     mesh = mesh_of(16, 1, 4, names=["a", "unit", "b"])
-    mapped = rs.local_map(product, "S0,R,R", in_attrs=("S0,S0,S1", "R,R,S0"))
+    mapped = rs.local_map(matmul, "S0,R,R", in_attrs=("S0,S0,S1", "R,R,S0"))
     x, w = spec((33, 8), "S1,R,S0", mesh), spec((8, 8), "R,P,S0", mesh)
     moves = rs.spmd(mapped).explain(x, w).moves
     assert moves and all(move.requested for move in moves)

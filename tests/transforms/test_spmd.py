@@ -254,7 +254,7 @@ def test_what_cannot_be_partitioned_is_refused(f, message):
         rs.spmd(f)(rs.DistTensor(counting(4), attr(LINE, "S0")))
 
 
-def test_a_product_over_a_cut_dim_can_be_differentiated_from_outside():
+def test_a_matmul_over_a_cut_dim_can_be_differentiated_from_outside():
     tensor = rs.DistTensor(whole := counting(3, 2), attr(MESH, "S0,S1"))
     rows = rs.spmd(lambda x: x.prod(0))
     assert_every_block_matches(jax.grad(lambda x: rows(x).sum())(tensor), whole.prod(0) / whole)

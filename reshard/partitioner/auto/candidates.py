@@ -1,4 +1,4 @@
-"""Every way to run the nodes that choose, and for each way one for the nodes that follow."""
+"""The candidates of `auto_parallel`: all strategies of a leading node, each with its followers'."""
 
 from __future__ import annotations
 
@@ -36,17 +36,20 @@ _MOST_SPECIAL = 2
 
 
 class AllCandidates:
-    """The candidates of a graph in which nothing need be given.
+    """The candidates of each node of a graph, whose arguments need not have layouts.
 
     Args:
         returned: For each result that lies as an argument does, that argument.
     """
 
-    def __init__(self, nodes: Nodes, returned: Mapping[Value, Value], prices: CostModel) -> None:
-        self._kinds, self._prices, self._mesh = node_classes(nodes, prices), prices, nodes.mesh
+    def __init__(
+        self, nodes: Nodes, returned: Mapping[Value, Value], cost_model: CostModel
+    ) -> None:
+        self._classes = node_classes(nodes, cost_model)
+        self._cost_model, self._mesh = cost_model, nodes.mesh
         self.groups, cuts = (
-            Followers([*self._kinds], returned),
-            _DimCuts([*self._kinds], nodes.mesh),
+            Followers([*self._classes], returned),
+            _DimCuts([*self._classes], nodes.mesh),
         )
         self._returned = returned
         self._following = functools.cache(self._follow)
@@ -54,14 +57,14 @@ class AllCandidates:
         every = functools.cache(self._every)
         self._choosing = {
             node: every(
-                kind,
+                node_class,
                 tuple(
                     tuple(cuts.of(value, dim) for dim in range(value.ndim))
                     for value in (*node.reads, *node.writes)
                 ),
                 self.groups.adds_terms(node),
             )
-            for node, kind in self._kinds.items()
+            for node, node_class in self._classes.items()
             if node not in self.groups.leads
         }
 
@@ -75,11 +78,13 @@ class AllCandidates:
         }
         for node, (own, leader, other) in self.groups.leads.items():
             is_returned = node.role is Role.PIN and node.writes[0] in self._returned
-            found[node] = self._following(self._kinds[node], own, found[leader], other, is_returned)
-        return {node: found[node] for node in self._kinds}
+            found[node] = self._following(
+                self._classes[node], own, found[leader], other, is_returned
+            )
+        return {node: found[node] for node in self._classes}
 
-    def _every(self, kind: NodeClass, cuts: _ByDim, adds_terms: bool) -> Candidates:
-        node, blank = kind.node, kind.blank
+    def _every(self, node_class: NodeClass, cuts: _ByDim, adds_terms: bool) -> Candidates:
+        node, blank = node_class.node, node_class.blank
         seeds = tuple(
             (tensor, tuple(chain if d == dim else () for d in range(len(dims))))
             for tensor, dims in enumerate(cuts)
@@ -89,7 +94,7 @@ class AllCandidates:
         if node.constraint:
             made = (laid(blank.operands[0], chains) for n, chains in seeds if n == 0)
             specs = dict.fromkeys(map(node.constraint, (blank.operands[0], *made)))
-            return _candidates(kind, [Strategy((s,), (s,) * len(node.writes)) for s in specs])
+            return _candidates(node_class, [Strategy((s,), (s,) * len(node.writes)) for s in specs])
         axes = tuple(axis for axis, length in enumerate(self._mesh.shape) if length > 1)
         pending = (Pending(0, axes, ReduceType.SUM),) if adds_terms else ()
 
@@ -100,28 +105,29 @@ class AllCandidates:
                 for chain, allowed in zip(chains_of(spec), dims, strict=True)
             )
 
-        return _candidates(kind, [*filter(is_tried, strategies(node.rule, blank, seeds, pending))])
+        found = strategies(node.rule, blank, seeds, pending)
+        return _candidates(node_class, [*filter(is_tried, found)])
 
     def _agree(
         self, candidates: Candidates, axes: tuple[int, ...], chosen: Strategy | None
     ) -> Candidates:
-        wanted = _use_of(axes, chosen or candidates.kind.blank)
+        wanted = _use_of(axes, chosen or candidates.node_class.blank)
         found = [at for at in candidates.strategies if _use_of(axes, at) == wanted]
-        return _candidates(candidates.kind, found) if found else candidates
+        return _candidates(candidates.node_class, found) if found else candidates
 
     def _follow(
-        self, kind: NodeClass, own: int, leader: Candidates, other: int, is_returned: bool
+        self, node_class: NodeClass, own: int, leader: Candidates, other: int, is_returned: bool
     ) -> Candidates:
         specs = [(*at.operands, *at.results)[other] for at in leader.strategies]
         if is_returned:
-            specs = [with_layout(kind.blank.operands[0], spec.dist_attr) for spec in specs]
-            return _candidates(kind, [Strategy((spec,), (spec,)) for spec in specs])
-        best = {spec: self._nearest(kind, own, spec) for spec in dict.fromkeys(specs)}
-        return _candidates(kind, [best[spec] for spec in specs])
+            specs = [with_layout(node_class.blank.operands[0], spec.dist_attr) for spec in specs]
+            return _candidates(node_class, [Strategy((spec,), (spec,)) for spec in specs])
+        best = {spec: self._nearest(node_class, own, spec) for spec in dict.fromkeys(specs)}
+        return _candidates(node_class, [best[spec] for spec in specs])
 
-    def _nearest(self, kind: NodeClass, own: int, spec: TensorSpec) -> Strategy:
+    def _nearest(self, node_class: NodeClass, own: int, spec: TensorSpec) -> Strategy:
         """Return the cheapest strategy for a node, one of whose tensors is made or read so."""
-        node, is_operand = kind.node, own < len(kind.node.reads)
+        node, is_operand = node_class.node, own < len(node_class.node.reads)
         if node.constraint:
             return Strategy((end := node.constraint(settled(spec)),), (end,) * len(node.writes))
         terms, reduce_type = spec.geometry.partial_axes, spec.geometry.reduce_type
@@ -130,16 +136,16 @@ class AllCandidates:
 
         def price(at: Strategy) -> float:
             ours = (*at.operands, *at.results)[own]
-            move = self._prices(spec, ours) if is_operand else self._prices(ours, spec)
-            return move * node.repeats + kind.cost(at, False)
+            move = self._cost_model(spec, ours) if is_operand else self._cost_model(ours, spec)
+            return move * node.repeats + node_class.cost(at, False)
 
-        found = strategies(node.rule, kind.blank, ((own, chains_of(spec)),), pending)
+        found = strategies(node.rule, node_class.blank, ((own, chains_of(spec)),), pending)
         # Taking a tensor as it lies leaves any move to the nodes that can choose.
         return min(found, key=lambda at: ((*at.operands, *at.results)[own] != spec, price(at)))
 
 
-def _candidates(kind: NodeClass, found: Sequence[Strategy]) -> Candidates:
-    return Candidates(kind, (*found,), (AllowedMoves.ANYTHING,) * len(kind.node.reads))
+def _candidates(node_class: NodeClass, found: Sequence[Strategy]) -> Candidates:
+    return Candidates(node_class, (*found,), (AllowedMoves.ANYTHING,) * len(node_class.node.reads))
 
 
 def _use_of(axes: Sequence[int], at: Strategy) -> Hashable:

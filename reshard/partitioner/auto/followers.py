@@ -21,7 +21,7 @@ class Lead(NamedTuple):
 
 
 class Followers:
-    """Products, arguments and carries choose, and so does the first op to need a product's sum.
+    """Matmuls, arguments and carries choose, and so does the first op to need a matmul's sum.
 
     Any other op follows its largest operand. But a broadcast has nothing to follow in its new dims,
     so it follows its reader, and so does whatever is made only of such values.
@@ -31,7 +31,7 @@ class Followers:
 
     Attributes:
         leads: What each node follows. A node comes after the one that it follows.
-        leaders: For each of those nodes, the one at the end of the line.
+        leaders: For each of those nodes, the node with a choice that it follows in the end.
         terms: The values that may be Partial.
     """
 
@@ -40,25 +40,25 @@ class Followers:
         self.terms: set[Value] = set()
         self._small_terms: set[Value] = set()
         self._spread: set[Value] = set()
-        self._makers: dict[Value, tuple[Node, int]] = {}
+        self._producers: dict[Value, tuple[Node, int]] = {}
         self._ages: dict[Value, int] = {}
         spreading: list[Node] = []
         readers: dict[Value, tuple[Node, int]] = {}
         for age, node in enumerate(nodes):
             if node.role is Role.PIN and node.writes and node.writes[0] in returned:
-                self.leads[node] = Lead(0, *self._makers[returned[node.writes[0]]])
+                self.leads[node] = Lead(0, *self._producers[returned[node.writes[0]]])
             elif self._chooses(node):
                 pass
             elif (number := self._leading_operand(node)) is None:
                 spreading.append(node)
                 self._spread.update(node.writes)
             else:
-                self.leads[node] = Lead(number, *self._makers[node.reads[number]])
+                self.leads[node] = Lead(number, *self._producers[node.reads[number]])
             self._note_terms(node)
             for number, value in enumerate(node.reads):
                 readers.setdefault(value, (node, number))
             for number, value in enumerate(node.writes, len(node.reads)):
-                self._makers[value], self._ages[value] = (node, number), age
+                self._producers[value], self._ages[value] = (node, number), age
         for node in reversed(spreading):
             numbers = enumerate(node.writes, len(node.reads))
             if lead := next((Lead(n, *readers[v]) for n, v in numbers if v in readers), None):
@@ -90,7 +90,7 @@ class Followers:
         found = [
             number
             for number, value in enumerate(node.reads)
-            if value.size == largest and value in self._makers and value not in self._spread
+            if value.size == largest and value in self._producers and value not in self._spread
         ]
         return max(found, key=lambda number: self._ages[node.reads[number]], default=None)
 

@@ -31,10 +31,10 @@ _FAR_SLOWER = 1.25
 
 
 class ChosenLayouts(NamedTuple):
-    """It holds only numbers and text.
+    """The layouts of every op, as numbers and text that another trace or host can take up.
 
     Attributes:
-        code: Stands for the nodes that they were chosen for.
+        code: A digest of the nodes that they were chosen for.
         layouts: Those of each node's operands and results. Without any, the quick solver chooses.
         starts, ends: Those of the function's arguments, and of its results.
         kept: The nodes whose results keep their gathered copies, by their numbers.

@@ -1,7 +1,8 @@
 """The search for the fastest layouts whose peak fits a budget.
 
-It solves for time, reads the peak of that schedule, adds what is held then as a limit, and solves
-again. On three mesh axes, it frees two at a time.
+It uses constraint generation: it solves for time, finds the peak of that schedule, adds a limit on
+the live set at that peak, and solves again. On three mesh axes it uses block coordinate descent,
+which fixes one axis and solves for the other two.
 """
 
 from __future__ import annotations
@@ -32,12 +33,12 @@ from reshard.utils.caches import cached
 
 MOST_AXES = 3
 _MOST_LIMITS = 8
-"""How many moments are added in a row, before the search gives up."""
+"""How many live sets are added as limits in a row, before the search gives up."""
 _MARGIN = 0.01
 _PATIENCE = 2
 """Where nothing can fit, so many solves in a row may fail to lower the peak."""
 _WORTH_OF_MEMORY = 0.02
-"""The share of the time that is given up to do without all of the memory."""
+"""The weight of memory in the cost. Saving all of it is worth this share of the time."""
 
 
 class SearchResult(NamedTuple):
@@ -72,11 +73,11 @@ class BudgetSearch:
         on_solve: Callable[[], object],
     ) -> None:
         self._chooser, self._donated, self._on_solve = chooser, donated, on_solve
-        self._candidates = AllCandidates(chooser.nodes, returned, chooser.prices)
+        self._candidates = AllCandidates(chooser.nodes, returned, chooser.cost_model)
 
     def best(self, budget: int, deadline: float) -> SearchResult:
         """Return the fastest schedule that fits, or else the leanest that was found."""
-        moments: list[LiveSet] = []
+        live_sets: list[LiveSet] = []
         found: list[SearchResult] = []
 
         def rank(one: SearchResult) -> tuple[float, ...]:
@@ -92,7 +93,7 @@ class BudgetSearch:
             until = now + (deadline - now) / (len(stages) - number)
             # While an axis is still idle, nothing need fit.
             found += self._stage(
-                fixed, chosen, moments, None if fixed and not number else budget, until
+                fixed, chosen, live_sets, None if fixed and not number else budget, until
             )
         # Where an earlier schedule wins, the bound of the last solve holds for it too.
         return min(found, key=rank)._replace(gap=found[-1].gap)
@@ -107,26 +108,26 @@ class BudgetSearch:
         self,
         fixed: Sequence[int],
         chosen: Mapping[Node, Strategy],
-        moments: list[LiveSet],
+        live_sets: list[LiveSet],
         budget: int | None,
         deadline: float,
     ) -> Iterator[SearchResult]:
-        """Yield ever leaner schedules until one fits. It adds to `moments` those that did not."""
+        """Yield ever leaner schedules until one fits. It adds to `live_sets` those that did not."""
         chooser, leaders = self._chooser, self._candidates.groups.leaders
         candidates = self._candidates.with_fixed(fixed, chosen)
-        choices = Choices(candidates, leaders, chooser.nodes.repeats, chooser.prices)
+        choices = Choices(candidates, leaders, chooser.nodes.repeats, chooser.cost_model)
         ties = Symmetry(choices.cost)
         answer = ties.untied(mini_bucket.solve(ties.tied(Problem(choices.cost))))
-        if not moments:
+        if not live_sets:
             yield (first := self._found(choices, answer, 1))
-            moments.append(LiveSet(first.schedule, first.peak, choices, answer.picks))
+            live_sets.append(LiveSet(first.schedule, first.peak, choices, answer.picks))
         if budget is None:
             return
         peaks: list[int] = []
         for _ in range(_MOST_LIMITS):
-            # Other picks may hold what no moment knows of, so each further miss aims lower.
+            # New layouts may peak where no live set limits them, so each miss aims lower.
             aim = budget * (1 - _MARGIN * max(len(peaks) - 1, 0) ** 2)
-            limits = [moment.limit(choices, int(aim)) for moment in moments]
+            limits = [live_set.limit(choices, int(aim)) for live_set in live_sets]
             held = limits[0].held
             weight = (
                 _WORTH_OF_MEMORY * choices.cost.at(answer.picks) / max(held.at(answer.picks), 1)
@@ -142,12 +143,12 @@ class BudgetSearch:
             is_stuck = is_hopeless and min(peaks) > 0.98 * earlier
             if found.peak.size <= budget or is_stuck or time.monotonic() > deadline:
                 return
-            moments.append(LiveSet(found.schedule, found.peak, choices, answer.picks))
+            live_sets.append(LiveSet(found.schedule, found.peak, choices, answer.picks))
 
     def _found(self, choices: Choices, answer: Answer, gap: float) -> SearchResult:
         picks, chosen = answer.picks, choices.chosen(answer.picks)
         kept = {
-            v for v, end in choices.shared.items() if end.at(picks) != choices.homes[v].at(picks)
+            v for v, end in choices.shared.items() if end.at(picks) != choices.produced[v].at(picks)
         }
         schedule = ScheduleBuilder(self._chooser, chosen, Retention.THROUGH_LOOPS, kept).build()
         peak = peak_of(schedule, self._donated)
@@ -156,7 +157,7 @@ class BudgetSearch:
 
 
 class _LiveCopies(NamedTuple):
-    """So many copies of a value: as it is made, as its readers share it, or as one reads it."""
+    """A number of copies of a value, in its producer's layout, the shared one, or a reader's."""
 
     value: Value
     copies: float
@@ -165,7 +166,11 @@ class _LiveCopies(NamedTuple):
 
 
 class LiveSet:
-    """One moment of a schedule. `rest` is what it holds that no choice accounts for."""
+    """The buffers that are live at a schedule's peak, with their sizes as a sum over the choices.
+
+    It assumes that the same values are live at that point under any other choice of layouts.
+    The bytes that depend on no choice are a constant.
+    """
 
     def __init__(
         self, schedule: Schedule, peak: Peak, choices: Choices, picks: Sequence[int]
@@ -175,11 +180,11 @@ class LiveSet:
         for node in choices.reads:
             for number, read in enumerate(node.reads):
                 readers[read].append((node, number))
-        self._holdings: list[_LiveCopies] = []
+        self._copies: list[_LiveCopies] = []
         self._rest = peak.size
         for buffer in peak.held:
             value = origins.get(buffer.value, buffer.value) if buffer.value else None
-            if value is None or value not in choices.homes or not buffer.size:
+            if value is None or value not in choices.produced or not buffer.size:
                 continue
             ways = [_LiveCopies(value, 0), _LiveCopies(value, 0, is_shared=True)]
             ways += [_LiveCopies(value, 0, reader=reader) for reader in readers[value]]
@@ -188,29 +193,29 @@ class LiveSet:
             spec = buffer.spec or max(specs, key=lambda spec: spec.block_bytes)
             if spec in specs:
                 count = buffer.size / spec.block_bytes
-                self._holdings.append(ways[specs.index(spec)]._replace(copies=count))
+                self._copies.append(ways[specs.index(spec)]._replace(copies=count))
                 self._rest -= buffer.size
 
     def limit(self, choices: Choices, budget: int) -> Limit:
-        at_home = {one.value for one in self._holdings if not one.is_shared and not one.reader}
+        as_produced = {one.value for one in self._copies if not one.is_shared and not one.reader}
         vectors: dict[int, Floats] = {}
         tables = []
-        for one in self._holdings:
-            home, end = choices.homes[one.value], _end(one, choices)
-            if one.value in at_home and end.choice != home.choice:
+        for one in self._copies:
+            produced, end = choices.produced[one.value], _end(one, choices)
+            if one.value in as_produced and end.choice != produced.choice:
                 # A copy in the very layout that is held anyway takes no memory.
-                entries = _sizes_if_other(home.layouts, end.layouts, one.copies)
-                tables.append(PairCosts(home.choice, end.choice, entries))
+                entries = _sizes_if_other(produced.layouts, end.layouts, one.copies)
+                tables.append(PairCosts(produced.choice, end.choice, entries))
             else:
                 vectors[end.choice] = vectors.get(end.choice, 0) + one.copies * _sizes(end.layouts)
         return Limit(Sum(vectors, tables), budget - self._rest)
 
 
-def _end(holding: _LiveCopies, choices: Choices) -> Endpoint:
-    if holding.reader:
-        return choices.reads[holding.reader[0]][holding.reader[1]]
-    home = choices.homes[holding.value]
-    return choices.shared.get(holding.value, home) if holding.is_shared else home
+def _end(copies: _LiveCopies, choices: Choices) -> Endpoint:
+    if copies.reader:
+        return choices.reads[copies.reader[0]][copies.reader[1]]
+    produced = choices.produced[copies.value]
+    return choices.shared.get(copies.value, produced) if copies.is_shared else produced
 
 
 @cached(1024)
@@ -219,8 +224,8 @@ def _sizes(layouts: Layouts) -> Floats:
 
 
 @cached(256)
-def _sizes_if_other(homes: Layouts, copies: Layouts, count: float) -> Floats:
-    is_other = [[home != copy for copy in copies.specs] for home in homes.specs]
+def _sizes_if_other(produced: Layouts, copies: Layouts, count: float) -> Floats:
+    is_other = [[produced != copy for copy in copies.specs] for produced in produced.specs]
     return count * _sizes(copies) * np.array(is_other)
 
 

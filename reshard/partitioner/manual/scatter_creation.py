@@ -30,19 +30,19 @@ def with_reduce_scatters(
 ) -> Graph:
     """Return `graph` with every such pair rewritten, inside loops and branches too."""
     own = {value: op for op in graph.ops for value in op.outputs}
-    makers = {**(outer or {}), **own}
+    producers = {**(outer or {}), **own}
     uses = collections.Counter([*(v for op in graph.ops for v in op.reads), *graph.outputs])
     replaced: dict[Op, Sequence[Op]] = {}
     for op in graph.ops:
         if op.bodies:
-            bodies = tuple(with_reduce_scatters(body, mesh, makers) for body in op.bodies)
+            bodies = tuple(with_reduce_scatters(body, mesh, producers) for body in op.bodies)
             replaced[op] = [attrs.evolve(op, bodies=bodies)]
         elif op.name == "dynamic_slice":
             path, value = [], op.inputs[0]
             while uses[value] == 1 and value in own and own[value].name in ("reshape", "psum"):
                 path.append(own[value])
                 if path[-1].name == "psum":
-                    if scatter := _scatter(op, path, makers, mesh):
+                    if scatter := _scatter(op, path, producers, mesh):
                         replaced |= {**dict.fromkeys(path, ()), op: scatter}
                     break
                 value = path[-1].inputs[0]
@@ -50,7 +50,7 @@ def with_reduce_scatters(
 
 
 def _scatter(
-    taking: Op, path: Sequence[Op], makers: Mapping[Value, Op], mesh: ProcessMesh
+    taking: Op, path: Sequence[Op], producers: Mapping[Value, Op], mesh: ProcessMesh
 ) -> list[Op] | None:
     """Return the ops that replace a slice and the path back to its `psum`, if any may."""
     *reshapes, total = path
@@ -64,7 +64,7 @@ def _scatter(
     count = len(members[0])
     if count < 2 or shape[dim] // sizes[dim] != count or any(len(m) != count for m in members):
         return None
-    starts = _on_every_device(taking.inputs[1 + dim], makers, mesh)
+    starts = _on_every_device(taking.inputs[1 + dim], producers, mesh)
     places = {rank: place for ranks in members for place, rank in enumerate(ranks)}
     own = [places[rank] * sizes[dim] for rank in ranks_along(mesh.shape, group.axes).tolist()]
     if starts is None or [min(max(n, 0), shape[dim] - sizes[dim]) for n in starts] != own:
@@ -84,7 +84,7 @@ def _scatter(
 
 
 def _on_every_device(
-    start: Value, makers: Mapping[Value, Op], mesh: ProcessMesh
+    start: Value, producers: Mapping[Value, Op], mesh: ProcessMesh
 ) -> list[int] | None:
     """Return a scalar at each mesh position, if it follows from constants and `axis_index`."""
     ops: dict[Op, None] = {}
@@ -92,7 +92,7 @@ def _on_every_device(
 
     @functools.cache
     def is_known(value: Value) -> bool:
-        op = makers.get(value)
+        op = producers.get(value)
         if op is None:
             return value.constant is not None and not is_traced(value.constant)
         if op.name == "axis_index" and op.params["axis_name"] in mesh.dim_names:

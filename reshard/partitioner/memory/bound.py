@@ -31,9 +31,9 @@ def most_scratch(schedule: Schedule) -> int:
 
 
 def _widening(schedule: Schedule) -> int:
-    """On CPU, what passes from one product of narrow floats to the next may stay float32."""
-    products = (c for c in schedule.computes if is_matmul(c.op, c.rule))
-    dtypes = (spec.dtype for compute in products for _, spec in compute.reads)
+    """On CPU, what passes from one matmul of narrow floats to the next may stay float32."""
+    matmuls = (c for c in schedule.computes if is_matmul(c.op, c.rule))
+    dtypes = (spec.dtype for compute in matmuls for _, spec in compute.reads)
     is_widened = schedule.options.machine.backend.widens_bfloat16
     return max((4 // d.itemsize for d in dtypes if is_widened and is_narrow_float(d)), default=1)
 

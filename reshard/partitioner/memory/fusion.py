@@ -73,7 +73,7 @@ class Fusion:
     ) -> None:
         self._options = schedule.options
         self._uses_libraries = schedule.options.machine.backend.uses_libraries
-        self._makers = {copy: step for step in steps for copy in step.writes}
+        self._producers = {copy: step for step in steps for copy in step.writes}
         self.ways = {step: self._way(step) for step in steps}
         self.stored = set(schedule.outputs[:carried])
         # For each copy, the kernels that it would be fused into.
@@ -85,12 +85,12 @@ class Fusion:
 
     def origin(self, copy: Copy) -> Copy:
         """Return the first copy that has the very bytes of this one."""
-        while (maker := self._makers.get(copy)) and self.ways[maker] is FusionKind.ALIAS:
-            copy = maker.reads[0]
+        while (producer := self._producers.get(copy)) and self.ways[producer] is FusionKind.ALIAS:
+            copy = producer.reads[0]
         return copy
 
     def is_rearranged(self, step: Compute | ScheduledMove, number: int) -> bool:
-        """Whether a product takes an operand as a copy with its dims in another order."""
+        """Whether a matmul takes an operand as a copy with its dims in another order."""
         if not self._uses_libraries or isinstance(step, ScheduledMove):
             return False
         if step.op.name == "conv_general_dilated":
@@ -143,10 +143,10 @@ class Fusion:
     def _read_by_library(self, copy: Copy) -> list[Copy]:
         if copy[1].block_bytes < _LEAST_FOR_A_LIBRARY:
             return []
-        maker = self._makers.get(copy)
-        if not isinstance(maker, Compute) or maker.op.name not in _IN_A_LIBRARY:
+        producer = self._producers.get(copy)
+        if not isinstance(producer, Compute) or producer.op.name not in _IN_A_LIBRARY:
             return [copy]
-        return [read for read in maker.reads if read[0].shape == copy[0].shape]
+        return [read for read in producer.reads if read[0].shape == copy[0].shape]
 
 
 def _is_reduction(step: Compute | ScheduledMove) -> bool:

@@ -65,7 +65,7 @@ class Kernel:
 
 @attrs.frozen
 class _Made:
-    """A copy as its readers find it: the buffers that it is worked out from, or its own."""
+    """The buffers behind a copy: its own if it is stored, or else those that it is fused from."""
 
     buffers: tuple[Buffer, ...] = ()
     is_stored: bool = False
@@ -79,7 +79,7 @@ class Kernels:
     """
 
     def __init__(self, schedule: Schedule, carried: int | None = None) -> None:
-        self._options, self._makers = schedule.options, dict[Copy, Op | None]()
+        self._options, self._producers = schedule.options, dict[Copy, Op | None]()
         self.kernels: list[Kernel] = []
         self.inputs = [_buffer(copy, None) for copy in schedule.inputs]
         self._made = {copy: _Made((_buffer(copy, None),), True) for copy in schedule.free}
@@ -106,7 +106,8 @@ class Kernels:
         op = step.op if isinstance(step, Compute) else None
         way, writes = self._fusion.ways[first], [copy for one in members for copy in one.writes]
         reads = [copy for one in members for copy in one.reads]
-        self._makers.update((c, op or self._makers.get(reads[n])) for n, c in enumerate(writes))
+        for number, copy in enumerate(writes):
+            self._producers[copy] = op or self._producers.get(reads[number])
         is_barrier = bool(op and op.name in (BARRIER, AFTER))
         if way is FusionKind.ALIAS or is_barrier or self._is_folded(step):
             self._add_aliases(reads, writes, is_barrier)
@@ -120,7 +121,7 @@ class Kernels:
             self._add_kernel(first)
 
     def _is_folded(self, step: ScheduleStep) -> bool:
-        """A product reads a matrix transposed at no cost."""
+        """A matmul reads a matrix transposed at no cost."""
         if not isinstance(step, Compute) or step.op.name != "transpose":
             return False
         is_matrix = step.op.inputs[0].ndim == 2 and step.writes[0] in self._fusion.stored
@@ -136,7 +137,7 @@ class Kernels:
 
     def _add_hash(self, reads: list[Copy], writes: list[Copy]) -> None:
         """A loop turns counters into its state, and the readers work out the bits from that."""
-        word = _buffer(writes[0], self._makers[writes[0]])
+        word = _buffer(writes[0], self._producers[writes[0]])
         word.size = 4 * math.prod(writes[0][1].block_shape)
         counters, state = ([attrs.evolve(word) for _ in range(HASH_WORDS)] for _ in range(2))
         loop = Kernel([*counters, *self._buffers(reads)], state, HASH_WORDS * word.size, counters)
@@ -158,7 +159,8 @@ class Kernels:
     def _add_kernel(self, step: Compute | ScheduledMove) -> None:
         reads, writes = step.reads, step.writes
         taken = [self._taken(step, number) for number in range(len(reads))]
-        kernel = Kernel([*itertools.chain(*taken)], [_buffer(c, self._makers[c]) for c in writes])
+        made = [_buffer(copy, self._producers[copy]) for copy in writes]
+        kernel = Kernel([*itertools.chain(*taken)], made)
         if isinstance(step, ScheduledMove):
             own = step.source.block_bytes + step.target.block_bytes
             kernel.scratch = step.plan(self._options).peak_bytes - own
@@ -182,7 +184,7 @@ class Kernels:
         """Return the buffers by which a kernel reads one of its operands."""
         copy = step.reads[number]
         if self._fusion.is_rearranged(step, number):
-            buffer = _buffer(copy, self._makers.get(copy))
+            buffer = _buffer(copy, self._producers.get(copy))
             self.kernels.append(Kernel(self._buffers([copy]), [buffer]))
             return (buffer,)
         if self._fusion.ways[step] is FusionKind.ALONE:
@@ -211,7 +213,7 @@ class Kernels:
         """Return the buffer of a copy, and add the kernel that writes it if there is none yet."""
         made = self._made.get(copy, _Made())
         if not made.is_stored:
-            buffer = _buffer(copy, self._makers.get(copy))
+            buffer = _buffer(copy, self._producers.get(copy))
             alike = [
                 b for b in made.buffers if b.spec and b.spec.block_shape == copy[1].block_shape
             ]

@@ -17,7 +17,7 @@ _GAPS = 1 / 8
 
 
 class Peak(NamedTuple):
-    """It counts arguments, results and temporaries, less what is donated."""
+    """The bytes of arguments, results and temporaries, less donations, and their buffers."""
 
     size: int
     held: list[Buffer]

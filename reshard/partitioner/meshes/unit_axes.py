@@ -126,6 +126,6 @@ def _through_rule(compute: Compute, operands: Sequence[_Marks]) -> list[_Marks]:
                     if tensor in factor.places:
                         result[axis] = _UnitCut(factor.places[tensor][0][1], shard, mark.place)
                     elif rule.reduce not in (None, ReduceType.PROD):
-                        # No gradient would pass through a pending product.
+                        # No gradient would pass through a Partial("prod").
                         result[axis] = ReduceType(rule.reduce)
     return [*results]

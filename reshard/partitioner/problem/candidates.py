@@ -26,10 +26,10 @@ _MOST_TURNS = 3
 
 
 def candidates_of(
-    nodes: Nodes, guard: PartialGuard, prices: CostModel, strict: bool
+    nodes: Nodes, guard: PartialGuard, cost_model: CostModel, strict: bool
 ) -> tuple[dict[Node, Candidates], dict[Value, TensorSpec]]:
     """Return the candidates of every node, and the natural layout of every value."""
-    search = _Propagation(nodes, guard, prices, strict)
+    search = _Propagation(nodes, guard, cost_model, strict)
     _sweep(nodes.items, search.forwards, 1)
     search.kept.clear()
     _sweep(nodes.items, search.backwards, -1)
@@ -54,17 +54,20 @@ def _sweep(items: Sequence[Node | Loop], visit: Callable[[Node], bool], step: in
 class _Propagation:
     """Each visit of a node returns whether it has changed anything for the node's neighbours."""
 
-    def __init__(self, nodes: Nodes, guard: PartialGuard, prices: CostModel, strict: bool) -> None:
+    def __init__(
+        self, nodes: Nodes, guard: PartialGuard, cost_model: CostModel, strict: bool
+    ) -> None:
         self._guard, self._strict = guard, strict
-        self._ranker, self._repeats = Ranker(prices, strict), nodes.repeats
-        self._kinds = node_classes(nodes, prices)
+        self._ranker, self._repeats = Ranker(cost_model, strict), nodes.repeats
+        self._classes = node_classes(nodes, cost_model)
         # To move a large stack is to copy it. Its rows move inside the loop instead.
-        stacks = [n.reads[0] for n in self._kinds if n.role is Role.ROWS]
-        stacks += [n.writes[0] for n in self._kinds if n.role is Role.STACK]
+        stacks = [n.reads[0] for n in self._classes if n.role is Role.ROWS]
+        stacks += [n.writes[0] for n in self._classes if n.role is Role.STACK]
         self._stacks = {v for v in stacks if v.size > _SMALL_STACK and not strict}
-        dims = AlignedDims(self._kinds)
-        # A product gains so much from a good cut that it tries those from far away too.
-        self._seeds = {n: (*dims.seeds(n),) for n, kind in self._kinds.items() if kind.is_product}
+        dims = AlignedDims(self._classes)
+        # A matmul gains so much from a good cut that it tries those from far away too.
+        matmuls = (node for node, node_class in self._classes.items() if node_class.is_matmul)
+        self._seeds = {node: (*dims.seeds(node),) for node in matmuls}
         self.offers: dict[Value, Offer] = {}
         self._wants: dict[Value, dict[tuple[Node, int], Priced]] = collections.defaultdict(dict)
         self._same = functools.cache(Candidates)
@@ -91,7 +94,7 @@ class _Propagation:
     def _visit(self, node: Node) -> tuple[Neighbours, Ranking]:
         is_held = node.role in (Role.STACK, Role.CARRY)
         context = Neighbours(
-            self._kinds[node],
+            self._classes[node],
             tuple(map(self.offers.get, node.reads)),
             tuple(map(self._wanted, node.writes)),
             tuple([self._asked(node, value) for value in node.reads]),
@@ -122,4 +125,4 @@ class _Propagation:
     def _join(self, context: Neighbours, earlier: Candidates | None) -> Candidates:
         """Return the best strategies now, with the earlier ones."""
         best, others = self._ranker.ranking(context).best, earlier.strategies if earlier else ()
-        return self._same(context.kind, (*dict.fromkeys([*best, *others]),), context.asked)
+        return self._same(context.node_class, (*dict.fromkeys([*best, *others]),), context.asked)

@@ -21,7 +21,7 @@ from reshard.rules.rule import Strategy
 
 @attrs.frozen(eq=False)
 class Layouts:
-    """The layout of a value under each candidate of a choice. Equal ones are one object."""
+    """The layout of a value under each candidate of a choice. They are interned."""
 
     specs: tuple[TensorSpec, ...]
 
@@ -53,7 +53,8 @@ class Choices:
         repeats: How often each value is made.
 
     Attributes:
-        homes, shared, reads: Where each value is made, its shared copy, and each node's operands.
+        produced, shared, reads: The layouts of each value as its producer makes it, of its shared
+            copy, and of each node's operands.
     """
 
     def __init__(
@@ -61,17 +62,17 @@ class Choices:
         candidates: Mapping[Node, Candidates],
         leaders: Mapping[Node, Node],
         repeats: Mapping[Value, int],
-        prices: CostModel,
+        cost_model: CostModel,
         strict: bool = False,
     ) -> None:
-        self._candidates, self._prices, self._strict = candidates, prices, strict
+        self._candidates, self._cost_model, self._strict = candidates, cost_model, strict
         self._same, self._table = functools.cache(Layouts), functools.cache(self._prices_between)
         self._copies = functools.cache(self._shared_copies)
         numbers = {n: c for c, n in enumerate(n for n in candidates if n not in leaders)}
         self._numbers = {node: numbers[leaders.get(node, node)] for node in candidates}
         self._vectors: dict[int, Floats] = {}
         self._tables: list[PairCosts] = []
-        self.homes: dict[Value, Endpoint] = {}
+        self.produced: dict[Value, Endpoint] = {}
         self.shared: dict[Value, Endpoint] = {}
         self.reads: dict[Node, list[Endpoint]] = {}
 
@@ -86,8 +87,8 @@ class Choices:
             for value, end in zip(node.reads, self.reads[node], strict=True):
                 readers[value][end] = None
             for value, layouts in zip(node.writes, columns[len(node.reads) :], strict=True):
-                self.homes[value] = Endpoint(choice, layouts)
-        for value in self.homes:
+                self.produced[value] = Endpoint(choice, layouts)
+        for value in self.produced:
             self._add_moves(value, [*readers.get(value, ())], repeats[value])
         self.cost = Sum(self._vectors, self._tables)
 
@@ -96,25 +97,25 @@ class Choices:
         return {node: found.strategies[picks[self._numbers[node]]] for node, found in pairs}
 
     def _described(self, found: Candidates) -> tuple[Floats, list[Layouts]]:
-        own = np.array([found.kind.cost(at, self._strict) for at in found.strategies], float)
+        own = np.array([found.node_class.cost(at, self._strict) for at in found.strategies], float)
         columns = zip(*((*at.operands, *at.results) for at in found.strategies), strict=True)
         return own, [*map(self._same, columns)]
 
     def _add_moves(self, value: Value, ends: list[Endpoint], times: int) -> None:
-        home = source = self.homes[value]
-        others = [end for end in ends if end.choice != home.choice]
+        produced = source = self.produced[value]
+        others = [end for end in ends if end.choice != produced.choice]
         if others[1:]:
-            kinds = dict.fromkeys((end.layouts, end.asked) for end in others)
-            layouts, entries = self._copies(home.layouts, (*kinds,), times)
+            wanted = dict.fromkeys((end.layouts, end.asked) for end in others)
+            layouts, entries = self._copies(produced.layouts, (*wanted,), times)
             source = self.shared[value] = Endpoint(len(self._vectors), layouts)
             self._vectors[source.choice] = np.zeros(len(layouts.specs))
-            self._tables.append(PairCosts(home.choice, source.choice, entries))
+            self._tables.append(PairCosts(produced.choice, source.choice, entries))
         for end in ends:
-            if end.choice != home.choice:
+            if end.choice != produced.choice:
                 entries = self._table(source.layouts, end.layouts, end.asked, times, False)
                 self._tables.append(PairCosts(source.choice, end.choice, entries))
-            elif end.layouts is not home.layouts:
-                own = self._table(home.layouts, end.layouts, end.asked, times, True)
+            elif end.layouts is not produced.layouts:
+                own = self._table(produced.layouts, end.layouts, end.asked, times, True)
                 self._vectors[end.choice] = self._vectors[end.choice] + own
 
     def _prices_between(
@@ -125,7 +126,7 @@ class Choices:
         times: int,
         is_one_choice: bool,
     ) -> Floats:
-        price = functools.partial(asked.price, self._prices)
+        price = functools.partial(asked.price, self._cost_model)
         if is_one_choice:
             return np.array([*map(price, sources.specs, targets.specs)], float) * times
         (olds, rows), (news, columns) = sources.distinct, targets.distinct
@@ -133,17 +134,17 @@ class Choices:
         return entries[rows][:, columns] * times
 
     def _shared_copies(
-        self, home: Layouts, readers: tuple[tuple[Layouts, AllowedMoves], ...], times: int
+        self, produced: Layouts, readers: tuple[tuple[Layouts, AllowedMoves], ...], times: int
     ) -> tuple[Layouts, Floats]:
         """Return the layouts that a shared copy may have, and the prices of making it."""
         wanted = (spec for layouts, _ in readers for spec in layouts.specs)
-        copies = self._same((*dict.fromkeys([*home.specs, *wanted]),))
+        copies = self._same((*dict.fromkeys([*produced.specs, *wanted]),))
         if all(asked is AllowedMoves.ANYTHING for _, asked in readers):
-            return copies, self._table(home, copies, AllowedMoves.ANYTHING, times, False)
-        found = self._table(home, copies, AllowedMoves.NOTHING, times, False)
+            return copies, self._table(produced, copies, AllowedMoves.ANYTHING, times, False)
+        found = self._table(produced, copies, AllowedMoves.NOTHING, times, False)
         for layouts, asked in readers:
             # A copy that one reader asks for serves the others too.
             is_asked = [[spec] == layouts.distinct[0] for spec in copies.specs]
-            cheaper = np.minimum(found, self._table(home, copies, asked, times, False))
+            cheaper = np.minimum(found, self._table(produced, copies, asked, times, False))
             found = np.where(is_asked, cheaper, found)
         return copies, found

@@ -15,7 +15,7 @@ ValueDim: TypeAlias = tuple[Value, int]
 
 
 class AlignedDims:
-    """Knows how the user has cut any dim that runs together with a given one.
+    """A union-find of the dims that run together, with the cuts that the user gave each set.
 
     Args:
         through: The kind of factor whose dims count as running together.

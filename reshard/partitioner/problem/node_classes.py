@@ -24,8 +24,8 @@ class AllowedMoves(enum.Enum):
     SUMS = enum.auto()
     ANYTHING = enum.auto()
 
-    def price(self, prices: CostModel, source: TensorSpec, target: TensorSpec) -> float:
-        price = prices(source, target)
+    def price(self, cost_model: CostModel, source: TensorSpec, target: TensorSpec) -> float:
+        price = cost_model(source, target)
         if self is AllowedMoves.ANYTHING or not calls_between(source, target):
             return price
         is_sum = self is AllowedMoves.SUMS and not change_between(source, target).joined_axes
@@ -40,40 +40,42 @@ class NodeClass:
     """
 
     def __init__(
-        self, node: Node, blank: Strategy, repeats: Sequence[int], prices: CostModel
+        self, node: Node, blank: Strategy, repeats: Sequence[int], cost_model: CostModel
     ) -> None:
-        self.node, self.blank, self.repeats, self._prices = node, blank, repeats, prices
-        self.is_product = bool(node.op and is_matmul(node.op, node.rule))
+        self.node, self.blank, self.repeats, self._cost_model = node, blank, repeats, cost_model
+        self.is_matmul = bool(node.op and is_matmul(node.op, node.rule))
         self.cost = functools.cache(self._cost)
 
     def flops(self, at: Strategy) -> int:
-        """Return one device's operations, if the node is a product."""
+        """Return one device's operations, if the node is a matmul."""
         op = self.node.op
-        return flops_of(op, self.node.rule, at) if op and self.is_product else 0
+        return flops_of(op, self.node.rule, at) if op and self.is_matmul else 0
 
     def _cost(self, at: Strategy, strict: bool) -> float:
-        node, machine, specs = self.node, self._prices.options.machine, (*at.operands, *at.results)
+        node, specs = self.node, (*at.operands, *at.results)
+        machine = self._cost_model.options.machine
         # Of strategies that take equal time, the one with the smallest blocks wins.
         seconds = sum(spec.block_bytes for spec in specs) / machine.memory_bandwidth / 64
         if node.op is None:
-            return self._prices.of_work(seconds)
+            return self._cost_model.of_work(seconds)
         seconds += work_seconds(node.op, node.rule, at, machine)
         calls = calls_of(node.op, node.rule, at)
-        talk = sum(self._prices.of_call(call, specs[0].process_mesh) for call in calls)
-        talk = last_resort(talk) if talk and strict and GIVEN_RULE not in node.op.params else talk
-        return node.repeats * self._prices.of_work(seconds) + node.repeats * talk
+        communication = sum(self._cost_model.of_call(call, specs[0].process_mesh) for call in calls)
+        if communication and strict and GIVEN_RULE not in node.op.params:
+            communication = last_resort(communication)
+        return node.repeats * self._cost_model.of_work(seconds) + node.repeats * communication
 
 
 @attrs.frozen(eq=False)
 class Candidates:
-    """The strategies to choose among for the nodes of a kind, the likeliest first."""
+    """The strategies to choose among for the nodes of a class, the likeliest first."""
 
-    kind: NodeClass
+    node_class: NodeClass
     strategies: tuple[Strategy, ...]
     asked: tuple[AllowedMoves, ...]
 
 
-def node_classes(nodes: Nodes, prices: CostModel) -> dict[Node, NodeClass]:
+def node_classes(nodes: Nodes, cost_model: CostModel) -> dict[Node, NodeClass]:
     known: dict[Hashable, NodeClass] = {}
     found = {}
     for node in flattened(nodes.items):
@@ -88,10 +90,10 @@ def node_classes(nodes: Nodes, prices: CostModel) -> dict[Node, NodeClass]:
             shapes,
             _parameters(node),
         )
-        if (kind := known.get(key)) is None:
+        if (node_class := known.get(key)) is None:
             blank = blank_of(node.reads, node.writes, nodes.mesh)
-            kind = known[key] = NodeClass(node, blank, repeats, prices)
-        found[node] = kind
+            node_class = known[key] = NodeClass(node, blank, repeats, cost_model)
+        found[node] = node_class
     return found
 
 

@@ -44,7 +44,7 @@ class Node:
 
     Attributes:
         repeats: How often it runs.
-        bend: Gives the layouts that it takes and makes, in place of the rule.
+        constraint: Gives the layouts that it takes and makes, in place of the rule.
     """
 
     role: Role
@@ -185,14 +185,14 @@ def _pin(
 
 @attrs.frozen
 class _PartialConstraint:
-    """A pin, with the cuts that a value has in its free dims by the axes that it leaves."""
+    """A pin with unconstrained dims. They keep their cuts by the axes that it does not use."""
 
     pinned: TensorSpec
     free_dims: tuple[int, ...]
 
-    def __call__(self, home: TensorSpec) -> TensorSpec:
+    def __call__(self, produced: TensorSpec) -> TensorSpec:
         geometry, chains = self.pinned.geometry, chains_of(self.pinned)
-        kept = without(chains_of(home), axes_of(chains) | {*geometry.partial_axes})
+        kept = without(chains_of(produced), axes_of(chains) | {*geometry.partial_axes})
         both = tuple(kept[d] + c if d in self.free_dims else c for d, c in enumerate(chains))
         with contextlib.suppress(ValueError):
             return laid(self.pinned, both, geometry.partial_axes, geometry.reduce_type)

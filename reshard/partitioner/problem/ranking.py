@@ -1,7 +1,8 @@
 """The strategies of one node, ranked by what is known of its neighbours.
 
-What reaches a node from before is an `Offer`, and what reaches it from after is a want. Both are
-short lists of layouts with prices. Equal ones are one object, so equal nodes are ranked only once.
+This is min-sum message passing with a narrow beam. A producer sends an `Offer`, and a reader sends
+the layouts that it wants. Both are short lists of layouts with prices. Equal lists are one object,
+so equal nodes are ranked only once.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ class Neighbours(NamedTuple):
         seeds: Cuts to try besides those of the offers and the wants.
     """
 
-    kind: NodeClass
+    node_class: NodeClass
     offers: tuple[Offer | None, ...]
     wants: tuple[Priced | None, ...]
     asked: tuple[AllowedMoves, ...]
@@ -81,8 +82,8 @@ Rows: TypeAlias = Iterable[tuple[TensorSpec, float]]
 
 
 class Ranker:
-    def __init__(self, prices: CostModel, strict: bool) -> None:
-        self._prices, self._strict = prices, strict
+    def __init__(self, cost_model: CostModel, strict: bool) -> None:
+        self._cost_model, self._strict = cost_model, strict
         self._same = functools.cache(Priced)
         self.ranking = functools.cache(self._ranking)
         self.merged = functools.cache(self._merged)
@@ -91,7 +92,7 @@ class Ranker:
         self._departure = functools.cache(self._price_of_departure)
 
     def _ranking(self, context: Neighbours) -> Ranking:
-        kind, offers, wants = context.kind, context.offers, context.wants
+        node_class, offers, wants = context.node_class, context.offers, context.wants
         natural = self._natural(context)
         made = [[spec for spec, _ in offer.priced.layouts] if offer else [] for offer in offers]
         wanted = [[spec for spec, _ in want.layouts] if want else [] for want in wants]
@@ -100,14 +101,14 @@ class Ranker:
             found = [*_as_finely_cut(context, found, natural)] or found
 
         def before(at: Strategy) -> list[float]:
-            rows = zip(offers, at.operands, kind.repeats, context.asked, strict=True)
+            rows = zip(offers, at.operands, node_class.repeats, context.asked, strict=True)
             return [self._arrival(o.priced, *rest) if o else 0 for o, *rest in rows]
 
         def after(at: Strategy) -> float:
             pairs = zip(wants, at.results, strict=True)
-            return sum(self._departure(want, spec, kind.node.repeats) for want, spec in pairs)
+            return sum(self._departure(want, spec, node_class.node.repeats) for want, spec in pairs)
 
-        parts = [(at, before(at), kind.cost(at, self._strict), after(at)) for at in found]
+        parts = [(at, before(at), node_class.cost(at, self._strict), after(at)) for at in found]
         rows = sorted(
             ((sum(early) + own + late, at, early, late) for at, early, own, late in parts),
             key=lambda row: row[0],
@@ -130,23 +131,23 @@ class Ranker:
 
     def _natural(self, context: Neighbours) -> Strategy:
         """Return the most finely cut strategy, of those that fit the operands if any do."""
-        kind, homes = context.kind, [offer and offer.natural for offer in context.offers]
-        made = [[home] if home else [] for home in homes]
+        node_class, naturals = context.node_class, [o and o.natural for o in context.offers]
+        made = [[spec] if spec else [] for spec in naturals]
         found = self._strategies(context, made, [[]] * len(context.wants))
 
         def pairs(at: Strategy) -> list[tuple[TensorSpec, TensorSpec]]:
-            return [(a, b) for a, b in zip(homes, at.operands, strict=True) if a]
+            return [(a, b) for a, b in zip(naturals, at.operands, strict=True) if a]
 
         def rank(at: Strategy) -> tuple[float, ...]:
             return (
-                0 if kind.is_product else _largest_block(at),
+                0 if node_class.is_matmul else _largest_block(at),
                 sum(spec.block_bytes for spec in at.results),
-                sum(self._prices(*pair) for pair in pairs(at)),
+                sum(self._cost_model(*pair) for pair in pairs(at)),
             )
 
         found = [at for at in found if all(only_narrows(*pair) for pair in pairs(at))] or found
-        most = _SLACK * min(map(kind.flops, found))
-        found = [at for at in found if kind.flops(at) <= most]
+        most = _SLACK * min(map(node_class.flops, found))
+        found = [at for at in found if node_class.flops(at) <= most]
         return min(found, key=rank) if found[1:] else found[0]
 
     def _strategies(
@@ -157,7 +158,7 @@ class Ranker:
         more: Sequence[Seed] = (),
     ) -> Sequence[Strategy]:
         """Return the strategies that some layouts of the operands and results suggest."""
-        node, blank = context.kind.node, context.kind.blank
+        node, blank = context.node_class.node, context.node_class.blank
         if node.constraint:
             known = itertools.chain(made[0] or blank.operands, *wanted)
             specs = dict.fromkeys(
@@ -197,14 +198,14 @@ class Ranker:
     def _price_of_arrival(
         self, offered: Priced, spec: TensorSpec, repeats: int, asked: AllowedMoves
     ) -> float:
-        prices = self._prices
-        return min(x + repeats * asked.price(prices, home, spec) for home, x in offered.layouts)
+        price = functools.partial(asked.price, self._cost_model)
+        return min(x + repeats * price(produced, spec) for produced, x in offered.layouts)
 
     def _price_of_departure(self, wanted: Priced | None, spec: TensorSpec, repeats: int) -> float:
         if wanted is None:
             # Nothing is known of the readers, but a sum is likely to be needed at last.
-            return repeats * self._prices(spec, settled(spec)) / 2
-        return min(x + repeats * self._prices(spec, end) for end, x in wanted.layouts)
+            return repeats * self._cost_model(spec, settled(spec)) / 2
+        return min(x + repeats * self._cost_model(spec, end) for end, x in wanted.layouts)
 
     def _merged(self, first: Priced, second: Priced, repeats: int) -> Priced:
         """Return what two readers want of a copy that they share."""
@@ -235,23 +236,22 @@ def _as_finely_cut(
 ) -> Iterator[Strategy]:
     """Leave out what would save communication by undoing the user's cuts.
 
-    A product or a reduction stays shared among as many devices. What a loop or a remat holds stays
+    A matmul or a reduction stays shared among as many devices. What a loop or a remat holds stays
     as small, and so it is gathered or reduced inside, a layer at a time. And no result is made
     Partial just so that its sum falls to the caller.
     """
-    kind, node, role = context.kind, context.kind.node, context.kind.node.role
-    if kind.is_product:
-        yield from (at for at in found if kind.flops(at) <= _SLACK * kind.flops(natural))
+    node_class, node = context.node_class, context.node_class.node
+    if node_class.is_matmul:
+        most = _SLACK * node_class.flops(natural)
+        yield from (at for at in found if node_class.flops(at) <= most)
     elif node.op and is_reduction(node.op):
-        copy, most = (
-            context.offers[0] and context.offers[0].shared,
-            _SLACK * _largest_block(natural),
-        )
+        copy = context.offers[0] and context.offers[0].shared
+        most = _SLACK * _largest_block(natural)
         yield from (at for at in found if at.operands[0] == copy or _largest_block(at) <= most)
     elif node.constraint and not node.writes:
         axes = {*natural.operands[0].geometry.partial_axes}
         yield from (at for at in found if axes.issuperset(at.operands[0].geometry.partial_axes))
-    elif role in _LONG_LIVED:
+    elif (role := node.role) in _LONG_LIVED:
         wanted = context.wants[0].layouts if context.wants[0] else ()
         cut_later = axes_of([chain for spec, _ in wanted for chain in spec.geometry.chains])
         reduced = context.needed if role is Role.STACK else context.needed & cut_later

@@ -1,4 +1,4 @@
-"""What an op asks of one device: operations, and the time for them or for its memory's traffic."""
+"""The work of an op on one device: its floating-point operations, and its time."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def flops_of(op: Op, rule: Rule, at: Strategy) -> int:
 
 
 def work_seconds(op: Op, rule: Rule, at: Strategy, machine: Machine) -> float:
-    """Return a product's operations over their rate, or else the largest block over the memory's.
+    """Return an op's time by the roofline model. Only a matmul can be bound by its operations.
 
     A chain of elementwise ops is fused, so each is charged one pass and not all its operands.
     """

@@ -84,13 +84,13 @@ class _Account:
         self._add_collectives(real, 1)
 
     def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
-        makers = {value: c.op for c in schedule.computes for value in c.op.outputs}
+        producers = {value: c.op for c in schedule.computes for value in c.op.outputs}
 
         def described(move: ScheduledMove) -> InsertedMove:
             op = move.reader or around
             requested = op.primitive is pin_p if op else not move.value.ndim
             needed_by = "result" if op is None or op.params.get("is_result") else op.name
-            op = makers.get(move.value, op) if needed_by == "result" else op
+            op = producers.get(move.value, op) if needed_by == "result" else op
             plan, name = move.plan(self._options), self._names.get(move.value, "")
             return InsertedMove(op.source if op else "", needed_by, plan, repeats, requested, name)
 

@@ -50,7 +50,7 @@ class InsertedMove:
 
 @attrs.frozen
 class InnerCollective:
-    """A collective inside an op, such as per-device code or a convolution that swaps borders.
+    """A collective inside an op, such as per-device code or a convolution that exchanges halos.
 
     Attributes:
         received_bytes: What the busiest device receives, over all repeats.
@@ -83,7 +83,7 @@ class SearchSummary(NamedTuple):
 
 
 class _RankedTable(NamedTuple):
-    """Its rows come with their bytes."""
+    """A table in which each row has a size in bytes, for sorting and for drawing a bar."""
 
     title: str
     header: tuple[str, ...]

@@ -1,7 +1,7 @@
 """Whether a gathered weight is kept until its next use, or gathered again then.
 
 XLA merges two equal gathers, and may run one as early as it can. So each gather is made to wait for
-the operand of the product before its own, which still lets it overlap with that product.
+the operand of the matmul before its own, which still lets it overlap with that matmul.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from reshard.partitioner.schedule.steps import Compute, Copy, after_p
 from reshard.rules.rule import Rule, Strategy
 
 _LONGEST_PAUSE = 3
-"""A copy is kept while no more products than this run between two of its readers."""
+"""A copy is kept while no more matmuls than this run between two of its readers."""
 _LEAST_BYTES = 1 << 16
 """A smaller copy is always kept."""
 _REMADE = (VIEWS | {"convert_element_type"}) - {BARRIER}
@@ -32,14 +32,14 @@ class Retention(enum.IntEnum):
 
     ALWAYS = enum.auto()
     BY_LAYER = enum.auto()
-    """As the next, but what a turn of a scan or a remat gathers is kept until that ends."""
+    """As `THROUGH_LOOPS`, but a copy made in a scan's turn or a remat is kept until that ends."""
     THROUGH_LOOPS = enum.auto()
-    """Within a run of readers. What a loop reads is gathered once, before it."""
+    """A copy is kept for consecutive readers. What a loop reads is gathered once, before it."""
     BRIEFLY = enum.auto()
 
 
-def is_gathered(home: TensorSpec, copy: TensorSpec) -> bool:
-    is_larger = copy.block_bytes > max(1.5 * home.block_bytes, _LEAST_BYTES)
+def is_gathered(produced: TensorSpec, copy: TensorSpec) -> bool:
+    is_larger = copy.block_bytes > max(1.5 * produced.block_bytes, _LEAST_BYTES)
     return is_larger and not copy.geometry.partial_axes
 
 
@@ -60,7 +60,7 @@ def of_one_layer(graph: Graph, rows: Sequence[Value]) -> set[Value]:
 
 def gathering_again(
     computes: Sequence[Compute],
-    home_of: Callable[[Value], TensorSpec | None],
+    producer_layout: Callable[[Value], TensorSpec | None],
     outputs: Sequence[Value],
 ) -> list[Compute]:
     """Return the ops of a graph such that each run of readers has gathered copies of its own.
@@ -68,7 +68,7 @@ def gathering_again(
     Args:
         home_of: Returns the layout in which a value is made, or None if it is to be left alone.
     """
-    rewriter = _Rewriter(home_of)
+    rewriter = _Rewriter(producer_layout)
     found = [new for compute in computes for new in rewriter.rewritten(compute)]
     # Only a view may have lost its readers, to the copies of it that were made again.
     others = (v for compute in found if compute not in rewriter.views for v in compute.op.outputs)
@@ -79,10 +79,10 @@ def gathering_again(
 class _Rewriter:
     """A view of a gathered copy, such as its transpose, is made again with the copy."""
 
-    def __init__(self, home_of: Callable[[Value], TensorSpec | None]) -> None:
-        self._home_of, self._products = home_of, 0
+    def __init__(self, producer_layout: Callable[[Value], TensorSpec | None]) -> None:
+        self._producer_layout, self._matmuls = producer_layout, 0
         self.views: set[Compute] = set()
-        self._makers: dict[Value, Compute] = {}
+        self._producers: dict[Value, Compute] = {}
         self._ages: collections.Counter[Value] = collections.Counter()
         self._current: dict[Copy, tuple[Value, int]] = {}
         self._anchor: Copy | None = None
@@ -92,7 +92,7 @@ class _Rewriter:
         self._ages.update(dict.fromkeys(op.outputs, len(self._ages) + 1))
         if op.name in _REMADE and gathered == [True] and not op.params.get("is_result"):
             self.views.add(compute)
-            self._makers[op.outputs[0]] = compute
+            self._producers[op.outputs[0]] = compute
             yield compute
             return
         others = [copy for copy, is_so in zip(compute.operands, gathered, strict=True) if not is_so]
@@ -108,33 +108,33 @@ class _Rewriter:
             compute = attrs.evolve(compute, op=op, reduced_for=reduced_for)
         yield from (*added, compute)
         if op.bodies:
-            self._products += _LONGEST_PAUSE + 1
+            self._matmuls += _LONGEST_PAUSE + 1
             self._anchor = None
         elif is_matmul(op, compute.rule):
-            self._products += 1
+            self._matmuls += 1
             self._anchor = newest
 
     def _is_gathered(self, copy: Copy) -> bool:
         value, spec = copy
-        if value in self._makers:
-            return spec == self._makers[value].strategy.results[0]
-        home = self._home_of(value)
-        return home is not None and not home.geometry.partial_axes and is_gathered(home, spec)
+        if value in self._producers:
+            return spec == self._producers[value].strategy.results[0]
+        produced = self._producer_layout(value)
+        return bool(produced and not produced.geometry.partial_axes and is_gathered(produced, spec))
 
     def _fresh(self, copy: Copy, anchor: Copy, reader: Op, added: list[Compute]) -> Value:
         """Return the value to read in place of a gathered one, and add the ops that make it."""
         value = copy[0]
         new, last_read = self._current.get(copy, (None, 0))
-        if new is None or self._products - last_read > _LONGEST_PAUSE:
+        if new is None or self._matmuls - last_read > _LONGEST_PAUSE:
             new = attrs.evolve(value)
-            if view := self._makers.get(value):
+            if view := self._producers.get(value):
                 operand = self._fresh(view.operands[0], anchor, reader, added)
                 op = attrs.evolve(view.op, inputs=(operand,), outputs=(new,))
                 added.append(attrs.evolve(view, op=op))
             else:
-                home = self._home_of(value)
-                assert home is not None
+                produced = self._producer_layout(value)
+                assert produced is not None
                 op = Op(after_p, {}, (value, anchor[0]), (new,), reader.source_info)
-                added.append(Compute(op, Rule(), Strategy((home, anchor[1]), (home,))))
-        self._current[copy] = new, self._products
+                added.append(Compute(op, Rule(), Strategy((produced, anchor[1]), (produced,))))
+        self._current[copy] = new, self._matmuls
         return new

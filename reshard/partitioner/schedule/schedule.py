@@ -37,7 +37,7 @@ class Schedule:
     """A graph with every layout chosen.
 
     Attributes:
-        free: What it reads from around it, and for whom.
+        free: The copies that it reads from the schedules around it, each with its reader.
     """
 
     inputs: tuple[Copy, ...]
@@ -57,30 +57,31 @@ def scheduled(
     inputs: Sequence[TensorSpec],
     computes: Sequence[Compute],
     outputs: Sequence[TensorSpec],
-    prices: CostModel,
+    cost_model: CostModel,
 ) -> Schedule:
     """Return the graph with one move for each copy that is read and that no op writes."""
     given = tuple(zip(graph.inputs, inputs, strict=True))
     results = tuple(zip(graph.outputs, outputs, strict=True))
     computes = _with_scatters(given, computes, results)
-    homes = dict([*given, *(copy for compute in computes for copy in compute.writes)])
+    producer_layouts = dict([*given, *(copy for compute in computes for copy in compute.writes)])
     moves: list[ScheduledMove] = []
     free: dict[Copy, Op | None] = {}
     for value, readers in _readers(computes, results).items():
-        if value not in homes and value.constant is None:
+        if value not in producer_layouts and value.constant is None:
             free |= {(value, spec): reader for spec, (reader, _) in readers.items()}
             continue
-        home = homes.get(value) or laid(next(iter(readers)), ((),) * value.ndim)
+        produced = producer_layouts.get(value) or laid(next(iter(readers)), ((),) * value.ndim)
         made: list[TensorSpec] = []
         # The largest first, since the others may be mere slices of it.
         for spec in sorted(readers, key=lambda spec: -spec.block_bytes):
-            if spec != home:
+            if spec != produced:
                 # A sum is taken only once, so that all copies of it have the same bits.
-                is_reduced = made and home.geometry.partial_axes and not spec.geometry.partial_axes
-                source = min(made if is_reduced else [home, *made], key=lambda s: prices(s, spec))
+                is_reduced = produced.geometry.partial_axes and not spec.geometry.partial_axes
+                sources = made if made and is_reduced else [produced, *made]
+                source = min(sources, key=lambda s: cost_model(s, spec))
                 moves.append(ScheduledMove(value, source, spec, *readers[spec]))
                 made += [] if spec.geometry.partial_axes else [spec]
-    return Schedule(given, tuple(computes), tuple(moves), results, free, prices.options)
+    return Schedule(given, tuple(computes), tuple(moves), results, free, cost_model.options)
 
 
 def as_it_stands(code: Graph, mesh: ProcessMesh, options: Options) -> Schedule:
@@ -120,13 +121,13 @@ def _with_scatters(
     given: Sequence[Copy], computes: Sequence[Compute], results: Sequence[Copy]
 ) -> list[Compute]:
     """Turn each pinned all-reduce, whose only use is each device's own slice, into a scatter."""
-    homes = dict([*given, *(copy for compute in computes for copy in compute.writes)])
+    producer_layouts = dict([*given, *(copy for compute in computes for copy in compute.writes)])
     readers, changed = _readers(computes, results), []
     for compute in computes:
-        if compute.op.primitive is pin_p and compute.op.inputs[0] in homes:
-            home, (pinned,) = homes[compute.op.inputs[0]], compute.strategy.results
+        if compute.op.primitive is pin_p and compute.op.inputs[0] in producer_layouts:
+            produced, (pinned,) = producer_layouts[compute.op.inputs[0]], compute.strategy.results
             use, *others = readers[compute.op.outputs[0]]
-            reduced = set(home.geometry.partial_axes) - set(pinned.geometry.partial_axes)
+            reduced = set(produced.geometry.partial_axes) - set(pinned.geometry.partial_axes)
             is_cut = any(use.placements[axis].is_shard() for axis in reduced)
             if not others and is_cut and only_narrows(pinned, use):
                 compute = attrs.evolve(compute, strategy=Strategy((use,), (use,)))
@@ -137,7 +138,7 @@ def _with_scatters(
 def ordered(
     computes: Sequence[Compute], moves: Sequence[ScheduledMove], options: Options
 ) -> Iterator[ScheduleStep]:
-    """Yield ops, and moves that run together.
+    """Yield ops, and moves that run together, by list scheduling.
 
     A collective waits for companions until nothing else can run. But sums that wait hold their
     terms, so they run as soon as there are enough to fill a collective.

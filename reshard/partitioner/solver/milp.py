@@ -4,7 +4,8 @@ Each candidate is a variable that is 0 or 1. The tables of two choices become a 
 whose rows and columns add up to the variables of their candidates. Without a limit that binds, the
 linear relaxation is nearly always whole already. With one, the relaxation says how much each
 variable would add to the cost at least. So the integer program is first solved without those that
-add much, and with more of them only while they could still improve on its answer.
+add much, and with more of them only while they could still improve on its answer. This is
+reduced-cost fixing.
 """
 
 from __future__ import annotations

@@ -61,9 +61,9 @@ class _Tables:
         self.scopes: dict[int, dict[Scope, None]] = {c: {} for c, n in enumerate(sizes) if n > 1}
         for choice in self.scopes:
             self._add((choice,), problem.cost.vectors[choice])
-        for first, second, prices in problem.cost.tables:
+        for first, second, entries in problem.cost.tables:
             scope = tuple([choice for choice in sorted((first, second)) if sizes[choice] > 1])
-            self._add(scope, (prices if first < second else prices.T).squeeze())
+            self._add(scope, (entries if first < second else entries.T).squeeze())
 
     def weight(self, choice: int) -> float:
         """Return how many entries the table would have that taking a choice out leaves."""
@@ -81,7 +81,7 @@ class _Tables:
                     del self.scopes[other][scope]
         sums = [self._summed(choice, {s: own[s] for s in group}) for group in self._groups(own)]
         if len(sums) > 1:
-            # Groups decide apart. Given equal shares of each candidate's cost, they tend to agree.
+            # Moment matching: with equal shares of each candidate's cost, groups tend to agree.
             least = [table.reshape(len(table), -1).min(1) for _, table in sums]
             share = np.round(np.mean(least, axis=0))
             pairs = zip(sums, least, strict=True)

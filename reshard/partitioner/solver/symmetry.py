@@ -12,7 +12,7 @@ _REACH = 3
 
 
 class Symmetry:
-    """The classes of alike choices in a cost."""
+    """The classes of alike choices in a cost, found by colour refinement (Weisfeiler-Leman)."""
 
     def __init__(self, cost: Sum) -> None:
         classes = _numbered([cost.vectors[choice].tobytes() for choice in range(len(cost.vectors))])
