@@ -34,8 +34,11 @@ def step(model, optimizer, x):
     return loss
 
 
+JITTED, SGD = nnx.jit(step), optax.sgd(0.1, momentum=0.9)
+
+
 def optimizer_of(model, wrap=lambda tx: tx):
-    return nnx.Optimizer(model, wrap(optax.sgd(0.1, momentum=0.9)), wrt=nnx.Param)
+    return nnx.Optimizer(model, wrap(SGD), wrt=nnx.Param)
 
 
 @pytest.mark.parametrize("way", ["placed together", "sharded optimizer", "not placed"])
@@ -49,7 +52,7 @@ def test_the_usual_nnx_step_trains_in_place(way):
     train = rs.spmd(step, donate_argnums=(0, 1) if way == "placed together" else ())
     for _ in range(3):
         loss = train(model, optimizer, batch())
-        np.testing.assert_allclose(float(loss), step(plain, plain_optimizer, X), rtol=1e-4)
+        np.testing.assert_allclose(float(loss), JITTED(plain, plain_optimizer, X), rtol=1e-4)
     assert_same_values((model, optimizer), (plain, plain_optimizer))
     assert model.first.kernel is model.second.kernel
     kernel = model.first.kernel.get_value()
@@ -62,7 +65,7 @@ def test_a_step_that_returns_only_some_of_what_it_changes_updates_all_of_it():
 
     plain, given = (Net(), optimizer_of(Net())), rs.reshard((Net(), optimizer_of(Net())), RULES)
     rs.spmd(some, (None, rs.like(0), rs.like(1)))(*given, batch())
-    step(*plain, X)
+    JITTED(*plain, X)
     assert_same_values(given, plain)
 
 

@@ -1,5 +1,7 @@
 """`spmd` changes the NNX models that it is given as `nnx.jit` does."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,9 +34,13 @@ class Net(nnx.Module):
         return self.head(self.dropout(self.norm(jnp.tanh(self.b.linear(self.a.linear(x))))))
 
 
+SGD = optax.sgd(0.1, momentum=0.9)
+"""It is part of an optimizer's structure, so tests share programs only if they share it."""
+
+
 def make():
     model = Net()
-    optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
     return model, optimizer, nnx.MultiMetric(loss=nnx.metrics.Average("loss"))
 
 
@@ -136,9 +142,12 @@ def structure(tree):
     return jax.tree.structure(tree, lambda x: isinstance(x, rs.DistTensor))
 
 
+jit_once = functools.cache(nnx.jit)
+
+
 def assert_acts_as_nnx_jit(step, transformed, ours, calls=2):
     """Compare values, static attributes, and which objects are the same, before and after."""
-    theirs, jitted = make(), nnx.jit(step)
+    theirs, jitted = make(), jit_once(step)
     for _ in range(calls):
         our_nodes, their_nodes = nodes_of(ours), nodes_of(theirs)
         got, want = (ours, transformed(*ours, batch())), (theirs, jitted(*theirs, X))

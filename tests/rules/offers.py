@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import warnings
 from unittest import mock
 
 import attrs
@@ -137,8 +136,7 @@ def assert_strategies_match(cases, rtol):
             for (op, at, given, _), xs in pairs
         ]
 
-    with mock.patch.dict(registry.BUILT_IN, forced=_forced_rule), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Result .* is Partial")
+    with mock.patch.dict(registry.BUILT_IN, forced=_forced_rule):
         found = rs.spmd(run, [[s.dist_attr for s in at.results] for _, at, _, _ in cases])(tensors)
     for (op, at, _, results), made in zip(cases, found, strict=True):
         for tensor, expected in zip(made, results, strict=True):

@@ -65,7 +65,7 @@ def test_the_hash_itself_is_elementwise():
 
 def test_flat_indices_carry_into_the_high_word():
     shape, picks = (70_000, 3, 2**31 - 5), ([0, 1, 69_999], [2, 1], [0, 9, 2**31 - 6])
-    high, low = flat_indices([jnp.array(along) for along in picks], shape)
+    high, low = jax.jit(lambda: flat_indices([*map(jnp.array, picks)], shape))()
     expected = np.ravel_multi_index(np.ix_(*picks), shape)
     np.testing.assert_array_equal(np.int64(high) << 32 | np.int64(low), expected)
 

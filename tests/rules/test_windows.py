@@ -133,7 +133,7 @@ def test_windows_within_blocks_and_whole_groups_move_nothing():
     assert traffic(grouped, arguments, ("S1", "S0")) == (set(), 0)
 
 
-def test_a_rule_states_its_swaps_and_equals_that_of_an_equal_op():
+def test_a_rule_states_its_halo_exchanges_and_equals_that_of_an_equal_op():
     arguments = integers(1, 2, 12, 8), integers(2, 2, 3, 3)
     (op, _, _), (twin, _, _) = ops_with_values(
         lambda *xs: [convolved(*xs) for _ in "ab"], arguments, CONV

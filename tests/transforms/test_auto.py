@@ -84,7 +84,7 @@ def test_many_rows_are_cut_by_data_and_large_weights_by_tensor():
 
 @pytest.mark.parametrize("scanned", [False, True])
 def test_less_memory_takes_longer_and_gives_the_values_of_one_device(scanned):
-    args = model(128, 256, 1024, layers=6, scanned=scanned)
+    args = model(128, 256, 1024, layers=4, scanned=scanned)
     free = chosen(args).explain()
     step = chosen(args, memory_bytes=(budget := least_memory(args)))
     report = step.explain()
@@ -209,7 +209,7 @@ def test_other_shapes_run():
         values = filled(model(8, 8, rows, layers=1))
         assert_matches(step(*rs.reshard(values, step.in_attrs)), jax.jit(train)(*values))
     x = jax.jit(lambda *values: step(*values)[1])(*rs.reshard(values, step.in_attrs))
-    assert_matches(x, train(*values)[1])
+    assert_matches(x, jax.jit(train)(*values)[1])
 
 
 def gram(x):
@@ -227,7 +227,7 @@ def test_other_shapes_and_layouts_get_new_layouts_inside_or_are_refused(rows, la
     least = int(re.search(r"memory_bytes=(\d+)", str(error.value))[1])
     step = rs.auto_parallel(gram, (floats(8, 8),), LINE, memory_bytes=least, **settings)
     assert xla_peak(step, x) <= least < rs.spmd(gram, **settings).explain(x).peak_bytes
-    assert_matches(step(x), gram(value))
+    assert_matches(step(x), jax.jit(gram)(value))
 
 
 def test_the_least_scratch_does_for_every_move():

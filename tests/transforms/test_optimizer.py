@@ -1,5 +1,7 @@
 """A sharded optimizer takes the steps of the plain one, with its state beside the parameters."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -39,17 +41,21 @@ def trained(tx, params, place, update=None):
     return params, state
 
 
+@functools.cache
+def on_one_device(name):
+    return jax.jit(lambda params: trained(OPTIMIZERS[name], params, lambda g: g))(values(0))
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_takes_the_steps_of_one_device(name):
     tx, params = OPTIMIZERS[name], rs.reshard(values(0), RULES)
     params["uneven"] = with_nan_padding(params["uneven"])
     got = trained(rs.shard_optimizer(tx), params, lambda g: rs.reshard(g, attr(GRID, "P,R")))
-    assert_close(got, trained(tx, values(0), lambda g: g))
+    assert_close(got, on_one_device(name))
 
 
 def test_it_works_under_jit_and_inside_spmd():
-    plain = OPTIMIZERS["clipped adamw"]
-    tx, want = rs.shard_optimizer(plain), trained(plain, values(0), lambda g: g)
+    tx, want = rs.shard_optimizer(OPTIMIZERS["clipped adamw"]), on_one_device("clipped adamw")
     for update in (jax.jit(tx.update), rs.spmd(tx.update, (rs.like(2), rs.like(1)))):
         assert_close(
             trained(tx, rs.reshard(values(0), RULES), lambda g: rs.reshard(g, RULES), update), want

@@ -19,7 +19,7 @@ def train_together():
     gradient = jax.grad(lambda w, x, bias, scale: jnp.tanh(x @ w * scale + bias).max(1).sum())
     plain = jnp.arange(7.0) / 9, 0.5
     found = rs.spmd(gradient, "R,S1")(columns, rows, *plain)
-    np.testing.assert_allclose(found.numpy(), gradient(w, x, *plain), rtol=1e-4)
+    np.testing.assert_allclose(found.numpy(), jax.jit(gradient)(w, x, *plain), rtol=1e-4)
     total = rs.local_map(lambda block: lax.psum(block.sum(), "dp"), "R,R")(rows)
     np.testing.assert_allclose([float(total), float(rows.sum())], x.sum(), rtol=1e-6)
 
@@ -39,7 +39,7 @@ def pass_plain_arguments():
 
     step, mapped = rs.spmd(f), rs.local_map(lambda *xs: f(*xs)[0], "S0")
     gradient = jax.grad(rs.spmd(lambda row, x, key: f(x, key, row)[0].sum()))
-    expected, next_key = f(x, key, row)
+    expected, next_key = jax.jit(f)(x, key, row)
 
     def call_all():
         result, new_key = step(rows, key, row)
@@ -51,7 +51,7 @@ def pass_plain_arguments():
             )
         again = step(rows, new_key, row)[0].local(2 * jax.process_index())
         np.testing.assert_allclose(
-            again[0], f(x, next_key, row)[0][2 * jax.process_index()], rtol=1e-6
+            again[0], jax.jit(f)(x, next_key, row)[0][2 * jax.process_index()], rtol=1e-6
         )
         assert gradient(row, rows, key).addressable_data(0).tolist() == [4] * 3
 
