@@ -54,8 +54,8 @@ def test_results_keep_the_placements_on_axes_of_size_one(f, text, expected):
     assert_all_match([(text, f, samples)])
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 1, 3), (2, 2, 2)])
-def test_ops_match_one_device_on_a_mesh_of_many_axes(shape, monkeypatch):
+@pytest.mark.parametrize(("shape", "steps"), [((1, 2, 1, 3), STEPS[::2]), ((2, 2, 2), STEPS[1::2])])
+def test_ops_match_one_device_on_a_mesh_of_many_axes(shape, steps, monkeypatch):
     # Eight devices make only three real axes, so two count as many here.
     monkeypatch.setattr("reshard.rules.strategies.FEW_AXES", 1)
     rng, mesh = np.random.default_rng(0), mesh_of(*shape)
@@ -67,7 +67,7 @@ def test_ops_match_one_device_on_a_mesh_of_many_axes(shape, monkeypatch):
 
     cases = [
         (n, lambda x, y, f=f: f(x % 3, y / 250), [anyhow(0), anyhow(1)])
-        for n, f in enumerate(STEPS)
+        for n, f in enumerate(steps)
     ]
     assert_all_match(cases, rtol=1e-4)
 

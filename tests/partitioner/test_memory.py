@@ -206,6 +206,9 @@ def grouped_attention(q, k):
     return jax.nn.dot_product_attention(q, k, k).reshape(q.shape[1], -1)
 
 
+GRADIENT = jax.grad(lambda q, k: jnp.square(grouped_attention(q, k)).sum(), (0, 1))
+
+
 @pytest.mark.parametrize(("shape", "text"), [((8,), "S1"), ((1, 4), "S0,S1"), ((2, 4), "S0,S1")])
 def test_fewer_kv_heads_than_devices_move_no_query(shape, text):
     mesh = mesh_of(*shape)
@@ -213,5 +216,4 @@ def test_fewer_kv_heads_than_devices_move_no_query(shape, text):
     report = rs.spmd(grouped_attention).explain(*(tensor for tensor, _ in samples))
     assert not report.moves
     assert rs.spmd(grouped_attention)(*(t for t, _ in samples)).dist_attr == attr(mesh, text)
-    gradient = jax.grad(lambda q, k: jnp.square(grouped_attention(q, k)).sum(), (0, 1))
-    assert_all_match([("heads", f, samples) for f in (grouped_attention, gradient)], rtol=1e-3)
+    assert_all_match([("heads", f, samples) for f in (grouped_attention, GRADIENT)], rtol=1e-3)

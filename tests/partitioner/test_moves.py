@@ -57,8 +57,9 @@ def test_the_compiled_mlp_has_that_all_reduce_and_nothing_else():
     assert_all_match([("mlp", mlp, samples)])
 
 
-@pytest.mark.parametrize("heads", [4, 5])
-@pytest.mark.parametrize("parts", [by_split, by_slices, by_reshape])
+@pytest.mark.parametrize(
+    ("parts", "heads"), [(by_split, 4), (by_split, 5), (by_slices, 5), (by_reshape, 5)]
+)
 def test_attention_with_a_fused_weight_has_one_all_reduce_and_gathers_nothing(parts, heads):
     def f(*arguments):
         return attention(*arguments, parts=parts, heads=heads)

@@ -21,24 +21,29 @@ def layouts(tree):
     return jax.tree.map(lambda t: str(t.dist_attr), tree, is_leaf=lambda t: hasattr(t, "dist_attr"))
 
 
+REDUCTIONS = [
+    lambda x: x.sum(0),
+    lambda x: x.max(1),
+    lambda x: x.T @ x,
+    lambda x: jnp.prod(x, 0),
+    lambda x: (x > 0).all(0),
+    lambda x: x[np.array([1, 6])],
+    lambda x: lax.scan(lambda total, _: (total + x.sum(0), None), x[0], length=2)[0],
+    jnp.mean,
+]
+
+
+def reductions(*copies):
+    return [f(x) for f, x in zip(REDUCTIONS, copies, strict=True)]
+
+
 @pytest.mark.parametrize("mesh", [MESH, mesh_of(1, 4), mesh_of(4, 1)])
-@pytest.mark.parametrize(
-    "f",
-    [
-        lambda x: x.sum(0),
-        lambda x: x.max(1),
-        lambda x: x.T @ x,
-        lambda x: jnp.prod(x, 0),
-        lambda x: (x > 0).all(0),
-        lambda x: x[np.array([1, 6])],
-        lambda x: lax.scan(lambda total, _: (total + x.sum(0), None), x[0], length=2)[0],
-        jnp.mean,
-    ],
-)
-def test_no_result_is_partial_unasked(f, mesh):
-    found = rs.spmd(f)(placed("S0,S1", mesh=mesh))
-    assert not found.dist_attr.is_partial()
-    np.testing.assert_allclose(found.numpy(), f(jnp.asarray(WHOLE)), rtol=1e-5)
+def test_no_result_is_partial_unasked(mesh):
+    results = rs.spmd(reductions)(*(placed("S0,S1", mesh=mesh) for _ in REDUCTIONS))
+    wanted = jax.jit(reductions)(*[WHOLE] * len(REDUCTIONS))
+    for found, expected in zip(results, wanted, strict=True):
+        assert not found.dist_attr.is_partial()
+        np.testing.assert_allclose(found.numpy(), expected, rtol=1e-5)
 
 
 def test_the_terms_that_the_caller_passed_or_asked_for_stay():
@@ -72,7 +77,7 @@ def test_each_gradient_lies_like_its_argument():
     gradient = jax.value_and_grad(loss, (0, 1))
     value, found = rs.spmd(gradient)(params, placed("S0,R"))
     assert layouts((value, found)) == ("R,R", (texts, "S0,R"))
-    for name, expected in gradient(wholes, WHOLE)[1][0].items():
+    for name, expected in jax.jit(gradient)(wholes, WHOLE)[1][0].items():
         np.testing.assert_allclose(found[0][name].numpy(), expected, rtol=1e-4, atol=1e-6)
 
 

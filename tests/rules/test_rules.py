@@ -124,19 +124,22 @@ def test_rules_are_for_primitives_that_jax_has():
     assert set(registry.BUILT_IN) - set(arithmetic.NONLINEAR.split()) <= known
 
 
+def rearranged(x):
+    return jnp.pad(jnp.concatenate([x.T, x.T[:2]]), 1, constant_values=2).reshape(-1)
+
+
+ON_PARTIALS = [rearranged, lambda x: x + 1, lambda x: x * -2, jnp.sum, jnp.max, jnp.prod]
+ON_PARTIALS += [lambda x: jnp.maximum(x, 1), lambda x: x[ROWS], lambda x: x @ jnp.ones(4)]
+
+
 @pytest.mark.parametrize(
     ("kind", "dtypes"),
     [("avg", "float32 int32"), ("max", "float32"), ("min", "int32"), ("prod", "float32 int32")],
 )
 def test_other_types_of_partial_match_one_device(kind, dtypes):
-    def rearranged(x):
-        return jnp.pad(jnp.concatenate([x.T, x.T[:2]]), 1, constant_values=2).reshape(-1)
-
-    functions = [rearranged, lambda x: x + 1, lambda x: x * -2, jnp.sum, jnp.max, jnp.prod]
-    functions += [lambda x: jnp.maximum(x, 1), lambda x: x[ROWS], lambda x: x @ jnp.ones(4)]
     cases = [
         (number, f, [sample((5, 4), attr(MESH, f"P({kind}),S0"), dtype)])
-        for number, f in enumerate(functions)
+        for number, f in enumerate(ON_PARTIALS)
         for dtype in dtypes.split()
     ]
     assert_all_match(cases)
@@ -144,24 +147,24 @@ def test_other_types_of_partial_match_one_device(kind, dtypes):
 
 FUSED = ["S1(split=3,unit=2)", "S1(sections=(12,6,12))", "S1(sizes=(4,0,20,6))"]
 FUSED += ["S1(split=3,unit=4)", "S1(split=3,sizes=(4,0,2,4))"]
+ON_FUSED = [
+    lambda x: jnp.split(x, 3, 1),
+    lambda x: jnp.concatenate(jnp.split(x, 3, 1)[::-1], 1),
+    lambda x: jax.grad(lambda x: (x[:, :10] * x[:, 20:]).sum())(x),
+    lambda x: x.reshape(2, 3, 5, 2),
+    lambda x: x.reshape(2, 3, 5, 2).reshape(2, 30) + jnp.arange(30),
+    lambda x: x.reshape(-1),
+    lambda x: (x % 3).argmax(1),
+    lambda x: x[:, np.array([29, 0, 11, 17])],
+    lambda x: x.at[:, np.array([29, 0, 11, 11])].add(1),
+    lambda x: x @ x.T,
+]
 
 
 @pytest.mark.parametrize("text", FUSED)
 def test_fused_and_named_cuts_match_one_device(text):
-    functions = [
-        lambda x: jnp.split(x, 3, 1),
-        lambda x: jnp.concatenate(jnp.split(x, 3, 1)[::-1], 1),
-        lambda x: jax.grad(lambda x: (x[:, :10] * x[:, 20:]).sum())(x),
-        lambda x: x.reshape(2, 3, 5, 2),
-        lambda x: x.reshape(2, 3, 5, 2).reshape(2, 30) + jnp.arange(30),
-        lambda x: x.reshape(-1),
-        lambda x: (x % 3).argmax(1),
-        lambda x: x[:, np.array([29, 0, 11, 17])],
-        lambda x: x.at[:, np.array([29, 0, 11, 11])].add(1),
-        lambda x: x @ x.T,
-    ]
     samples = [sample((2, 30), attr(LINE, text))]
-    assert_all_match([(number, f, samples) for number, f in enumerate(functions)])
+    assert_all_match([(number, f, samples) for number, f in enumerate(ON_FUSED)])
 
 
 @pytest.mark.parametrize(

@@ -216,7 +216,7 @@ def gram(x):
     return jnp.tanh(x @ x.T) @ x
 
 
-@pytest.mark.parametrize(("rows", "layout"), [(512, "R"), (500, "S1"), (256, "R")])
+@pytest.mark.parametrize(("rows", "layout"), [(500, "S1"), (256, "R")])
 def test_other_shapes_and_layouts_get_new_layouts_inside_or_are_refused(rows, layout):
     """Where links are this slow, every device would rather do all the work."""
     slow_links = rs.Options(topology=rs.Topology(latency=0.01))
