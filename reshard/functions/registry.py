@@ -21,7 +21,7 @@ from reshard.functions.s_to_s import SToSReshardFunction
 from reshard.functions.step import Move
 from reshard.hardware.options import Options, options_or_default
 from reshard.layout.dist_attr import Placements, TensorDistAttr
-from reshard.utils.registry import Registrar, Registration
+from reshard.utils.registry import Handle, Registrar
 
 BUILT_IN: tuple[ReshardFunction, ...] = (
     RToSReshardFunction(),
@@ -34,6 +34,13 @@ BUILT_IN: tuple[ReshardFunction, ...] = (
     PToPReshardFunction(),
     ExchangeReshardFunction(),
 )
+
+
+@attrs.frozen(eq=False)
+class Registration(Handle):
+    """The handle of a registered function."""
+
+    function: ReshardFunction
 
 
 @attrs.frozen(eq=False)
@@ -62,7 +69,7 @@ def register_reshard_function(function: ReshardFunction) -> Registration:
     kind, base = type(function), ReshardFunction
     if kind.step is base.step and (kind.cost is base.cost or kind.apply is base.apply):
         raise TypeError(f"{kind.__name__} needs a step method, or both cost and apply.")
-    return _registrar.add(function)
+    return Registration(_registrar.add(function), function)
 
 
 def choose_reshard_function(

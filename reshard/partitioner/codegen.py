@@ -1,6 +1,6 @@
 """A partition as one function under `jax.jit`, from storage to storage, and its launch.
 
-On several hosts, these compare the program and its plain arguments before every launch.
+Where there are several hosts, they compare the program and its plain arguments before each launch.
 """
 
 from __future__ import annotations

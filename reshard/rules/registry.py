@@ -24,7 +24,7 @@ from reshard.rules import (
 )
 from reshard.rules.indices import without_padding
 from reshard.rules.rule import GIVEN_RULE, Rule, Scaling, Strategy, einsum
-from reshard.utils.registry import Registrar, Registration
+from reshard.utils.registry import Handle, Registrar
 
 BUILT_IN = {
     **arithmetic.RULES,
@@ -130,7 +130,7 @@ def register_spmd_rule(
     *,
     reduce: ReduceType | str = "sum",
     linear: Iterable[int | Iterable[int]] = (),
-) -> Registration:
+) -> Handle:
     """Let `spmd` run a primitive on blocks, in place of any earlier rule for it.
 
     Args:
@@ -151,7 +151,7 @@ def register_spmd_rule(
         raise ValueError("Uneven blocks have no common average. Register the sum, and divide.")
     groups = tuple((group,) if isinstance(group, int) else tuple(group) for group in linear)
     name = primitive if isinstance(primitive, str) else primitive.name
-    return _registrar.add(RegisteredRule(name, factors, ReduceType(reduce), groups))
+    return Handle(_registrar.add(RegisteredRule(name, factors, ReduceType(reduce), groups)))
 
 
 def registered() -> tuple[RegisteredRule, ...]:

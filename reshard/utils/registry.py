@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import attrs
 
@@ -13,13 +13,16 @@ Snapshot = TypeVar("Snapshot")
 
 
 @attrs.frozen(eq=False)
-class Registration:
+class Handle:
     """The handle of an entry. As a context manager, it removes the entry on exit."""
 
-    remove: Callable[[], None]
-    """Takes the entry out again. A second call does nothing."""
+    _remove: Callable[[], None]
 
-    def __enter__(self) -> Registration:
+    def remove(self) -> None:
+        """Take the entry out again. A second call does nothing."""
+        self._remove()
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -34,10 +37,11 @@ class Registrar(Generic[Entry, Snapshot]):
         self._entries: dict[object, Entry] = {}
         self.current = snapshot(())
 
-    def add(self, entry: Entry) -> Registration:
+    def add(self, entry: Entry) -> Callable[[], None]:
+        """Add an entry, and return the function that removes it."""
         key = object()
         self._update(lambda: self._entries.setdefault(key, entry))
-        return Registration(lambda: self._update(lambda: self._entries.pop(key, None)))
+        return lambda: self._update(lambda: self._entries.pop(key, None))
 
     def _update(self, change: Callable[[], Any]) -> None:
         with self._lock:
