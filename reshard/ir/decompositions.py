@@ -29,10 +29,6 @@ def _traced(function: Callable[..., Sequence[Array]], eqn: Any) -> Decomposition
     return Decomposition(jaxpr, range(len(eqn.invars)))
 
 
-def _high_call(eqn: Any) -> Decomposition:
-    return _traced(compat.lowered_form(eqn), eqn)
-
-
 def _parameter(name: str) -> Callable[[Any], Decomposition]:
     return lambda eqn: Decomposition(eqn.params[name], range(len(eqn.invars)))
 
@@ -53,15 +49,15 @@ def _scaled_dot(eqn: Any) -> Decomposition:
             scale = jnp.repeat(scale, x.shape[dim] // scale.shape[dim], dim)
         return x.astype(jnp.bfloat16) * scale.astype(jnp.bfloat16)
 
-    def product(left: Array, right: Array, left_scale: Array, right_scale: Array) -> list[Array]:
+    def matmul(left: Array, right: Array, left_scale: Array, right_scale: Array) -> list[Array]:
         left, right = map(scaled, (left, right), (left_scale, right_scale), dims[0])
         return [lax.dot_general(left, right, dims, None, eqn.outvars[0].aval.dtype)]
 
-    return _traced(product, eqn)
+    return _traced(matmul, eqn)
 
 
 def _empty(eqn: Any) -> Decomposition:
-    """It stands for any content, as for the residuals of a branch that was not taken."""
+    """An uninitialised array, such as a residual of a branch not taken, becomes zeros."""
     (result,) = eqn.outvars
     return _traced(lambda: [jnp.zeros(result.aval.shape, result.aval.dtype)], eqn)
 
@@ -70,7 +66,9 @@ def _custom_partitioning(eqn: Any) -> Decomposition | None:
     return _parameter("call")(eqn) if eqn.params["sharding_rule"] is None else None
 
 
-HIGH_CALLS: dict[str, Callable[[Any], Decomposition | None]] = {compat.HIGH_CALL: _high_call}
+HIGH_CALLS: dict[str, Callable[[Any], Decomposition | None]] = {
+    compat.HIGH_CALL: lambda eqn: _traced(compat.lowered_form(eqn), eqn)
+}
 DECOMPOSITIONS = HIGH_CALLS | {
     "composite": lambda eqn: Decomposition(compat.composite_body(eqn), range(len(eqn.invars))),
     "custom_linear_solve": _linear_solve,

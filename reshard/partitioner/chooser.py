@@ -61,116 +61,112 @@ class Chooser:
         strict: bool = False,
     ) -> None:
         self.graph, self.mesh, self.strict = graph, mesh, strict
-        self.prices, self.guard = CostModel(options), PartialGuard(graph, mesh)
+        self.cost_model, self.guard = CostModel(options), PartialGuard(graph, mesh)
         self.rule_of = self.guard.rule_of
         self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
 
     @functools.cached_property
     def solution(self) -> Solution:
         """What the quick solver finds."""
-        candidates, naturals = candidates_of(self.nodes, self.guard, self.prices, self.strict)
-        choices = Choices(candidates, {}, self.nodes.repeats, self.prices, self.strict)
+        candidates, naturals = candidates_of(self.nodes, self.guard, self.cost_model, self.strict)
+        choices = Choices(candidates, {}, self.nodes.repeats, self.cost_model, self.strict)
         picks = mini_bucket.solve(Problem(choices.cost)).picks
         chosen = choices.chosen(picks)
         for node in self.nodes.results.values():
             # A result stays as it is made, although another reader's copy may cost as little.
-            if node.constraint and (home := choices.homes.get(node.reads[0])):
-                at = Strategy((node.constraint(home.at(picks)),), ())
+            if node.constraint and (produced := choices.produced.get(node.reads[0])):
+                at = Strategy((node.constraint(produced.at(picks)),), ())
                 chosen[node] = at if at in candidates[node].strategies else chosen[node]
         return Solution(chosen, choices.cost.at(picks), naturals)
 
     def quickest(self, donated: Collection[int] = ()) -> Schedule:
         """Return the schedule of the quick solver, given the arguments that are donated."""
         chosen = self.solution.chosen
-        memory = self.prices.options.machine.memory_bytes
-        schedule = self.schedule(chosen, Retention.ALWAYS)
+        memory = self.cost_model.options.machine.memory_bytes
+        schedule = ScheduleBuilder(self, chosen, Retention.ALWAYS).build()
         if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:
             return schedule
         peaks = {}
-        for keeping in Retention.BY_LAYER, Retention.THROUGH_LOOPS, Retention.BRIEFLY:
-            schedule = self.schedule(chosen, keeping)
+        for retention in Retention.BY_LAYER, Retention.THROUGH_LOOPS, Retention.BRIEFLY:
+            schedule = ScheduleBuilder(self, chosen, retention).build()
             peaks[schedule] = peak_of(schedule, donated).size
             if peaks[schedule] <= memory:
                 break
         return min(peaks, key=peaks.__getitem__)
 
-    def schedule(
-        self,
-        chosen: Mapping[Node, Strategy],
-        keeping: Retention,
-        kept: Collection[Value] = (),
-        ends: Sequence[TensorSpec] | None = None,
-    ) -> Schedule:
-        """Return the schedule in which every node has the given strategy.
-
-        Args:
-            kept: The values whose gathered copies are kept, whatever `keeping` says.
-            ends: The layouts of the results, if `chosen` lacks their nodes.
-        """
-        builder, results = _Builder(self, chosen, keeping, kept), self.nodes.results
-        ends = ends or [
-            chosen[results[number]].operands[0] if number in results else builder.home(value)
-            for number, value in enumerate(self.graph.outputs)
-        ]
-        return builder.schedule(self.graph, ends)
-
 
 class Scheduler(NamedTuple):
-    """What has been decided for a function: its mesh, and that no result is left Partial."""
+    """The mesh and layouts that `auto_parallel` has chosen. They leave no result Partial."""
 
     mesh: ProcessMesh
     schedule: Callable[[Chooser], Schedule | None] = lambda _: None
     """Returns the schedule of its graph, or None to leave that to the quick solver."""
 
 
-class _Builder:
-    """Puts the nodes back together as the ops of a graph and of its bodies."""
+class ScheduleBuilder:
+    """Puts the nodes, each with its chosen strategy, back together as a graph and its bodies.
+
+    Args:
+        kept: The values whose gathered copies are kept, whatever `retention` says.
+    """
 
     def __init__(
         self,
         chooser: Chooser,
         chosen: Mapping[Node, Strategy],
-        keeping: Retention,
-        kept: Collection[Value],
+        retention: Retention,
+        kept: Collection[Value] = (),
     ) -> None:
-        self._chooser, self._keeping, self._kept = chooser, keeping, kept
+        self._chosen = chosen
+        self._chooser, self._retention, self._kept = chooser, retention, kept
         self._strategies = {node.op: at for node, at in chosen.items() if node.op}
-        self._homes = {
+        self._produced = {
             value: spec
             for node, at in chosen.items()
             for value, spec in zip(node.writes, at.results, strict=True)
         }
 
-    def home(self, value: Value) -> TensorSpec:
-        """Return the layout in which a value is made."""
-        return self._homes.get(value) or whole(value, self._chooser.mesh)
+    def build(self, ends: Sequence[TensorSpec] | None = None) -> Schedule:
+        """Return the schedule. `ends` are the results' layouts, if no nodes give them."""
+        graph, results = self._chooser.graph, self._chooser.nodes.results
+        ends = ends or [
+            self._chosen[results[number]].operands[0]
+            if number in results
+            else self._layout_of(value)
+            for number, value in enumerate(graph.outputs)
+        ]
+        return self._schedule(graph, ends)
 
-    def schedule(
+    def _layout_of(self, value: Value) -> TensorSpec:
+        """Return the layout in which a value is made."""
+        return self._produced.get(value) or whole(value, self._chooser.mesh)
+
+    def _schedule(
         self, graph: Graph, ends: Sequence[TensorSpec], rows: Sequence[Value] = ()
     ) -> Schedule:
-        inputs, computes = [*map(self.home, graph.inputs)], [*map(self._compute, graph.ops)]
-        if self._keeping is not Retention.ALWAYS:
-            left = {*self._kept, *(() if self._keeping is Retention.BRIEFLY else graph.free)}
-            left |= of_one_layer(graph, rows) if self._keeping is Retention.BY_LAYER else set()
+        inputs, computes = [*map(self._layout_of, graph.inputs)], [*map(self._compute, graph.ops)]
+        if self._retention is not Retention.ALWAYS:
+            left = {*self._kept, *(() if self._retention is Retention.BRIEFLY else graph.free)}
+            left |= of_one_layer(graph, rows) if self._retention is Retention.BY_LAYER else set()
             computes = gathering_again(
-                computes, lambda v: None if v in left else self._homes.get(v), graph.outputs
+                computes, lambda v: None if v in left else self._produced.get(v), graph.outputs
             )
-        return scheduled(graph, inputs, computes, ends, self._chooser.prices)
+        return scheduled(graph, inputs, computes, ends, self._chooser.cost_model)
 
     def _compute(self, op: Op) -> Compute:
-        rule, results = self._chooser.rule_of(op), tuple(map(self.home, op.outputs))
+        rule, results = self._chooser.rule_of(op), tuple(map(self._layout_of, op.outputs))
         if at := self._strategies.get(op):
             return Compute(op, rule, at, reduced_for=self._reduced_for(op, at))
         if not op.bodies:
             return Compute(op, rule, Strategy(results, results))
-        mesh, inside = self._chooser.mesh, [*map(self.home, op.bodies[-1].inputs)]
+        mesh, inside = self._chooser.mesh, [*map(self._layout_of, op.bodies[-1].inputs)]
         if op.name == "cond":
             at = Strategy((whole(op.inputs[0], mesh), *inside), results)
-            return Compute(op, rule, at, tuple(self.schedule(body, results) for body in op.bodies))
+            return Compute(op, rule, at, tuple(self._schedule(body, results) for body in op.bodies))
         *tests, body = op.bodies
         operands = map(self._along, op.inputs, inside)
-        checks = [self.schedule(test, [whole(test.outputs[0], mesh)]) for test in tests]
-        turn = self.schedule(
+        checks = [self._schedule(test, [whole(test.outputs[0], mesh)]) for test in tests]
+        turn = self._schedule(
             body, [*map(self._along, body.outputs, results)], body.inputs[op.carried :]
         )
         return Compute(op, rule, Strategy((*operands,), results), (*checks, turn))
@@ -185,9 +181,9 @@ class _Builder:
         """Return the operands whose only move is a reduction that a later pin asks for."""
         found = {}
         for value, spec in zip(op.inputs, at.operands, strict=True):
-            home = self.home(value)
-            if home.geometry.partial_axes and (pin := self._chooser.guard.pin_after(op, value)):
-                change = change_between(home, spec)
+            produced = self._layout_of(value)
+            if produced.geometry.partial_axes and (pin := self._chooser.guard.pin_after(op, value)):
+                change = change_between(produced, spec)
                 if not change.joined_axes and reduced_axes(pin, change.reduced) == {
                     *change.reduced
                 }:

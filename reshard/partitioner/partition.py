@@ -6,17 +6,17 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
-import jax.numpy as jnp
 
 from reshard.devices.arrays import has_devices
 from reshard.hardware.options import Options
 from reshard.ir.arguments import Argument, Plain
 from reshard.ir.dead_code import pruned
 from reshard.ir.graph import Graph, Value
+from reshard.ir.markers import pin_p
 from reshard.ir.offloading import offloaded_results
-from reshard.layout.changes import without_trivial_axes
+from reshard.layout.changes import with_placement, without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
-from reshard.layout.placements import ReduceType
+from reshard.layout.placements import Partial, ReduceType
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.partitioner.canonical_graph import canonical_graph
 from reshard.partitioner.chooser import Chooser, Scheduler
@@ -26,7 +26,7 @@ from reshard.partitioner.meshes.unit_axes import results_with_unit_axes
 from reshard.partitioner.pins import pinned_spec, placed_results, with_pins_on
 from reshard.partitioner.problem.cost_model import only_narrows
 from reshard.partitioner.problem.nodes import LayoutConstraint, flattened
-from reshard.partitioner.result_layouts import open_results
+from reshard.partitioner.problem.partial_guard import PartialGuard, Partials
 from reshard.partitioner.schedule.schedule import Schedule
 from reshard.partitioner.schedule.steps import ScheduledMove
 from reshard.rules.strategies import nearest_plain, settled, whole
@@ -53,14 +53,14 @@ class Partition:
 
     mesh: ProcessMesh
     arguments: tuple[TensorSpec, ...]
-    arrivals: Mapping[int, ScheduledMove]
     schedule: Schedule
     results: tuple[TensorSpec, ...]
-    departures: Mapping[int, ScheduledMove]
-    is_plain: tuple[bool, ...]
-    ignored: tuple[str, ...]
     donated: tuple[int, ...]
-    refinement: Refinement | None
+    arrivals: Mapping[int, ScheduledMove] = attrs.field(factory=dict)
+    departures: Mapping[int, ScheduledMove] = attrs.field(factory=dict)
+    is_plain: tuple[bool, ...] = ()
+    ignored: tuple[str, ...] = ()
+    refinement: Refinement | None = None
 
 
 def partitioned(
@@ -77,7 +77,7 @@ def partitioned(
     donated: Collection[int] = (),
     scheduler: Scheduler | None = None,
 ) -> Partition:
-    """Choose every layout. Most keywords are those of `Program`.
+    """Choose every layout. Most keywords are those of `SpmdProgram`.
 
     Args:
         first_mesh: The mesh that bare placements lie on, if that is another.
@@ -94,12 +94,13 @@ def partitioned(
     entries = [entry_of(v, a, mesh) for v, a in zip(graph.inputs, arguments, strict=True)]
     specs = [spec for spec, _ in entries]
     inputs = [*map(without_trivial_axes, specs)]
-    plain = [
-        v.is_opaque or (v not in placed and (v in asked or (is_transformed and _is_scalar(v))))
-        for v in graph.outputs
-    ]
+    scalars = {v for v in graph.outputs if is_transformed and not v.shape and v.is_inexact}
+    as_arrays = {*asked, *scalars} - placed
+    plain = [v.is_opaque or v in as_arrays for v in graph.outputs]
     hidden = [n for n, a in enumerate(arguments) if isinstance(a, Plain) and a.is_hidden]
-    keeps_products = not is_transformed or any(map(_is_product, specs))
+    keeps_prod = not is_transformed or any(
+        spec.geometry.reduce_type is ReduceType.PROD for spec in specs
+    )
     models = {result: specs[n] for result, n in (gradients or {}).items() if n not in hidden}
 
     def end(
@@ -113,7 +114,7 @@ def partitioned(
             return settled
         return nearest_plain if all_plain and callable(by_default) else by_default
 
-    defaults = open_results(graph, mesh, specs, models, keeps_products)
+    defaults = open_results(graph, mesh, specs, models, keeps_prod)
     wanted = [*map(end, graph.outputs, plain, defaults)]
     ends = [without_trivial_axes(x) if isinstance(x, TensorSpec) else x for x in wanted]
     plain = [
@@ -141,20 +142,20 @@ def partitioned(
     )
     ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
     departures = {
-        number: ScheduledMove(v, results[number], asked[v], None, 0)
+        number: ScheduledMove(v, results[number], asked[v])
         for number, v in enumerate(graph.outputs)
         if not plain[number] and v in asked and asked[v].process_mesh != mesh
     }
     return Partition(
         mesh,
         tuple(specs),
-        {number: move for number, (_, move) in enumerate(entries) if move},
         schedule,
         results,
+        tuple(donated),
+        {number: move for number, (_, move) in enumerate(entries) if move},
         departures,
         tuple(plain),
         tuple(dict.fromkeys(ignored)),
-        tuple(donated),
         refinement,
     )
 
@@ -181,7 +182,7 @@ def _refined(
             fine = Chooser(
                 refinement.graph(coarse.graph),
                 refinement.mesh,
-                coarse.prices.options,
+                coarse.cost_model.options,
                 [without_trivial_axes(refinement.spec(spec)) for spec in arguments],
                 [*map(refinement.end, ends)],
                 strict=coarse.strict,
@@ -226,8 +227,8 @@ def entry_of(
         # Only an array with devices can be read as storage, whatever its layout.
         if value.is_opaque or not (argument.sharding and has_devices(argument.sharding)):
             entry = spec
-        return entry, ScheduledMove(value, source, entry, None, 0)
-    return entry, None if entry == source else ScheduledMove(value, source, entry, None, 0)
+        return entry, ScheduledMove(value, source, entry)
+    return entry, None if entry == source else ScheduledMove(value, source, entry)
 
 
 def _entering_as_read(schedule: Schedule, numbers: Sequence[int]) -> Schedule:
@@ -259,9 +260,42 @@ def _entering_as_read(schedule: Schedule, numbers: Sequence[int]) -> Schedule:
     )
 
 
-def _is_product(spec: TensorSpec) -> bool:
-    return spec.geometry.reduce_type is ReduceType.PROD
+def open_results(
+    graph: Graph,
+    mesh: ProcessMesh,
+    arguments: Sequence[TensorSpec],
+    gradients: Mapping[int, TensorSpec],
+    keeps_prod: bool,
+) -> list[TensorSpec | LayoutConstraint]:
+    """Return the layout of each result, or the function that gives it from the one it is made in.
+
+    A gradient lies like its argument. Any other result keeps its cuts. It stays Partial only along
+    the axes on which the caller passed a Partial or asked for one. A scalar is replicated unless it
+    is pinned otherwise, so that one host can read it alone.
+
+    Args:
+        gradients: The layouts of their arguments, by the numbers of the results.
+        keeps_prod: Whether a result may be `Partial("prod")`, which no gradient passes.
+    """
+    terms = PartialGuard(graph, mesh).callers_terms(arguments)
+    pinned = {op.outputs[0] for op in graph.ops if op.primitive is pin_p}
+    ends: list[TensorSpec | LayoutConstraint] = []
+    for number, value in enumerate(graph.outputs):
+        reaching = terms.get(value, ()) if value.ndim or value in pinned else ()
+        kept = [(axis, p) for axis, p in reaching if keeps_prod or p != Partial("prod")]
+        follows = number in gradients and value.ndim and value not in pinned
+        ends.append(gradients[number] if follows else _OnlyPartials(frozenset(kept)))
+    return ends
 
 
-def _is_scalar(value: Value) -> bool:
-    return not value.shape and jnp.issubdtype(value.dtype, jnp.inexact)
+@attrs.frozen
+class _OnlyPartials:
+    """Gives a layout with the same cuts, and with only these of its Partial axes."""
+
+    partials: Partials
+
+    def __call__(self, spec: TensorSpec) -> TensorSpec:
+        others = [
+            a for a in spec.geometry.partial_axes if (a, spec.placements[a]) not in self.partials
+        ]
+        return with_layout(spec, with_placement(spec.dist_attr, others)) if others else spec

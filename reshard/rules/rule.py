@@ -40,7 +40,7 @@ class Strategy(NamedTuple):
 
 
 class OpCollective(NamedTuple):
-    """A collective that an op's own per-device code runs, such as a swap of borders."""
+    """A collective that an op's own per-device code runs, such as a halo exchange."""
 
     collective: str
     axes: tuple[int, ...]
@@ -119,8 +119,3 @@ def aligned(op: Op, whole: Iterable[int] = ()) -> tuple[Factor, ...]:
 def together(op: Op, first: int = 0) -> tuple[tuple[int, ...], ...]:
     """Return the operands from `first` on as one linear group."""
     return (tuple(range(first, len(op.inputs))),)
-
-
-def with_block_shape(parameter: str) -> Callable[..., Sequence[Any]]:
-    """Return local code for a primitive that has the result's shape as a parameter."""
-    return lambda op, at, *blocks: op.bind(*blocks, **{parameter: at.results[0].block_shape})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -26,13 +27,12 @@ from reshard.tensor.tree import reshard
 from reshard.transforms.abstract import AbstractArguments, as_specs, with_plain_arrays_placed
 from reshard.transforms.budget import Budget, Chosen, SearchTask
 from reshard.transforms.calls import CallSignature, flattened
-from reshard.transforms.flat_function import parameters_of
 from reshard.transforms.results import follows_arguments
 from reshard.transforms.spmd import SpmdFunction, argnums_of
 
 AXIS_NAMES = ("outer", "inner")
+_MOST_MESHES = 3
 _MOST_OTHER_CALLS = 64
-
 T = TypeVar("T")
 
 
@@ -57,12 +57,7 @@ class AutoFunction(SpmdFunction):
         options, scheduler = budget.options_for(chosen.aim), Scheduler(arguments.mesh, schedule)
         super().__init__(budget.f, budget.out_attrs, False, options, budget.donated, (), scheduler)
         self.mesh, self._budget, self._chosen = arguments.mesh, budget, chosen
-        self.in_attrs = arguments.in_attrs(chosen.arguments)
-        self._layouts, self._specs = (
-            arguments.by_path(chosen.arguments),
-            arguments.placed(chosen.arguments),
-        )
-        self._parameters = parameters_of(budget.f)
+        self._layouts, self.in_attrs, self._specs = arguments.laid_out(chosen.arguments)
         self._others: dict[tuple[CallSignature, bool], tuple[SpmdFunction, float]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +99,7 @@ class AutoFunction(SpmdFunction):
     def _for_other(
         self, call: CallSignature, is_shared: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[SpmdFunction, float]:
-        """Keep what applies of the layouts if that fits, or else choose those of the ops anew."""
+        """Reuse the chosen layouts if the call then fits the budget, or else search again."""
         budget = self._budget
 
         def function(chosen: Chosen) -> SpmdFunction:
@@ -115,10 +110,8 @@ class AutoFunction(SpmdFunction):
             )
 
         kept = function(self._chosen)
-        estimate, lower = (
-            kept.explain(*args, **kwargs).peak_bytes,
-            lambda: kept.lower(*args, **kwargs),
-        )
+        estimate = kept.explain(*args, **kwargs).peak_bytes
+        lower = functools.partial(kept.lower, *args, **kwargs)
         if estimate <= budget.size and budget.held(estimate, self.mesh, lower) <= budget.size:
             return kept, 1.0
         try:
@@ -191,7 +184,7 @@ def auto_parallel(
     built: list[tuple[Chosen, AutoFunction]] = []
 
     def function(chosen: Chosen) -> AutoFunction:
-        """The one that was compiled to check its memory is not compiled again."""
+        """Return the function of a choice. The last is kept, since its check has compiled it."""
         if not built or built[-1][0] != chosen:
             built[:] = [(chosen, AutoFunction(budget, tried[chosen.number], chosen))]
         return built[-1][1]
@@ -226,6 +219,3 @@ def _meshes(given: Any, machine: Machine) -> Iterator[ProcessMesh]:
     sizes = [n for n in sizes if host < count or n * n >= count][:_MOST_MESHES]
     for size in sizes or [count]:
         yield ProcessMesh(np.arange(count).reshape(-1, size), AXIS_NAMES)
-
-
-_MOST_MESHES = 3

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from reshard.devices.arrays import is_key
-from reshard.ir.known_layouts import note_layout
-from reshard.ir.markers import captured, pin
+from reshard.ir.markers import captured, note_layout, pin
 from reshard.layout.dist_attr import replicated
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.report.accounts import Names
@@ -89,7 +88,8 @@ class FlatFunction:
         return made
 
     def names(self) -> Names:
-        paths = self._call.dotted_paths(parameters_of(self._f))
+        parameters = parameters_of(self._f)
+        paths = [dotted_path(path, parameters) for path in self._call.paths]
         return Names(self._call.names(), self._names, paths, self._paths)
 
 

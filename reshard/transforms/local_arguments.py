@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from reshard.devices.arrays import is_key
-from reshard.ir.known_layouts import WHOLE, noted_layout, traced_mesh
-from reshard.ir.markers import captured
+from reshard.ir.markers import WHOLE, captured, noted_layout, spmd_context
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, as_layout
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.rules import Rules
@@ -36,7 +35,7 @@ def resharded(args: tuple[Any, ...], in_attrs: Any, others: Any) -> tuple[Any, .
     cut = [
         x.place.layout for x in flat.described if x.place and x.place.layout.process_mesh.size > 1
     ]
-    layouts = _asked(flat, in_attrs, _first_mesh([in_attrs, tensors, others, cut]))
+    layouts = _asked(flat, in_attrs, first_mesh([in_attrs, tensors, others, cut]))
     numbers = [number for number, layout in enumerate(layouts) if layout]
     moved = iter(reshard([flat.arrays[n] for n in numbers], [layouts[n] for n in numbers]))
     pairs = zip(flat.arrays, layouts, strict=True)
@@ -55,7 +54,7 @@ def with_specs(
         [x.dist_attr if isinstance(x, DistTensor) else noted_layout(x) for x in flat.arrays]
         for flat in flats
     ]
-    mesh = traced_mesh() or _first_mesh([in_attrs, known, out_attrs])
+    mesh = spmd_context.value.mesh or first_mesh([in_attrs, known, out_attrs])
     values: dict[int, Any] = {}
 
     def taken(name: str, x: Any, layout: Any) -> Any:
@@ -80,7 +79,7 @@ def with_specs(
     return (args, kwargs), values, mesh
 
 
-def _first_mesh(trees: Sequence[Any]) -> ProcessMesh:
+def first_mesh(trees: Sequence[Any]) -> ProcessMesh:
     if not (meshes := meshes_in(trees)):
         raise ValueError(
             "local_map needs a mesh. Pass a DistTensor, or a TensorDistAttr in in_attrs or "
@@ -92,7 +91,7 @@ def _first_mesh(trees: Sequence[Any]) -> ProcessMesh:
 def _asked(flat: FlatTree, in_attrs: Any, mesh: ProcessMesh) -> list[TensorDistAttr | None]:
     """Return the layout that `in_attrs` gives each array, or None for one that it leaves."""
     if isinstance(in_attrs, Rules):
-        targets = [place and place.layout for place in flat.places(in_attrs)]
+        targets = [location and location.layout for location in flat.places(in_attrs)]
     elif is_target(in_attrs):
         targets = [in_attrs] * len(flat.arrays)
     else:

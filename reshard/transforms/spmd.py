@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -14,8 +13,13 @@ from jax.sharding import NamedSharding, Sharding
 
 from reshard.devices.arrays import is_traced
 from reshard.hardware.options import Options, options_or_default
-from reshard.ir.known_layouts import note_layout
-from reshard.ir.markers import captured, is_inside_spmd, outer_settings, pin
+from reshard.ir.markers import (
+    captured,
+    is_inside_spmd,
+    note_layout,
+    pin,
+    spmd_context,
+)
 from reshard.layout.checks import integer
 from reshard.layout.dist_attr import Placements, TensorDistAttr
 from reshard.layout.spec import TensorSpec
@@ -27,8 +31,8 @@ from reshard.tensor.dist_tensor import DistTensor
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import NUMBERS
 from reshard.tensor.tree import reshard
-from reshard.transforms.calls import CallSignature, flattened_with_nodes, static_of
-from reshard.transforms.flat_function import FlatFunction, as_value, pinned_result
+from reshard.transforms.calls import CallSignature, flattened, static_of
+from reshard.transforms.flat_function import FlatFunction, as_value, parameters_of, pinned_result
 from reshard.transforms.results import (
     PLAIN,
     Results,
@@ -66,8 +70,9 @@ class SpmdFunction:
         functools.update_wrapper(self, f, updated=())
         self._f, self._out_attrs, self._strict = f, out_attrs, strict
         self._options, self._donate_argnums = options, donate_argnums
-        self._static_argnums, self._static_names = static_argnums, _names(f, static_argnums)
-        self._with_places = follows_arguments(out_attrs)
+        self._static_argnums, self._parameters = static_argnums, parameters_of(f)
+        self._static_names = {x for n, x in enumerate(self._parameters) if n in static_argnums}
+        self._with_locations = follows_arguments(out_attrs)
         self._traced = TraceCache(self._trace, 64)
         self._scheduler = scheduler
 
@@ -103,7 +108,7 @@ class SpmdFunction:
             numbers = {n if n >= 0 else n + len(args) for n in self._static_argnums}
             args = tuple(static_of(x) if n in numbers else x for n, x in enumerate(args))
             kwargs = {k: static_of(x) if k in self._static_names else x for k, x in kwargs.items()}
-        return flattened_with_nodes(args, kwargs, self._with_places)
+        return flattened(args, kwargs, self._with_locations)
 
     def _nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run as a part of the function that is being traced, whose arrays lie nowhere yet."""
@@ -121,7 +126,7 @@ class SpmdFunction:
         return flat.updates.applied(nodes, made) if flat.updates else made
 
     def _check_nesting(self) -> None:
-        strict, options = outer_settings()
+        strict, options, _ = spmd_context.value
         for name in ("accumulate_dtype", "max_scratch_bytes"):
             own, outer = getattr(self._options, name), getattr(options, name)
             if own is not None and (outer is None or outer != own):
@@ -152,12 +157,6 @@ class SpmdFunction:
             scheduler=self._scheduler,
         )
         return _Specialisation(program, flat.results, flat.updates)
-
-
-def _names(f: Callable[..., Any], argnums: Sequence[int]) -> set[str]:
-    """Return the names by which some positional arguments may be passed too."""
-    names = list(inspect.signature(f).parameters) if argnums else []
-    return {names[n] for n in argnums if 0 <= n < len(names)}
 
 
 def argnums_of(argnums: int | Sequence[int], name: str) -> tuple[int, ...]:

@@ -111,7 +111,7 @@ def convolved(x, kernel, **more):
     return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", **more)
 
 
-def test_only_borders_move():
+def test_only_halos_move():
     image, kernel, row = ((1, 2, 62, 8), "S2"), ((2, 2, 3, 3), "R"), 2 * 8 * 4
     assert traffic(convolved, [image, kernel], "S2") == ({"collective-permute"}, 2 * row)
     pooled = jax.grad(lambda x: (max_pool(x, (1, 1, 3, 3), (1, 1, 2, 2)) ** 2).sum())
@@ -133,7 +133,7 @@ def test_windows_within_blocks_and_whole_groups_move_nothing():
     assert traffic(grouped, arguments, ("S1", "S0")) == (set(), 0)
 
 
-def test_a_rule_states_its_swaps_and_equals_that_of_an_equal_op():
+def test_a_rule_states_its_halo_exchanges_and_equals_that_of_an_equal_op():
     arguments = integers(1, 2, 12, 8), integers(2, 2, 3, 3)
     (op, _, _), (twin, _, _) = ops_with_values(
         lambda *xs: [convolved(*xs) for _ in "ab"], arguments, CONV

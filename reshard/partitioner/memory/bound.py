@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from reshard.ir.graph import REGION
 from reshard.layout.dtypes import is_narrow_float
+from reshard.partitioner.memory.fusion import unread_bodies, wide_bytes, workspace
 from reshard.partitioner.memory.peak import peak_of
-from reshard.partitioner.memory.workspace import unread_bodies, wide_bytes, workspace
 from reshard.partitioner.problem.work import is_matmul
 from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
-from reshard.partitioner.schedule.steps import Compute, ScheduledMove
+from reshard.partitioner.schedule.steps import Compute, ScheduledMove, members_of
 from reshard.planner.liveness import LiveRange, peak_of_ranges
 from reshard.rules import shapes
 
@@ -31,9 +31,9 @@ def most_scratch(schedule: Schedule) -> int:
 
 
 def _widening(schedule: Schedule) -> int:
-    """On CPU, what passes from one product of narrow floats to the next may stay float32."""
-    products = (c for c in schedule.computes if is_matmul(c.op, c.rule))
-    dtypes = (spec.dtype for compute in products for _, spec in compute.reads)
+    """On CPU, what passes from one matmul of narrow floats to the next may stay float32."""
+    matmuls = (c for c in schedule.computes if is_matmul(c.op, c.rule))
+    dtypes = (spec.dtype for compute in matmuls for _, spec in compute.reads)
     is_widened = schedule.options.machine.backend.widens_bfloat16
     return max((4 // d.itemsize for d in dtypes if is_widened and is_narrow_float(d)), default=1)
 
@@ -43,9 +43,7 @@ def _ends_bytes(schedule: Schedule) -> int:
 
 
 def _unfused(schedule: Schedule) -> int:
-    steps = [
-        one for step in schedule.steps for one in ([step] if isinstance(step, Compute) else step)
-    ]
+    steps = [one for step in schedule.steps for one in members_of(step)]
     last_reads = {copy: number for number, step in enumerate(steps) for copy in step.reads}
     ranges = [LiveRange(_most_workspace(step, schedule), n, n) for n, step in enumerate(steps)]
     for number, step in enumerate(steps):

@@ -14,11 +14,24 @@ from jax import lax
 
 from reshard.ir.graph import BARRIER, REGION, Op, Value
 from reshard.layout.spec import TensorSpec
-from reshard.partitioner.memory.fusion import Fusion, FusionKind
-from reshard.partitioner.memory.workspace import HASH_WORDS, HASHES, unread_bodies, workspace
+from reshard.partitioner.memory.fusion import (
+    HASH_WORDS,
+    HASHES,
+    Fusion,
+    FusionKind,
+    unread_bodies,
+    workspace,
+)
 from reshard.partitioner.problem.work import WRITES_A_PART
 from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
-from reshard.partitioner.schedule.steps import AFTER, Compute, Copy, ScheduledMove, ScheduleStep
+from reshard.partitioner.schedule.steps import (
+    AFTER,
+    Compute,
+    Copy,
+    ScheduledMove,
+    ScheduleStep,
+    members_of,
+)
 from reshard.rules.randomness import is_drawn_whole
 from reshard.rules.rule import Rule, Strategy
 
@@ -52,7 +65,7 @@ class Kernel:
 
 @attrs.frozen
 class _Made:
-    """A copy as its readers find it: the buffers that it is worked out from, or its own."""
+    """The buffers behind a copy: its own if it is stored, or else those that it is fused from."""
 
     buffers: tuple[Buffer, ...] = ()
     is_stored: bool = False
@@ -66,14 +79,16 @@ class Kernels:
     """
 
     def __init__(self, schedule: Schedule, carried: int | None = None) -> None:
-        self._options, self._makers = schedule.options, dict[Copy, Op | None]()
+        self._options, self._producers = schedule.options, dict[Copy, Op | None]()
         self.kernels: list[Kernel] = []
         self.inputs = [_buffer(copy, None) for copy in schedule.inputs]
         self._made = {copy: _Made((_buffer(copy, None),), True) for copy in schedule.free}
         for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):
             self._made[copy] = _Made((buffer,), carried is None or number < carried)
         steps = [*_inlined(schedule)]
-        self._fusion = Fusion([one for step in steps for one in _members(step)], schedule, carried)
+        self._fusion = Fusion(
+            [one for step in steps for one in members_of(step)], schedule, carried
+        )
         for step in steps:
             self._add(step)
         self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
@@ -87,20 +102,17 @@ class Kernels:
                 self.kernels.append(Kernel(self._buffers([copy]), ()))
 
     def _add(self, step: ScheduleStep) -> None:
-        first, *_ = members = _members(step)
+        first, *_ = members = members_of(step)
         op = step.op if isinstance(step, Compute) else None
         way, writes = self._fusion.ways[first], [copy for one in members for copy in one.writes]
         reads = [copy for one in members for copy in one.reads]
-        self._makers.update((c, op or self._makers.get(reads[n])) for n, c in enumerate(writes))
-        if way is FusionKind.ALIAS or (op and op.name in (BARRIER, AFTER)):
-            self._add_aliases(reads, writes, is_barrier=way is not FusionKind.ALIAS)
+        for number, copy in enumerate(writes):
+            self._producers[copy] = op or self._producers.get(reads[number])
+        is_barrier = bool(op and op.name in (BARRIER, AFTER))
+        if way is FusionKind.ALIAS or is_barrier or self._is_folded(step):
+            self._add_aliases(reads, writes, is_barrier)
         elif way in (FusionKind.CHEAP, FusionKind.COSTLY):
-            self._made.update(dict.fromkeys(writes, _Made(self._buffers(reads))))
-            for copy in (copy for copy in writes if copy in self._fusion.stored):
-                if not self._is_folded(step):
-                    self._store(copy)
-                else:
-                    self._made[copy] = self._made[reads[0]]
+            self._add_derived(writes, self._buffers(reads))
         elif op and op.name in HASHES and not is_drawn_whole(op):
             self._add_hash(reads, writes)
         elif members[1:]:
@@ -109,10 +121,11 @@ class Kernels:
             self._add_kernel(first)
 
     def _is_folded(self, step: ScheduleStep) -> bool:
-        """A product reads a matrix transposed at no cost."""
+        """A matmul reads a matrix transposed at no cost."""
         if not isinstance(step, Compute) or step.op.name != "transpose":
             return False
-        return step.op.inputs[0].ndim == 2 and self._made.get(step.reads[0], _Made()).is_stored
+        is_matrix = step.op.inputs[0].ndim == 2 and step.writes[0] in self._fusion.stored
+        return is_matrix and self._made.get(step.reads[0], _Made()).is_stored
 
     def _add_aliases(self, reads: list[Copy], writes: list[Copy], is_barrier: bool) -> None:
         found = [self._made.get(copy, _Made()) for copy in reads]
@@ -124,7 +137,7 @@ class Kernels:
 
     def _add_hash(self, reads: list[Copy], writes: list[Copy]) -> None:
         """A loop turns counters into its state, and the readers work out the bits from that."""
-        word = _buffer(writes[0], self._makers[writes[0]])
+        word = _buffer(writes[0], self._producers[writes[0]])
         word.size = 4 * math.prod(writes[0][1].block_shape)
         counters, state = ([attrs.evolve(word) for _ in range(HASH_WORDS)] for _ in range(2))
         loop = Kernel([*counters, *self._buffers(reads)], state, HASH_WORDS * word.size, counters)
@@ -146,7 +159,8 @@ class Kernels:
     def _add_kernel(self, step: Compute | ScheduledMove) -> None:
         reads, writes = step.reads, step.writes
         taken = [self._taken(step, number) for number in range(len(reads))]
-        kernel = Kernel([*itertools.chain(*taken)], [_buffer(c, self._makers[c]) for c in writes])
+        made = [_buffer(copy, self._producers[copy]) for copy in writes]
+        kernel = Kernel([*itertools.chain(*taken)], made)
         if isinstance(step, ScheduledMove):
             own = step.source.block_bytes + step.target.block_bytes
             kernel.scratch = step.plan(self._options).peak_bytes - own
@@ -170,7 +184,7 @@ class Kernels:
         """Return the buffers by which a kernel reads one of its operands."""
         copy = step.reads[number]
         if self._fusion.is_rearranged(step, number):
-            buffer = _buffer(copy, self._makers.get(copy))
+            buffer = _buffer(copy, self._producers.get(copy))
             self.kernels.append(Kernel(self._buffers([copy]), [buffer]))
             return (buffer,)
         if self._fusion.ways[step] is FusionKind.ALONE:
@@ -199,7 +213,7 @@ class Kernels:
         """Return the buffer of a copy, and add the kernel that writes it if there is none yet."""
         made = self._made.get(copy, _Made())
         if not made.is_stored:
-            buffer = _buffer(copy, self._makers.get(copy))
+            buffer = _buffer(copy, self._producers.get(copy))
             alike = [
                 b for b in made.buffers if b.spec and b.spec.block_shape == copy[1].block_shape
             ]
@@ -224,10 +238,6 @@ def _inlined(schedule: Schedule) -> Iterator[ScheduleStep]:
 def _alias(old: Copy, new: Copy, at: Op) -> Compute:
     op = Op(lax.copy_p, {}, (old[0],), (new[0],), at.source_info)
     return Compute(op, Rule(), Strategy((old[1],), (new[1],)))
-
-
-def _members(step: ScheduleStep) -> Sequence[Compute | ScheduledMove]:
-    return [step] if isinstance(step, Compute) else step
 
 
 def _buffer(copy: Copy, op: Op | None) -> Buffer:

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.functions.edges import Edge
-from reshard.ir.graph import Op
+from reshard.ir.graph import Op, Value
 from reshard.ir.markers import pin_p
-from reshard.layout.mesh import ProcessMesh
-from reshard.layout.spec import TensorSpec
 from reshard.partitioner.memory.kernels import Buffer
-from reshard.partitioner.memory.peak import Peak, peak_of
+from reshard.partitioner.memory.peak import peak_of
 from reshard.partitioner.meshes.boundary_moves import only_relabels
 from reshard.partitioner.partition import Partition
 from reshard.partitioner.problem.cost_model import seconds_of
-from reshard.partitioner.problem.work import calls_of, flops_of, work_seconds
+from reshard.partitioner.problem.work import calls_of, flops_of, is_matmul, work_seconds
 from reshard.partitioner.report.explanation import (
     Explanation,
     InnerCollective,
     InsertedMove,
     LiveValue,
 )
-from reshard.partitioner.report.names import names_of
 from reshard.partitioner.schedule.schedule import Schedule
-from reshard.partitioner.schedule.steps import Compute, ScheduledMove, communicates
+from reshard.partitioner.schedule.steps import AFTER, Compute, ScheduledMove, communicates
 from reshard.planner.waves import form_waves
 from reshard.rules.rule import GIVEN_RULE
 
@@ -41,26 +38,32 @@ class Names(NamedTuple):
 
 def explained(partition: Partition, names: Names) -> Explanation:
     """Return the report of a program, and of the moves to its mesh and from it."""
-    mesh = partition.refinement.mesh if partition.refinement else partition.mesh
-    account = _Account(partition.schedule, mesh, names)
+    account, peak = _Account(partition, names), peak_of(partition.schedule, partition.donated)
     account.add_passage(partition.arrivals, "argument")
     account.add_schedule(partition.schedule, None, 1)
     account.add_passage(partition.departures, "result")
-    return account.explanation(partition.arguments, peak_of(partition.schedule, partition.donated))
-
-
-def explained_schedule(
-    schedule: Schedule, mesh: ProcessMesh, peak: Peak, names: Names
-) -> Explanation:
-    account = _Account(schedule, mesh, names)
-    account.add_schedule(schedule, None, 1)
-    return account.explanation([spec for _, spec in schedule.inputs], peak)
+    held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
+    return Explanation(
+        moves=tuple(account.moves),
+        local_moves=tuple(account.local_moves),
+        collectives=tuple(account.collectives),
+        replicated=tuple(account.replicated),
+        inner_collectives=tuple(account.inner),
+        arguments=tuple(zip(names.argument_paths, partition.arguments, strict=False)),
+        peak_bytes=peak.size,
+        live=tuple(map(account.live_value, held)),
+        memory_bytes=partition.schedule.options.machine.memory_bytes,
+        flops=account.flops,
+        seconds=account.computing + account.communicating,
+        compute_seconds=account.computing,
+    )
 
 
 class _Account:
-    def __init__(self, schedule: Schedule, mesh: ProcessMesh, names: Names) -> None:
-        self._mesh, self._options, self._paths = mesh, schedule.options, names.argument_paths
-        self._names = names_of(schedule, names.argument_paths, names.result_paths)
+    def __init__(self, partition: Partition, names: Names) -> None:
+        self._mesh = (partition.refinement or partition).mesh
+        self._options = partition.schedule.options
+        self._names = _value_names(partition.schedule, names.argument_paths, names.result_paths)
         self.moves: list[InsertedMove] = []
         self.local_moves: list[InsertedMove] = []
         self.inner: list[InnerCollective] = []
@@ -68,24 +71,7 @@ class _Account:
         self.replicated: dict[tuple[str, str], None] = {}
         self.flops, self.computing, self.communicating = 0, 0.0, 0.0
 
-    def explanation(self, arguments: Sequence[TensorSpec], peak: Peak) -> Explanation:
-        held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
-        return Explanation(
-            moves=tuple(self.moves),
-            local_moves=tuple(self.local_moves),
-            collectives=tuple(self.collectives),
-            replicated=tuple(self.replicated),
-            inner_collectives=tuple(self.inner),
-            arguments=tuple(zip(self._paths, arguments, strict=False)),
-            peak_bytes=peak.size,
-            live=tuple(map(self._described, held)),
-            memory_bytes=self._options.machine.memory_bytes,
-            flops=self.flops,
-            seconds=self.computing + self.communicating,
-            compute_seconds=self.computing,
-        )
-
-    def _described(self, buffer: Buffer) -> LiveValue:
+    def live_value(self, buffer: Buffer) -> LiveValue:
         name = self._names.get(buffer.value, "") if buffer.value else ""
         return LiveValue(name, buffer.op.source if buffer.op else "", buffer.spec, buffer.size)
 
@@ -98,13 +84,13 @@ class _Account:
         self._add_collectives(real, 1)
 
     def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
-        makers = {value: c.op for c in schedule.computes for value in c.op.outputs}
+        producers = {value: c.op for c in schedule.computes for value in c.op.outputs}
 
         def described(move: ScheduledMove) -> InsertedMove:
             op = move.reader or around
             requested = op.primitive is pin_p if op else not move.value.ndim
             needed_by = "result" if op is None or op.params.get("is_result") else op.name
-            op = makers.get(move.value, op) if needed_by == "result" else op
+            op = producers.get(move.value, op) if needed_by == "result" else op
             plan, name = move.plan(self._options), self._names.get(move.value, "")
             return InsertedMove(op.source if op else "", needed_by, plan, repeats, requested, name)
 
@@ -153,3 +139,42 @@ def _collectives(edge: Edge) -> list[str]:
     """An exchange is one step of a plan, but a `ppermute` for each of its rounds."""
     name, rounds = edge.collective_name, edge.cost.rounds
     return [name] * (rounds if name == "ppermute" else bool(rounds))
+
+
+def _value_names(
+    schedule: Schedule, arguments: Sequence[str], results: Sequence[str]
+) -> dict[Value, str]:
+    """Return a name for each value that has one.
+
+    A weight keeps its path when it is cast, transposed or taken from a stack. A value of the size
+    of the result that it goes into, as a gradient is, is "for" that result.
+    """
+    found = {value: name for (value, _), name in zip(schedule.inputs, arguments, strict=False)}
+    links = [*_links(schedule)]
+    for before, after, is_the_same in links:
+        if is_the_same and before in found:
+            found.setdefault(after, found[before])
+    ends = {value: name for (value, _), name in zip(schedule.outputs, results, strict=False)}
+    for before, after, _ in reversed(links):
+        if after in ends:
+            ends[before] = min(ends.get(before, ends[after]), ends[after], key=len)
+    return {value: f"for {name}" for value, name in ends.items() if value.ndim and name} | found
+
+
+def _links(schedule: Schedule) -> Iterator[tuple[Value, Value, bool]]:
+    """Yield values and those of their size that they go into, and whether nothing else does."""
+    for compute in schedule.computes:
+        op = compute.op
+        for body in compute.bodies:
+            passed = op.inputs[op.name == "cond" :]
+            for number, (value, _) in enumerate(body.inputs):
+                yield passed[number], value, op.name == "cond" or number >= op.carried
+            yield from _links(body)
+        if op.bodies:
+            pairs = zip(compute.bodies[-1].outputs, op.outputs, strict=True)
+            yield from ((value, result, False) for (value, _), result in pairs)
+        elif op.keeps_layouts or op.name == AFTER:
+            yield from ((a, b, True) for a, b in zip(op.inputs, op.outputs, strict=False))
+        elif not is_matmul(op, compute.rule):
+            pairs_of_op = ((v, result) for result in op.outputs for v in op.inputs)
+            yield from ((a, b, len(op.inputs) == 1) for a, b in pairs_of_op if a.size == b.size)
