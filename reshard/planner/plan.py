@@ -64,7 +64,7 @@ class Plan(Printed):
     scratch_bytes: int
     peak_bytes: int
     seconds: float
-    limit_seconds: float = attrs.field(default=0.0, kw_only=True)
+    limit_seconds: float
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain data, ready for JSON."""

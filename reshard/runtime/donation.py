@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jax import Array
 
@@ -32,7 +32,12 @@ class Donation:
     def replace(self, numbers: Sequence[int], results: Sequence[Array]) -> None:
         """Free these sources, whose results are complete."""
         self.moved.update(zip(numbers, results, strict=True))
+        self.release(numbers)
+
+    def release(self, numbers: Iterable[int]) -> None:
+        """Free these sources, except for memory that one which is still needed shares."""
         for number in numbers:
             self._uses[self._memories[number]] -= 1
-            if not self._uses[self._memories[number]] and not self.sources[number].is_deleted():
-                self.sources[number].delete()
+            source, uses = self.sources[number], self._uses[self._memories[number]]
+            if not uses and isinstance(source, Array) and not source.is_deleted():
+                source.delete()

@@ -57,27 +57,29 @@ def location_of_sharding(sharding: Sharding, ndim: int) -> Location:
     return Location(layout, layout.process_mesh.explicit_axes, host_memory_of(sharding), sharding)
 
 
-def location_for_keys(place: Location, ndim: int) -> Location:
-    """Return a place as that of a JAX array, since random keys are never a `DistTensor`."""
-    if place.sharding is not None:
-        return place
-    spec = TensorSpec((place.layout.process_mesh.size,) * ndim, np.uint32, place.layout)
+def location_for_keys(location: Location, ndim: int) -> Location:
+    """Return a location as that of a JAX array, since random keys are never a `DistTensor`."""
+    if location.sharding is not None:
+        return location
+    spec = TensorSpec((location.layout.process_mesh.size,) * ndim, np.uint32, location.layout)
     if not spec.geometry.is_plain:
-        raise ValueError(f"Random keys cannot lie as {place.layout}. Use R, or even, plain cuts.")
+        raise ValueError(
+            f"Random keys cannot lie as {location.layout}. Use R, or even, plain cuts."
+        )
     return location_of_sharding(
-        native.sharding_of(spec, place.explicit_axes, place.host_memory), ndim
+        native.sharding_of(spec, location.explicit_axes, location.host_memory), ndim
     )
 
 
 @cached(8192)
-def spec_at(shape: tuple[int, ...], dtype: Any, place: Location) -> TensorSpec:
-    """Return the spec of a tensor at a place. That of random keys is the spec of their integers."""
-    layout = resolved(place.layout, len(shape))
+def spec_at(shape: tuple[int, ...], dtype: Any, location: Location) -> TensorSpec:
+    """Return the spec of a tensor at a location. For random keys, it is that of their integers."""
+    layout = resolved(location.layout, len(shape))
     if is_key(dtype):
         data = as_numbers(shape, dtype)
         shape, dtype = data.shape, data.dtype
     spec = TensorSpec(shape, dtype, layout)
-    for dim, cut in enumerate(spec.geometry.cuts if place.sharding is not None else ()):
+    for dim, cut in enumerate(spec.geometry.cuts if location.sharding is not None else ()):
         if cut.is_padded:
             raise ValueError(
                 f"A jax.Array cannot have its dim {dim}, of length {shape[dim]}, cut into "
@@ -88,9 +90,9 @@ def spec_at(shape: tuple[int, ...], dtype: Any, place: Location) -> TensorSpec:
 
 
 @cached(8192)
-def sharding_at(spec: TensorSpec, dtype: Any, place: Location) -> Sharding:
-    """Return the sharding in which a program should make the storage for a place."""
-    if place.sharding is not None and native.is_storage(place.sharding, dtype):
-        return place.sharding
+def sharding_at(spec: TensorSpec, dtype: Any, location: Location) -> Sharding:
+    """Return the sharding in which a program should make the storage for a location."""
+    if location.sharding is not None and native.is_storage(location.sharding, dtype):
+        return location.sharding
     sharding = storage_sharding(spec)
-    return sharding.with_memory_kind(place.host_memory) if place.host_memory else sharding
+    return sharding.with_memory_kind(location.host_memory) if location.host_memory else sharding

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, Sharding, get_abstract_mesh
 from jax.tree_util import FlattenedIndexKey, GetAttrKey
 
 from reshard.devices import compat
-from reshard.devices.arrays import host_memory_of, in_memory, typed_as, with_sharding
+from reshard.devices.arrays import host_memory_of, in_memory, is_traced, typed_as, with_sharding
 from reshard.functions.base import ReshardFunction, moved_by
 from reshard.functions.registry import current_registry
 from reshard.functions.step import Move
@@ -119,21 +119,21 @@ class DistTensor(Operators, Printed):
 
         An `unreduced` array becomes a Partial, and is the only kind that is copied.
         """
-        if not isinstance(array, Array) or native.is_traced(array):
+        if not isinstance(array, Array) or is_traced(array):
             raise TypeError(
                 f"from_jax reads the devices of a concrete jax.Array, got {type(array).__name__}. "
                 "Use DistTensor(value, dist_attr), which also works under jax.jit."
             )
-        place = location_of_sharding(array.sharding, array.ndim)
-        spec = _spec(array.shape, array.dtype, place.layout)
+        location = location_of_sharding(array.sharding, array.ndim)
+        spec = _spec(array.shape, array.dtype, location.layout)
         named = array.sharding if isinstance(array.sharding, NamedSharding) else None
         tensor = object.__new__(cls)
         hold(
             tensor,
             native.as_storage(array, spec),
             spec,
-            place.explicit_axes,
-            place.host_memory,
+            location.explicit_axes,
+            location.host_memory,
             named,
         )
         return tensor
@@ -213,25 +213,27 @@ class DistTensor(Operators, Printed):
         layout = as_dist_attr(target, self._dist_attr.process_mesh)
         return self._moved_to(location_of_layout(layout, self._host_memory), options, donate)
 
-    def _moved_to(self, place: Location, options: Options | None, donate: bool) -> Any:
+    def _moved_to(self, location: Location, options: Options | None, donate: bool) -> Any:
         storage, source = self._stored()
-        target, chosen = spec_at(self._shape, source.dtype, place), options_or_default(options)
-        if native.is_traced(storage):
+        target, chosen = spec_at(self._shape, source.dtype, location), options_or_default(options)
+        if is_traced(storage):
             (moved,) = gradients.moved_under_trace([storage], ((source, target),), chosen)
-            return handed(typed_as(storage, moved), target, source.dtype, place)
-        offloaded = frozenset([0] if self._host_memory or place.host_memory else [])
-        handover = Handover((sharding_at(target, source.dtype, place),), offloaded)
+            return handed(typed_as(storage, moved), target, source.dtype, location)
+        offloaded = frozenset([0] if self._host_memory or location.host_memory else [])
+        handover = Handover((sharding_at(target, source.dtype, location),), offloaded)
         prepared = prepare(("",), ((source, target),), chosen, context(), handover)
         donation = Donation([storage]) if donate else None
         try:
             (moved,) = prepared.run([storage], donation)
-            is_there = moved is storage and place == self._place()
+            is_there = moved is storage and location == self._location()
             return (
-                self if is_there else handed(typed_as(storage, moved), target, source.dtype, place)
+                self
+                if is_there
+                else handed(typed_as(storage, moved), target, source.dtype, location)
             )
         except BaseException:
             if donation and storage.is_deleted():
-                self._take_over(typed_as(storage, donation.moved[0]), target, place)
+                self._take_over(typed_as(storage, donation.moved[0]), target, location)
             raise
 
     def local(self, process: int) -> Array:
@@ -256,15 +258,15 @@ class DistTensor(Operators, Printed):
                 "Partial, uneven or fused shards. Reshard to an even layout first, such as "
                 f"tensor.reshard('{replicated(spec.process_mesh)}'), or use numpy()."
             )
-        mesh, ambient, is_traced = self.process_mesh, get_abstract_mesh(), native.is_traced(storage)
+        mesh, ambient = self.process_mesh, get_abstract_mesh()
         # jit cannot tell equal meshes apart, so a traced tensor's may be that of an earlier call.
-        explicit_axes = () if is_traced else mesh.explicit_axes
+        explicit_axes = () if is_traced(storage) else mesh.explicit_axes
         if (ambient.axis_names, ambient.axis_sizes) == (mesh.dim_names, mesh.shape):
             explicit_axes = explicit_axes or ambient.explicit_axes
         if not explicit_axes:
             return storage
         sharding = native.sharding_of(spec, explicit_axes, self._host_memory)
-        return jax.device_put(storage, sharding) if is_traced else with_sharding(storage, sharding)
+        return (jax.device_put if is_traced(storage) else with_sharding)(storage, sharding)
 
     def block_until_ready(self) -> DistTensor:
         (self._leaf if self._checked else self._stored()[0]).block_until_ready()
@@ -329,9 +331,11 @@ class DistTensor(Operators, Printed):
         self._host_memory, self._sharding, self._fault = host_memory, sharding, None
         self._is_plain = spec.geometry.is_plain
 
-    def _take_over(self, moved: Array, spec: TensorSpec, place: Location) -> None:
+    def _take_over(self, moved: Array, spec: TensorSpec, location: Location) -> None:
         """Become what this tensor was moved to, since a call that freed it has failed."""
-        self._hold(native.as_storage(moved, spec), spec, place.explicit_axes, place.host_memory)
+        self._hold(
+            native.as_storage(moved, spec), spec, location.explicit_axes, location.host_memory
+        )
 
     def _spoil(self, fault: str) -> None:
         """Free the storage, which no longer holds the value. Any use raises `fault`."""
@@ -343,7 +347,7 @@ class DistTensor(Operators, Printed):
     def _spec(self) -> TensorSpec:
         return self._checked or _spec(self._shape, self.dtype, self._dist_attr)
 
-    def _place(self) -> Location:
+    def _location(self) -> Location:
         return location_of_layout(
             self._dist_attr, self._host_memory if self._checked else _host_memory(self._leaf)
         )
@@ -369,7 +373,7 @@ class DistTensor(Operators, Printed):
             return leaf, spec
         storage = _storage_of_leaf(leaf, spec := self._spec())
         # The trace that is running may end before the one that this tensor belongs to.
-        if not native.is_traced(storage) or (native.is_traced(leaf) and not is_dist_array(leaf)):
+        if not is_traced(storage) or (is_traced(leaf) and not is_dist_array(leaf)):
             self._hold(storage, spec, self.process_mesh.explicit_axes, _host_memory(storage))
         return storage, spec
 
@@ -382,7 +386,7 @@ class DistTensor(Operators, Printed):
 
 # The package's way into a tensor. They are functions so that they are no part of its public face.
 hold, take_over, _is_whole = DistTensor._hold, DistTensor._take_over, DistTensor._is_whole  # noqa: SLF001
-spec_of, place_of = DistTensor._spec, DistTensor._place  # noqa: SLF001
+spec_of, location_of = DistTensor._spec, DistTensor._location  # noqa: SLF001
 storage_of, stored, spoil = DistTensor._storage, DistTensor._stored, DistTensor._spoil  # noqa: SLF001
 
 
@@ -412,13 +416,15 @@ def wrap(
     return tensor
 
 
-def handed(storage: Array, spec: TensorSpec, dtype: Any, place: Location) -> Any:
-    """Return storage in the layout of `place` as the tensor or the JAX array that it asks for."""
-    if place.sharding is not None:
-        return native.as_array(storage, spec, place.sharding, dtype)
-    if not place.host_memory or native.is_traced(storage):
-        return wrap(storage, spec, place.explicit_axes)
-    return wrap(in_memory(storage, place.host_memory), spec, place.explicit_axes, place.host_memory)
+def handed(storage: Array, spec: TensorSpec, dtype: Any, location: Location) -> Any:
+    """Return storage in the layout of `location` as the tensor or JAX array that it asks for."""
+    if location.sharding is not None:
+        return native.as_array(storage, spec, location.sharding, dtype)
+    if not location.host_memory or is_traced(storage):
+        return wrap(storage, spec, location.explicit_axes)
+    return wrap(
+        in_memory(storage, location.host_memory), spec, location.explicit_axes, location.host_memory
+    )
 
 
 def _storage_of_leaf(leaf: Any, spec: TensorSpec) -> Array:
@@ -437,7 +443,7 @@ def _storage_of_leaf(leaf: Any, spec: TensorSpec) -> Array:
 
 def _host_memory(leaf: Any) -> str | None:
     leaf = leaf.storage if type(leaf) is DistArray else leaf
-    is_concrete = isinstance(leaf, Array) and not native.is_traced(leaf)
+    is_concrete = isinstance(leaf, Array) and not is_traced(leaf)
     return host_memory_of(leaf.sharding) if is_concrete else None
 
 
@@ -448,7 +454,7 @@ _spec = cached(4096)(TensorSpec)
 def _moved_by(tensor: DistTensor, function: ReshardFunction, move: Move) -> DistTensor:
     prepared, (storage, _) = prepare_step(function, move, context()), storage_of(tensor)
     run = functools.partial(gradients.run_under_trace, prepared)
-    (moved,) = (run if native.is_traced(storage) else prepared.run)([storage])
+    (moved,) = (run if is_traced(storage) else prepared.run)([storage])
     return wrap(typed_as(storage, moved), move.target, tensor.process_mesh.explicit_axes)
 
 
@@ -469,7 +475,7 @@ def _placed_alike(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorS
 def placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
     """Return storage of its own for a tensor, or for a whole NumPy or JAX array."""
     value = np.asarray(value) if isinstance(value, np.generic) else value
-    if isinstance(value, Array) and not native.is_traced(value):
+    if isinstance(value, Array) and not is_traced(value):
         _spec(value.shape, value.dtype, dist_attr)
         if value.sharding.num_devices > 1:
             value = DistTensor.from_jax(value)

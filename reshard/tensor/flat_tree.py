@@ -122,16 +122,16 @@ class FlatTree:
             leaves[number] = array
         return models.tied(self.structure.unflatten(leaves), self.ties)
 
-    def places(self, targets: Any) -> tuple[Location | None, ...]:
-        """Return the place that `targets` gives each array, or None for one that is to stay."""
+    def locations(self, targets: Any) -> tuple[Location | None, ...]:
+        """Return the location that `targets` gives each array, or None for one that is to stay."""
         if isinstance(targets, Rules):
             # Rules that differ only in their Explicit axes are equal, so those are in the key.
             axes = tuple([layout.process_mesh.explicit_axes for _, layout in targets.patterns])
-            places, warning = _by_rules(
+            locations, warning = _by_rules(
                 targets, axes, self.names, self.outline.values, self.described
             )
             warn_of_unused(warning)
-            return places
+            return locations
         wanted = self.matched(targets)
         return tuple(
             [
@@ -154,7 +154,7 @@ class FlatTree:
             pass
         with contextlib.suppress(ValueError):
             return self._by_prefix(targets, is_target)
-        meshes = {leaf.place.layout.process_mesh for leaf in self.described if leaf.place}
+        meshes = {leaf.location.layout.process_mesh for leaf in self.described if leaf.location}
         axes = {*axis_names, *(name for mesh in meshes for name in mesh.dim_names)}
 
         def is_one(x: Any) -> bool:
@@ -224,21 +224,21 @@ def _by_rules(
     numbers = {pattern: number for number, (pattern, _) in enumerate(rules.patterns)}
 
     @functools.cache
-    def place_by(pattern: str, layout: TensorDistAttr, leaf: Leaf) -> Location:
+    def location_by(pattern: str, layout: TensorDistAttr, leaf: Leaf) -> Location:
         number = numbers[pattern]
         target: Any = on_explicit_axes(layout, explicit_axes[number])
         if (sharding := rules.shardings[number]) is not None:
             is_uncut = layout != rules.patterns[number][1] or layout.is_replicated()
             target = sharding.update(spec=jax.P()) if is_uncut and not leaf.ndim else sharding
-        place = location_for(target, leaf)
-        assert place is not None
-        spec_at(leaf.shape, leaf.dtype, place)
-        return place
+        location = location_for(target, leaf)
+        assert location is not None
+        spec_at(leaf.shape, leaf.dtype, location)
+        return location
 
-    places = []
+    locations = []
     for name, leaf, (pattern, layout) in zip(names, leaves, choices, strict=True):
         try:
-            places.append(place_by(pattern, layout, leaf))
+            locations.append(location_by(pattern, layout, leaf))
         except (TypeError, ValueError) as error:
             raise misfit(error, pattern, name, leaf.shape) from None
-    return tuple(places), warning
+    return tuple(locations), warning

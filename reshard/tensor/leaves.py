@@ -20,7 +20,7 @@ from reshard.storage.locations import (
     location_of_layout,
     location_of_sharding,
 )
-from reshard.tensor.dist_tensor import DistTensor, place_of
+from reshard.tensor.dist_tensor import DistTensor, location_of
 from reshard.utils.caches import cached
 
 ARRAYS = (DistTensor, jax.Array, np.ndarray, np.generic, TensorSpec)
@@ -33,15 +33,15 @@ class Leaf:
     """All about an array leaf but its data.
 
     Attributes:
-        place: Where it lies. Data on the host, an array that JAX has not committed to its device,
-            and a traced array have none.
+        location: Where it lies. Data on the host, an array that JAX has not committed to its
+            device, and a traced array have none.
         is_jax_array: Whether it is one, or stands for one.
         is_weak: Whether its type is weak, as that of a Python number is.
     """
 
     shape: tuple[int, ...]
     dtype: Any
-    place: Location | None = None
+    location: Location | None = None
     is_jax_array: bool = False
     is_weak: bool = False
 
@@ -51,7 +51,7 @@ class Leaf:
 
     @property
     def host_memory(self) -> str | None:
-        return self.place.host_memory if self.place else None
+        return self.location.host_memory if self.location else None
 
 
 _leaf = cached(8192)(Leaf)
@@ -60,7 +60,7 @@ _leaf = cached(8192)(Leaf)
 def described(x: Any) -> Leaf:
     """Describe one of `ARRAYS` or `NUMBERS`, or a `jax.ShapeDtypeStruct`."""
     if isinstance(x, DistTensor):
-        return _leaf(x.shape, x.dtype, place_of(x), False, x.weak_type)
+        return _leaf(x.shape, x.dtype, location_of(x), False, x.weak_type)
     if isinstance(x, jax.Array):
         is_bound = not is_traced(x) and x.committed
         return _array_leaf(
@@ -80,13 +80,13 @@ def described(x: Any) -> Leaf:
 def _array_leaf(
     shape: tuple[int, ...], dtype: Any, sharding: Sharding | None, is_weak: bool = False
 ) -> Leaf:
-    place = None
+    location = None
     # An array on one device of another backend is as good as data on the host.
     if sharding and not (
         is_single_device(sharding) and sharding.device_set.isdisjoint(jax.devices())
     ):
-        place = location_of_sharding(sharding, len(shape))
-    return Leaf(shape, dtype, place, True, is_weak)
+        location = location_of_sharding(sharding, len(shape))
+    return Leaf(shape, dtype, location, True, is_weak)
 
 
 def is_target(x: Any) -> bool:
@@ -97,31 +97,31 @@ def is_target(x: Any) -> bool:
 
 def location_for(target: Any, leaf: Leaf) -> Location | None:
     """Return where `target` asks a leaf to lie, or None if it is to stay as it is."""
-    place = _place_for(target, leaf)
-    return location_for_keys(place, leaf.ndim) if place and is_key(leaf.dtype) else place
+    location = _location_for(target, leaf)
+    return location_for_keys(location, leaf.ndim) if location and is_key(leaf.dtype) else location
 
 
-def _place_for(target: Any, leaf: Leaf) -> Location | None:
+def _location_for(target: Any, leaf: Leaf) -> Location | None:
     host_memory = leaf.host_memory
     if isinstance(target, TensorDistAttr):
         return location_of_layout(target, host_memory)
     if isinstance(target, Sharding):
         return location_of_sharding(target, leaf.ndim)
     if isinstance(target, DistTensor | TensorSpec | jax.Array | jax.ShapeDtypeStruct):
-        return described(target).place or _place_for(None, leaf)
+        return described(target).location or _location_for(None, leaf)
     if isinstance(target, jax.Device):
         return location_of_sharding(make_single_device_sharding(target), leaf.ndim)
     if target is None and leaf.is_jax_array:
         return None
-    is_tensor = leaf.place is not None and leaf.place.sharding is None
+    is_tensor = leaf.location is not None and leaf.location.sharding is None
     if isinstance(target, PartitionSpec) and not is_tensor and (mesh := mesh_for_specs(leaf)):
         return location_of_sharding(NamedSharding(mesh, target, memory_kind=host_memory), leaf.ndim)
-    if target is None or leaf.place is None or is_single_device(leaf.place.sharding):
+    if target is None or leaf.location is None or is_single_device(leaf.location.sharding):
         raise TypeError(
             f"Its target is {target!r}, which names no mesh. Give it a NamedSharding, or a "
             "TensorDistAttr(mesh, placements)."
         )
-    return location_of_layout(as_dist_attr(target, leaf.place.layout.process_mesh), host_memory)
+    return location_of_layout(as_dist_attr(target, leaf.location.layout.process_mesh), host_memory)
 
 
 def mesh_for_specs(*leaves: Leaf) -> Any:
@@ -131,7 +131,7 @@ def mesh_for_specs(*leaves: Leaf) -> Any:
     """
     if not (abstract := jax.sharding.get_abstract_mesh()).empty:
         return abstract if (concrete := mesh_that_is_set()).empty else concrete
-    shardings = (leaf.place.sharding for leaf in leaves if leaf.place)
+    shardings = (leaf.location.sharding for leaf in leaves if leaf.location)
     return next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
 
 

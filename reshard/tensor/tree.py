@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
+from reshard.devices.arrays import is_traced
 from reshard.hardware.options import Options, options_or_default
 from reshard.planner.routing import PlanContext, context, routes_of
 from reshard.planner.tree_plan import TreePlan, tree_plan_of
@@ -51,8 +52,8 @@ def reshard(
         if program := _only_program(*key, context()):
             return program(tree)[0]
     flat = _flattened(tree, targets)
-    leaves, places, chosen = flat.described, flat.places(targets), options_or_default(options)
-    move = tree_move(flat.names, leaves, places, _ties(flat, places), chosen, context())
+    leaves, locations, chosen = flat.described, flat.locations(targets), options_or_default(options)
+    move = tree_move(flat.names, leaves, locations, _ties(flat, locations), chosen, context())
     return move.run(flat, donate)
 
 
@@ -62,8 +63,8 @@ def plan_tree(tree: Any, targets: Any, *, options: Options | None = None) -> Tre
     Arrays that are placed, and the second of two tied ones, count as being in their target layout.
     """
     flat, chosen = _flattened(tree, targets, jax.ShapeDtypeStruct), options_or_default(options)
-    places = flat.places(targets)
-    tasks = leaf_moves(flat.names, flat.described, places, _ties(flat, places))
+    locations = flat.locations(targets)
+    tasks = leaf_moves(flat.names, flat.described, locations, _ties(flat, locations))
     names = [flat.names[task.number] for task in tasks]
     ends = tuple((task.source or task.target, task.target) for task in tasks)
     offloaded = {number for number, task in enumerate(tasks) if task.is_offloaded}
@@ -93,16 +94,16 @@ def _flattened(tree: Any, targets: Any, *other_arrays: type) -> FlatTree:
     return flat
 
 
-def _ties(flat: FlatTree, places: Sequence[Location | None]) -> Ties:
+def _ties(flat: FlatTree, locations: Sequence[Location | None]) -> Ties:
     """Return each array that appears again with the same target, and its first appearance."""
     if len(set(map(id, flat.arrays))) == len(flat.arrays):
         return ()
-    pairs = zip(flat.arrays, places, strict=True)
+    pairs = zip(flat.arrays, locations, strict=True)
     return ties_among((id(x), p) if isinstance(x, DistTensor | Array) else None for x, p in pairs)
 
 
 def _is_bare_array(x: Any) -> bool:
-    return isinstance(x, Array) and not native.is_traced(x) and not getattr(x, "weak_type", False)
+    return isinstance(x, Array) and not is_traced(x) and not getattr(x, "weak_type", False)
 
 
 @cached(256)
@@ -117,7 +118,7 @@ def _only_program(
     """Return the program that does all for one array, if there is one. It skips the tree's code."""
     if not (native.is_storage(old, dtype) and native.is_storage(new, dtype)) or dtype.itemsize >= 8:
         return None
-    source, place = location_of_sharding(old, len(shape)), location_of_sharding(new, len(shape))
+    source, location = location_of_sharding(old, len(shape)), location_of_sharding(new, len(shape))
     leaf = Leaf(shape, dtype, source, is_jax_array=True)
-    move = tree_move(("",), (leaf,), (place,), (), options_or_default(options), now)
+    move = tree_move(("",), (leaf,), (location,), (), options_or_default(options), now)
     return None if move.prepared.runner.is_long else move.prepared.only_program

@@ -10,7 +10,15 @@ import jax
 from jax import Array
 
 from reshard.devices import compat
-from reshard.devices.arrays import copy_of, has_devices, in_memory, is_key, typed_as, unreduced_axes
+from reshard.devices.arrays import (
+    copy_of,
+    has_devices,
+    in_memory,
+    is_key,
+    is_traced,
+    typed_as,
+    unreduced_axes,
+)
 from reshard.hardware.options import Options
 from reshard.layout.spec import TensorSpec
 from reshard.planner.routing import PlanContext, SpecPairs
@@ -38,33 +46,33 @@ class LeafMove(NamedTuple):
 
     number: int
     leaf: Leaf
-    place: Location
+    location: Location
     source: TensorSpec | None
     target: TensorSpec
     copies: int | None
 
     @property
     def is_offloaded(self) -> bool:
-        return bool(self.place.host_memory or self.leaf.host_memory)
+        return bool(self.location.host_memory or self.leaf.host_memory)
 
 
 def leaf_moves(
     names: Sequence[str],
     leaves: Sequence[Leaf],
-    places: Sequence[Location | None],
+    locations: Sequence[Location | None],
     ties: Ties,
 ) -> list[LeafMove]:
     tasks, firsts = [], dict(ties)
-    for number, (name, leaf, place) in enumerate(zip(names, leaves, places, strict=True)):
-        if place is None:
+    for number, (name, leaf, location) in enumerate(zip(names, leaves, locations, strict=True)):
+        if location is None:
             continue
-        target, source = about(name, spec_at, leaf.shape, leaf.dtype, place), None
-        if leaf.place and _is_moved(leaf.place, place):
-            source = about(name, spec_at, leaf.shape, leaf.dtype, leaf.place)
+        target, source = about(name, spec_at, leaf.shape, leaf.dtype, location), None
+        if leaf.location and _is_moved(leaf.location, location):
+            source = about(name, spec_at, leaf.shape, leaf.dtype, leaf.location)
         if source not in (None, target) and number in firsts:
-            tasks.append(LeafMove(number, leaf, place, None, target, firsts[number]))
+            tasks.append(LeafMove(number, leaf, location, None, target, firsts[number]))
         else:
-            tasks.append(LeafMove(number, leaf, place, source, target, None))
+            tasks.append(LeafMove(number, leaf, location, source, target, None))
     return tasks
 
 
@@ -82,16 +90,16 @@ class TreeMove:
         self,
         names: tuple[str, ...],
         leaves: tuple[Leaf, ...],
-        places: tuple[Location | None, ...],
+        locations: tuple[Location | None, ...],
         ties: Ties,
         options: Options,
         now: PlanContext,
     ) -> None:
-        tasks, self.options = leaf_moves(names, leaves, places, ties), options
+        tasks, self.options = leaf_moves(names, leaves, locations, ties), options
         self.moved = [task for task in tasks if task.source]
         self.copied = [task for task in tasks if task.copies is not None]
         self.placed = [task for task in tasks if not task.source and task.copies is None]
-        self.unchanged = [number for number, place in enumerate(places) if place is None]
+        self.unchanged = [number for number, location in enumerate(locations) if location is None]
         self.ends: SpecPairs = tuple(
             (task.source, task.target) for task in self.moved if task.source
         )
@@ -99,7 +107,7 @@ class TreeMove:
         self.now = now
         self.wide = [task for task in self.moved if task.target.dtype.itemsize >= 8]
         self.is_plain = [
-            (_is_storage(task.leaf.place, task.leaf), _is_storage(task.place, task.leaf))
+            (_is_storage(task.leaf.location, task.leaf), _is_storage(task.location, task.leaf))
             for task in self.moved
         ]
         """For each moved array, whether the source and the result are JAX arrays of storage."""
@@ -107,8 +115,8 @@ class TreeMove:
     @functools.cached_property
     def prepared(self) -> PreparedMove:
         for name, task in zip(self.names, self.moved, strict=True):
-            about(name, _check_has_devices, task.place)
-        shardings = (sharding_at(t.target, t.leaf.dtype, t.place) for t in self.moved)
+            about(name, _check_has_devices, task.location)
+        shardings = (sharding_at(t.target, t.leaf.dtype, t.location) for t in self.moved)
         offloaded = frozenset(n for n, task in enumerate(self.moved) if task.is_offloaded)
         handover = Handover(tuple(shardings), offloaded)
         return prepare(self.names, self.ends, self.options, self.now, handover)
@@ -159,8 +167,8 @@ class TreeMove:
             new = typed_as(old, new) if task.leaf.is_weak else new
             if is_plain and not is_traced:
                 results[task.number] = new
-            elif new is not old or task.place != task.leaf.place:
-                results[task.number] = handed(new, task.target, task.leaf.dtype, task.place)
+            elif new is not old or task.location != task.leaf.location:
+                results[task.number] = handed(new, task.target, task.leaf.dtype, task.location)
         for task in self.copied:
             assert task.copies is not None
             results[task.number] = _copy(results[task.copies], task)
@@ -202,12 +210,12 @@ class TreeMove:
 tree_move = cached(256)(TreeMove)
 
 
-def _is_storage(place: Location | None, leaf: Leaf) -> bool:
-    return bool(place and place.sharding and native.is_storage(place.sharding, leaf.dtype))
+def _is_storage(location: Location | None, leaf: Leaf) -> bool:
+    return bool(location and location.sharding and native.is_storage(location.sharding, leaf.dtype))
 
 
-def _check_has_devices(place: Location) -> None:
-    if place.sharding is not None and not has_devices(place.sharding):
+def _check_has_devices(location: Location) -> None:
+    if location.sharding is not None and not has_devices(location.sharding):
         raise ValueError("Its target lies on an AbstractMesh. Give it a mesh of real devices.")
 
 
@@ -223,39 +231,39 @@ def _storage(x: Any, task: LeafMove) -> Array:
 def _for_tracing(storage: Array, task: LeafMove) -> Array:
     """Return storage as a traced move takes it: in device memory, and with `Auto` axes."""
     assert task.source is not None
-    if native.is_traced(storage):
+    if is_traced(storage):
         return storage
     return in_memory(native.as_storage(storage, task.source), None)
 
 
 def _placed(value: Any, task: LeafMove) -> Any:
-    """Return data from the host, from one device or from a trace at its place."""
-    sharding, dtype = task.place.sharding, task.leaf.dtype
+    """Return data from the host, from one device or from a trace at its location."""
+    sharding, dtype = task.location.sharding, task.leaf.dtype
     is_for_jax = isinstance(value, Array) and sharding is not None and not unreduced_axes(sharding)
-    if sharding and is_for_jax and native.is_traced(value):
+    if sharding and is_for_jax and is_traced(value):
         return native.constrained(value, sharding)
-    _check_has_devices(task.place)
+    _check_has_devices(task.location)
     if sharding and is_for_jax and sharding.is_fully_addressable and not is_key(dtype):
         copy = native.copied_to(in_memory(value, None), sharding.with_memory_kind("device"))
-        return in_memory(copy, task.place.host_memory)
+        return in_memory(copy, task.location.host_memory)
     data = jax.random.key_data(value) if is_key(dtype) else value
     storage, spec = placed(data, task.target.dist_attr)
-    return handed(typed_as(value, storage), spec, dtype, task.place)
+    return handed(typed_as(value, storage), spec, dtype, task.location)
 
 
 def _copy(result: Any, task: LeafMove) -> Any:
     """Return a tied array in memory of its own, so that the two can be donated together."""
     storage = result.storage if isinstance(result, DistTensor) else result
-    if native.is_traced(storage):
+    if is_traced(storage):
         return result
     storage = storage if isinstance(result, DistTensor) else native.as_storage(result, task.target)
-    return handed(typed_as(storage, copy_of(storage)), task.target, task.leaf.dtype, task.place)
+    return handed(typed_as(storage, copy_of(storage)), task.target, task.leaf.dtype, task.location)
 
 
 def _rescued(source: Any, result: Array, task: LeafMove) -> Any:
     """Return the value of a source that a failed call has freed."""
     result = compat.weakly_typed(result) if task.leaf.is_weak else result
     if isinstance(source, DistTensor):
-        take_over(source, result, task.target, task.place)
+        take_over(source, result, task.target, task.location)
         return source
-    return handed(result, task.target, task.leaf.dtype, task.place)
+    return handed(result, task.target, task.leaf.dtype, task.location)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 
@@ -40,13 +41,11 @@ class TransferActions:
             for jobs, plan in batches
         ]
         self._runners: dict[bool, Runner] = {}
-        self.last_reads = {
-            read.array: number
-            for number, (jobs, _) in enumerate(batches)
-            for job in jobs
-            for read in job.reads
-        }
-        """For each array, the last batch that needs it."""
+        lasts = {r.array: n for n, b in enumerate(batches) for job in b.jobs for r in job.reads}
+        self.last_reads: dict[int, list[int]] = collections.defaultdict(list)
+        """For each batch, the sources that no later one reads."""
+        for source in range(len(specs) - len(shardings)):
+            self.last_reads[lasts.get(source, 0)].append(source)
 
     def runner(self, has_out: bool) -> Runner:
         """Return what takes the storage of `out`, with None for each result that has none."""

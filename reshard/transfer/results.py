@@ -26,15 +26,15 @@ from reshard.utils.units import quoted
 class Result(NamedTuple):
     name: str
     leaf: Leaf
-    place: Location
+    location: Location
     spec: TensorSpec
 
     def sharding(self) -> Sharding:
         """Return the sharding in which its storage is made."""
-        if self.place.sharding is not None and not has_devices(self.place.sharding):
+        if self.location.sharding is not None and not has_devices(self.location.sharding):
             raise ValueError("Its target lies on an AbstractMesh, which only serves to plan.")
         check_width(self.spec.dtype)
-        return sharding_at(self.spec, self.leaf.dtype, self.place)
+        return sharding_at(self.spec, self.leaf.dtype, self.location)
 
     def storage_in(self, x: Any, after_failure: bool) -> Array | None:
         """Return the storage of its leaf in `out`, unless a failed call has freed that.
@@ -44,11 +44,11 @@ class Result(NamedTuple):
         is_gone = is_freed(x) and (after_failure or isinstance(x, DistTensor))
         if not is_gone:
             check_has_value(x)
-        leaf, is_bare = described(x), not isinstance(x, DistTensor) and not self.place.sharding
-        spec = spec_at(leaf.shape, leaf.dtype, leaf.place) if leaf.place else None
-        is_alike = (leaf.dtype, leaf.host_memory) == (self.leaf.dtype, self.place.host_memory)
+        leaf, is_bare = described(x), not isinstance(x, DistTensor) and not self.location.sharding
+        spec = spec_at(leaf.shape, leaf.dtype, leaf.location) if leaf.location else None
+        is_alike = (leaf.dtype, leaf.host_memory) == (self.leaf.dtype, self.location.host_memory)
         if not is_alike or spec != (_as_plain(self.spec) if is_bare else self.spec):
-            result = Leaf(self.leaf.shape, self.leaf.dtype, self.place)
+            result = Leaf(self.leaf.shape, self.leaf.dtype, self.location)
             raise ValueError(
                 f"In out it is {in_words(leaf)}, but the result is {in_words(result)}. "
                 "Pass what an earlier call returned."
@@ -63,11 +63,11 @@ class Result(NamedTuple):
         """Return it as the kind of thing that it is in `out`, or else that its target asks for."""
         storage = compat.weakly_typed(storage) if self.leaf.is_weak else storage
         if isinstance(old, DistTensor):
-            take_over(old, storage, self.spec, self.place)
+            take_over(old, storage, self.spec, self.location)
             return old
-        if old is not None and self.place.sharding is None:
+        if old is not None and self.location.sharding is None:
             return with_sharding(storage, old.sharding)
-        return handed(storage, self.spec, self.leaf.dtype, self.place)
+        return handed(storage, self.spec, self.leaf.dtype, self.location)
 
 
 def spoiled(storage: Array | None, old: Any) -> Any:
@@ -82,12 +82,12 @@ def spoiled(storage: Array | None, old: Any) -> Any:
 
 def results_of(flat: FlatTree, targets: Any) -> list[Result]:
     results = []
-    for name, leaf, given in zip(flat.names, flat.described, flat.places(targets), strict=True):
-        if (place := given or leaf.place) is None:
+    for name, leaf, given in zip(flat.names, flat.described, flat.locations(targets), strict=True):
+        if (location := given or leaf.location) is None:
             what = quoted(name, "the result")
             raise TypeError(f"There is no target for {what}. Give it a layout or a sharding.")
         results.append(
-            Result(name, leaf, place, about(name, spec_at, leaf.shape, leaf.dtype, place))
+            Result(name, leaf, location, about(name, spec_at, leaf.shape, leaf.dtype, location))
         )
     return results
 

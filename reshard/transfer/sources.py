@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from reshard.devices.arrays import is_key, memory_of
+from reshard.devices.arrays import is_key, is_traced
 from reshard.layout.dist_attr import TensorDistAttr, replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.placements import Shard
@@ -51,15 +50,15 @@ class Sources:
 
     def storage(self, x: Any, number: int) -> Array:
         spec = self.specs[number]
-        if isinstance(x, Array) and described(x).place is not None:
+        if isinstance(x, Array) and described(x).location is not None:
             return x if native.is_storage(x.sharding, x.dtype) else native.as_storage(x, spec)
         if isinstance(x, DistTensor):
             return x.storage
         return placed(jax.random.key_data(x) if is_key(x.dtype) else x, spec.dist_attr)[0]
 
     def _spec(self, leaf: Leaf) -> TensorSpec:
-        if leaf.place is not None:
-            return spec_at(leaf.shape, leaf.dtype, leaf.place)
+        if leaf.location is not None:
+            return spec_at(leaf.shape, leaf.dtype, leaf.location)
         layout = replicated(self._mesh)
         if not is_key(leaf.dtype) and math.prod(leaf.shape) * leaf.dtype.itemsize > _SMALL_BYTES:
             longest = Shard(int(np.argmax(leaf.shape)))
@@ -102,24 +101,6 @@ def firsts_among(arrays: Sequence[Any]) -> tuple[int, ...]:
     return first_appearances(id(x) if isinstance(x, DistTensor | Array) else None for x in arrays)
 
 
-def freeing(sources: Sequence[Any], last_reads: Mapping[int, int]) -> Callable[[int], None]:
-    """Return a function that frees the sources whose memory no batch after a given one reads."""
-    arrays = {n: array_of(x) for n, x in enumerate(sources) if isinstance(x, DistTensor | Array)}
-    lasts: dict[int, int] = collections.defaultdict(int)
-    for number, array in arrays.items():
-        lasts[memory_of(array)] = max(lasts[memory_of(array)], last_reads.get(number, 0))
-    by_batch = collections.defaultdict(list)
-    for array in arrays.values():
-        by_batch[lasts[memory_of(array)]].append(array)
-
-    def free_after(batch: int) -> None:
-        for array in by_batch[batch]:
-            if not array.is_deleted():
-                array.delete()
-
-    return free_after
-
-
 def matching(tree: Any, prepared: FlatTree, noun: str) -> FlatTree:
     """Return a tree flattened, if its arrays have the names that the transfer was prepared for."""
     flat = FlatTree(tree)
@@ -147,7 +128,7 @@ def is_freed(x: Any) -> bool:
 
 def check_has_value(x: Any) -> None:
     (array,) = jax.tree.leaves(x)
-    if native.is_traced(array) or isinstance(array, TensorSpec | jax.ShapeDtypeStruct):
+    if is_traced(array) or isinstance(array, TensorSpec | jax.ShapeDtypeStruct):
         raise TypeError("The array has no value. Give a Transfer real arrays, outside jax.jit.")
     if isinstance(array, Array) and array.is_deleted():
         raise ValueError(
@@ -157,7 +138,7 @@ def check_has_value(x: Any) -> None:
 
 def in_words(leaf: Leaf) -> str:
     kind = f"{leaf.dtype}{list(leaf.shape)}"
-    if leaf.place is None:
+    if leaf.location is None:
         return f"{kind} on no mesh"
-    layout, memory = leaf.place.layout, f" in {leaf.host_memory}" if leaf.host_memory else ""
+    layout, memory = leaf.location.layout, f" in {leaf.host_memory}" if leaf.host_memory else ""
     return f"{kind} as {layout} on {describe_mesh(layout.process_mesh)}{memory}"

@@ -22,6 +22,7 @@ from reshard.ir.graph import Graph, Value
 from reshard.layout.mesh import ProcessMesh
 from reshard.planner.routing import context
 from reshard.planner.tree_plan import TreePlan
+from reshard.runtime.donation import Donation
 from reshard.tensor import models
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import about
@@ -31,7 +32,7 @@ from reshard.transfer.batches import Batch, batches_of, plan_of_batches
 from reshard.transfer.job_plan import busiest_device
 from reshard.transfer.jobs import NamedSpec, jobs_of
 from reshard.transfer.results import Result, leaves_of_out, lent_storages, results_of, spoiled
-from reshard.transfer.sources import Sources, firsts_among, freeing
+from reshard.transfer.sources import Sources, array_of, firsts_among
 from reshard.utils.garbage_collection import without_collection
 from reshard.utils.units import counted, quoted
 
@@ -108,7 +109,7 @@ class Transfer:
             storages = lent_storages(self._results, olds, flat, self._has_failed)
         actions, agreement = self._actions(firsts_among(flat.arrays))
         runner = actions.runner(has_out=out is not None)
-        free_after = freeing(flat.arrays, actions.last_reads) if donate else None
+        donation = Donation([*map(array_of, flat.arrays)]) if donate else None
         finished: list[int] | None = None
         batch_numbers = itertools.count()
 
@@ -120,15 +121,15 @@ class Transfer:
             for number, storage in zip(numbers, made, strict=True):
                 storages[number] = storage
             finished.extend(numbers)
-            if free_after:
-                free_after(next(batch_numbers))
+            if donation:
+                donation.release(actions.last_reads[next(batch_numbers)])
 
         def run() -> None:
             nonlocal finished
             finished = []
             # A program cannot write into host memory, so an offloaded result gets new memory.
             pairs = zip(self._results, storages, strict=True)
-            runner.run([None if r.place.host_memory else x for r, x in pairs], on_finish, load)
+            runner.run([None if r.location.host_memory else x for r, x in pairs], on_finish, load)
 
         def tree(leaves: list[Any]) -> Any:
             rebuilt = made.rebuilt(leaves)
@@ -164,7 +165,7 @@ class Transfer:
         flat = self._sources.flat
         rows = zip(flat.names, self._sources.specs, flat.described, strict=True)
         sources = [NamedSpec(name, spec, bool(leaf.host_memory)) for name, spec, leaf in rows]
-        results = [NamedSpec(r.name, r.spec, bool(r.place.host_memory)) for r in self._results]
+        results = [NamedSpec(r.name, r.spec, bool(r.location.host_memory)) for r in self._results]
         jobs = jobs_of(self._graph, sources, firsts, results, self._options, self._context)
         return batches_of(jobs, self._options)
 
@@ -180,7 +181,7 @@ class Transfer:
         first = agreement.first_round
         age = "a new one" if first is None else f"the one that was their call number {first}"
         rows = zip(flat.names, flat.arrays, flat.described, strict=True)
-        unplaced = ((quoted(name, "the source"), x) for name, x, leaf in rows if not leaf.place)
+        unplaced = ((quoted(name, "the source"), x) for name, x, leaf in rows if not leaf.location)
         return [("which Transfer is called", age), *value_facts(unplaced)]
 
     def _facts(self, firsts: tuple[int, ...]) -> Iterator[Fact]:

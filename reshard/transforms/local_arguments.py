@@ -33,7 +33,9 @@ def resharded(args: tuple[Any, ...], in_attrs: Any, others: Any) -> tuple[Any, .
     flat = FlatTree(args)
     tensors = [x for x in flat.arrays if is_tensor(x)]
     cut = [
-        x.place.layout for x in flat.described if x.place and x.place.layout.process_mesh.size > 1
+        x.location.layout
+        for x in flat.described
+        if x.location and x.location.layout.process_mesh.size > 1
     ]
     layouts = _asked(flat, in_attrs, first_mesh([in_attrs, tensors, others, cut]))
     numbers = [number for number, layout in enumerate(layouts) if layout]
@@ -91,7 +93,7 @@ def first_mesh(trees: Sequence[Any]) -> ProcessMesh:
 def _asked(flat: FlatTree, in_attrs: Any, mesh: ProcessMesh) -> list[TensorDistAttr | None]:
     """Return the layout that `in_attrs` gives each array, or None for one that it leaves."""
     if isinstance(in_attrs, Rules):
-        targets = [location and location.layout for location in flat.places(in_attrs)]
+        targets = [location and location.layout for location in flat.locations(in_attrs)]
     elif is_target(in_attrs):
         targets = [in_attrs] * len(flat.arrays)
     else:

@@ -25,7 +25,7 @@ from reshard.devices.meshes import (
 from reshard.devices.programs import per_device
 from reshard.functions.blocks import with_padding
 from reshard.hardware.links import links_of
-from reshard.hardware.options import options_or_default
+from reshard.hardware.options import Options, options_or_default
 from reshard.ir.arguments import Plain
 from reshard.ir.fingerprint import code_facts
 from reshard.ir.graph import Graph, Value, evaluate
@@ -119,7 +119,11 @@ def local_map(
 
 
 def _traced(
-    f: Callable[..., Any], out_attrs: Any, call: CallSignature, default: ProcessMesh | None
+    f: Callable[..., Any],
+    out_attrs: Any,
+    call: CallSignature,
+    default: ProcessMesh | None,
+    options: Options,
 ) -> _TracedBlocks:
     specs = [a if isinstance(a, TensorSpec) else None for a in call.arguments]
     tensors = [spec for spec in specs if spec]
@@ -154,7 +158,7 @@ def _traced(
     ]
     jaxpr = traced_per_device(flat, shapes, mesh)
     graph = Reader(keep_derivatives=True).graph(jaxpr)
-    if not links_of(mesh, options_or_default(None).machine).avoids_psum_scatter:
+    if not links_of(mesh, options.machine).avoids_psum_scatter:
         graph = with_reduce_scatters(graph, mesh)
     (returned,) = seen
     pairs = zip(graph.outputs, returned.targets, strict=True)
@@ -193,8 +197,9 @@ def _mapped(
     """Trace and check `f`. Unless `spmd` runs it on `outer_mesh`, it gets a program of its own."""
     if outer_mesh and get_abstract_mesh().manual_axes:
         raise ValueError("local_map is called in per-device code, whose arrays are blocks already.")
+    options = spmd_context.value.options if outer_mesh else options_or_default(None)
     with spmd_context(None):
-        code = _traced(f, out_attrs, call, outer_mesh)
+        code = _traced(f, out_attrs, call, outer_mesh, options)
         if outer_mesh:
             _check(code, check_replicas)
             return code

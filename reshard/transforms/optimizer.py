@@ -55,7 +55,7 @@ class _Optimizer:
             return self._tx.init(params)
         flat = FlatTree(params, jax.ShapeDtypeStruct)
         self._parameters = dict(zip(_paths(flat), flat.described, strict=True))
-        if not any(leaf.place for leaf in flat.described):
+        if not any(leaf.location for leaf in flat.described):
             return self._tx.init(params)
         return spmd(self._tx.init, _state_targets(self._tx.init, flat))(params)
 
@@ -80,13 +80,13 @@ class _Optimizer:
         return spmd(self._update, (structure.unflatten(map(by_number.get, range(count))), like(1)))
 
     def _target_of_update(self, path: LeafPath, gradient: Leaf) -> Any:
-        if gradient.place is None:
+        if gradient.location is None:
             return following(gradient)
-        parameter, mesh = self._parameters.get(path), gradient.place.layout.process_mesh
-        location = parameter.place if parameter and parameter.shape == gradient.shape else None
+        parameter, mesh = self._parameters.get(path), gradient.location.layout.process_mesh
+        location = parameter.location if parameter and parameter.shape == gradient.shape else None
         if location and location.layout.process_mesh == mesh:
             return location
-        if not gradient.place.layout.is_partial():
+        if not gradient.location.layout.is_partial():
             return following(gradient)
         return _location_by_dims(gradient, range(gradient.ndim), gradient.shape)
 
@@ -153,8 +153,8 @@ def _location_by_dims(model: Leaf, dims: Sequence[int | None], shape: tuple[int,
     Args:
         dims: For each dim of `model`, its number in `shape`, or None.
     """
-    assert model.place is not None
-    location, layout = model.place, resolved(model.place.layout, model.ndim)
+    assert model.location is not None
+    location, layout = model.location, resolved(model.location.layout, model.ndim)
     if shape == model.shape and not layout.is_partial():
         return location
 

@@ -83,7 +83,7 @@ def flat_results(
     """Return the arrays that a function returned, and all else that is known of them."""
     flat, follows = _flattened(results, call), dict[int, int]()
     if isinstance(out_attrs, Rules):
-        targets: list[Any] = [*flat.places(out_attrs)]
+        targets: list[Any] = [*flat.locations(out_attrs)]
     else:
         meshes = [a.process_mesh for a in call.arguments if isinstance(a, TensorSpec)]
         axis_names = {name for mesh in meshes for name in mesh.dim_names}
@@ -119,7 +119,11 @@ def follows_arguments(out_attrs: Any) -> bool:
 
 def following(model: Leaf) -> Any:
     """Return the target of a result that is to lie as `model` does."""
-    return PLAIN if model.place is None or is_single_device(model.place.sharding) else model.place
+    return (
+        PLAIN
+        if model.location is None or is_single_device(model.location.sharding)
+        else model.location
+    )
 
 
 def _flattened(results: Any, call: CallSignature) -> FlatTree:

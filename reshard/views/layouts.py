@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from reshard.devices.arrays import is_traced
 from reshard.devices.meshes import local_devices
 from reshard.drawing import model
 from reshard.drawing.numbers import is_small
@@ -17,7 +18,6 @@ from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh, describe_mesh, ranks_along
 from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec
-from reshard.storage import native
 from reshard.tensor.dist_tensor import DistTensor, spec_of
 from reshard.utils.units import counted
 
@@ -113,5 +113,5 @@ def drawn_tensor(tensor: DistTensor) -> model.DrawnTensor | None:
 
 def _is_readable(tensor: DistTensor) -> bool:
     (leaf,), _ = tensor.tree_flatten()
-    concrete = isinstance(leaf, jax.Array) and not native.is_traced(leaf)
+    concrete = isinstance(leaf, jax.Array) and not is_traced(leaf)
     return concrete and not leaf.is_deleted() and leaf.shape == tensor.shape

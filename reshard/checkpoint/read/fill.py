@@ -61,11 +61,11 @@ def _read_tensors(sources: Mapping[str, Readable], wanted: Mapping[str, Wanted])
                 blocks = jax.transfer_guard("allow")(sources[name].blocks)
                 reading[pool.submit(blocks, spec, local_devices(spec.process_mesh))] = name
             for done in wait(reading, return_when=FIRST_COMPLETED).done:
-                spec, place, dtype, is_weak = wanted[name := reading.pop(done)]
+                spec, location, dtype, is_weak = wanted[name := reading.pop(done)]
                 storage = _storage(spec, done.result())
                 storage = compat.weakly_typed(storage) if is_weak else storage
                 # Copies that were only queued would all hold their host memory at once.
-                loaded[name] = handed(storage, spec, dtype, place).block_until_ready()
+                loaded[name] = handed(storage, spec, dtype, location).block_until_ready()
                 bar.update(sizes[name])
     return {name: loaded[name] for name in specs}
 
@@ -73,15 +73,18 @@ def _read_tensors(sources: Mapping[str, Readable], wanted: Mapping[str, Wanted])
 def _storage(spec: TensorSpec, blocks: Mapping[int, HostArray]) -> jax.Array:
     """Return blocks by process id as storage, in one transfer for all devices."""
     sharding, shape = storage_sharding(spec), spec.geometry.storage_shape
-    places = sharding.addressable_devices_indices_map(shape)
+    locations = sharding.addressable_devices_indices_map(shape)
     shards = {
-        tuple(s.start or 0 for s in places[device] or ()): blocks[process].reshape(
+        tuple(s.start or 0 for s in locations[device] or ()): blocks[process].reshape(
             spec.geometry.shard_shape
         )
         for process, device in local_devices(spec.process_mesh).items()
     }
     return jax.make_array_from_callback(
-        shape, sharding, lambda place: shards[tuple(s.start or 0 for s in place or ())], spec.dtype
+        shape,
+        sharding,
+        lambda location: shards[tuple(s.start or 0 for s in location or ())],
+        spec.dtype,
     )
 
 

@@ -44,10 +44,10 @@ _TARGETS = (TensorDistAttr, Sharding, jax.ShapeDtypeStruct, DistTensor, jax.Arra
 
 
 class Wanted(NamedTuple):
-    """A tensor that goes to a place. Its dtype is that of random keys, if it is to be some."""
+    """A tensor that goes to a location. Its dtype is that of random keys, if it is to be some."""
 
     spec: TensorSpec
-    place: Location
+    location: Location
     dtype: Any
     is_weak: bool
 
@@ -83,10 +83,10 @@ def checked_request(
     if per_host is not None and (like is None or transform is not None):
         raise TypeError("per_host names a part of `like`. Give like=, and no transform.")
     if like is None and transform is None:
-        places = _places(stored, targets)
-        sources = {name: stored[name] for name in places}
+        locations = _locations(stored, targets)
+        sources = {name: stored[name] for name in locations}
         tensors = {name: with_floats_as(tensor, dtype) for name, tensor in sources.items()}
-        placed = {name: _wanted(tensors[name], place) for name, place in places.items()}
+        placed = {name: _wanted(tensors[name], location) for name, location in locations.items()}
         return Request(tensors, placed, {}, None, sources, dtype)
 
     traced = None if transform is None else transformed(stored, transform)
@@ -98,7 +98,7 @@ def checked_request(
     )
     values: Mapping[str, Readable] = traced.tensors | traced.numbers if traced else arrays
     holder = "The transform's result" if traced else "The checkpoint"
-    places, used = _places_of_like(flat, targets, own), set()
+    locations, used = _locations_of_like(flat, targets, own), set()
     firsts = first_appearances(map(id, flat.arrays))
     for number, name, leaf, first in zip(
         flat.numbers, flat.names, flat.arrays, firsts, strict=True
@@ -110,7 +110,7 @@ def checked_request(
         # The state of an NNX model has a tied variable only under its first name.
         is_tied = flat.ties and name.endswith(VALUE_SUFFIX) and not _spellings_in(offered, name)
         used.add(key := _key_in(offered, flat.names[first] if is_tied else name, holder))
-        _add_leaf(request, name, leaf, offered[key], places.get(name), holder)
+        _add_leaf(request, name, leaf, offered[key], locations.get(name), holder)
     if like is not None and not partial:
         _check_nothing_is_skipped(like, flat, arrays.keys() - used, holder)
     for source in traced.sources if traced else ():
@@ -143,13 +143,13 @@ def _check_nothing_is_skipped(like: Any, flat: FlatTree, skipped: set[str], hold
 
 
 def _add_leaf(
-    request: Request, name: str, leaf: Any, found: Readable, place: Location | None, holder: str
+    request: Request, name: str, leaf: Any, found: Readable, location: Location | None, holder: str
 ) -> None:
     """Add a leaf of the tree to return, after checking that the tensor `found` for it fits."""
     if isinstance(found, Source):
         found.check_readable()
         request.sources[name] = found
-    array, goes_to_devices = as_stored(leaf), place is not None or is_jax_array(leaf)
+    array, goes_to_devices = as_stored(leaf), location is not None or is_jax_array(leaf)
     if is_python_value(leaf):
         tensor, fits = found, can_be_read_as(leaf, found.shape, found.dtype)
     else:
@@ -167,8 +167,8 @@ def _add_leaf(
             f"{wanted} in `like`. Make that leaf match."
         )
     request.tensors[name] = tensor
-    if place is not None:
-        request.placed[name] = _wanted(tensor, place, leaf)
+    if location is not None:
+        request.placed[name] = _wanted(tensor, location, leaf)
     else:
         request.plain[name] = leaf
         if goes_to_devices:
@@ -191,16 +191,16 @@ def _is_float(dtype: DType) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, np.floating))
 
 
-def _places(stored: Mapping[str, Source], targets: Any) -> dict[str, Location]:
-    """Return the place of each tensor that `targets` asks for."""
+def _locations(stored: Mapping[str, Source], targets: Any) -> dict[str, Location]:
+    """Return the location of each tensor that `targets` asks for."""
     if isinstance(targets, Rules | TensorDistAttr | Sharding):
         for tensor in stored.values():
             tensor.check_readable()
         # The dtypes do not count here, and an OrderedDict keeps the order of the checkpoint.
         shapes = {name: jax.ShapeDtypeStruct(x.shape, np.int32) for name, x in stored.items()}
         flat = FlatTree(collections.OrderedDict(shapes), jax.ShapeDtypeStruct)
-        return dict(zip(stored, filter(None, flat.places(targets)), strict=True))
-    places = {}
+        return dict(zip(stored, filter(None, flat.locations(targets)), strict=True))
+    locations = {}
     for keys, target in jax.tree.leaves_with_path(targets, is_target):
         name = jax.tree_util.keystr(keys, simple=True, separator=".")
         if not isinstance(target, _TARGETS):
@@ -210,12 +210,14 @@ def _places(stored: Mapping[str, Source], targets: Any) -> dict[str, Location]:
             )
         tensor = stored[name := _key_in(stored, name, "The checkpoint")]
         tensor.check_readable()
-        places[name] = about(name, location_for, target, Leaf(tensor.shape, tensor.dtype))
-    return {name: place for name, place in places.items() if place}
+        locations[name] = about(name, location_for, target, Leaf(tensor.shape, tensor.dtype))
+    return {name: location for name, location in locations.items() if location}
 
 
-def _places_of_like(flat: FlatTree, targets: Any, own: Container[str] = ()) -> dict[str, Location]:
-    """Return the place of each leaf that has one, or is given one.
+def _locations_of_like(
+    flat: FlatTree, targets: Any, own: Container[str] = ()
+) -> dict[str, Location]:
+    """Return the location of each leaf that has one, or is given one.
 
     Numbers, strings and a host's own leaves take no target. Random keys take one if it suits them,
     and otherwise stay as they are.
@@ -223,30 +225,30 @@ def _places_of_like(flat: FlatTree, targets: Any, own: Container[str] = ()) -> d
     leaves = zip(flat.names, flat.arrays, strict=True)
     shared = [0 if is_text(leaf) or name in own else leaf for name, leaf in leaves]
     arrays = FlatTree(flat.rebuilt(shared), jax.ShapeDtypeStruct)
-    places = {
-        name: leaf.place
+    locations = {
+        name: leaf.location
         for name, leaf in zip(arrays.names, arrays.described, strict=True)
-        if leaf.place and not is_single_device(leaf.place.sharding)
+        if leaf.location and not is_single_device(leaf.location.sharding)
     }
     if targets is None:
-        return places
+        return locations
     try:
-        found = arrays.places(targets)
+        found = arrays.locations(targets)
     except (TypeError, ValueError):
         without_keys = [0 if is_key(x.dtype) else x for x in arrays.arrays]
         arrays = FlatTree(arrays.rebuilt(without_keys), jax.ShapeDtypeStruct)
-        found = arrays.places(targets)
-    return places | {name: p for name, p in zip(arrays.names, found, strict=True) if p}
+        found = arrays.locations(targets)
+    return locations | {name: p for name, p in zip(arrays.names, found, strict=True) if p}
 
 
-def _wanted(tensor: Readable, place: Location, leaf: Any = None) -> Wanted:
+def _wanted(tensor: Readable, location: Location, leaf: Any = None) -> Wanted:
     shape, dtype = tensor.shape, device_dtype(tensor.dtype)
     if leaf is not None and is_key(leaf.dtype):
         shape, dtype = leaf.shape, leaf.dtype
-    spec = about(tensor.name, spec_at, shape, dtype, place)
-    local_devices(place.layout.process_mesh)
+    spec = about(tensor.name, spec_at, shape, dtype, location)
+    local_devices(location.layout.process_mesh)
     _check_exact_on_devices(tensor)
-    return Wanted(spec, place, dtype, is_weak(leaf) and dtype == leaf.dtype)
+    return Wanted(spec, location, dtype, is_weak(leaf) and dtype == leaf.dtype)
 
 
 def _dtypes_match(stored: DType, wanted: DType, goes_to_devices: bool) -> bool:

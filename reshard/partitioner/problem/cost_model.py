@@ -95,8 +95,8 @@ def _rates(axes: tuple[int, ...], collective: str, links: Links) -> tuple[float,
     if group.size == 1:
         return 0, 0, 0
     cost = InGroups(group, size, _PATTERNS.get(collective, Pattern.ROUTED)).cost(links)
-    near = 1 / links.machine.topology.bandwidth
-    return cost.waiting, cost.sending / size, near + cost.sending_inter_host / size
+    intra_host = 1 / links.machine.topology.bandwidth
+    return cost.waiting, cost.sending / size, intra_host + cost.sending_inter_host / size
 
 
 def last_resort(price: float) -> float:
