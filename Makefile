@@ -11,7 +11,7 @@ demo: $(VENV)/has-package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not notebooks" $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not notebooks" $(ARGS)
 
 # Runs the notebooks, and lays their pictures and others out in Chromium.
 test-notebooks: $(VENV)/has-test

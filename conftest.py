@@ -3,6 +3,7 @@ import os
 
 import hypothesis
 import jax
+import pytest
 
 import reshard as rs
 
@@ -27,3 +28,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def only_new_objects_are_collected():
+    """A full collection would take a second, for all that earlier modules have left in caches."""
+    gc.freeze()

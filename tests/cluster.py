@@ -14,12 +14,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 HEARTBEAT_SECONDS = 10
-DONE = "The job is done.\n"
+DONE, FAILED = "The job is done.\n", "The job has failed.\n"
 
 
 class Worker(NamedTuple):
@@ -57,7 +58,7 @@ class _Cluster:
     def close(self):
         self._stack.close()
 
-    def run(self, job, seconds, is_last):
+    def run(self, job, seconds, is_last, must_succeed):
         """Return how each worker has ended the job. The status is None if it has not in time."""
         for process, log in zip(self._processes, self._logs, strict=True):
             log.write_text("")
@@ -72,7 +73,9 @@ class _Cluster:
                 Worker(0 if DONE in output and not is_last else status, output.replace(DONE, ""))
                 for status, output in zip(statuses, outputs, strict=True)
             ]
-            if None not in (worker.status for worker in workers) or time.monotonic() > deadline:
+            has_failed = must_succeed and any(FAILED in output for output in outputs)
+            has_ended = None not in (worker.status for worker in workers)
+            if has_ended or has_failed or time.monotonic() > deadline:
                 return workers
             time.sleep(0.05)
 
@@ -97,12 +100,12 @@ def run_workers(
         atexit.register(cluster.close)
     with contextlib.ExitStack() as stack:
         stack.callback(cluster.close)
-        workers = cluster.run(job, seconds, is_last=not is_shared)
+        workers = cluster.run(job, seconds, is_last=not is_shared, must_succeed=check)
         statuses = [worker.status for worker in workers]
         report = "\n".join(
             f"--- {n}: {w.status}\n{w.output[-3000:]}" for n, w in enumerate(workers)
         )
-        assert None not in statuses, f"Workers still ran after {seconds} s:\n{report}"
+        assert None not in statuses, f"A worker failed, or still ran after {seconds} s:\n{report}"
         assert not check or not any(statuses), report
         if is_shared:
             stack.pop_all()
@@ -129,7 +132,12 @@ def _work(address, processes, rank, devices_each, own_address):
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
     for module, name, arguments in map(json.loads, sys.stdin):
-        getattr(importlib.import_module(module), name)(*arguments)
+        try:
+            getattr(importlib.import_module(module), name)(*arguments)
+        except BaseException:
+            # On its way out a worker waits for the others, which may be waiting for it.
+            print(traceback.format_exc(), end=FAILED, flush=True)
+            raise
         print(end=DONE, flush=True)
 
 

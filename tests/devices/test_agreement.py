@@ -124,7 +124,7 @@ def on_the_trainers_third_batch(action):
 def interrupt_a_push():
     def press_ctrl_c():
         os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(0.2)
+        time.sleep(1)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     push, served, new = pushing()

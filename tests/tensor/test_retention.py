@@ -45,7 +45,6 @@ def live_programs():
 @pytest.fixture
 def no_garbage_collector():
     clear_bounded_caches()
-    gc.collect()
     gc.disable()
     yield
     gc.enable()

@@ -7,7 +7,6 @@ the data of its next call for it.
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import queue
 import threading
@@ -30,21 +29,36 @@ def run_in_background(
         interrupted: Is set at the first interrupt.
         on_wait: Is called now and then. If it raises, the work is left to itself.
     """
-    future: concurrent.futures.Future[Result] = concurrent.futures.Future()
+    # An interrupt inside the Python code of a Future could leave its condition locked for ever.
+    started, ended, has_x64 = threading.Lock(), threading.Lock(), jax.enable_x64.value
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    def job() -> None:
+        if started.acquire(blocking=False):
+            try:
+                with jax.enable_x64(has_x64):
+                    results.append(work())
+            except BaseException as error:
+                errors.append(error)
+            ended.release()
 
     def wait() -> None:
-        while not concurrent.futures.wait([future], POLL_SECONDS).done:
+        while not (results or errors or ended.acquire(timeout=POLL_SECONDS)):
             on_wait()
 
+    ended.acquire()
     try:
-        _jobs().put((future, work, jax.enable_x64.value))
+        _jobs().put(job)
         wait()
     except BaseException:
         interrupted.set()
-        if not future.cancel():
+        if not started.acquire(blocking=False):
             wait()
         raise
-    return future.result()
+    if errors:
+        raise errors.pop()
+    return results.pop()
 
 
 @functools.cache
@@ -54,16 +68,7 @@ def _jobs() -> queue.SimpleQueue[Any]:
 
     def serve() -> None:
         while True:
-            _run(*jobs.get())
+            jobs.get()()
 
     threading.Thread(target=serve, name="reshard", daemon=True).start()
     return jobs
-
-
-def _run(future: concurrent.futures.Future[Any], work: Callable[[], Any], has_x64: bool) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            with jax.enable_x64(has_x64):
-                future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
