@@ -29,9 +29,8 @@ def gpt2_rules(mesh):
 
 
 def forget():
-    """Drop every compiled program and, as any change of the registry does, every plan."""
+    """Drop every compiled program and every plan."""
     jax.clear_caches()
-    rs.functions.register_reshard_function(rs.functions.RToSReshardFunction()).remove()
 
 
 def race(values, sources, targets, repeats):

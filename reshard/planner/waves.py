@@ -19,7 +19,7 @@ from reshard.utils.caches import cached
 
 DEPARTURE, CROSSING, ARRIVAL = range(3)
 """The legs of a move: on the source's mesh, between meshes, and on the target's."""
-_MOST_ALIKE = 40
+_MOST_ALIKE = 50
 
 
 class Stage(NamedTuple):

@@ -181,3 +181,13 @@ def test_a_long_move_shows_progress_only_on_a_terminal(monkeypatch, is_terminal)
     tree = [rs.DistTensor(np.zeros((3000, 3000), np.float32), attr(mesh_of(2), "S0"))]
     rs.reshard(tree, attr(mesh_of(2), "R"))
     assert ("reshard" in stream.getvalue()) == is_terminal == bool(stream.getvalue())
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(100, [100]), (120, [40] * 3), (101, [50, 50, 1])])
+def test_many_equal_tensors_on_simulated_devices_share_one_small_program(count, sizes):
+    wholes = [counting(8, 2) + n for n in range(count)]
+    tree = rs.reshard(wholes, attr(mesh_of(4), "S0"))
+    assert [*map(len, rs.plan_tree(tree, "R").waves)] == sizes
+    on_gpus = rs.Options(machine=rs.Machine.named("h100"))
+    assert len(rs.plan_tree(tree, "R", options=on_gpus).waves) == 1
+    np.testing.assert_array_equal([tensor.numpy() for tensor in rs.reshard(tree, "R")], wholes)
