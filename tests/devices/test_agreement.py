@@ -40,8 +40,18 @@ def repeat_calls_in_another_order():
     refused("the call", [lambda: rs.reshard(trees[0], "R"), lambda: steps[0](trees[1]["b"])][me])
     refused("the type", rs.reshard, [trees[1], {"b": rs.DistTensor(counting(9), rows)}][me], "R")
     # Many rounds later, when the first have been cleared away, the hosts are still in step.
-    for _ in range(150):
+    scaled = rs.spmd(lambda x, k: x.sum() * k)
+    for number in range(150):
         assert float(steps[0](trees[1]["b"])) == 20
+        assert float(scaled(trees[1]["b"], number)) == 10 * number
+
+
+def repeat_a_call_late():
+    """A host that misses the quick check of a repeated call meets the others all the same."""
+    tensor = rs.DistTensor(counting(6), attr(mesh_of(2), "S0"))
+    for delay in (0, 2, 0, 0):
+        time.sleep(delay * jax.process_index())
+        np.testing.assert_array_equal(tensor.reshard("R").numpy(), counting(6))
 
 
 def give_values_that_differ():
@@ -139,6 +149,7 @@ def interrupt_a_push():
 
 def disagree_in_every_way():
     repeat_calls_in_another_order()
+    repeat_a_call_late()
     give_values_that_differ()
     log_on_one_host()
     wait_for_a_host_that_does_not_come()

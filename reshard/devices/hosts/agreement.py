@@ -78,7 +78,7 @@ def exchanged(
         return [text]
     agreement, more = Agreement(hosts, lambda: [("the call", purpose)]), [("the text", text)]
     with _state.lock:
-        views = agreement.compared(Round(hosts), more, on_wait)
+        views = agreement.compared(Round(hosts, may_differ=True), more, on_wait)
     if views is None:
         return [text] * len(hosts)
     if any(facts[:1] != [["the call", purpose]] for facts in views.values()):
