@@ -180,7 +180,7 @@ def compiled_computations(monkeypatch):
 
     def jit(function, **options):
         program = real(function, **options)
-        if "keep_unused" not in options:
+        if "donate_argnames" not in options:
             return program
 
         def call(*arguments):

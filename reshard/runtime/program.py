@@ -32,6 +32,7 @@ class Computation(NamedTuple):
     Attributes:
         shardings: That of each result.
         donated: How many of its last arguments give their memory to the results.
+        overwrites: Whether it takes only their memory, and does not read them.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Computation(NamedTuple):
     shardings: Sequence[Sharding]
     communicates: bool = False
     donated: int = 0
+    overwrites: bool = False
 
     def compiled(self) -> Program:
         function, shardings, donated = self.function, [*self.shardings], self.donated
@@ -52,7 +54,8 @@ class Computation(NamedTuple):
             body,
             out_shardings=shardings,
             donate_argnames="given",
-            keep_unused=True,
+            # JAX 0.12 never frees such a program by itself, so it is asked for only if need be.
+            keep_unused=self.overwrites,
             # Otherwise XLA may skip a rounding that a transform asks for.
             compiler_options={"xla_allow_excess_precision": False},
         )

@@ -42,7 +42,7 @@ def arrival(plans: Sequence[JobPlan], shardings: Sequence[Sharding]) -> Computat
             ordered += itertools.islice(received, len(plan.routes))
         return whole.function(arrays[count], *ordered)
 
-    return whole._replace(function=function, donated=len(plans))
+    return whole._replace(function=function, donated=len(plans), overwrites=True)
 
 
 def chunk_departure(plan: JobPlan) -> Computation:

@@ -11,6 +11,7 @@ from reshard.utils.caches import ALL_CACHES
 from tests.support import attr, counting, mesh_of
 
 GRID, LINE = mesh_of(2, 4), mesh_of(3, first=5)
+LEAN = rs.Options(max_scratch_bytes=16_000)
 
 
 def tensor(rows, layout="S0,S1"):
@@ -28,7 +29,8 @@ MOVES = {
     "between meshes": lambda rows: tensor(rows).reshard(attr(LINE, "S0"), donate=True),
     "of a tied tree": lambda rows: rs.reshard([tensor(rows)] * 2, "S1,S0"),
 }
-COPIES = {
+RARER = {
+    "in chunks": lambda rows: tensor(4 * rows).reshard(attr(LINE, "S0"), options=LEAN),
     "of blocks": by_blocks,
     "of a tensor": lambda rows: rs.DistTensor(tensor(rows), attr(GRID, "S1,S0")),
     "of an array": lambda rows: rs.DistTensor(jax.device_put(counting(rows, 3)), attr(GRID, "R,R")),
@@ -51,7 +53,7 @@ def no_garbage_collector():
 
 
 @pytest.mark.usefixtures("no_garbage_collector")
-@pytest.mark.parametrize("use", (MOVES | COPIES).values(), ids=MOVES | COPIES)
+@pytest.mark.parametrize("use", (MOVES | RARER).values(), ids=MOVES | RARER)
 def test_a_program_is_freed_as_soon_as_the_caches_drop_it(use):
     before = live_programs()
     use(21)
