@@ -185,7 +185,8 @@ def memory():
             f"of {size} in float32 is pushed from 4 simulated devices, with `out=`. Used is the "
             "highest rise of the process's memory in 5 pushes after the first, with the "
             "allocator's caching turned off. Simulated devices share one memory, so that is "
-            "divided by the number of devices, whereas the plan states the busiest one's scratch.",
+            "divided by the number of devices, whereas the plan states the busiest one's scratch. "
+            "The reading includes Python's own allocations, and varies by about 0.3 MiB.",
             table(header, rows),
             "The memory of the process, as the same push is repeated:",
             table(["Pushes", *residents], [["Resident memory", *residents.values()]]),
