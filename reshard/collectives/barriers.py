@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from reshard.devices import compat
 from reshard.devices.programs import per_device
 from reshard.hardware.backends import Backend
 from reshard.layout.spec import TensorSpec
+from reshard.utils import compat
 
 
 def drops_barriers(backend: Backend) -> bool:

@@ -50,6 +50,8 @@ class Collective(abc.ABC):
     can_be_shared: ClassVar[bool] = True
     knows_all_scratch: ClassVar[bool] = False
     """Whether its scratch includes what XLA takes to widen narrow floats."""
+    is_merged_by_xla: ClassVar[bool] = False
+    """Whether an accelerator's compiler makes one call of several, without copying them."""
 
     @property
     @abc.abstractmethod
@@ -58,6 +60,10 @@ class Collective(abc.ABC):
     @property
     def rows(self) -> int:
         return self.group.size if self.takes_rows else 1
+
+    def own_copy(self, row: int) -> int:
+        """Return the bytes that count as copied for a member's own row."""
+        return row * self.links.machine.backend.copies_own_row
 
     @abc.abstractmethod
     def run(self, *parts: Array) -> Sequence[Array]:

@@ -21,7 +21,7 @@ class AllGather(Collective):
     """Every member's payload, stacked in rank order."""
 
     name = "all_gather"
-    takes_any_shape = True
+    takes_any_shape = is_merged_by_xla = True
 
     def run(self, *parts: Array) -> list[Array]:
         (x,) = parts
@@ -33,7 +33,10 @@ class AllGather(Collective):
     def work(self, itemsize: int, *elements: int) -> Work:
         size, row = self.group.size, elements[0] * itemsize
         turns = 1.5 if size == 2 else 1
-        return Work([InGroups(self.group, (size - 1) * row, Pattern.ROUTED, turns=turns)], row)
+        return Work(
+            [InGroups(self.group, (size - 1) * row, Pattern.ROUTED, turns=turns)],
+            self.own_copy(row),
+        )
 
 
 @attrs.frozen
@@ -113,4 +116,6 @@ class AllToAll(Collective):
             len(np.unique(self.links.hosts[self.group.members[0]])) if self.links.spans_hosts else 1
         )
         turns = 1 + 1 / max(hosts - 1, 1)
-        return Work([InGroups(self.group, others * row, Pattern.DIRECT, turns=turns)], row)
+        return Work(
+            [InGroups(self.group, others * row, Pattern.DIRECT, turns=turns)], self.own_copy(row)
+        )

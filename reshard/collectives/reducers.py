@@ -75,7 +75,8 @@ class ReduceScatter(Reducer):
             swap = AllToAll(self.group, self.links).work(wire, *elements)
             return coding.then(swap).then(Work([], (size + 1) * row, 2 * size * row))
         pattern = Pattern.ROUTED if self.links.machine.backend.is_hierarchical else Pattern.DIRECT
-        return coding.then(Work([InGroups(self.group, (size - 1) * row, pattern, turns=2)], row))
+        traffic = InGroups(self.group, (size - 1) * row, pattern, turns=2)
+        return coding.then(Work([traffic], self.own_copy(row)))
 
 
 @attrs.frozen
@@ -132,6 +133,8 @@ class TwoLevelReduceScatter(Reducer):
 class AllReduce(Reducer):
     """The payload, reduced over the group by JAX's own collective."""
 
+    is_merged_by_xla = True
+
     @property
     def name(self) -> str:
         return _NATIVE[self.reduction.operator].__name__
@@ -142,7 +145,8 @@ class AllReduce(Reducer):
 
     def work(self, itemsize: int, *elements: int) -> Work:
         size, wire = self.group.size, elements[0] * self.reduction.wire_itemsize
-        traffic = InGroups(self.group, round(2 * (size - 1) * wire / size), Pattern.ROUTED)
+        received = round(2 * (size - 1) * wire / size)
+        traffic = InGroups(self.group, received, Pattern.ROUTED, is_all_reduce=True)
         return self.coding(itemsize, elements[0]).then(Work([traffic]))
 
 

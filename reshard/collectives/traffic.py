@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 from reshard.collectives.cost import FullCost
 from reshard.collectives.group import Group
+from reshard.hardware.chips import Kind
 from reshard.hardware.links import Links
+from reshard.hardware.machine import chip_of, wants_fewest_bytes
+from reshard.hardware.torus import Load
 from reshard.layout.cuts import Ints
 from reshard.utils.caches import cached
 
@@ -19,6 +22,9 @@ class Pattern(enum.Enum):
     DIRECT = "evenly from all other members"
     SHIFT = "from the member that is some ranks behind"
     ROUTED = "as the backend sees fit: host by host if it is hierarchical, or else around a ring"
+
+
+_KINDS = {Pattern.DIRECT: Kind.ALL_TO_ALL, Pattern.SHIFT: Kind.PERMUTE, Pattern.ROUTED: Kind.GATHER}
 
 
 class InGroups(NamedTuple):
@@ -30,6 +36,11 @@ class InGroups(NamedTuple):
     distance: int = 1
     turns: float = 1
     """How many times as long it takes between hosts, where the backend takes turns."""
+    is_all_reduce: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.ALL_REDUCE if self.is_all_reduce else _KINDS[self.pattern]
 
     def cost(self, links: Links) -> FullCost:
         busiest, total = _inter_host_shares(self.group, self.pattern, self.distance, links)
@@ -37,7 +48,10 @@ class InGroups(NamedTuple):
         inter_host = busiest * self.received * turns, round(total * self.received)
         # In a ppermute, the whole mesh waits.
         participants = links.mesh.size if self.pattern is Pattern.SHIFT else self.group.size
-        return link_cost(links, 1, self.received, participants, inter_host)
+        cost = link_cost(links, 1, self.received, participants, inter_host, self.kind)
+        if not links.torus:
+            return cost
+        return _on_torus(cost, _torus_load(self.group, self.pattern, self.distance, links), links)
 
 
 class Declared(NamedTuple):
@@ -62,13 +76,18 @@ class Sends(NamedTuple):
     hops: int = 1
     chunks: int = 1
     """A round may be a pipeline, in which this many chunks follow each other over some hops."""
+    kind: Kind = Kind.PERMUTE
 
     def cost(self, links: Links) -> FullCost:
         inter_host_sizes = self.sizes * (links.hosts[self.senders] != links.hosts[self.receivers])
         received, sent = (int(at_end.max()) for at_end in self._at_both_ends(self.sizes, links))
         busiest = max(map(links.busiest, self._at_both_ends(inter_host_sizes, links)))
         most, inter_host = max(received, sent), (busiest, int(inter_host_sizes.sum()))
-        cost = link_cost(links, self.rounds * self.hops, most, links.mesh.size, inter_host)
+        rounds = self.rounds * self.hops
+        cost = link_cost(links, rounds, most, links.mesh.size, inter_host, self.kind)
+        if links.torus:
+            inside = self.senders, self.receivers, self.sizes - inter_host_sizes
+            cost = _on_torus(cost, links.torus.between(*inside), links)
         # Only a round's first chunk waits at every hop. The last hop is idle until it gets there.
         following = self.rounds * (self.chunks - 1)
         return cost._replace(
@@ -87,24 +106,53 @@ Traffic: TypeAlias = InGroups | Sends | Declared
 
 
 def link_cost(
-    links: Links, rounds: int, size: int, participants: int, inter_host: tuple[float, int] = (0, 0)
+    links: Links,
+    rounds: int,
+    size: int,
+    participants: int,
+    inter_host: tuple[float, int] = (0, 0),
+    kind: Kind | None = None,
 ) -> FullCost:
     """Return the cost of sending `size` bytes to every device.
 
-    `inter_host` has the bytes on the busiest link between hosts, and on all such links together.
+    Args:
+        inter_host: The bytes on the busiest link between hosts, and on all such links together.
+        kind: The collective that sends them. Without one, links run at their peak.
     """
     busiest, total_inter_host = inter_host
-    topology = links.machine.topology
-    sending_inter_host = busiest / topology.host_bandwidth
+    topology, chip = links.machine.topology, chip_of(links.machine)
+    sending_inter_host = busiest / topology.host_bandwidth / chip.network_share
+    at_peak = rounds * chip.curve(kind).at_peak(size / rounds) if chip.curves and rounds else size
     return FullCost(
         rounds=rounds,
         received=size,
         total=size * links.mesh.size,
-        waiting=rounds * links.latency(busiest > 0, participants),
-        sending=max(size / topology.bandwidth, sending_inter_host),
+        waiting=rounds * links.latency(busiest > 0, participants, kind),
+        sending=max(at_peak / topology.bandwidth, sending_inter_host),
         sending_inter_host=sending_inter_host,
         total_inter_host=total_inter_host,
         contention=total_inter_host / (topology.host_bandwidth * links.devices_per_host),
+    )
+
+
+def _on_torus(cost: FullCost, load: Load, links: Links) -> FullCost:
+    machine = links.machine
+    hop = 0 if wants_fewest_bytes(machine) else chip_of(machine).hop_seconds or 0
+    return cost._replace(
+        waiting=cost.waiting + cost.rounds * load.hops * hop,
+        sending=max(cost.sending, load.slowdown * cost.received / machine.topology.bandwidth),
+    )
+
+
+@cached(4096)
+def _torus_load(group: Group, pattern: Pattern, distance: int, links: Links) -> Load:
+    assert links.torus
+    members = group.members
+    if pattern is not Pattern.SHIFT:
+        return links.torus.in_groups(members[0], pattern is Pattern.DIRECT)
+    senders, receivers = np.roll(members, distance, axis=1).ravel(), members.ravel()
+    return links.torus.between(
+        senders, receivers, 1.0 * (links.hosts[senders] == links.hosts[receivers])
     )
 
 

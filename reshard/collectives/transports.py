@@ -17,6 +17,7 @@ from jax import Array, lax
 from reshard.collectives.base import Collective, Work
 from reshard.collectives.permute import permute
 from reshard.collectives.traffic import Sends
+from reshard.hardware.chips import Kind
 from reshard.layout.cuts import Ints
 
 
@@ -110,7 +111,8 @@ class RaggedAllToAll(Permutes):
         rounds = (pairs.round_count for pairs in self.message_groups)
         buffer = itemsize * sum(count * size for count, size in zip(rounds, elements, strict=True))
         # The result is zeroed first. The second round stands for reading the offsets on the host.
-        return Work([self.sends(itemsize, *elements)._replace(rounds=2)], buffer, 2 * buffer)
+        sends = self.sends(itemsize, *elements)._replace(rounds=2, kind=Kind.ALL_TO_ALL)
+        return Work([sends], buffer, 2 * buffer)
 
 
 def assign_rounds(senders: Sequence[int], receivers: Sequence[int]) -> list[int]:

@@ -7,12 +7,23 @@ payloads. As unsigned integers they stay as they are.
 import numpy as np
 from jax import Array, lax
 
+from reshard.hardware.backends import Backend
 from reshard.layout import dtypes
 from reshard.layout.dtypes import DType
 
 
 def travels_as_bits(dtype: DType) -> bool:
     return dtypes.bits(dtype) < 8 or (dtypes.is_narrow_float(dtype) and dtype != np.float16)
+
+
+def is_converted(dtype: DType, as_bits: bool, backend: Backend) -> bool:
+    """Return whether a step takes a pass over each block to change its type.
+
+    An accelerator relabels whole bytes for free, and sums bfloat16 as it is.
+    """
+    if backend.widens_bfloat16 or dtypes.bits(dtype) < 8:
+        return travels_as_bits(dtype)
+    return travels_as_bits(dtype) and not as_bits and dtype.itemsize == 1
 
 
 def to_bits(x: Array) -> Array:

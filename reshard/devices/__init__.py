@@ -1,7 +1,7 @@
-"""All contact with JAX's devices, hosts and versions.
+"""All contact with JAX's devices and hosts.
 
 `meshes` turns process ids into JAX meshes, `programs` compiles and launches per-device code, and
-`arrays` builds arrays from the shards of others. `compat` has every use of JAX's private API.
+`arrays` builds arrays from the shards of others. `simulation` stands in for a cluster.
 """
 
 from jax.extend.backend import register_backend_cache

@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from reshard.devices import compat
 from reshard.devices.meshes import jax_mesh, local_devices, storage_sharding
 from reshard.devices.programs import outside_set_mesh
 from reshard.layout.dtypes import DType
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.utils import compat
 from reshard.utils.caches import cached
 
 

@@ -14,26 +14,27 @@ from jax.sharding import (
     PartitionSpec,
 )
 
-from reshard.devices import compat
+from reshard.hardware.platforms import devices
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.utils import compat
 from reshard.utils.caches import cached
 from reshard.utils.units import counted
 
 
 @cached(256)
 def jax_mesh(mesh: ProcessMesh) -> Mesh:
-    devices, needed = jax.devices(), max(mesh.process_ids) + 1
-    if needed > len(devices):
+    known, needed = devices(), max(mesh.process_ids) + 1
+    if needed > len(known):
         raise ValueError(
-            f"The mesh names process {needed - 1}, but JAX has {counted(len(devices), 'device')}. "
+            f"The mesh names process {needed - 1}, but JAX has {counted(len(known), 'device')}. "
             f"Call reshard.simulate_devices({needed}) before JAX starts, or use a smaller mesh."
         )
-    return Mesh(np.array(devices, object)[mesh.mesh], mesh.dim_names)
+    return Mesh(np.array(known, object)[mesh.mesh], mesh.dim_names)
 
 
 def has_devices_for(mesh: ProcessMesh) -> bool:
-    return max(mesh.process_ids) < jax.device_count()
+    return max(mesh.process_ids) < len(devices())
 
 
 def abstract_mesh(mesh: ProcessMesh, kind: AxisType = AxisType.Auto) -> AbstractMesh:
@@ -53,7 +54,7 @@ def typed_mesh(mesh: ProcessMesh, explicit_axes: tuple[str, ...]) -> Mesh:
 
 @cached(1)
 def _process_ids() -> dict[Any, int]:
-    return {device: number for number, device in enumerate(jax.devices())}
+    return {device: number for number, device in enumerate(devices())}
 
 
 def process_id(device: Any) -> int:

@@ -20,10 +20,10 @@ from jax.sharding import (
     get_abstract_mesh,
 )
 
-from reshard.devices import compat
 from reshard.devices.meshes import jax_mesh, local_devices, partition_spec
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.utils import compat
 from reshard.utils.caches import cached
 
 Arguments = ParamSpec("Arguments")

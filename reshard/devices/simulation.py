@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import jax
 
-from reshard.devices import compat
 from reshard.layout.checks import integer
+from reshard.utils import compat
 from reshard.utils.units import counted
 
 MAX_SIMULATED_DEVICES = 256

@@ -92,7 +92,10 @@ class Assembly:
         sliced = sum(n for n, g in zip(sizes, groups, strict=True) if g.shape != source.block_shape)
         ends = enumerate((source, target))
         regrouped = sum(len(self._regroupings(side)) * spec.block_bytes for side, spec in ends)
-        if sizes == [target.block_bytes] and not len(self.delivery.kept.receiver):
+        is_whole = sizes == [target.block_bytes] and not len(self.delivery.kept.receiver)
+        if is_whole and (
+            groups[0].pairs.round_count == 1 or source.process_mesh != target.process_mesh
+        ):
             return sliced + regrouped, sliced + regrouped
         # XLA copies a block that is written in place and then reshaped.
         again = bool(target.geometry.partial_axes or target.geometry.chunking)

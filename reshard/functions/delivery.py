@@ -86,7 +86,7 @@ def _deliveries(
         return kind(*where, tuple(messages.pairs for messages in groups))
 
     direct = grouped(lacking)
-    if whole := _as_one_round(kept, direct, target):
+    if whole := _in_full_rounds(kept, direct, target, links):
         yield delivery(kept.rows(np.arange(0)), [whole], transport([whole]))
     yield delivery(kept, direct, transport(direct))
     buffer = sum(messages.buffer_size for messages in direct)
@@ -166,16 +166,21 @@ def _message_groups(parts: Parts, senders: Ints, itemsize: int, links: Links) ->
     return message_groups
 
 
-def _as_one_round(
-    kept: Parts, message_groups: list[MessageGroup], target: TensorSpec
+def _in_full_rounds(
+    kept: Parts, message_groups: list[MessageGroup], target: TensorSpec, links: Links
 ) -> MessageGroup | None:
-    """Return a round that delivers every new block as it is, so that none has to be put together.
+    """Return rounds in which a device that would be idle sends itself the part that it keeps.
 
-    A device that holds its new block already sends it to itself.
+    Then no write has to be masked. A single round delivers every new block as it is, so that none
+    has to be put together. On CPU only that pays.
     """
-    first = message_groups[0]
-    if len(message_groups) > 1 or first.shape != target.block_shape:
+    first, backend = message_groups[0], links.machine.backend
+    if len(message_groups) > 1:
+        return None
+    is_tiled = backend.launches_kernels and len(kept.shape) and (kept.shape == first.shape).all()
+    if first.shape != target.block_shape and not is_tiled:
         return None
     parts = Parts(*map(np.concatenate, zip(first.parts, kept, strict=True)))
     pairs = Pairs(np.append(first.pairs.senders, kept.receiver), parts.receiver)
-    return MessageGroup(first.shape, parts, pairs) if pairs.round_count == 1 else None
+    rounds = first.pairs.round_count if is_tiled else 1
+    return MessageGroup(first.shape, parts, pairs) if pairs.round_count == rounds else None

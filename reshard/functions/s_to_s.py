@@ -62,11 +62,14 @@ class SToSReshardFunction(ReshardFunction):
         row = [new if axes else old for axes, old, new in sides]
         payload = leaving.count * math.prod(row) * source.dtype.itemsize
         written = (2 + leaving.passes + arriving.passes) * payload
+        copied = written
+        if not move.options.machine.backend.splits_all_to_all:
+            copied = leaving.bytes_to_stack(row) + arriving.bytes_to_stack(row)
         return Step(
             move.all_to_all(change.split_axes, row),
             pack=lambda block: [leaving.split(block)],
             unpack=unpack,
-            copied_bytes=written,
+            copied_bytes=copied,
             scratch_bytes=written,
             as_bits=True,
         )

@@ -21,8 +21,9 @@ from reshard.collectives.moves import AllToAll, all_gathers
 from reshard.collectives.reducers import all_reduces, reduce_scatters
 from reshard.collectives.reductions import Reduction
 from reshard.collectives.transports import Pairs, Permutes
-from reshard.collectives.wire import from_bits, to_bits, travels_as_bits
+from reshard.collectives.wire import from_bits, is_converted, to_bits
 from reshard.hardware.links import Links, links_of
+from reshard.hardware.machine import chip_of, wants_fewest_bytes
 from reshard.hardware.options import Options
 from reshard.layout.mesh import union_mesh
 from reshard.layout.spec import TensorSpec
@@ -169,16 +170,25 @@ def full_cost(step: Step, move: Move) -> FullCost:
     cost, dtype = step.collective.cost if step.collective else FullCost(), move.source.dtype
     scratch = cost.scratch + step.scratch_bytes
     is_complete = step.collective and step.collective.collective.knows_all_scratch
-    if travels_as_bits(dtype) and not is_complete:
+    machine = move.options.machine
+    if is_converted(dtype, step.as_bits, machine.backend) and not is_complete:
         # Changing the type, or computing in a wider one, is a pass over each block.
         widening = 1 if step.as_bits else 4 // dtype.itemsize
         scratch += (move.source.block_bytes + move.target.block_bytes) * widening
-    return cost._replace(copied=cost.copied + step.copied_bytes, scratch=scratch)
+    copied = cost.copied + step.copied_bytes
+    if machine.backend.overlaps and cost.rounds > 1 and copied >= move.target.block_bytes:
+        # What has arrived is put in its place during the next round.
+        copied -= move.target.block_bytes * (cost.rounds - 1) // cost.rounds
+    kernels = min(1 + cost.rounds, 2) * bool(copied) * (not wants_fewest_bytes(machine))
+    waiting = cost.waiting + kernels * chip_of(machine).launch_seconds
+    return cost._replace(copied=copied, scratch=scratch, waiting=waiting)
 
 
 def run_steps(steps: Sequence[Step], blocks: Sequence[Array]) -> list[Array]:
     """Run steps that agree in their collective, dtype and `as_bits`, in one call."""
     first, dtype = steps[0], blocks[0].dtype
+    if steps[1:] and all(map(_is_merged_by_xla, steps)):
+        return [run_steps([step], [x])[0] for step, x in zip(steps, blocks, strict=True)]
     blocks = [to_bits(block) for block in blocks] if first.as_bits else blocks
     payloads: Sequence[Sequence[Array]] = [s.pack(x) for s, x in zip(steps, blocks, strict=True)]
     if first.collective:
@@ -187,6 +197,14 @@ def run_steps(steps: Sequence[Step], blocks: Sequence[Array]) -> list[Array]:
         payloads = run_together(first.collective.collective, payloads)
     results = [s.unpack(p, x) for s, p, x in zip(steps, payloads, blocks, strict=True)]
     return [from_bits(result, dtype) for result in results] if first.as_bits else results
+
+
+def _is_merged_by_xla(step: Step) -> bool:
+    """A step that copies nothing gains nothing from a bucket that the compiler would make too."""
+    if not step.collective or step.copied_bytes or step.collective.work.copied:
+        return False
+    collective = step.collective.collective
+    return collective.is_merged_by_xla and collective.links.machine.backend.launches_kernels
 
 
 def _check_payload(step: Step, payload: Sequence[Array], block: Array) -> None:

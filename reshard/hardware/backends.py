@@ -10,8 +10,6 @@ class Backend:
     """How XLA and its collectives behave on a platform. The defaults describe an accelerator."""
 
     platform: str
-    host_attribute: str = "slice_index"
-    """The attribute of a `jax.Device` that is equal for devices joined by fast links."""
     devices_are_threads: bool = False
     """Threads take longer to meet the more there are, and share their host's one link."""
     is_hierarchical: bool = True
@@ -26,7 +24,7 @@ class Backend:
     splits_all_to_all: bool = False
     """Whether an all-to-all takes a buffer for each row, so that the rows are always copied."""
     widens_bfloat16: bool = False
-    """Whether it sums bfloat16 as float32."""
+    """Whether it sums and copies bfloat16 and float8 as wider floats."""
     slow_scratch_bytes: int | None = None
     """Scratch beyond this is mapped afresh on every call, which costs more than the move."""
     chunk_scratch_bytes: int = 0
@@ -37,6 +35,12 @@ class Backend:
     """Whether it runs as loops and as several passes what an accelerator has one kernel for."""
     runs_breadth_first: bool = False
     """Whether it runs every op as soon as its operands are there, whatever memory that takes."""
+    copies_own_row: bool = False
+    """Whether a collective's copy of a device's own share adds to its time."""
+    launches_kernels: bool = True
+    """Whether every pass has a fixed cost, and the compiler merges small collectives by itself."""
+    overlaps: bool = True
+    """Whether a collective can run while the device computes."""
 
     def __repr__(self) -> str:
         return repr(self.platform)
@@ -45,7 +49,6 @@ class Backend:
 BACKENDS = {
     "cpu": Backend(
         platform="cpu",
-        host_attribute="process_index",
         devices_are_threads=True,
         is_hierarchical=False,
         takes_turns=True,
@@ -59,6 +62,9 @@ BACKENDS = {
         uses_libraries=True,
         loops_over_kernels=True,
         runs_breadth_first=True,
+        copies_own_row=True,
+        launches_kernels=False,
+        overlaps=False,
     ),
     "gpu": Backend(platform="gpu"),
     "tpu": Backend(platform="tpu"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -15,9 +16,13 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from reshard.hardware.machine import Machine, default_machine
+from reshard.hardware.chips import Kind
+from reshard.hardware.machine import Machine, chip_of, has_preset_hosts
+from reshard.hardware.platforms import devices, expected_platform
+from reshard.hardware.torus import Torus, torus_at, torus_of
 from reshard.layout.cuts import Ints
 from reshard.layout.mesh import ProcessMesh
+from reshard.utils import compat
 from reshard.utils.caches import cached
 
 
@@ -30,6 +35,7 @@ class Links:
     hosts: Ints = attrs.field(eq=lambda hosts: hosts.tobytes())
     devices_per_host: int
     is_distributed: bool
+    torus: Torus | None = attrs.field(default=None, eq=False)
 
     @property
     def avoids_psum_scatter(self) -> bool:
@@ -56,13 +62,15 @@ class Links:
             return float(np.bincount(self.hosts, inter_host_bytes).max()) / self.devices_per_host
         return float(inter_host_bytes.max())
 
-    def latency(self, is_inter_host: bool, participants: int) -> float:
+    def latency(self, is_inter_host: bool, participants: int, kind: Kind | None = None) -> float:
         """Return the fixed cost of a round in which `participants` devices wait for each other."""
-        topology = self.machine.topology
+        topology, chip = self.machine.topology, chip_of(self.machine)
+        own = topology.latency * chip.curve(kind).latencies
         if is_inter_host:
-            return topology.host_latency
+            # A measured latency is mostly that of starting the collective, which it still has.
+            return topology.host_latency + own * bool(chip.curves)
         if not self.machine.backend.devices_are_threads:
-            return topology.latency
+            return own
         # `latency` is the time that eight threads take to meet. Two take half as long.
         return (
             topology.latency * math.log2(2 * max(min(participants, self.devices_per_host), 2)) / 4
@@ -75,15 +83,29 @@ def links_of(mesh: ProcessMesh, machine: Machine) -> Links:
 
 @cached(256)
 def _links_of(mesh: ProcessMesh, machine: Machine, is_distributed: bool) -> Links:
-    processes, last = mesh.mesh.ravel(), max(mesh.process_ids)
-    if per_host := machine.topology.devices_per_host:
-        per_host = min(per_host, np.iinfo(np.int64).max)
-        hosts = np.unique(processes // per_host, return_inverse=True)[1]
-        return Links(mesh, machine, hosts, per_host, is_distributed)
-    if is_distributed and last < jax.device_count():
+    processes, per_host = mesh.mesh.ravel(), machine.topology.devices_per_host
+    everyone = devices() if is_distributed and has_preset_hosts(machine) else ()
+    if is_real := max(mesh.process_ids) < len(everyone):
         # The devices at hand say where they are, whichever machine the plan is priced for.
-        attribute = default_machine().backend.host_attribute
-        everyone = np.array([getattr(device, attribute, 0) for device in jax.devices()])
-        hosts = np.unique(everyone[processes], return_inverse=True)[1]
-        return Links(mesh, machine, hosts, int(np.bincount(everyone).max()), is_distributed)
-    return Links(mesh, machine, np.zeros(mesh.size, np.int64), mesh.size, is_distributed)
+        all_hosts = np.array([*map(compat.host_of, everyone)])
+        hosts, per_host = all_hosts[processes], int(np.bincount(all_hosts).max())
+    elif per_host:
+        hosts = processes // (per_host := min(per_host, np.iinfo(np.int64).max))
+    else:
+        hosts, per_host = np.zeros(mesh.size, np.int64), mesh.size
+    torus = None
+    if chip_of(machine).hop_seconds is not None:
+        places = _places(processes, everyone if is_real else ())
+        torus = torus_of(processes % per_host) if places is None else torus_at(places)
+    numbers = np.unique(hosts, return_inverse=True)[1]
+    return Links(mesh, machine, numbers, per_host, is_distributed, torus)
+
+
+def _places(processes: Ints, everyone: Sequence[Any]) -> Ints | None:
+    """Return the coordinates of real TPUs, if those at hand are such and lie in one plane."""
+    if not everyone and compat.has_started() and expected_platform() == "tpu":
+        everyone = devices()
+    if processes.max() >= len(everyone) or everyone[0].platform != "tpu":
+        return None
+    places = np.array([everyone[process].coords for process in processes])
+    return None if places[:, 2:].any() else places[:, :2]

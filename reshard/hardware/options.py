@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from reshard.hardware.machine import Machine, Topology, default_machine
+from reshard.hardware.machine import Machine, Topology, as_found, as_topology, default_machine
 from reshard.layout.checks import integer
 from reshard.layout.dtypes import DType, as_dtype
 from reshard.utils.caches import cached
@@ -28,8 +28,8 @@ class Options:
     """How moves are planned and run.
 
     Args:
-        machine: The hardware to plan for. By default, that of the platform at hand.
-        topology: Links that replace the machine's.
+        machine: The hardware to plan for. By default, the devices at hand.
+        topology: Figures that replace those of the machine's links.
         max_scratch_bytes: The most that a device may need beyond the source and the target.
         accumulate_dtype: "float32" makes sums of narrower floats accumulate in it.
         combine_bytes: The most bytes in a collective that several tensors share; 0 for none.
@@ -70,7 +70,7 @@ class Options:
         self.__attrs_init__(
             machine=machine
             if topology is attrs.NOTHING
-            else attrs.evolve(machine, topology=topology),
+            else attrs.evolve(machine, topology=as_topology(topology).completed_by(machine)),
             max_scratch_bytes=max_scratch_bytes,
             accumulate_dtype=_accumulate_dtype(accumulate_dtype),
             combine_bytes=integer(combine_bytes, "combine_bytes", 0),
@@ -89,7 +89,8 @@ def options_or_default(options: Options | None) -> Options:
         return _default_options(default_machine())
     if not isinstance(options, Options):
         raise TypeError(f"options must be an Options(...), got {options!r}.")
-    return options
+    machine = as_found(options.machine)
+    return options if machine is options.machine else attrs.evolve(options, machine=machine)
 
 
 @cached(256)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend import source_info_util
 from jax.sharding import get_abstract_mesh
 
-from reshard.devices import compat
+from reshard.utils import compat
 
 
 class Decomposition(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from reshard.devices import compat
 from reshard.devices.arrays import is_traced
 from reshard.devices.hosts.facts import Fact, content_of
 from reshard.ir.graph import REGION, Graph, Op, Value
 from reshard.ir.reader import Reader
 from reshard.layout.dist_attr import ByAxis, TensorDistAttr
 from reshard.layout.placements import Placement
+from reshard.utils import compat
 
 _PRINT_ALIKE = (
     bool,

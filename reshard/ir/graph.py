@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, source_info_util
 
-from reshard.devices import compat
 from reshard.ir.source_lines import line_of
+from reshard.utils import compat
 
 BARRIER = "optimization_barrier"
 TRANSFER = "device_put"

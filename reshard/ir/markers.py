@@ -13,12 +13,12 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
-from reshard.devices import compat
 from reshard.hardware.options import Options
 from reshard.layout.dist_attr import ByAxis, Placements, TensorDistAttr, as_placements
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement, Replicated, Shard, shard_on
 from reshard.layout.spec import TensorSpec
+from reshard.utils import compat
 
 Target: TypeAlias = TensorDistAttr | ByAxis | tuple[Placement, ...]
 

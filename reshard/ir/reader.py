@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from reshard.devices import compat
 from reshard.devices.meshes import abstract_mesh
 from reshard.devices.programs import per_device
 from reshard.ir.arguments import Argument, Plain
@@ -31,6 +30,7 @@ from reshard.ir.sharding_hints import (
 )
 from reshard.ir.source_lines import has_no_own_lines
 from reshard.layout.mesh import ProcessMesh
+from reshard.utils import compat
 
 _CALLS = {"jit": "jaxpr", **dict.fromkeys(compat.PLAIN_CALLS, "call_jaxpr")}
 _CALLS_WITH_DERIVATIVES = {

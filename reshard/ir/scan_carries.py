@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend import core
 
-from reshard.devices import compat
+from reshard.utils import compat
 
 
 class _JaxprView(NamedTuple):

@@ -12,7 +12,6 @@ import jax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from reshard.devices import compat
 from reshard.devices.arrays import is_traced
 from reshard.devices.hosts.agreement import agreement_on
 from reshard.devices.hosts.facts import Fact, value_facts
@@ -24,6 +23,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.partition import Partition
 from reshard.partitioner.schedule.lowering import run_schedule
+from reshard.utils import compat
 
 
 def jitted(partition: Partition, weak_results: Sequence[bool]) -> jax.stages.Wrapped:

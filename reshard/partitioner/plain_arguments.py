@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from reshard.devices import compat
 from reshard.devices.arrays import in_memory, is_traced
 from reshard.devices.meshes import mesh_that_is_set, storage_sharding
 from reshard.ir.arguments import Plain
 from reshard.layout.spec import TensorSpec
 from reshard.storage.host import narrowed_dtype
 from reshard.storage.native import as_storage
+from reshard.utils import compat
 
 
 def plain_argument(x: Any) -> Plain:

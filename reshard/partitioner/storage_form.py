@@ -14,7 +14,6 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 
 from reshard.collectives.reductions import AVG, MAX, SUM, divided
-from reshard.devices import compat
 from reshard.devices.meshes import partition_spec
 from reshard.ir.graph import Op
 from reshard.ir.markers import placements_of, with_leading_dim
@@ -24,6 +23,7 @@ from reshard.layout.placements import Partial, Placement, Replicated
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.rules.rule import Rule, Strategy
 from reshard.storage.gradients import check_differentiable
+from reshard.utils import compat
 
 to_storage_p = Primitive("local_map_argument")
 to_value_p = Primitive("local_map_result")

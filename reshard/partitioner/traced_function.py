@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 from jax.sharding import use_abstract_mesh
 
-from reshard.devices import compat
 from reshard.devices.arrays import has_devices, is_traced
 from reshard.devices.meshes import abstract_mesh
 from reshard.hardware.options import Options
@@ -26,6 +25,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.partitioner.plain_arguments import plain_argument
 from reshard.rules.registry import registered
 from reshard.storage.native import layout_of
+from reshard.utils import compat
 
 
 class TracedFunction:

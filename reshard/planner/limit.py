@@ -28,7 +28,7 @@ def least_cost(move: Move, rounds: float = 0) -> FullCost:
     cost = link_cost(links, bool(bound.busiest), bound.busiest, participants, inter_host)
     more = max(rounds - cost.rounds, 0)
     return cost._replace(
-        copied=max(target.block_bytes - bound.busiest, 0),
+        copied=max(target.block_bytes - bound.busiest, 0) * links.machine.backend.copies_own_row,
         total=bound.total,
         waiting=cost.waiting + more * links.latency(False, links.mesh.size),
     )

@@ -24,6 +24,8 @@ _DUMMY_LIMITS = 16 << 20, 1 << 30
 """Between meshes: the scratch to aim for if that is nearly free, and the most to allow."""
 _SLACK = 0.03
 """The share of extra time that counts as nearly free."""
+_WORTH_HALF_THE_MEMORY = 0.1
+_SMALL_SCRATCH = 16 << 20
 
 T = TypeVar("T")
 
@@ -91,8 +93,8 @@ def in_ever_more_chunks(best: Route, size: int, limit: int) -> Iterator[Iterator
         yield filter(None, (_in_chunks(best, chunking) for chunking in chunkings))
 
 
-def with_modest_scratch(best: Route) -> Route:
-    """Return `best` in chunks, though no limit asks for it, where that is faster or safer."""
+def with_modest_scratch(best: Route, functions: Sequence[ReshardFunction]) -> Route:
+    """Return a leaner route or one in chunks, though no limit asks for it, if that is better."""
     machine, meshes = best.options.machine, (best.source.process_mesh, best.target.process_mesh)
     slow, is_timed = machine.backend.slow_scratch_bytes, not wants_fewest_bytes(machine)
 
@@ -101,6 +103,8 @@ def with_modest_scratch(best: Route) -> Route:
         found = _in_fewest_chunks(best, limit) if best.scratch_bytes > limit else ()
         return (route for route in found if route.received_bytes <= allowed)
 
+    if is_timed and not slow:
+        best = _leaner(best, functions)
     devices = union_mesh(*meshes).size
     in_one_memory = devices <= MAX_SIMULATED_DEVICES and not best.cost.total_inter_host
     if is_timed and in_one_memory and slow and likely_scratch(best) > slow:
@@ -117,6 +121,18 @@ def with_modest_scratch(best: Route) -> Route:
                 return found
         limit *= 4
     return next(chunked(most), best)
+
+
+def _leaner(quickest: Route, functions: Sequence[ReshardFunction]) -> Route:
+    """Halve a large scratch for as long as that costs only a few percent of the time."""
+    best, limit = quickest, quickest.options.max_scratch_bytes
+    while (scratch := likely_scratch(best)) > max(best.data_bytes, _SMALL_SCRATCH):
+        half = min((scratch + best.data_bytes) // 2, math.inf if limit is None else limit)
+        lean, _ = _searched(best, None, half, functions)
+        if not lean or lean.seconds > (1 + _WORTH_HALF_THE_MEMORY) * quickest.seconds:
+            break
+        best = lean
+    return best
 
 
 def _searched(

@@ -19,7 +19,7 @@ from reshard.collectives.moves import AllGather, AllToAll
 from reshard.collectives.reducers import AllReduce, ReduceScatter
 from reshard.collectives.reductions import SUM
 from reshard.collectives.transports import Permutes
-from reshard.collectives.wire import travels_as_bits
+from reshard.collectives.wire import is_converted
 from reshard.functions.edges import Edge
 from reshard.functions.step import keep_received, send_block
 from reshard.planner.liveness import LiveRange, not_placed_in, peak_of_ranges
@@ -56,7 +56,7 @@ class _RouteBuffers:
             self._add_rounds(edge, call.collective, [n * call.itemsize for n in call.elements])
         else:
             sent, received, count, scratch = _sizes(edge)
-            converts = travels_as_bits(edge.source.dtype) or (scratch == 0 < call.work.scratch)
+            converts = _is_converted(edge) or (scratch == 0 < call.work.scratch)
             copies = step.copied_bytes > 0
             if (
                 self.has_local_code
@@ -74,7 +74,7 @@ class _RouteBuffers:
     def _add_rounds(self, edge: Edge, permutes: Permutes, sizes: list[int]) -> None:
         """Each round cuts out a message and receives one. Then all are written into the block."""
         block, received = self.latest, []
-        is_bits, has_local_code = travels_as_bits(edge.source.dtype), self.has_local_code
+        is_bits, has_local_code = _is_converted(edge), self.has_local_code
         for size, pairs in zip(sizes, permutes.message_groups, strict=True):
             self.latest = block
             if has_local_code or is_bits or size != edge.source.block_bytes:
@@ -106,6 +106,10 @@ def likely_scratch(route: Route) -> int:
     buffers.remove(target)
     idle = [] if route.chunking else [LiveRange(target.size, 0, target.first - 1)]
     return min(peak_of_ranges(not_placed_in(buffers, idle))[0], route.scratch_bytes)
+
+
+def _is_converted(edge: Edge) -> bool:
+    return is_converted(edge.source.dtype, edge.step.as_bits, edge.move.options.machine.backend)
 
 
 def _sizes(edge: Edge) -> tuple[int, int, int, int]:

@@ -146,9 +146,9 @@ def plan_of(route: Route) -> TensorPlan:
             edge.mesh_axes,
             edge.cost.rounds * route.chunks,
             int(edge.inbox.max()) * route.chunks,
-            edge.cost.seconds(route.options.machine) * route.chunks,
+            cost.seconds(route.options.machine) * route.chunks,
         )
-        for edge in route.edges
+        for edge, cost in zip(route.edges, route.edge_costs, strict=True)
     )
     return TensorPlan(
         steps=steps,

@@ -79,9 +79,21 @@ class Route:
         return self.source.block_bytes + self.target.block_bytes * (self.source != self.target)
 
     @functools.cached_property
+    def edge_costs(self) -> list[FullCost]:
+        """An accelerator fuses a local step into the copy of a neighbour, so it counts once."""
+        costs = [edge.cost for edge in self.edges]
+        for number, edge in enumerate(
+            self.edges if self.options.machine.backend.launches_kernels else ()
+        ):
+            others = (e for e in self.edges[max(number - 1, 0) : number + 2] if e.cost.rounds)
+            if not edge.cost.rounds and any(e.step.copied_bytes for e in others):
+                costs[number] = edge.cost._replace(copied=0, waiting=0)
+        return costs
+
+    @functools.cached_property
     def cost(self) -> FullCost:
         """The cost of all edges and chunks. Cutting chunks out and putting them in are copies."""
-        once = total_cost([FullCost(), *(edge.cost for edge in self.edges)])
+        once = total_cost([FullCost(), *self.edge_costs])
         cost = FullCost._make(figure * self.chunks for figure in once)
         return cost._replace(copied=cost.copied + self.data_bytes * bool(self.chunking))
 

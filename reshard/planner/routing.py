@@ -70,7 +70,7 @@ def _searched(move: Move, registry: Registry) -> Route | None:
     if limit is not None and route.scratch_bytes > limit:
         route = within_limit(route, limit, registry.functions)
     else:
-        route = with_modest_scratch(route)
+        route = with_modest_scratch(route, registry.functions)
     return attrs.evolve(route, source=move.source, target=move.target)
 
 

@@ -68,13 +68,12 @@ def tree_plan_of(
 ) -> TreePlan:
     """Return one plan for named routes that run in these waves. The names must differ."""
     plans = list(map(plan_of, routes))
-    buckets, seconds = [], sum(plan.seconds for plan in plans)
+    buckets = []
     for numbers, wave in waves:
         for stage in wave.stages:
             edges = {names[numbers[n]]: edge for n, edge in stage.members}
-            if (cost := stage.members[0][1].cost).rounds:
+            if stage.members[0][1].cost.rounds:
                 buckets.append(_bucket(edges, wave.routes[0].chunks))
-                seconds -= (len(edges) - 1) * cost.waiting
     ends: collections.Counter[tuple[TensorSpec, TensorSpec]] = collections.Counter()
     for route, count in collections.Counter(routes).items():
         ends[route.source, route.result] += count
@@ -86,7 +85,7 @@ def tree_plan_of(
         cross_host_bytes=sum(plan.cross_host_bytes for plan in plans),
         scratch_bytes=scratch,
         peak_bytes=sum(route.data_bytes for route in routes) + scratch,
-        seconds=seconds,
+        seconds=sum(wave.seconds for _, wave in waves),
         limit_seconds=limit_seconds({Move(*pair, options): n for pair, n in ends.items()}),
         tensors=dict(zip(names, plans, strict=True)),
         buckets=tuple(buckets),

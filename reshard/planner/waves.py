@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -11,7 +12,9 @@ from typing import NamedTuple, TypeAlias
 import attrs
 
 from reshard.functions.edges import Edge
+from reshard.functions.registry import is_built_in
 from reshard.functions.step import links_in
+from reshard.hardware.machine import chip_of, copy_rate
 from reshard.hardware.options import Options
 from reshard.planner.route import SHARING_BYTES, Route
 from reshard.utils.buckets import Usage, bucketed
@@ -20,6 +23,8 @@ from reshard.utils.caches import cached
 DEPARTURE, CROSSING, ARRIVAL = range(3)
 """The legs of a move: on the source's mesh, between meshes, and on the target's."""
 _MOST_ALIKE = 50
+_LEAST_STACKED = 4
+_MAPPED = frozenset({"local", "all_gather", "all_to_all", "ppermute", "psum", "psum_scatter"})
 
 
 class Stage(NamedTuple):
@@ -40,6 +45,24 @@ class Wave:
         if len(self.routes) == 1:
             return self.routes[0].scratch_bytes
         return sum(map(shared_scratch, self.routes))
+
+    @functools.cached_property
+    def is_stacked(self) -> bool:
+        """Whether its tensors run as one stack, which on an accelerator saves a kernel for each."""
+        return (
+            len(self.routes) >= _LEAST_STACKED
+            and len({*self.routes}) == 1
+            and _stacks(self.routes[0])
+        )
+
+    @property
+    def seconds(self) -> float:
+        """Its modelled time. Tensors that share a step wait for it only once."""
+        total = sum(route.seconds for route in self.routes)
+        if self.is_stacked:
+            launches = 2 * chip_of(self.routes[0].options.machine).launch_seconds
+            return total - (len(self.routes) - 1) * self.routes[0].cost.waiting + launches
+        return total - sum(e.cost.waiting for stage in self.stages for _, e in stage.members[1:])
 
     @functools.cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -84,13 +107,44 @@ def form_waves(
         in_one_program: Whether all waves are traced into one program, as under `spmd`.
     """
     limits = bucket_limits(options)
-    for family in _families(routes, apart):
+    for family in itertools.chain.from_iterable(
+        _stacks_apart(family, routes) for family in _families(routes, apart)
+    ):
         groups = ((numbers, _usage(routes[numbers[0]])) for numbers in family)
         for members in bucketed(groups, limits):
             size = len(members) if in_one_program else _quick_to_compile(members, routes)
             for start in range(0, len(members), size):
                 numbers = members[start : start + size]
                 yield numbers, Wave(tuple(routes[number] for number in numbers))
+
+
+@cached(2048)
+def _stacks(route: Route) -> bool:
+    """Whether equal tensors on this route launch more kernels than it takes to stack them."""
+    machine, edges = route.options.machine, route.edges
+    if (
+        not machine.backend.launches_kernels
+        or route.source.process_mesh != route.target.process_mesh
+    ):
+        return False
+    # The ends of a bucket are cut and joined in one kernel, but slices at a device's own place
+    # are not. JAX cannot map every collective, nor need a user's code bear it.
+    has_slices = any(not e.cost.rounds or e.collective_name == "ppermute" for e in edges)
+    can_be_mapped = all(is_built_in(e.function) and e.collective_name in _MAPPED for e in edges)
+    is_small = route.data_bytes / copy_rate(machine) < chip_of(machine).launch_seconds
+    return has_slices and can_be_mapped and is_small
+
+
+def _stacks_apart(family: list[list[int]], routes: Sequence[Route]) -> list[list[list[int]]]:
+    """Take the groups out of a family that save more time as a stack than in its collectives."""
+
+    def gains(numbers: list[int]) -> bool:
+        route = routes[numbers[0]]
+        saved = len(numbers) * chip_of(route.options.machine).launch_seconds
+        return saved > route.cost.waiting and _stacks(route)
+
+    rest = [numbers for numbers in family if not gains(numbers)]
+    return [[numbers] for numbers in family if gains(numbers)] + [rest] * bool(rest)
 
 
 def _quick_to_compile(members: list[int], routes: Sequence[Route]) -> int:

@@ -16,10 +16,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
-from reshard.devices import compat
 from reshard.ir.graph import Op
 from reshard.rules.indices import held_indices
 from reshard.rules.rule import Rule, Strategy, einsum
+from reshard.utils import compat
 
 _WORD = 1 << 32
 _HASH_FLOPS = 120

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -37,7 +38,7 @@ def run_wave(wave: Wave, blocks: Blocks) -> list[Array]:
     """Return the target blocks of a wave that stays on one mesh, given its source blocks."""
     route = wave.routes[0]
     if not route.chunking:
-        pairs = zip(run_leg(wave, DEPARTURE, blocks), wave.routes, strict=True)
+        pairs = zip(_run_in_stacks(wave, blocks), wave.routes, strict=True)
         return [block.reshape(one.target.block_shape) for block, one in pairs]
     source = blocks[0].reshape(route.source.block_shape)
     leaving, coming = (ChunkWindow(route.chunking, is_source) for is_source in (True, False))
@@ -47,6 +48,16 @@ def run_wave(wave: Wave, blocks: Blocks) -> list[Array]:
         return coming.put(block, chunk, number)
 
     return [for_each_chunk(route, move_chunk, jnp.zeros(route.target.block_shape, source.dtype))]
+
+
+def _run_in_stacks(wave: Wave, blocks: Blocks) -> list[Array]:
+    """Run a wave of equal tensors as one stack, if each would otherwise launch its own kernels."""
+    if not wave.is_stacked:
+        return run_leg(wave, DEPARTURE, blocks)
+    one, shape = Wave(wave.routes[:1]), wave.routes[0].source.block_shape
+    stack = lax.concatenate([block.reshape(1, *shape) for block in blocks], 0)
+    moved = jax.vmap(lambda block: run_leg(one, DEPARTURE, [block])[0])(stack)
+    return [*lax.split(moved, [1] * len(blocks))]
 
 
 def for_each_chunk(route: Route, move: Callable[[Array, Array], Array], result: Array) -> Array:

@@ -12,7 +12,6 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, Sharding
 
 from reshard.collectives.wire import from_bits, to_bits
-from reshard.devices import compat
 from reshard.devices.arrays import (
     empty_storage,
     host_memory_of,
@@ -30,6 +29,7 @@ from reshard.layout.jax_types import placements_by_axis
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Replicated, Shard
 from reshard.layout.spec import TensorSpec
+from reshard.utils import compat
 from reshard.utils.caches import cached
 
 

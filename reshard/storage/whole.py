@@ -5,7 +5,6 @@ from __future__ import annotations
 import jax
 from jax import Array
 
-from reshard.devices import compat
 from reshard.devices.arrays import is_traced
 from reshard.devices.meshes import jax_mesh, one_device_per_host
 from reshard.functions.registry import current_registry
@@ -14,6 +13,7 @@ from reshard.layout.dist_attr import replicated
 from reshard.layout.spec import TensorSpec
 from reshard.runtime.prepared import prepare_one
 from reshard.storage.host import HostArray, value_of
+from reshard.utils import compat
 from reshard.utils.caches import cached
 
 

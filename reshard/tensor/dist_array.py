@@ -21,7 +21,6 @@ from jax import Array
 from jax.experimental import hijax
 from jax.sharding import NamedSharding
 
-from reshard.devices import compat
 from reshard.devices.arrays import copy_of, in_memory, is_traced
 from reshard.devices.meshes import storage_sharding
 from reshard.devices.programs import outside_set_mesh
@@ -34,6 +33,7 @@ from reshard.rules.strategies import nearest_plain
 from reshard.storage.host import HostArray
 from reshard.storage.whole import whole_value
 from reshard.tensor.operators import Operators, evaluated
+from reshard.utils import compat
 
 
 @attrs.frozen(repr=False)

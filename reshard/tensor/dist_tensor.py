@@ -14,7 +14,6 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding, get_abstract_mesh
 from jax.tree_util import FlattenedIndexKey, GetAttrKey
 
-from reshard.devices import compat
 from reshard.devices.arrays import host_memory_of, in_memory, is_traced, typed_as, with_sharding
 from reshard.functions.base import ReshardFunction, moved_by
 from reshard.functions.registry import current_registry
@@ -50,6 +49,7 @@ from reshard.storage.replicas import check_same_values
 from reshard.storage.whole import whole_value
 from reshard.tensor.dist_array import DistArray, is_dist_array, operand_of, sealed, unsealed
 from reshard.tensor.operators import Operators, evaluated
+from reshard.utils import compat
 from reshard.utils.caches import cached
 from reshard.utils.display import Printed
 

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from reshard.devices import compat
 from reshard.devices.arrays import is_traced
 from reshard.hardware.options import options_or_default
 from reshard.ir.arguments import Argument
@@ -23,6 +22,7 @@ from reshard.partitioner.plain_arguments import plain_argument
 from reshard.partitioner.program import SpmdProgram
 from reshard.partitioner.trace_cache import TraceCache
 from reshard.storage.whole import logged_value
+from reshard.utils import compat
 
 _NUMBERS = (bool, int, float, complex)
 _ARRAYS = (jax.Array, compat.Tracer, np.ndarray, np.generic)

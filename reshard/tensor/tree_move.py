@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from reshard.devices import compat
 from reshard.devices.arrays import (
     copy_of,
     has_devices,
@@ -32,6 +31,7 @@ from reshard.tensor.dist_tensor import DistTensor, handed, placed, stored, take_
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import Leaf, about
 from reshard.tensor.tied_leaves import Ties
+from reshard.utils import compat
 from reshard.utils.caches import cached
 from reshard.utils.units import quoted
 

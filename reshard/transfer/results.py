@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.sharding import Sharding
 
-from reshard.devices import compat
 from reshard.devices.arrays import has_devices, memory_of, with_sharding
 from reshard.devices.meshes import partition_spec
 from reshard.layout.dist_attr import TensorDistAttr
@@ -20,6 +19,7 @@ from reshard.tensor.dist_tensor import DistTensor, handed, spoil, take_over
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import Leaf, about, described
 from reshard.transfer.sources import array_of, check_has_value, in_words, is_freed, matching
+from reshard.utils import compat
 from reshard.utils.units import quoted
 
 

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from reshard.devices import compat
 from reshard.devices.arrays import is_traced
 from reshard.ir.arguments import Argument
 from reshard.layout.mesh import ProcessMesh
@@ -21,6 +20,7 @@ from reshard.tensor.dist_tensor import DistTensor, as_tensor, is_tensor, storage
 from reshard.tensor.flat_tree import Outline, outline_of
 from reshard.tensor.leaves import ARRAYS, NUMBERS, Leaf, described, mesh_for_specs
 from reshard.tensor.tied_leaves import Ties
+from reshard.utils import compat
 from reshard.utils.units import counted
 
 _PLAIN = (*ARRAYS, jax.ShapeDtypeStruct)

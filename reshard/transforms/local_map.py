@@ -13,7 +13,6 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
 
 from reshard.collectives.group import Group
-from reshard.devices import compat
 from reshard.devices.arrays import is_traced, typed_as
 from reshard.devices.hosts.facts import Fact, tensor_facts
 from reshard.devices.meshes import (
@@ -55,6 +54,7 @@ from reshard.transforms.calls import CallSignature, flattened
 from reshard.transforms.local_arguments import first_mesh, meshes_in, resharded, with_specs
 from reshard.transforms.results import PLAIN, Results, flat_results, follows_arguments
 from reshard.transforms.updates import Recorder
+from reshard.utils import compat
 
 
 class _TracedBlocks(NamedTuple):

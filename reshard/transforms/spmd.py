@@ -134,7 +134,10 @@ class SpmdFunction:
                     f"An spmd function with {name}={own} is called by one with {name}={outer}, and "
                     "would run as a part of that. Give the option to the outermost function too."
                 )
-        if self._strict > strict or self._options not in (options, options_or_default(None)):
+        if self._strict > strict or options_or_default(self._options) not in (
+            options,
+            options_or_default(None),
+        ):
             warnings.warn(
                 "An spmd function that another one calls becomes a part of it, and runs with the "
                 "strict and options of the outermost. Give them to that one.",
@@ -147,7 +150,7 @@ class SpmdFunction:
         program = SpmdProgram(
             flat,
             call.arguments,
-            self._options,
+            options_or_default(self._options),  # The devices may not have been known before.
             strict=self._strict,
             is_transformed=is_transformed,
             donated=flat.donated,

@@ -17,13 +17,13 @@ from reshard.checkpoint.leaves import (
     is_python_value,
 )
 from reshard.checkpoint.read.request import Readable, Request, Wanted
-from reshard.devices import compat
 from reshard.devices.arrays import is_key, typed_as
 from reshard.devices.meshes import local_devices, storage_sharding
 from reshard.devices.programs import outside_set_mesh
 from reshard.layout.spec import Box, TensorSpec
 from reshard.storage.host import HostArray, device_dtype, empty_arrays
 from reshard.tensor.dist_tensor import handed
+from reshard.utils import compat
 from reshard.utils.progress import progress_bar
 
 _READERS = 4

@@ -11,10 +11,10 @@ import attrs
 import jax
 import numpy as np
 
-from reshard.devices import compat
 from reshard.devices.arrays import is_key
 from reshard.hardware.options import Options
 from reshard.layout.spec import TensorSpec
+from reshard.utils import compat
 
 Fact: TypeAlias = tuple[str, str]
 """A subject, such as "the shape of 'w'", and what this host takes it to be."""

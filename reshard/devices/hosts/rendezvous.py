@@ -19,7 +19,7 @@ import attrs
 import jax
 from jax.errors import JaxRuntimeError
 
-from reshard.devices import compat
+from reshard.utils import compat
 
 Hosts: TypeAlias = tuple[int, ...]
 """Process indices, in rising order."""

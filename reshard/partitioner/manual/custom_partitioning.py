@@ -16,7 +16,6 @@ from jax import Array
 from jax.experimental.custom_partitioning import BATCHING, custom_partitioning
 from jax.sharding import NamedSharding
 
-from reshard.devices import compat
 from reshard.devices.meshes import abstract_mesh, has_devices_for, jax_mesh, partition_spec
 from reshard.hardware.options import Options
 from reshard.ir.arguments import Plain
@@ -31,6 +30,7 @@ from reshard.planner.waves import form_waves
 from reshard.rules.rule import Rule, Strategy, einsum
 from reshard.rules.strategies import nearest_plain
 from reshard.runtime.per_device import run_wave_on_computed
+from reshard.utils import compat
 
 
 def custom_rule(op: Op, mesh: ProcessMesh, options: Options) -> Rule:

@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec, get_abstract_mesh
 
-from reshard.devices import compat
 from reshard.devices.arrays import is_key
 from reshard.devices.meshes import process_ids_of
 from reshard.ir.graph import REGION, Graph, Op, Value, evaluate
@@ -30,6 +29,7 @@ from reshard.layout.spec import TensorSpec, with_layout
 from reshard.partitioner.manual.collectives import calls_in
 from reshard.rules.rule import GIVEN_RULE, OpCollective, Rule, Strategy
 from reshard.rules.strategies import whole
+from reshard.utils import compat
 
 Cuts = tuple[tuple[str, ...], ...]
 """For each of a tensor's first dims, the names of the mesh axes that cut it."""

@@ -17,12 +17,12 @@ import numpy as np
 from jax import Array, lax
 
 from reshard.collectives.group import Group
-from reshard.devices import compat
 from reshard.devices.arrays import is_traced
 from reshard.ir.graph import Graph, Op, Value, evaluate
 from reshard.ir.reader import Reader
 from reshard.layout.mesh import ProcessMesh, ranks_along
 from reshard.rules.registry import BUILT_IN
+from reshard.utils import compat
 
 
 def with_reduce_scatters(

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+from reshard.collectives.cost import FullCost
 from reshard.collectives.group import Group
 from reshard.collectives.traffic import InGroups, Pattern
 from reshard.functions.step import Move
@@ -81,22 +82,22 @@ def _copied_bytes(source: TensorSpec, target: TensorSpec) -> float:
 
 def seconds_of(call: OpCollective, mesh: ProcessMesh, machine: Machine) -> float:
     """Return the time of a collective each time that it runs."""
-    waiting, per_byte, _ = _rates(call.axes, call.collective, links_of(mesh, machine))
-    return waiting + per_byte * call.received_bytes
+    cost = _cost_of(call.collective, call.axes, call.received_bytes, links_of(mesh, machine))
+    return cost.waiting + cost.sending
 
 
 _PATTERNS = {"all_to_all": Pattern.DIRECT, "ppermute": Pattern.SHIFT}
 
 
-@cached(1024)
-def _rates(axes: tuple[int, ...], collective: str, links: Links) -> tuple[float, float, float]:
-    """Return the seconds of a round, of a byte, and of a byte if the fewest bytes are to win."""
-    group, size = Group(links.mesh, axes), 1 << 20
+@cached(1 << 14)
+def _cost_of(collective: str, axes: tuple[int, ...], received: int, links: Links) -> FullCost:
+    group, pattern = _group(links.mesh, axes), _PATTERNS.get(collective, Pattern.ROUTED)
     if group.size == 1:
-        return 0, 0, 0
-    cost = InGroups(group, size, _PATTERNS.get(collective, Pattern.ROUTED)).cost(links)
-    intra_host = 1 / links.machine.topology.bandwidth
-    return cost.waiting, cost.sending / size, intra_host + cost.sending_inter_host / size
+        return FullCost()
+    return InGroups(group, received, pattern, is_all_reduce=collective == "psum").cost(links)
+
+
+_group = cached(256)(Group)
 
 
 def last_resort(price: float) -> float:
@@ -115,9 +116,11 @@ class CostModel:
         return 0 if source is target else self._of_move(source, target)
 
     def of_call(self, call: OpCollective, mesh: ProcessMesh) -> float:
-        waiting, timed, counted = _rates(call.axes, call.collective, links_of(mesh, self._machine))
-        per_byte = counted if wants_fewest_bytes(self._machine) else timed
-        return round((waiting + per_byte * call.received_bytes) * call.repeats * PER_SECOND)
+        machine = self._machine
+        cost = _cost_of(call.collective, call.axes, call.received_bytes, links_of(mesh, machine))
+        counted = cost.received / machine.topology.bandwidth + cost.sending_inter_host
+        sending = counted if wants_fewest_bytes(machine) else cost.sending
+        return round((cost.waiting + sending) * call.repeats * PER_SECOND)
 
     def of_work(self, seconds: float) -> float:
         weight = _WORK_AT_LATENCY_0 if wants_fewest_bytes(self._machine) else 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import ad_util, distributed
+from jax._src import ad_util, distributed, hardware_utils, xla_bridge
 from jax._src.ad_checkpoint import name_p, remat_p
 from jax.experimental import hijax
 from jax.extend.core import Primitive
@@ -46,6 +46,27 @@ def allow_queued_collectives(devices: int) -> None:
     if CPU_COLLECTIVES_MUST_BLOCK:
         threads = max(2 * devices, int(os.environ.get("PJRT_NPROC") or os.cpu_count() or 1))
         os.environ["PJRT_NPROC"] = str(threads)
+
+
+def has_started() -> bool:
+    """Return whether JAX has picked its devices."""
+    return xla_bridge.backends_are_initialized()
+
+
+def sees_a_gpu() -> bool:
+    return hardware_utils.has_visible_nvidia_gpu() or hardware_utils.num_available_amd_gpus(1) > 0
+
+
+def sees_a_tpu() -> bool:
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def host_of(device: Any) -> int:
+    """Return a number that is equal for devices with fast links between them."""
+    if device.platform == "cpu":
+        return device.process_index
+    name = "partition_index" if hasattr(device, "partition_index") else "slice_index"
+    return getattr(device, name, 0)
 
 
 def coordination_client() -> Any:
