@@ -73,7 +73,8 @@ class Chip:
         curves: The collectives inside a host.
         network_share, memory_share, matmul_share: The shares of the peaks that are reached between
             hosts, by a kernel that only streams, and by a large bfloat16 matmul.
-        matmul_speeds: Those of other number formats, as multiples of bfloat16's.
+        matmul_speeds: Those of other number formats, as multiples of bfloat16's. float32 runs as
+            "tf32" by default, and as "high" or "float32" at those precisions.
         launch_seconds, matmul_seconds: The fixed cost of a kernel, and of a matmul.
         hop_seconds: If a host is a torus, the latency of each link on the way.
         tile: The rows and columns of 32-bit words to which an array's last two dims are padded.
@@ -134,7 +135,7 @@ CHIPS = {
     ),
     "tpu-v5e": Chip(
         device_kinds=("TPU v5 lite", "TPU v5e"),
-        matmul_speeds={"int8": 2, "float32": 1 / 6, "float64": 1 / 6},
+        matmul_speeds={"int8": 2, "high": 1 / 3, "float32": 1 / 6, "float64": 1 / 6},
         hop_seconds=1e-6,
         tile=(8, 128),
     ),

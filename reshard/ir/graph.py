@@ -22,6 +22,8 @@ TRANSFER = "device_put"
 """In a graph, it only takes a value from one kind of memory to another."""
 REGION = "region"
 """The parameter in which a `shard_map` holds its per-device code, as a graph of blocks."""
+CARRIED = "carried"
+"""The parameter that counts a scan's carries, if it has been given more than JAX traced."""
 
 
 @attrs.frozen(eq=False)
@@ -89,7 +91,9 @@ class Op:
     @property
     def carried(self) -> int:
         """How many of a loop's first inputs and outputs pass from one turn to the next."""
-        return compat.scan_counts(self.params)[1] if self.name == "scan" else len(self.inputs)
+        if self.name != "scan":
+            return len(self.inputs)
+        return self.params.get(CARRIED) or compat.scan_counts(self.params)[1]
 
     @property
     def turns(self) -> int:

@@ -10,6 +10,7 @@ import attrs
 from reshard.devices.arrays import has_devices
 from reshard.hardware.options import Options
 from reshard.ir.arguments import Argument, Plain
+from reshard.ir.constant_sinking import with_constants_sunk
 from reshard.ir.dead_code import pruned
 from reshard.ir.graph import Graph, Value
 from reshard.ir.markers import pin_p
@@ -23,6 +24,7 @@ from reshard.partitioner.chooser import Chooser, Scheduler
 from reshard.partitioner.mesh_choice import layout_on, nearest_on
 from reshard.partitioner.meshes.refinement import Refinement, refinements
 from reshard.partitioner.meshes.unit_axes import results_with_unit_axes
+from reshard.partitioner.overlap.choice import can_overlap, overlapped
 from reshard.partitioner.pins import pinned_spec, placed_results, with_pins_on
 from reshard.partitioner.problem.cost_model import only_narrows
 from reshard.partitioner.problem.nodes import LayoutConstraint, flattened
@@ -141,6 +143,7 @@ def partitioned(
         x(spec) if callable(x) else x or spec for spec, x in zip(results, wanted, strict=True)
     )
     ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
+    schedule = overlapped(schedule, donated).schedule if can_overlap(schedule) else schedule
     departures = {
         number: ScheduledMove(v, results[number], asked[v])
         for number, v in enumerate(graph.outputs)
@@ -164,6 +167,8 @@ def graph_on(
     mesh: ProcessMesh, graph: Graph, first_mesh: ProcessMesh, options: Options, ignored: list[str]
 ) -> Graph:
     """Return the graph whose layouts are chosen. What it leaves out is added to `ignored`."""
+    if options.machine.backend.launches_kernels:
+        graph = with_constants_sunk(graph)
     return canonical_graph(
         with_pins_on(mesh, pruned(graph), first_mesh, ignored), mesh, options, ignored
     )

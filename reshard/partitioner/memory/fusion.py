@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jax.extend.core import jaxprs_in_params
 
@@ -33,6 +33,9 @@ _COSTLY = frozenset({*arithmetic.NONLINEAR.split(), "div", "random_bits"}) - _CH
 _IN_A_LIBRARY = frozenset({"mul", "square", "integer_pow"})
 """What a library's reduction can do to its operands on the way."""
 _LEAST_FOR_A_LIBRARY = 1 << 12
+_IN_A_SOFTMAX = frozenset({"reduce_max", "reduce_sum"})
+_LONGEST_ROW = 1 << 13
+_MOST_SOURCES = 8
 
 _WITH_CODE = frozenset({"cond", "scan", "while", *DECOMPOSITIONS})
 HASHES = frozenset({"random_bits", "threefry2x32"})
@@ -73,8 +76,10 @@ class Fusion:
     ) -> None:
         self._options = schedule.options
         self._uses_libraries = schedule.options.machine.backend.uses_libraries
+        self._weighs_loads = schedule.options.machine.backend.launches_kernels
         self._producers = {copy: step for step in steps for copy in step.writes}
         self.ways = {step: self._way(step) for step in steps}
+        self._loads = self._loads_if_fused(steps) if self._weighs_loads else {}
         self.stored = set(schedule.outputs[:carried])
         # For each copy, the kernels that it would be fused into.
         self._readers: dict[Copy, set[object]] = collections.defaultdict(set)
@@ -115,6 +120,8 @@ class Fusion:
         name = step.op.name
         if name in SAME_BYTES:
             return FusionKind.ALIAS
+        if self._weighs_loads and (way := self._way_on_accelerators(step)):
+            return way
         if name in HASHES and self._options.machine.backend.loops_over_kernels:
             return FusionKind.ALONE
         if name in _CHEAP or name in _COSTLY:
@@ -123,10 +130,45 @@ class Fusion:
             FusionKind.FUSING if _is_reduction(step) or name in WRITES_A_PART else FusionKind.ALONE
         )
 
+    def _way_on_accelerators(self, step: Compute) -> FusionKind | None:
+        """A matmul writes its result in either order, and a short row is reduced on the chip."""
+        op, producer = step.op, self._producers.get(step.reads[0]) if step.reads else None
+        if op.name == "transpose" and isinstance(producer, Compute):
+            return (
+                FusionKind.ALIAS
+                if producer.op.name == "dot_general" and op.inputs[0].ndim < 4
+                else None
+            )
+        if is_reduction(op) and tuple(op.params["axes"]) == (op.inputs[0].ndim - 1,):
+            is_short = step.reads[0][1].block_shape[-1] <= _LONGEST_ROW
+            return FusionKind.CHEAP if is_short and op.name in _IN_A_SOFTMAX else None
+        return FusionKind.CHEAP if op.name in _COSTLY else None
+
+    def _loads_if_fused(self, steps: Sequence[Compute | ScheduledMove]) -> dict[Copy, int]:
+        """Return the bytes that a kernel would read to work each copy out by itself."""
+        sources: dict[Copy, dict[Copy, int]] = {}
+        for step in steps:
+            if self.ways[step] in (FusionKind.ALIAS, FusionKind.CHEAP):
+                found = loads_of(step, sources)
+                found = dict(sorted(found.items(), key=lambda item: -item[1])[:_MOST_SOURCES])
+                sources.update(dict.fromkeys(step.writes, found))
+        return {copy: sum(found.values()) for copy, found in sources.items()}
+
+    def _is_cheaper_stored(self, copy: Copy) -> bool:
+        """Whether to write it once and read it back is less traffic than to repeat it."""
+        readers = len(self._readers[copy])
+        return self._loads.get(copy, 0) * (readers - 1) > copy[1].block_bytes * (readers + 1)
+
     def _add(self, step: Compute | ScheduledMove) -> None:
         way, inside = self.ways[step], set[object]()
         for copy in step.writes:
             if way is FusionKind.COSTLY and len(self._readers[copy]) > 1:
+                self.stored.add(copy)
+            if (
+                way is FusionKind.CHEAP
+                and self._is_cheaper_stored(copy)
+                and not _is_reduction(step)
+            ):
                 self.stored.add(copy)
             inside |= {step} if copy in self.stored else self._readers[copy]
         is_handed_on = way is FusionKind.ALIAS and self.stored.intersection(step.writes)
@@ -147,6 +189,19 @@ class Fusion:
         if not isinstance(producer, Compute) or producer.op.name not in _IN_A_LIBRARY:
             return [copy]
         return [read for read in producer.reads if read[0].shape == copy[0].shape]
+
+
+def loads_of(
+    step: Compute | ScheduledMove, fused: Mapping[Copy, Mapping[Copy, int]]
+) -> dict[Copy, int]:
+    """Return the bytes that a step reads of each buffer, given those of the fused copies."""
+    found: dict[Copy, int] = {}
+    for copy in step.reads:
+        found |= fused.get(copy, {copy: copy[1].block_bytes})
+    if isinstance(step, ScheduledMove) or step.op.name in READS_A_PART:
+        share = step.writes[0][1].block_bytes / max(step.reads[0][1].block_bytes, 1)
+        return {copy: int(size * min(share, 1)) for copy, size in found.items()}
+    return found
 
 
 def _is_reduction(step: Compute | ScheduledMove) -> bool:

@@ -22,7 +22,7 @@ from reshard.partitioner.memory.fusion import (
     unread_bodies,
     workspace,
 )
-from reshard.partitioner.problem.work import WRITES_A_PART
+from reshard.partitioner.problem.work import WRITES_A_PART, stored_bytes
 from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
 from reshard.partitioner.schedule.steps import (
     AFTER,
@@ -30,6 +30,7 @@ from reshard.partitioner.schedule.steps import (
     Copy,
     ScheduledMove,
     ScheduleStep,
+    Tie,
     members_of,
 )
 from reshard.rules.randomness import is_drawn_whole
@@ -81,15 +82,18 @@ class Kernels:
     def __init__(self, schedule: Schedule, carried: int | None = None) -> None:
         self._options, self._producers = schedule.options, dict[Copy, Op | None]()
         self.kernels: list[Kernel] = []
-        self.inputs = [_buffer(copy, None) for copy in schedule.inputs]
-        self._made = {copy: _Made((_buffer(copy, None),), True) for copy in schedule.free}
+        self.inputs = [self._buffer(copy, None) for copy in schedule.inputs]
+        self._made = {copy: _Made((self._buffer(copy, None),), True) for copy in schedule.free}
         for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):
             self._made[copy] = _Made((buffer,), carried is None or number < carried)
         steps = [*_inlined(schedule)]
+        self._sent: list[Copy] = []
         self._fusion = Fusion(
             [one for step in steps for one in members_of(step)], schedule, carried
         )
         for step in steps:
+            if tie := schedule.ties.get(members_of(step)[0]):
+                self._add_tie(tie)
             self._add(step)
         self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
         # A row is written straight into its stack. One that is handed on as it is needs none.
@@ -120,6 +124,11 @@ class Kernels:
         else:
             self._add_kernel(first)
 
+    def _add_tie(self, tie: Tie) -> None:
+        """What the collective before a tie sends is needed until the tie."""
+        self.kernels.append(Kernel([*map(self._store, [*tie.copies, *self._sent])], ()))
+        self._sent = [*tie.sent]
+
     def _is_folded(self, step: ScheduleStep) -> bool:
         """A matmul reads a matrix transposed at no cost."""
         if not isinstance(step, Compute) or step.op.name != "transpose":
@@ -137,7 +146,7 @@ class Kernels:
 
     def _add_hash(self, reads: list[Copy], writes: list[Copy]) -> None:
         """A loop turns counters into its state, and the readers work out the bits from that."""
-        word = _buffer(writes[0], self._producers[writes[0]])
+        word = self._buffer(writes[0], self._producers[writes[0]])
         word.size = 4 * math.prod(writes[0][1].block_shape)
         counters, state = ([attrs.evolve(word) for _ in range(HASH_WORDS)] for _ in range(2))
         loop = Kernel([*counters, *self._buffers(reads)], state, HASH_WORDS * word.size, counters)
@@ -159,7 +168,7 @@ class Kernels:
     def _add_kernel(self, step: Compute | ScheduledMove) -> None:
         reads, writes = step.reads, step.writes
         taken = [self._taken(step, number) for number in range(len(reads))]
-        made = [_buffer(copy, self._producers[copy]) for copy in writes]
+        made = [self._buffer(copy, self._producers[copy]) for copy in writes]
         kernel = Kernel([*itertools.chain(*taken)], made)
         if isinstance(step, ScheduledMove):
             own = step.source.block_bytes + step.target.block_bytes
@@ -184,7 +193,7 @@ class Kernels:
         """Return the buffers by which a kernel reads one of its operands."""
         copy = step.reads[number]
         if self._fusion.is_rearranged(step, number):
-            buffer = _buffer(copy, self._producers.get(copy))
+            buffer = self._buffer(copy, self._producers.get(copy))
             self.kernels.append(Kernel(self._buffers([copy]), [buffer]))
             return (buffer,)
         if self._fusion.ways[step] is FusionKind.ALONE:
@@ -205,6 +214,11 @@ class Kernels:
         kernel.reads = [*kernel.reads, *blanks]
         kernel.in_place = [*map(self._store, step.operands[:count]), *blanks]
 
+    def _buffer(self, copy: Copy, op: Op | None) -> Buffer:
+        value, spec = copy
+        size = 0 if value.is_offloaded else stored_bytes(spec, self._options.machine)
+        return Buffer(size, value, spec, op)
+
     def _buffers(self, copies: Iterable[Copy]) -> tuple[Buffer, ...]:
         made = (self._made[copy] for copy in copies if copy in self._made)
         return (*dict.fromkeys(buffer for one in made for buffer in one.buffers),)
@@ -213,7 +227,7 @@ class Kernels:
         """Return the buffer of a copy, and add the kernel that writes it if there is none yet."""
         made = self._made.get(copy, _Made())
         if not made.is_stored:
-            buffer = _buffer(copy, self._producers.get(copy))
+            buffer = self._buffer(copy, self._producers.get(copy))
             alike = [
                 b for b in made.buffers if b.spec and b.spec.block_shape == copy[1].block_shape
             ]
@@ -238,8 +252,3 @@ def _inlined(schedule: Schedule) -> Iterator[ScheduleStep]:
 def _alias(old: Copy, new: Copy, at: Op) -> Compute:
     op = Op(lax.copy_p, {}, (old[0],), (new[0],), at.source_info)
     return Compute(op, Rule(), Strategy((old[1],), (new[1],)))
-
-
-def _buffer(copy: Copy, op: Op | None) -> Buffer:
-    value, spec = copy
-    return Buffer(0 if value.is_offloaded else spec.block_bytes, value, spec, op)

@@ -14,6 +14,7 @@ from reshard.ir.graph import Value
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.problem.cost_model import CostModel
 from reshard.partitioner.problem.dims import AlignedDims
+from reshard.partitioner.problem.exposure import before_matmuls
 from reshard.partitioner.problem.node_classes import AllowedMoves, Candidates, node_classes
 from reshard.partitioner.problem.nodes import Loop, Node, Nodes, Role, flattened
 from reshard.partitioner.problem.partial_guard import NO_AXES, PartialGuard
@@ -68,6 +69,8 @@ class _Propagation:
         # A matmul gains so much from a good cut that it tries those from far away too.
         matmuls = (node for node, node_class in self._classes.items() if node_class.is_matmul)
         self._seeds = {node: (*dims.seeds(node),) for node in matmuls}
+        can_scatter = cost_model.options.machine.backend.overlaps and not strict
+        self._scattered = before_matmuls(nodes) if can_scatter else set()
         self.offers: dict[Value, Offer] = {}
         self._wants: dict[Value, dict[tuple[Node, int], Priced]] = collections.defaultdict(dict)
         self._same = functools.cache(Candidates)
@@ -100,6 +103,7 @@ class _Propagation:
             tuple([self._asked(node, value) for value in node.reads]),
             self._guard.needed_axes(node.writes[0]) if is_held else NO_AXES,
             self._seeds.get(node, ()),
+            not self._scattered.isdisjoint(node.writes),
         )
         ranking = self._ranker.ranking(context)
         self.kept[node] = self._joined(context, self.kept.get(node))

@@ -50,7 +50,7 @@ class Choices:
 
     Args:
         leaders: For each node that has no choice of its own, the node whose pick it shares.
-        repeats: How often each value is made.
+        repeats: How often the moves of each value count.
 
     Attributes:
         produced, shared, reads: The layouts of each value as its producer makes it, of its shared
@@ -61,7 +61,7 @@ class Choices:
         self,
         candidates: Mapping[Node, Candidates],
         leaders: Mapping[Node, Node],
-        repeats: Mapping[Value, int],
+        repeats: Mapping[Value, float],
         cost_model: CostModel,
         strict: bool = False,
     ) -> None:
@@ -72,6 +72,7 @@ class Choices:
         self._numbers = {node: numbers[leaders.get(node, node)] for node in candidates}
         self._vectors: dict[int, Floats] = {}
         self._tables: list[PairCosts] = []
+        self._tables_of: dict[Value, slice] = {}
         self.produced: dict[Value, Endpoint] = {}
         self.shared: dict[Value, Endpoint] = {}
         self.reads: dict[Node, list[Endpoint]] = {}
@@ -89,19 +90,24 @@ class Choices:
             for value, layouts in zip(node.writes, columns[len(node.reads) :], strict=True):
                 self.produced[value] = Endpoint(choice, layouts)
         for value in self.produced:
+            first = len(self._tables)
             self._add_moves(value, [*readers.get(value, ())], repeats[value])
+            self._tables_of[value] = slice(first, len(self._tables))
         self.cost = Sum(self._vectors, self._tables)
 
     def chosen(self, picks: Sequence[int]) -> dict[Node, Strategy]:
         pairs = self._candidates.items()
         return {node: found.strategies[picks[self._numbers[node]]] for node, found in pairs}
 
+    def price_of_moves(self, value: Value, picks: Sequence[int]) -> float:
+        return Sum({}, self._tables[self._tables_of[value]]).at(picks)
+
     def _described(self, found: Candidates) -> tuple[Floats, list[Layouts]]:
         own = np.array([found.node_class.cost(at, self._strict) for at in found.strategies], float)
         columns = zip(*((*at.operands, *at.results) for at in found.strategies), strict=True)
         return own, [*map(self._same, columns)]
 
-    def _add_moves(self, value: Value, ends: list[Endpoint], times: int) -> None:
+    def _add_moves(self, value: Value, ends: list[Endpoint], times: float) -> None:
         produced = source = self.produced[value]
         others = [end for end in ends if end.choice != produced.choice]
         if others[1:]:
@@ -123,7 +129,7 @@ class Choices:
         sources: Layouts,
         targets: Layouts,
         asked: AllowedMoves,
-        times: int,
+        times: float,
         is_one_choice: bool,
     ) -> Floats:
         price = functools.partial(asked.price, self._cost_model)
@@ -134,7 +140,7 @@ class Choices:
         return entries[rows][:, columns] * times
 
     def _shared_copies(
-        self, produced: Layouts, readers: tuple[tuple[Layouts, AllowedMoves], ...], times: int
+        self, produced: Layouts, readers: tuple[tuple[Layouts, AllowedMoves], ...], times: float
     ) -> tuple[Layouts, Floats]:
         """Return the layouts that a shared copy may have, and the prices of making it."""
         wanted = (spec for layouts, _ in readers for spec in layouts.specs)

@@ -27,7 +27,7 @@ class AlignedDims:
         for node in nodes:
             values = (*node.reads, *node.writes)
             for factor in (factor for factor in node.rule.factors if isinstance(factor, through)):
-                first, *others = ((values[tensor], dim) for tensor, dim in _together(factor))
+                first, *others = ((values[tensor], dim) for tensor, dim in running_together(factor))
                 for other in others:
                     self._join(first, other)
             for value, spec in node.given:
@@ -57,7 +57,7 @@ class AlignedDims:
             self._parents[second] = first
 
 
-def _together(factor: Factor) -> Iterable[tuple[int, int]]:
+def running_together(factor: Factor) -> Iterable[tuple[int, int]]:
     """Where dims are regrouped, only the major ones of both sides are cut alike."""
     if isinstance(factor, Regrouped):
         return factor.slots[0], factor.slots[len(factor.before)]

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
+from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.problem.cost_model import CostModel, only_narrows
 from reshard.partitioner.problem.node_classes import AllowedMoves, NodeClass
@@ -31,6 +32,8 @@ _SLACK = 1.5
 """Blocks that differ by less than this factor are cut as finely, and only padded otherwise."""
 _SMALL = 16 << 10
 """A block of no more bytes may be held in any layout, for however long."""
+_LEAST_SCATTERED = 4 << 20
+"""For a smaller sum, a second collective costs more than it saves of the work between the two."""
 _LONG_LIVED = (Role.BARRIER, Role.CARRY, Role.ROWS, Role.STACK)
 
 
@@ -60,6 +63,7 @@ class Neighbours(NamedTuple):
     Attributes:
         needed: The axes along which the sum of the first result is needed in the end.
         seeds: Cuts to try besides those of the offers and the wants.
+        scatters: Whether to try a Partial operand scattered by rows, as sequence parallelism does.
     """
 
     node_class: NodeClass
@@ -68,6 +72,7 @@ class Neighbours(NamedTuple):
     asked: tuple[AllowedMoves, ...]
     needed: AxisSet
     seeds: tuple[Seed, ...]
+    scatters: bool = False
 
 
 class Ranking(NamedTuple):
@@ -96,7 +101,8 @@ class Ranker:
         natural = self._natural(context)
         made = [[spec for spec, _ in offer.priced.layouts] if offer else [] for offer in offers]
         wanted = [[spec for spec, _ in want.layouts] if want else [] for want in wants]
-        found = [*dict.fromkeys([*self._strategies(context, made, wanted, context.seeds), natural])]
+        seeds = (*context.seeds, *(_scattered(made) if context.scatters else ()))
+        found = [*dict.fromkeys([*self._strategies(context, made, wanted, seeds), natural])]
         if not self._strict:
             found = [*_as_finely_cut(context, found, natural)] or found
 
@@ -221,6 +227,19 @@ class Ranker:
 
         copy = min(wanted.layouts, key=price)[0]
         return Offer(offer.natural, self._same((*offer.priced.layouts, (copy, 0))), copy)
+
+
+def _scattered(made: Sequence[Sequence[TensorSpec]]) -> Iterator[Seed]:
+    """Yield the cuts of each large Partial, with its axes on the first dim that they divide."""
+    for number, layouts in enumerate(made):
+        for spec in (s for s in layouts if _is_partial(s) and s.block_bytes >= _LEAST_SCATTERED):
+            axes, chains = spec.geometry.partial_axes, chains_of(spec)
+            dims = (
+                d for d, n in enumerate(spec.block_shape[:-1]) if n % spec.geometry.count(axes) == 0
+            )
+            for dim in itertools.islice(dims, 1):
+                finer = (*chains[dim], *((axis, Shard(0)) for axis in axes))
+                yield number, (*chains[:dim], finer, *chains[dim + 1 :])
 
 
 def _is_partial(spec: TensorSpec) -> bool:

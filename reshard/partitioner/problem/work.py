@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from reshard.hardware.machine import Machine
+import jax.numpy as jnp
+from jax import lax
+
+from reshard.hardware.machine import Machine, chip_of, stream_rate
 from reshard.ir.graph import REGION, Graph, Op
+from reshard.layout.spec import TensorSpec
 from reshard.rules import shapes
 from reshard.rules.registry import rule_for
 from reshard.rules.rule import OpCollective, Rule, Strategy
@@ -23,6 +28,8 @@ WRITES_A_PART = frozenset(
     {"dynamic_update_slice", "scatter", "scatter-add", "scatter-sub", "scatter-mul"}
     | {"scatter-min", "scatter-max"}
 )
+
+_FORMATS = {"ANY": "float8", "TF32": "tf32", "F32": "float32", "F64": "float64"}
 
 
 def is_matmul(op: Op, rule: Rule) -> bool:
@@ -74,8 +81,64 @@ def work_seconds(op: Op, rule: Rule, at: Strategy, machine: Machine) -> float:
     specs = (*at.operands, *at.results)
     if op.name in READS_A_PART or op.name in WRITES_A_PART:
         specs = at.results if op.name in READS_A_PART else at.operands[1:]
-    passing = max((spec.block_bytes for spec in specs), default=0) / machine.memory_bandwidth
-    return max(passing, flops_of(op, rule, at) / machine.flops if is_matmul(op, rule) else 0)
+    sizes = [stored_bytes(spec, machine) for spec in specs]
+    if not is_matmul(op, rule):
+        return max(sizes, default=0) / stream_rate(machine)
+    chip = chip_of(machine)
+    passing = sum(sizes) if machine.backend.launches_kernels else max(sizes, default=0)
+    rate = machine.flops * chip.matmul_share * _speed(op, machine)
+    flops = flops_of(op, rule, at) * _padding_of_tiles(op, at, machine)
+    return chip.matmul_seconds + max(passing / stream_rate(machine), flops / rate)
+
+
+def _speed(op: Op, machine: Machine) -> float:
+    """Return how much faster than in bfloat16 a matmul runs, by its dtypes and its precision."""
+    speeds, precision = chip_of(machine).matmul_speeds, op.params.get("precision")
+    if not speeds or not op.inputs:
+        return 1
+    dtype = max((v.dtype for v in op.inputs[:2]), key=lambda dtype: dtype.itemsize)
+    if isinstance(precision, lax.DotAlgorithmPreset) and precision.name != "DEFAULT":
+        # Its name gives the operands' format first, and the number of passes last.
+        words = precision.name.split("_")
+        passes = int(words[-1][1:]) if words[-1].startswith("X") else 1
+        return speeds.get(_FORMATS.get(words[0], ""), 1) / passes
+    levels = precision if isinstance(precision, tuple) else (precision,)
+    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+    size = dtype.itemsize // (1 + is_complex)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return speeds.get("int8" if size == 1 else "float32", 1)
+    if size == 4 and lax.Precision.HIGHEST not in levels:
+        name = "high" if lax.Precision.HIGH in levels and "high" in speeds else "tf32"
+    else:
+        name = f"float{8 * size}"
+    return speeds.get(name, 1) / (4 if is_complex else 1)
+
+
+def _padding_of_tiles(op: Op, at: Strategy, machine: Machine) -> float:
+    """Return how many times its own operations a matmul takes, if it works on whole tiles."""
+    if not (tile := chip_of(machine).tile) or op.name != "dot_general":
+        return 1
+    (summed, _), (batch, _) = op.params["dimension_numbers"]
+    left, right = (spec.block_shape for spec in at.operands)
+    terms, alike = (math.prod(left[dim] for dim in dims) for dims in (summed, batch))
+    short, long = sorted(math.prod(shape) // max(terms * alike, 1) for shape in (left, right))
+    sides = (terms, tile[1]), (long, tile[1]), (short, tile[0])
+    return math.prod(math.ceil(n / step) * step / n for n, step in sides if n)
+
+
+def stored_bytes(spec: TensorSpec, machine: Machine) -> int:
+    """Return the memory of a block. With tiles, XLA puts the two dims last that pad the least."""
+    shape, size = spec.block_shape, spec.block_bytes
+    if not (tile := chip_of(machine).tile) or not shape or not size:
+        return size
+    rows = tile[0] * max(4 // spec.dtype.itemsize, 1)
+    pairs = itertools.permutations(shape, 2) if shape[1:] else [(1, *shape)]
+    # Fewer rows than a tile has get a flatter tile.
+    steps = ((m, n, min(rows, 1 << (m - 1).bit_length())) for m, n in pairs)
+    return min(
+        size // (m * n) * math.ceil(m / step) * step * math.ceil(n / tile[1]) * tile[1]
+        for m, n, step in steps
+    )
 
 
 def _inside(code: Graph, at: Strategy) -> Iterator[tuple[int, tuple[Op, Rule, Strategy]]]:

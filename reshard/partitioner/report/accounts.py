@@ -11,9 +11,9 @@ from reshard.ir.markers import pin_p
 from reshard.partitioner.memory.kernels import Buffer
 from reshard.partitioner.memory.peak import peak_of
 from reshard.partitioner.meshes.boundary_moves import only_relabels
+from reshard.partitioner.overlap.timing import Time, time_of, time_of_moves
 from reshard.partitioner.partition import Partition
-from reshard.partitioner.problem.cost_model import seconds_of
-from reshard.partitioner.problem.work import calls_of, flops_of, is_matmul, work_seconds
+from reshard.partitioner.problem.work import calls_of, flops_of, is_matmul
 from reshard.partitioner.report.explanation import (
     Explanation,
     InnerCollective,
@@ -42,6 +42,7 @@ def explained(partition: Partition, names: Names) -> Explanation:
     account.add_passage(partition.arrivals, "argument")
     account.add_schedule(partition.schedule, None, 1)
     account.add_passage(partition.departures, "result")
+    time = time_of(partition.schedule).plus(account.passages)
     held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
     return Explanation(
         moves=tuple(account.moves),
@@ -54,8 +55,8 @@ def explained(partition: Partition, names: Names) -> Explanation:
         live=tuple(map(account.live_value, held)),
         memory_bytes=partition.schedule.options.machine.memory_bytes,
         flops=account.flops,
-        seconds=account.computing + account.communicating,
-        compute_seconds=account.computing,
+        seconds=time.seconds,
+        compute_seconds=time.computing,
     )
 
 
@@ -69,7 +70,7 @@ class _Account:
         self.inner: list[InnerCollective] = []
         self.collectives: list[str] = []
         self.replicated: dict[tuple[str, str], None] = {}
-        self.flops, self.computing, self.communicating = 0, 0.0, 0.0
+        self.flops, self.passages = 0, Time()
 
     def live_value(self, buffer: Buffer) -> LiveValue:
         name = self._names.get(buffer.value, "") if buffer.value else ""
@@ -81,7 +82,8 @@ class _Account:
             plan, name = move.plan(self._options), self._names.get(move.value, "")
             inserted = InsertedMove("", needed_by, plan, 1, needed_by == "result", name)
             (self.moves if communicates(plan) else self.local_moves).append(inserted)
-        self._add_collectives(real, 1)
+        self._add_collectives(real)
+        self.passages = self.passages.plus(time_of_moves(real, self._options))
 
     def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
         producers = {value: c.op for c in schedule.computes for value in c.op.outputs}
@@ -99,16 +101,15 @@ class _Account:
                 self._add_compute(step, repeats)
             elif communicates(step[0].plan(self._options)):
                 self.moves.extend(map(described, step))
-                self._add_collectives(step, repeats)
+                self._add_collectives(step)
             elif step[0].value.constant is None:
                 self.local_moves.extend(map(described, step))
 
     def _add_compute(self, step: Compute, repeats: int) -> None:
-        op, rule, at, machine = step.op, step.rule, step.strategy, self._options.machine
+        op, rule, at = step.op, step.rule, step.strategy
         if step.lacks_a_rule:
             self.replicated[op.name, op.source] = None
         self.flops += repeats * flops_of(op, rule, at)
-        self.computing += repeats * work_seconds(op, rule, at, machine)
         for call in calls_of(op, rule, at):
             times, axes = repeats * call.repeats, [self._mesh.dim_names[a] for a in call.axes]
             size, requested = times * call.received_bytes, GIVEN_RULE in op.params
@@ -118,21 +119,16 @@ class _Account:
                 )
             )
             self.collectives.append(call.collective)
-            self.communicating += times * seconds_of(call, self._mesh, machine)
         for body in step.bodies:
             self.add_schedule(body, op, repeats * op.turns)
 
-    def _add_collectives(self, together: Sequence[ScheduledMove], repeats: int) -> None:
+    def _add_collectives(self, together: Sequence[ScheduledMove]) -> None:
         options = self._options
         for _, wave in form_waves(
             [move.plan(options).route for move in together], options, in_one_program=True
         ):
             for stage in wave.stages:
-                first, *others = (edge for _, edge in stage.members)
-                self.collectives += _collectives(first)
-                seconds = sum(edge.cost.seconds(options.machine) for edge in (first, *others))
-                seconds -= sum(edge.cost.waiting for edge in others)
-                self.communicating += repeats * wave.routes[0].chunks * seconds
+                self.collectives += _collectives(stage.members[0][1])
 
 
 def _collectives(edge: Edge) -> list[str]:

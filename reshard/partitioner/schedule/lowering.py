@@ -66,6 +66,9 @@ def run_schedule(
                     results = in_device_memory(compute, operands, offloads)
             known.update(zip(step.writes, results, strict=True))
             continue
+        if tie := schedule.ties.get(step[0]):
+            tied = lax.optimization_barrier([*map(read, tie.copies)])
+            known.update(zip(tie.copies, tied, strict=True))
         for numbers, wave in form_waves(
             [move.plan(options).route for move in step], options, in_one_program=True
         ):
@@ -74,6 +77,8 @@ def run_schedule(
             moved = in_device_memory(
                 functools.partial(run_wave_on_computed, wave), sources, offloads
             )
+            if tie and tie.holds_results:
+                moved = lax.optimization_barrier(moved)
             known.update(zip((step[n].writes[0] for n in numbers), moved, strict=True))
     return [*map(read, schedule.outputs)]
 

@@ -6,6 +6,7 @@ import collections
 import functools
 import heapq
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -22,6 +23,7 @@ from reshard.partitioner.schedule.steps import (
     Copy,
     ScheduledMove,
     ScheduleStep,
+    Tie,
     communicates,
 )
 from reshard.planner.plan import plan_move
@@ -32,12 +34,27 @@ from reshard.rules.strategies import blank_of, laid
 from reshard.utils.caches import cached
 
 
+class Order(NamedTuple):
+    """Steps in an order in which collectives run behind computing.
+
+    Attributes:
+        ties: The barrier before a step, by the step's first member.
+        hidden: The seconds of each collective that pass behind computing, likewise.
+    """
+
+    steps: tuple[ScheduleStep, ...]
+    ties: Mapping[Compute | ScheduledMove, Tie]
+    hidden: Mapping[Compute | ScheduledMove, float]
+
+
 @attrs.frozen(eq=False)
 class Schedule:
     """A graph with every layout chosen.
 
     Attributes:
         free: The copies that it reads from the schedules around it, each with its reader.
+        order: Is set if collectives run behind computing.
+        origins: For each value that overlap has added, the one that it stands for.
     """
 
     inputs: tuple[Copy, ...]
@@ -46,9 +63,17 @@ class Schedule:
     outputs: tuple[Copy, ...]
     free: dict[Copy, Op | None]
     options: Options
+    order: Order | None = None
+    origins: Mapping[Value, Value] = attrs.field(factory=dict)
+
+    @property
+    def ties(self) -> Mapping[Compute | ScheduledMove, Tie]:
+        return self.order.ties if self.order else {}
 
     @functools.cached_property
     def steps(self) -> tuple[ScheduleStep, ...]:
+        if self.order:
+            return self.order.steps
         return tuple(ordered(self.computes, self.moves, self.options))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import attrs
 from jax.extend.core import Primitive
@@ -87,6 +87,21 @@ class ScheduledMove:
 
 ScheduleStep: TypeAlias = Compute | list[ScheduledMove]
 """An op, or moves that run together."""
+
+
+class Tie(NamedTuple):
+    """An optimization barrier that comes before a collective, and ends the one before.
+
+    Attributes:
+        copies: What passes through it. XLA can move no reader of these before any of their writers.
+        sent: Those of them that the collective sends.
+        holds_results: Whether its results pass a barrier too. Otherwise XLA would move the sum of
+            a gradient to the next turn of a loop by itself, and there hide it badly.
+    """
+
+    copies: list[Copy]
+    sent: Sequence[Copy]
+    holds_results: bool = False
 
 
 def members_of(step: ScheduleStep) -> Sequence[Compute | ScheduledMove]:

@@ -1,0 +1,39 @@
+"""Broadcasts of scalars go into the loops that read them, as they do under XLA on accelerators.
+
+JAX hoists them out of a scan. Left there, they would count as whole arrays in memory and in time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import attrs
+
+from reshard.ir.dead_code import live_steps
+from reshard.ir.graph import Graph, Op, Value
+
+_SUNK = frozenset({"broadcast_in_dim", "convert_element_type"})
+
+
+def with_constants_sunk(graph: Graph, outer: Mapping[Value, Op] | None = None) -> Graph:
+    """Return the graph with its own copy of each such broadcast that it reads from `outer`."""
+    producers, names, ops = dict(outer or {}), dict[Value, Value](), list[Op]()
+
+    def own(value: Value) -> Value:
+        if outer and value in outer and value not in names:
+            inputs, names[value] = tuple(map(own, outer[value].inputs)), attrs.evolve(value)
+            ops.append(attrs.evolve(outer[value], inputs=inputs, outputs=(names[value],)))
+        return names.get(value, value)
+
+    for op in graph.ops:
+        is_known = all(
+            v in producers or (v.constant is not None and v.size == 1) for v in op.inputs
+        )
+        if op.name in _SUNK and is_known:
+            producers[op.outputs[0]] = op
+        inputs = tuple(map(own, op.inputs))
+        bodies = tuple(with_constants_sunk(body, producers) for body in op.bodies)
+        is_same = inputs == op.inputs and not bodies
+        ops.append(op if is_same else attrs.evolve(op, inputs=inputs, bodies=bodies))
+    outputs = tuple(map(own, graph.outputs))
+    return Graph(graph.inputs, tuple(live_steps(ops, outputs)), outputs)

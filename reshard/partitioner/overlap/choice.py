@@ -1,0 +1,186 @@
+"""How much of a schedule's communication to hide, by its modelled time and its memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import attrs
+
+from reshard.hardware.machine import wants_fewest_bytes
+from reshard.ir.graph import Value
+from reshard.partitioner.memory.peak import peak_of
+from reshard.partitioner.overlap.halves import can_be_halved, in_halves
+from reshard.partitioner.overlap.order import order_of
+from reshard.partitioner.overlap.rewriting import rebuilt, with_weights_released
+from reshard.partitioner.overlap.rotation import Chain, Rotated, gather_chain, rotated, sum_chain
+from reshard.partitioner.overlap.tasks import Role, Task, tasks_of
+from reshard.partitioner.overlap.timing import carried_by, time_of
+from reshard.partitioner.overlap.windows import Windows
+from reshard.partitioner.schedule.schedule import Schedule
+from reshard.partitioner.schedule.steps import Compute, ScheduledMove
+
+_LEAST_GAIN = 0.01
+"""Barriers and rewrites must each save this share of the time."""
+_LEAST_LATENCIES = 4
+"""They must also save so many latencies, since XLA merges small collectives if it is let."""
+_WORTH_OF_MEMORY = 1 / 7
+"""The exponent of memory beside time. Twice the memory has to save a tenth of the time."""
+_MOST_ROTATIONS = 3
+
+
+class _Effort(NamedTuple):
+    """Whether schedules are rewritten, and for how many matmuls a copy may wait in memory."""
+
+    rewrites: bool
+    reach: int
+
+
+_EFFORTS = _Effort(True, 12), _Effort(False, 2)
+
+
+class Rated(NamedTuple):
+    schedule: Schedule
+    seconds: float
+    peak_bytes: int
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """What fits comes first, and then what is quick and lean."""
+        memory = self.schedule.options.machine.memory_bytes
+        return max(self.peak_bytes, memory), self.seconds * self.peak_bytes**_WORTH_OF_MEMORY
+
+
+def can_overlap(schedule: Schedule) -> bool:
+    machine = schedule.options.machine
+    return machine.backend.overlaps and not wants_fewest_bytes(machine)
+
+
+def overlapped(schedule: Schedule, donated: Collection[int]) -> Rated:
+    """Return the best way to run a program. If none saves enough time, XLA is left to order it."""
+
+    def rated(one: Schedule) -> Rated:
+        return Rated(one, time_of(one).seconds, peak_of(one, donated).size)
+
+    found = [plain := rated(schedule)]
+    for effort in _EFFORTS:
+        new = _with_overlap(schedule, None, effort)
+        if new is schedule:
+            break
+        found.append(rated(new))
+        memory = schedule.options.machine.memory_bytes
+        if found[-1].peak_bytes <= min(memory, 1.05 * plain.peak_bytes):
+            break
+    return min(found, key=lambda one: one.rank)
+
+
+class _Trial(NamedTuple):
+    """One schedule with its windows. `seconds` is the time of one run."""
+
+    schedule: Schedule
+    tasks: list[Task]
+    windows: Windows
+    seconds: float
+
+    def exposed(self, role: Role) -> Iterator[tuple[float, ScheduledMove]]:
+        """Yield the moves of a role that are not hidden, with the seconds that they are not."""
+        for task in self.tasks:
+            seconds = task.link_seconds - self.windows.hidden.get(task, 0)
+            if task.role is role and not isinstance(task.step, Compute) and seconds > 0:
+                yield from ((seconds / len(task.step), move) for move in task.step)
+
+    def beats(self, seconds: float) -> bool:
+        latency = self.schedule.options.topology.latency
+        return seconds - self.seconds > max(_LEAST_GAIN * seconds, _LEAST_LATENCIES * latency)
+
+    def ordered(self) -> Schedule:
+        return attrs.evolve(self.schedule, order=order_of(self.tasks, self.windows))
+
+
+def _trial(schedule: Schedule, carried: int | None, effort: _Effort) -> _Trial:
+    tasks = tasks_of(schedule, carried)
+    ways = (False, True) if any(task.role is Role.BLOCKING for task in tasks) else (False,)
+    windows = max(
+        (Windows(tasks, way, effort.reach) for way in ways), key=lambda w: sum(w.hidden.values())
+    )
+    total = sum(task.seconds + task.link_seconds for task in tasks)
+    return _Trial(schedule, tasks, windows, total - sum(windows.hidden.values()))
+
+
+def _with_overlap(schedule: Schedule, carried: int | None, effort: _Effort) -> Schedule:
+    """Return a schedule with its bodies and its own steps overlapped, where that pays."""
+    schedule = _with_bodies(schedule, effort)
+    trial = _best_trial(schedule, carried, effort)
+    return trial.ordered() if trial else schedule
+
+
+def _best_trial(schedule: Schedule, carried: int | None, effort: _Effort) -> _Trial | None:
+    if not schedule.moves or not schedule.computes:
+        return None
+    best = plain = _trial(with_weights_released(schedule, carried), carried, effort)
+    exposed = [*plain.exposed(Role.BLOCKING)]
+    if effort.rewrites and sum(seconds for seconds, _ in exposed) > 2 * _LEAST_GAIN * plain.seconds:
+        _, move = max(exposed, key=lambda pair: pair[0])
+        dims = (d for d in range(move.value.ndim - 1) if can_be_halved(d, move.source, move.target))
+        for dim in itertools.islice(dims, 2):
+            trial = _trial(in_halves(plain.schedule, (move.value, dim)), carried, effort)
+            best = trial if trial.beats(best.seconds) else best
+    # The loops inside are no measure of what its own collectives are worth.
+    loops = sum(task.seconds for task in plain.tasks if task.is_exclusive)
+    serial = plain.seconds + sum(plain.windows.hidden.values())
+    return best if best._replace(seconds=best.seconds - loops).beats(serial - loops) else None
+
+
+def _with_bodies(schedule: Schedule, effort: _Effort) -> Schedule:
+    computes: list[Compute] = []
+    origins: dict[Value, Value] = {}
+    for compute in schedule.computes:
+        if compute.op.name == "scan" and compute.bodies:
+            found = _scan(compute, effort)
+            computes += [*found.before, found.loop, *found.after]
+            origins |= found.origins
+            continue
+        bodies = tuple(_with_overlap(b, carried_by(compute, b), effort) for b in compute.bodies)
+        computes.append(
+            attrs.evolve(compute, bodies=bodies) if bodies != compute.bodies else compute
+        )
+    return schedule if computes == [*schedule.computes] else rebuilt(schedule, computes, origins)
+
+
+def _scan(loop: Compute, effort: _Effort) -> Rotated:
+    """Rotate the moves that stay exposed, then those that this exposes, and so on."""
+    body, turns = _with_bodies(loop.bodies[0], effort), loop.op.turns
+    if not (trial := _best_trial(body, loop.op.carried, effort)):
+        return Rotated(
+            [], loop if body is loop.bodies[0] else attrs.evolve(loop, bodies=(body,)), [], {}
+        )
+    loop = attrs.evolve(loop, bodies=(trial.schedule,))
+    best, result = trial, Rotated([], loop, [], {})
+    moves = {(move.value, move.target): move for move in trial.schedule.moves}
+    gathers: dict[ScheduledMove, Chain] = {}
+    sums: dict[ScheduledMove, Chain] = {}
+    outside = 0.0
+    for _ in range(_MOST_ROTATIONS if effort.rewrites and turns > 1 else 0):
+        count = len(gathers) + len(sums)
+        for role, chain_of, chains in (
+            (Role.LEADING, gather_chain, gathers),
+            (Role.TRAILING, sum_chain, sums),
+        ):
+            for seconds, move in trial.exposed(role):
+                own = moves.get((move.value, move.target))
+                if (
+                    own
+                    and seconds * turns > 2 * (whole := own.plan(body.options).seconds)
+                    and (chain := chain_of(loop, own))
+                ):
+                    chains[own], outside = chain, outside + whole * (own not in chains)
+        if len(gathers) + len(sums) == count:
+            break
+        found = rotated(loop, gathers.values(), sums.values())
+        trial = _trial(found.loop.bodies[0], found.loop.op.carried, effort)
+        # Each rotated move runs once more, outside the loop.
+        trial = trial._replace(seconds=trial.seconds + outside / turns)
+        if trial.beats(best.seconds):
+            best, result = trial, found
+    return result._replace(loop=attrs.evolve(result.loop, bodies=(best.ordered(),)))
