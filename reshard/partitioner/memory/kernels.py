@@ -88,13 +88,13 @@ class Kernels:
             self._made[copy] = _Made((buffer,), carried is None or number < carried)
         steps = [*_inlined(schedule)]
         self._sent: list[Copy] = []
-        self._fusion = Fusion(
-            [one for step in steps for one in members_of(step)], schedule, carried
-        )
+        members = [one for step in steps if not isinstance(step, Tie) for one in members_of(step)]
+        self._fusion = Fusion(members, schedule, carried)
         for step in steps:
-            if tie := schedule.ties.get(members_of(step)[0]):
-                self._add_tie(tie)
-            self._add(step)
+            if isinstance(step, Tie):
+                self._add_tie(step)
+            else:
+                self._add(step)
         self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
         # A row is written straight into its stack. One that is handed on as it is needs none.
         sources = {copy: number for number, copy in enumerate(schedule.inputs)}
@@ -125,7 +125,7 @@ class Kernels:
             self._add_kernel(first)
 
     def _add_tie(self, tie: Tie) -> None:
-        """What the collective before a tie sends is needed until the tie."""
+        """What a collective sends is needed until its window closes."""
         self.kernels.append(Kernel([*map(self._store, [*tie.copies, *self._sent])], ()))
         self._sent = [*tie.sent]
 
@@ -236,9 +236,9 @@ class Kernels:
         return made.buffers[0]
 
 
-def _inlined(schedule: Schedule) -> Iterator[ScheduleStep]:
+def _inlined(schedule: Schedule) -> Iterator[ScheduleStep | Tie]:
     """Yield the steps, with those of per-device code in its place."""
-    for step in schedule.steps:
+    for step in schedule.steps_and_ties:
         if not isinstance(step, Compute) or REGION not in step.op.params or not step.writes:
             yield step
             continue

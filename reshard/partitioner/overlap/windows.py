@@ -6,6 +6,7 @@ for it. The leading and trailing ones then take the runs of kernels that are lef
 
 from __future__ import annotations
 
+import copy
 import heapq
 import math
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ from reshard.partitioner.overlap.tasks import Role, Task, with_ancestors
 _LEAST_USE = 0.1
 """A blocking collective takes no kernel of which it would cover less than this share."""
 _MOST_AHEAD = 4
+"""For how many blocking collectives a kernel may be put off, if none of them needs it."""
+_MOST_TRIES = 4
 _WASTE, _DISTANCE = 0.05, 0.002
 """A run of kernels loses these shares of the time that it has to spare, and of that to the user."""
 
@@ -106,12 +109,26 @@ class Windows:
         for task in reversed(self._tasks):
             first = min(map(needed.__getitem__, task.after), default=len(self.slots))
             needed[task] = places.get(task, first)
-        others = (task for task in self._tasks if task.role in (Role.LEADING, Role.TRAILING))
-        for task in sorted(others, key=lambda task: -task.link_seconds):
-            if task.role is Role.LEADING:
-                self._place(task, range(needed[task] - 1, -1, -1))
-            else:
-                self._place(task, range(made[task] + 1, len(self.slots)))
+        outwards = {
+            task: range(needed[task] - 1, -1, -1)
+            if task.role is Role.LEADING
+            else range(made[task] + 1, len(self.slots))
+            for task in self._tasks
+            if task.role in (Role.LEADING, Role.TRAILING)
+        }
+        order, tries = sorted(outwards, key=lambda task: -task.link_seconds), []
+        blank, hidden = self.slots, self.hidden
+        for _ in range(_MOST_TRIES):
+            self.slots, self.hidden = [*map(copy.copy, blank)], dict(hidden)
+            for task in order:
+                self._place(task, outwards[task])
+            tries.append((self.slots, self.hidden))
+            # Those that came off badly get the first pick in the next try.
+            following = sorted(order, key=lambda t: self.hidden[t] > 0.75 * t.link_seconds)
+            if following == order:
+                break
+            order = following
+        self.slots, self.hidden = max(tries, key=lambda one: sum(one[1].values()))
 
     def _place(self, task: Task, outwards: range) -> None:
         """Give a collective the best run of free slots, of those from its own place outwards."""

@@ -29,6 +29,7 @@ WRITES_A_PART = frozenset(
     | {"scatter-min", "scatter-max"}
 )
 
+_NARROW = ("BF16_BF16_F32", "BF16_BF16_BF16", "F16_F16_F32", "F16_F16_F16")
 _FORMATS = {"ANY": "float8", "TF32": "tf32", "F32": "float32", "F64": "float64"}
 
 
@@ -84,7 +85,16 @@ def work_seconds(op: Op, rule: Rule, at: Strategy, machine: Machine) -> float:
     sizes = [stored_bytes(spec, machine) for spec in specs]
     if not is_matmul(op, rule):
         return max(sizes, default=0) / stream_rate(machine)
-    chip = chip_of(machine)
+    chip, precision = chip_of(machine), op.params.get("precision")
+    if (
+        isinstance(precision, lax.DotAlgorithmPreset)
+        and precision.name in _NARROW
+        and chip.matmul_speeds
+    ):
+        # The kernels that write its operands narrow them.
+        sizes[:2] = (
+            n * 2 // max(s.dtype.itemsize, 2) for n, s in zip(sizes[:2], specs, strict=False)
+        )
     passing = sum(sizes) if machine.backend.launches_kernels else max(sizes, default=0)
     rate = machine.flops * chip.matmul_share * _speed(op, machine)
     flops = flops_of(op, rule, at) * _padding_of_tiles(op, at, machine)

@@ -22,7 +22,7 @@ from reshard.ir.markers import pin_p
 from reshard.ir.offloading import fetched, in_device_memory, is_offloaded
 from reshard.layout.mesh import ProcessMesh
 from reshard.partitioner.schedule.schedule import Schedule
-from reshard.partitioner.schedule.steps import Compute, Copy, after_p
+from reshard.partitioner.schedule.steps import Compute, Copy, Tie, after_p
 from reshard.planner.waves import form_waves
 from reshard.runtime.per_device import run_wave_on_computed
 
@@ -46,7 +46,11 @@ def run_schedule(
     def body(inner: Schedule) -> Callable[..., list[Array]]:
         return lambda *operands: run_schedule(inner, operands, known, mesh, options)
 
-    for step in schedule.steps:
+    for step in schedule.steps_and_ties:
+        if isinstance(step, Tie):
+            tied = lax.optimization_barrier([*map(read, step.copies)])
+            known.update(zip(step.copies, tied, strict=True))
+            continue
         if isinstance(step, Compute):
             operands = [*map(read, step.operands)]
             with step.op.as_traced():
@@ -66,9 +70,6 @@ def run_schedule(
                     results = in_device_memory(compute, operands, offloads)
             known.update(zip(step.writes, results, strict=True))
             continue
-        if tie := schedule.ties.get(step[0]):
-            tied = lax.optimization_barrier([*map(read, tie.copies)])
-            known.update(zip(tie.copies, tied, strict=True))
         for numbers, wave in form_waves(
             [move.plan(options).route for move in step], options, in_one_program=True
         ):
@@ -77,8 +78,6 @@ def run_schedule(
             moved = in_device_memory(
                 functools.partial(run_wave_on_computed, wave), sources, offloads
             )
-            if tie and tie.holds_results:
-                moved = lax.optimization_barrier(moved)
             known.update(zip((step[n].writes[0] for n in numbers), moved, strict=True))
     return [*map(read, schedule.outputs)]
 

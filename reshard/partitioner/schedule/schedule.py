@@ -38,12 +38,12 @@ class Order(NamedTuple):
     """Steps in an order in which collectives run behind computing.
 
     Attributes:
-        ties: The barrier before a step, by the step's first member.
-        hidden: The seconds of each collective that pass behind computing, likewise.
+        ties: The barriers before each step by its number, and those after the last.
+        hidden: The seconds of each collective that pass behind computing, by its first move.
     """
 
     steps: tuple[ScheduleStep, ...]
-    ties: Mapping[Compute | ScheduledMove, Tie]
+    ties: Mapping[int, Sequence[Tie]]
     hidden: Mapping[Compute | ScheduledMove, float]
 
 
@@ -67,8 +67,11 @@ class Schedule:
     origins: Mapping[Value, Value] = attrs.field(factory=dict)
 
     @property
-    def ties(self) -> Mapping[Compute | ScheduledMove, Tie]:
-        return self.order.ties if self.order else {}
+    def steps_and_ties(self) -> Iterator[ScheduleStep | Tie]:
+        ties = self.order.ties if self.order else {}
+        for number, step in enumerate(self.steps):
+            yield from (*ties.get(number, ()), step)
+        yield from ties.get(len(self.steps), ())
 
     @functools.cached_property
     def steps(self) -> tuple[ScheduleStep, ...]:

@@ -90,18 +90,15 @@ ScheduleStep: TypeAlias = Compute | list[ScheduledMove]
 
 
 class Tie(NamedTuple):
-    """An optimization barrier that comes before a collective, and ends the one before.
+    """An optimization barrier at the start or the end of the window in which a collective runs.
 
     Attributes:
-        copies: What passes through it. XLA can move no reader of these before any of their writers.
-        sent: Those of them that the collective sends.
-        holds_results: Whether its results pass a barrier too. Otherwise XLA would move the sum of
-            a gradient to the next turn of a loop by itself, and there hide it badly.
+        copies: What passes through it. XLA runs no reader of these before any of their writers.
+        sent: At the start, those of them that the collective sends.
     """
 
     copies: list[Copy]
     sent: Sequence[Copy]
-    holds_results: bool = False
 
 
 def members_of(step: ScheduleStep) -> Sequence[Compute | ScheduledMove]:
