@@ -67,6 +67,7 @@ def _as_code(machine: Machine) -> str:
             f"    memory_bandwidth={machine.memory_bandwidth:.3g},",
             f"    memory_bytes={machine.memory_bytes},",
             f"    backend={machine.backend},",
+            f"    chip={machine.chip!r},",
             ")",
         ]
     )

@@ -16,8 +16,9 @@ from jax.experimental import multihost_utils
 
 from reshard.collectives.permute import permute
 from reshard.devices.programs import per_device
+from reshard.hardware.chips import Kind
 from reshard.hardware.links import Links, links_of
-from reshard.hardware.machine import Machine, default_machine
+from reshard.hardware.machine import Machine, chip_of, default_machine
 from reshard.layout.cuts import Ints, ranks_within
 from reshard.layout.mesh import ProcessMesh
 
@@ -47,30 +48,37 @@ def timings(*runs: Callable[[], object], repeats: int = 6) -> list[Timing]:
 
 
 def measured_machine() -> Machine:
-    """A figure that these devices cannot show, such as a link that they lack, is the default."""
+    """A figure that these devices cannot show, such as a link that they lack, is the default.
+
+    The rates are the peaks from which the model, with its chip's shares, gives what was measured.
+    """
     default, figures = default_machine(), {}
-    links = links_of(ProcessMesh(range(jax.device_count())), default)
+    links, chip = links_of(ProcessMesh(range(jax.device_count())), default), chip_of(default)
     by_host = np.argsort(links.hosts, kind="stable")
     seats = np.empty_like(by_host)
     seats[by_host] = ranks_within(links.hosts[by_host])
     # One ring runs inside each host, and one through the devices with the same seat on all hosts.
     for prefix, rings in (("", links.hosts), ("host_", seats)):
         if np.bincount(rings).max() > 1:
-            figures[f"{prefix}latency"], figures[f"{prefix}bandwidth"] = _link(links, rings)
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return Machine(
+            latency, rate, size = _link(links, rings)
+            curve = chip.curve(Kind.PERMUTE)
+            share = chip.network_share if prefix else size / curve.at_peak(size)
+            figures[f"{prefix}latency"] = latency if prefix else latency / curve.latencies
+            figures[f"{prefix}bandwidth"] = rate / share
+    limit = default.memory_bytes >> 20
+    return attrs.evolve(
+        default,
         topology=attrs.evolve(default.topology, **figures),  # type: ignore[arg-type]
-        flops=_flops(links.mesh),
-        memory_bandwidth=2 * _rate(functools.partial(_seconds, links.mesh, jnp.invert)),
-        memory_bytes=int(
-            multihost_utils.process_allgather((limit or default.memory_bytes) >> 20).min()
-        )
-        << 20,
+        flops=_flops(links.mesh) / chip.matmul_share,
+        memory_bandwidth=2
+        * _rate(functools.partial(_seconds, links.mesh, jnp.invert))[0]
+        / chip.memory_share,
+        memory_bytes=int(multihost_utils.process_allgather(limit).min()) << 20,
     )
 
 
-def _link(links: Links, rings: Ints) -> tuple[float, float]:
-    """Return the latency and the bandwidth that further rounds show, when all devices send."""
+def _link(links: Links, rings: Ints) -> tuple[float, float, int]:
+    """Return the latency that further rounds show when all devices send, a rate, and its size."""
     members = [np.flatnonzero(rings == ring) for ring in np.unique(rings)]
     senders, receivers = np.concatenate(members), np.concatenate([np.roll(m, 1) for m in members])
 
@@ -83,15 +91,15 @@ def _link(links: Links, rings: Ints) -> tuple[float, float]:
         few, many = (_seconds(links.mesh, functools.partial(rounds, n), size) for n in (1, 5))
         return max(many - few, many / 10) / 4  # Noise can hide the difference.
 
-    return one_round(4), _rate(one_round)
+    return one_round(4), *_rate(one_round)
 
 
-def _rate(seconds_for: Callable[[int], float]) -> float:
-    """Return the bytes a second, at a size that takes long enough to hide the fixed costs."""
+def _rate(seconds_for: Callable[[int], float]) -> tuple[float, int]:
+    """Return the bytes a second at a size that takes long enough to hide fixed costs, and that."""
     size = 1 << 20
     while (seconds := seconds_for(size)) < _LONG_ENOUGH and size < _MOST_BYTES:
         size *= 4
-    return size / seconds
+    return size / seconds, size
 
 
 def _flops(mesh: ProcessMesh) -> float:

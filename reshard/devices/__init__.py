@@ -1,7 +1,8 @@
 """All contact with JAX's devices and hosts.
 
 `meshes` turns process ids into JAX meshes, `programs` compiles and launches per-device code, and
-`arrays` builds arrays from the shards of others. `simulation` stands in for a cluster.
+`arrays` builds arrays from the shards of others. `simulation` and `compile_only` stand in for a
+cluster.
 """
 
 from jax.extend.backend import register_backend_cache

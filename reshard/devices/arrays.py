@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from reshard.devices.compile_only import check_can_run
 from reshard.devices.meshes import jax_mesh, local_devices, storage_sharding
 from reshard.devices.programs import outside_set_mesh
 from reshard.layout.dtypes import DType
@@ -23,6 +24,7 @@ from reshard.utils.caches import cached
 
 def storage_from_shards(spec: TensorSpec, shard_of: Callable[[int], Any]) -> Array:
     """Return storage whose part on each local device is `shard_of(process id)`, which it keeps."""
+    check_can_run()
     with jax.ensure_compile_time_eval():
         devices = local_devices(spec.process_mesh)
         shards = jax.device_put(list(map(shard_of, devices)), list(devices.values()))

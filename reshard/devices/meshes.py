@@ -14,7 +14,7 @@ from jax.sharding import (
     PartitionSpec,
 )
 
-from reshard.hardware.platforms import devices
+from reshard.hardware.platforms import compile_only, devices
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.utils import compat
@@ -94,7 +94,7 @@ def everywhere(mesh: ProcessMesh) -> NamedSharding:
 def local_devices(mesh: ProcessMesh) -> dict[int, Any]:
     """Return the devices of a mesh that this Python process can reach, by process id."""
     pairs = zip(mesh.process_ids, jax_mesh(mesh).devices.flat, strict=True)
-    return {i: device for i, device in pairs if device.process_index == jax.process_index()}
+    return {i: d for i, d in pairs if compile_only or d.process_index == jax.process_index()}
 
 
 @cached(1)

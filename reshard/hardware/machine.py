@@ -43,7 +43,7 @@ _LINK_CHECKS: dict[str, Callable[[Any, str], Any]] = {
 }
 
 
-@attrs.frozen(kw_only=True, init=False)
+@attrs.frozen(kw_only=True, init=False, slots=False)
 class Topology:
     """What links cost, in seconds and bytes per second.
 
@@ -66,7 +66,6 @@ class Topology:
     devices_per_host: int | None
     host_latency: float
     host_bandwidth: float
-    _given: dict[str, Any] = attrs.field(init=False, eq=False, repr=False)
 
     def __init__(
         self,
@@ -85,15 +84,12 @@ class Topology:
                 given.setdefault(f"host_{name}", given[name] * ratio)
         is_whole = len(given) == len(_LINK_CHECKS)
         self.__attrs_init__(**given if is_whole else _filled(given, default_machine()))
-        object.__setattr__(self, "_given", given)
+        vars(self)["given"] = given  # It is no field, so that it is neither compared nor listed.
 
     def completed_by(self, machine: Machine) -> Topology:
         """Return it with the machine's figures for those that were left out."""
-        return (
-            self
-            if self._given.keys() == _LINK_CHECKS.keys()
-            else Topology(**_filled(self._given, machine))
-        )
+        given = vars(self)["given"]
+        return self if len(given) == len(_LINK_CHECKS) else Topology(**_filled(given, machine))
 
 
 def _filled(given: dict[str, Any], machine: Machine) -> dict[str, Any]:
@@ -295,6 +291,11 @@ def has_preset_hosts(machine: Machine) -> bool:
 def wants_fewest_bytes(machine: Machine) -> bool:
     """Return the planner's objective: the fewest bytes at latency 0, or else the least time."""
     return machine.topology.latency == 0
+
+
+def can_overlap(machine: Machine) -> bool:
+    """Return whether to hide collectives behind computing, which saves time but no bytes."""
+    return machine.backend.overlaps and not wants_fewest_bytes(machine)
 
 
 def stream_rate(machine: Machine) -> float:

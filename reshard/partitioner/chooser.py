@@ -12,9 +12,11 @@ from reshard.layout.changes import change_between
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.memory.peak import peak_of
+from reshard.partitioner.overlap.choice import overlapped, rank_of
 from reshard.partitioner.problem.candidates import candidates_of
 from reshard.partitioner.problem.choices import Choices
 from reshard.partitioner.problem.cost_model import CostModel
+from reshard.partitioner.problem.exposure import exposed_repeats
 from reshard.partitioner.problem.nodes import LayoutConstraint, Node, Nodes
 from reshard.partitioner.problem.partial_guard import PartialGuard, reduced_axes
 from reshard.partitioner.problem.problem import Problem
@@ -39,6 +41,8 @@ class Solution(NamedTuple):
     price: float
     naturals: Mapping[Value, TensorSpec]
     """The layout that each value has if every op keeps its operands' cuts."""
+    if_hidden: Mapping[Node, Strategy] | None = None
+    """Other strategies, if those are cheaper when only the exposed part of a move counts."""
 
 
 class Chooser:
@@ -64,24 +68,46 @@ class Chooser:
         self.cost_model, self.guard = CostModel(options), PartialGuard(graph, mesh)
         self.rule_of = self.guard.rule_of
         self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
+        self.overlapped = functools.cache(overlapped)
 
     @functools.cached_property
     def solution(self) -> Solution:
         """What the quick solver finds."""
         candidates, naturals = candidates_of(self.nodes, self.guard, self.cost_model, self.strict)
-        choices = Choices(candidates, {}, self.nodes.repeats, self.cost_model, self.strict)
-        picks = mini_bucket.solve(Problem(choices.cost)).picks
-        chosen = choices.chosen(picks)
-        for node in self.nodes.results.values():
-            # A result stays as it is made, although another reader's copy may cost as little.
-            if node.constraint and (produced := choices.produced.get(node.reads[0])):
-                at = Strategy((node.constraint(produced.at(picks)),), ())
-                chosen[node] = at if at in candidates[node].strategies else chosen[node]
-        return Solution(chosen, choices.cost.at(picks), naturals)
+
+        def solved(repeats: Mapping[Value, float]) -> tuple[Choices, Sequence[int]]:
+            choices = Choices(candidates, {}, repeats, self.cost_model, self.strict)
+            return choices, mini_bucket.solve(Problem(choices.cost)).picks
+
+        def chosen(choices: Choices, picks: Sequence[int]) -> dict[Node, Strategy]:
+            found = choices.chosen(picks)
+            for node in self.nodes.results.values():
+                # A result stays as it is made, although another reader's copy may cost as little.
+                if node.constraint and (produced := choices.produced.get(node.reads[0])):
+                    at = Strategy((node.constraint(produced.at(picks)),), ())
+                    found[node] = at if at in candidates[node].strategies else found[node]
+            return found
+
+        choices, picks = solved(self.nodes.repeats)
+        solution = Solution(chosen(choices, picks), choices.cost.at(picks), naturals)
+        if self.strict or not (
+            exposed := exposed_repeats(self.nodes, choices, picks, self.cost_model)
+        ):
+            return solution
+        other = chosen(*solved(exposed))
+        return solution if other == solution.chosen else solution._replace(if_hidden=other)
 
     def quickest(self, donated: Collection[int] = ()) -> Schedule:
         """Return the schedule of the quick solver, given the arguments that are donated."""
-        chosen = self.solution.chosen
+        schedule = self._with_retention(self.solution.chosen, donated)
+        if not self.solution.if_hidden:
+            return schedule
+        both = schedule, self._with_retention(self.solution.if_hidden, donated)
+        return min(both, key=lambda one: rank_of(self.overlapped(one, (*donated,)), donated))
+
+    def _with_retention(
+        self, chosen: Mapping[Node, Strategy], donated: Collection[int]
+    ) -> Schedule:
         memory = self.cost_model.options.machine.memory_bytes
         schedule = ScheduleBuilder(self, chosen, Retention.ALWAYS).build()
         if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:

@@ -24,7 +24,6 @@ from reshard.partitioner.chooser import Chooser, Scheduler
 from reshard.partitioner.mesh_choice import layout_on, nearest_on
 from reshard.partitioner.meshes.refinement import Refinement, refinements
 from reshard.partitioner.meshes.unit_axes import results_with_unit_axes
-from reshard.partitioner.overlap.choice import can_overlap, overlapped
 from reshard.partitioner.pins import pinned_spec, placed_results, with_pins_on
 from reshard.partitioner.problem.cost_model import only_narrows
 from reshard.partitioner.problem.nodes import LayoutConstraint, flattened
@@ -51,6 +50,7 @@ class Partition:
         ignored: A sentence for each request in the function that is not followed, and for each
             op that gathers much for want of a rule.
         refinement: Leads to the mesh of the schedule, if that is a finer one.
+        plain: The schedule before its collectives were hidden, which has the function's own values.
     """
 
     mesh: ProcessMesh
@@ -63,6 +63,7 @@ class Partition:
     is_plain: tuple[bool, ...] = ()
     ignored: tuple[str, ...] = ()
     refinement: Refinement | None = None
+    plain: Schedule | None = None
 
 
 def partitioned(
@@ -129,7 +130,8 @@ def partitioned(
         specs[number] = schedule.inputs[number][1]
     refinement = None
     if not chosen and (refined := _refined(chooser, specs, ends)):
-        refinement, schedule = refined[0], refined[1].quickest(donated)
+        refinement, chooser = refined
+        schedule = chooser.quickest(donated)
     made = [spec for _, spec in schedule.outputs]
     marked = results_with_unit_axes(
         schedule, [*map(refinement.spec, specs)] if refinement else specs
@@ -143,7 +145,6 @@ def partitioned(
         x(spec) if callable(x) else x or spec for spec, x in zip(results, wanted, strict=True)
     )
     ignored += [*offloaded_results(graph), *_gathers_without_a_rule(schedule)]
-    schedule = overlapped(schedule, donated).schedule if can_overlap(schedule) else schedule
     departures = {
         number: ScheduledMove(v, results[number], asked[v])
         for number, v in enumerate(graph.outputs)
@@ -152,7 +153,7 @@ def partitioned(
     return Partition(
         mesh,
         tuple(specs),
-        schedule,
+        chooser.overlapped(schedule, (*donated,)),
         results,
         tuple(donated),
         {number: move for number, (_, move) in enumerate(entries) if move},
@@ -160,6 +161,7 @@ def partitioned(
         tuple(plain),
         tuple(dict.fromkeys(ignored)),
         refinement,
+        schedule,
     )
 
 
@@ -252,6 +254,8 @@ def _entering_as_read(schedule: Schedule, numbers: Sequence[int]) -> Schedule:
         largest = max(specs, key=lambda spec: spec.block_bytes)
         if largest.geometry.is_plain and all(only_narrows(largest, spec) for spec in specs):
             entries[value] = largest
+    if not entries:
+        return schedule
     moves = [
         attrs.evolve(m, source=entries.get(m.value, m.source))
         if (m.value, m.source) in unread

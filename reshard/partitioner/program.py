@@ -250,7 +250,9 @@ class SpmdProgram:
         names = self._names()
         yield "the call", "a function under spmd, or an operator"
         yield from tensor_facts("argument", names.arguments, self._partition.arguments)
-        yield from ((f"options.{k}", repr(x)) for k, x in attrs.asdict(self._options).items())
+        yield from (
+            (f"options.{k}", repr(x)) for k, x in attrs.asdict(self._options, recurse=False).items()
+        )
         yield "strict", str(self._strict)
         yield from tensor_facts("result", names.results, self._partition.results)
         yield from code_facts(self._graph, with_constants=True)

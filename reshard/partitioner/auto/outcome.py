@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from reshard.hardware.machine import can_overlap
 from reshard.hardware.options import Options
 from reshard.ir.graph import Op, Value
 from reshard.layout.changes import without_trivial_axes
@@ -15,6 +16,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import with_layout
 from reshard.partitioner.auto.search import BudgetSearch
 from reshard.partitioner.chooser import Chooser, ScheduleBuilder, Scheduler
+from reshard.partitioner.overlap.choice import overlapped
 from reshard.partitioner.partition import Partition, entry_of, graph_on, partitioned
 from reshard.partitioner.pins import with_pins
 from reshard.partitioner.problem.nodes import Node, Nodes, flattened
@@ -151,7 +153,9 @@ def outcome_of(
     texts = [str(spec.dist_attr) for spec in specs]
     layouts = chosen_layouts(chooser.nodes, found.chosen, found.kept, found.schedule)
     made = tuple(spec for _, spec in found.schedule.outputs)
-    report = explained(Partition(mesh, (*specs,), found.schedule, made, (*donated,)), names)
+    schedule = overlapped(found.schedule, donated)
+    partition = Partition(mesh, (*specs,), schedule, made, (*donated,), plain=found.schedule)
+    report = explained(partition, names)
 
     own = Outcome(texts, layouts, found.gap, report)
 
@@ -164,7 +168,7 @@ def outcome_of(
     if report.peak_bytes <= budget:
         entries = [*map(without_trivial_axes, specs)]
         rival = Chooser(with_pins(graph, pinned_anew), mesh, options, entries, ends)
-        if rival.solution.price > _FAR_SLOWER * found.price:
+        if not can_overlap(options.machine) and rival.solution.price > _FAR_SLOWER * found.price:
             return own
     arguments = [specs[n] if n in undecided else a for n, a in enumerate(traced.arguments)]
     placed, scheduler = with_pins(traced.graph, pinned_anew), Scheduler(mesh)

@@ -21,6 +21,7 @@ from reshard.partitioner.auto.candidates import AllCandidates
 from reshard.partitioner.chooser import Chooser, ScheduleBuilder
 from reshard.partitioner.memory.peak import Peak, peak_of
 from reshard.partitioner.problem.choices import Choices, Endpoint, Layouts
+from reshard.partitioner.problem.exposure import exposed_repeats
 from reshard.partitioner.problem.nodes import Node
 from reshard.partitioner.problem.problem import Answer, Floats, Limit, PairCosts, Problem, Sum
 from reshard.partitioner.schedule.regather import Retention
@@ -73,6 +74,7 @@ class BudgetSearch:
         on_solve: Callable[[], object],
     ) -> None:
         self._chooser, self._donated, self._on_solve = chooser, donated, on_solve
+        self._repeats: Mapping[Value, float] = chooser.nodes.repeats
         self._candidates = AllCandidates(chooser.nodes, returned, chooser.cost_model)
 
     def best(self, budget: int, deadline: float) -> SearchResult:
@@ -115,10 +117,21 @@ class BudgetSearch:
         """Yield ever leaner schedules until one fits. It adds to `live_sets` those that did not."""
         chooser, leaders = self._chooser, self._candidates.groups.leaders
         candidates = self._candidates.with_fixed(fixed, chosen)
-        choices = Choices(candidates, leaders, chooser.nodes.repeats, chooser.cost_model)
-        ties = Symmetry(choices.cost)
-        answer = ties.untied(mini_bucket.solve(ties.tied(Problem(choices.cost))))
-        if not live_sets:
+
+        def solved(repeats: Mapping[Value, float]) -> tuple[Choices, Symmetry, Answer]:
+            choices = Choices(candidates, leaders, repeats, chooser.cost_model)
+            ties = Symmetry(choices.cost)
+            return choices, ties, ties.untied(mini_bucket.solve(ties.tied(Problem(choices.cost))))
+
+        choices, ties, answer = solved(self._repeats)
+        is_first = not live_sets
+        if is_first and (
+            exposed := exposed_repeats(chooser.nodes, choices, answer.picks, chooser.cost_model)
+        ):
+            # From here on, only the part of a move that no matmul hides has a price.
+            self._repeats = exposed
+            choices, ties, answer = solved(exposed)
+        if is_first:
             yield (first := self._found(choices, answer, 1))
             live_sets.append(LiveSet(first.schedule, first.peak, choices, answer.picks))
         if budget is None:

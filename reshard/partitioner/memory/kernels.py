@@ -55,6 +55,7 @@ class Kernel:
         scratch: What it needs only while it runs.
         in_place: The reads that it may overwrite, if nothing needs them later.
         bodies: What runs inside it, one at a time.
+        is_fused: Whether it is made of elementwise ops and reductions.
     """
 
     reads: Sequence[Buffer]
@@ -62,6 +63,7 @@ class Kernel:
     scratch: int = 0
     in_place: Sequence[Buffer] = ()
     bodies: Sequence[Kernels] = ()
+    is_fused: bool = False
 
 
 @attrs.frozen
@@ -88,6 +90,7 @@ class Kernels:
             self._made[copy] = _Made((buffer,), carried is None or number < carried)
         steps = [*_inlined(schedule)]
         self._sent: list[Copy] = []
+        self._tied = 0
         members = [one for step in steps if not isinstance(step, Tie) for one in members_of(step)]
         self._fusion = Fusion(members, schedule, carried)
         for step in steps:
@@ -125,9 +128,15 @@ class Kernels:
             self._add_kernel(first)
 
     def _add_tie(self, tie: Tie) -> None:
-        """What a collective sends is needed until its window closes."""
-        self.kernels.append(Kernel([*map(self._store, [*tie.copies, *self._sent])], ()))
-        self._sent = [*tie.sent]
+        """What a collective sends is needed until its window closes.
+
+        XLA may put a kernel off until the tie, if nothing else waits for it.
+        """
+        tied, recent = [*map(self._store, [*tie.copies, *self._sent])], self.kernels[self._tied :]
+        unread = {*tied} - {buffer for kernel in recent for buffer in kernel.reads}
+        late = (kernel for kernel in recent if kernel.is_fused and unread & {*kernel.writes})
+        self.kernels.append(Kernel([*tied, *(b for kernel in late for b in kernel.reads)], ()))
+        self._sent, self._tied = [*tie.sent], len(self.kernels)
 
     def _is_folded(self, step: ScheduleStep) -> bool:
         """A matmul reads a matrix transposed at no cost."""
@@ -170,6 +179,7 @@ class Kernels:
         taken = [self._taken(step, number) for number in range(len(reads))]
         made = [self._buffer(copy, self._producers[copy]) for copy in writes]
         kernel = Kernel([*itertools.chain(*taken)], made)
+        kernel.is_fused = self._fusion.ways[step] is FusionKind.FUSING
         if isinstance(step, ScheduledMove):
             own = step.source.block_bytes + step.target.block_bytes
             kernel.scratch = step.plan(self._options).peak_bytes - own
@@ -231,7 +241,7 @@ class Kernels:
             alike = [
                 b for b in made.buffers if b.spec and b.spec.block_shape == copy[1].block_shape
             ]
-            self.kernels.append(Kernel(made.buffers, [buffer], in_place=alike))
+            self.kernels.append(Kernel(made.buffers, [buffer], in_place=alike, is_fused=True))
             made = self._made[copy] = _Made((buffer,), True)
         return made.buffers[0]
 

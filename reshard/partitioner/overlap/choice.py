@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import attrs
 
-from reshard.hardware.machine import wants_fewest_bytes
+from reshard.hardware.machine import can_overlap
 from reshard.ir.graph import Value
 from reshard.partitioner.memory.peak import peak_of
 from reshard.partitioner.overlap.halves import can_be_halved, in_halves
@@ -27,6 +27,8 @@ _LEAST_LATENCIES = 4
 """They must also save so many latencies, since XLA merges small collectives if it is let."""
 _WORTH_OF_MEMORY = 1 / 7
 """The exponent of memory beside time. Twice the memory has to save a tenth of the time."""
+_LITTLE_MORE = 1.05
+"""For no more than this times the memory, less effort is not tried."""
 _MOST_ROTATIONS = 3
 
 
@@ -40,39 +42,23 @@ class _Effort(NamedTuple):
 _EFFORTS = _Effort(True, 12), _Effort(False, 2)
 
 
-class Rated(NamedTuple):
-    schedule: Schedule
-    seconds: float
-    peak_bytes: int
-
-    @property
-    def rank(self) -> tuple[float, float]:
-        """What fits comes first, and then what is quick and lean."""
-        memory = self.schedule.options.machine.memory_bytes
-        return max(self.peak_bytes, memory), self.seconds * self.peak_bytes**_WORTH_OF_MEMORY
+def rank_of(schedule: Schedule, donated: Collection[int]) -> tuple[float, float, int]:
+    """Return what to minimise. What fits comes first, and then what is quick and lean."""
+    peak, memory = peak_of(schedule, donated).size, schedule.options.machine.memory_bytes
+    return max(peak, memory), time_of(schedule).seconds * peak**_WORTH_OF_MEMORY, peak
 
 
-def can_overlap(schedule: Schedule) -> bool:
-    machine = schedule.options.machine
-    return machine.backend.overlaps and not wants_fewest_bytes(machine)
-
-
-def overlapped(schedule: Schedule, donated: Collection[int]) -> Rated:
+def overlapped(schedule: Schedule, donated: Collection[int]) -> Schedule:
     """Return the best way to run a program. If none saves enough time, XLA is left to order it."""
-
-    def rated(one: Schedule) -> Rated:
-        return Rated(one, time_of(one).seconds, peak_of(one, donated).size)
-
-    found = [plain := rated(schedule)]
-    for effort in _EFFORTS:
-        new = _with_overlap(schedule, None, effort)
-        if new is schedule:
+    ranks: dict[Schedule, tuple[float, float, int]] = {}
+    for effort in _EFFORTS if can_overlap(schedule.options.machine) else ():
+        if (new := _with_overlap(schedule, None, effort)) is schedule:
             break
-        found.append(rated(new))
-        memory = schedule.options.machine.memory_bytes
-        if found[-1].peak_bytes <= min(memory, 1.05 * plain.peak_bytes):
+        ranks = ranks or {schedule: rank_of(schedule, donated)}
+        ranks[new] = rank_of(new, donated)
+        if ranks[new] < ranks[schedule] and ranks[new][-1] <= _LITTLE_MORE * ranks[schedule][-1]:
             break
-    return min(found, key=lambda one: one.rank)
+    return min(ranks, key=ranks.__getitem__, default=schedule)
 
 
 class _Trial(NamedTuple):
@@ -110,9 +96,10 @@ def _trial(schedule: Schedule, carried: int | None, effort: _Effort) -> _Trial:
 
 def _with_overlap(schedule: Schedule, carried: int | None, effort: _Effort) -> Schedule:
     """Return a schedule with its bodies and its own steps overlapped, where that pays."""
-    schedule = _with_bodies(schedule, effort)
-    trial = _best_trial(schedule, carried, effort)
-    return trial.ordered() if trial else schedule
+    outer = _with_bodies(schedule, effort)
+    if trial := _best_trial(outer, carried, effort):
+        return trial.ordered()
+    return schedule if outer is schedule else _trial(outer, carried, effort).ordered()
 
 
 def _best_trial(schedule: Schedule, carried: int | None, effort: _Effort) -> _Trial | None:

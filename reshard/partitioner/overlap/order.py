@@ -17,6 +17,7 @@ from reshard.partitioner.schedule.steps import Compute, Copy, Tie, members_of
 
 _EPILOGUES = frozenset({"add", "add_any", "transpose"})
 """What a matmul can do to its own result."""
+_SMALL = 1 << 20
 
 
 def order_of(tasks: list[Task], windows: Windows) -> Order:
@@ -98,6 +99,8 @@ class _Builder:
             self._add_tie(task.reads, task.reads)
             self._open = task
         elif task.is_heavy:
+            if task.is_exclusive:  # Or XLA may put off until after a loop what frees memory.
+                self._add_tie([], [])
             self._hold_back(task)
         self.places[task] = len(self.places)
         self._unread.subtract(task.reads)
@@ -105,6 +108,9 @@ class _Builder:
         if task.is_heavy or task.link_seconds or is_buffer:
             self._buffers.update(task.writes)
             self._recent += task.writes
+        elif task.role is Role.KERNEL:
+            # Such as the loss. If XLA put it off, all that it is made from would stay.
+            self._recent += (copy for copy in task.writes if copy[1].block_bytes <= _SMALL)
 
     def _close(self) -> None:
         if self._open:

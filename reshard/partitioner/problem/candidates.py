@@ -10,6 +10,7 @@ import collections
 import functools
 from collections.abc import Callable, Sequence
 
+from reshard.hardware.machine import can_overlap
 from reshard.ir.graph import Value
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.problem.cost_model import CostModel
@@ -69,7 +70,7 @@ class _Propagation:
         # A matmul gains so much from a good cut that it tries those from far away too.
         matmuls = (node for node, node_class in self._classes.items() if node_class.is_matmul)
         self._seeds = {node: (*dims.seeds(node),) for node in matmuls}
-        can_scatter = cost_model.options.machine.backend.overlaps and not strict
+        can_scatter = can_overlap(cost_model.options.machine) and not strict
         self._scattered = before_matmuls(nodes) if can_scatter else set()
         self.offers: dict[Value, Offer] = {}
         self._wants: dict[Value, dict[tuple[Node, int], Priced]] = collections.defaultdict(dict)

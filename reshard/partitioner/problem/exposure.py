@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from reshard.hardware.machine import can_overlap
 from reshard.ir.graph import Value
 from reshard.partitioner.problem.choices import Choices
 from reshard.partitioner.problem.cost_model import CostModel
@@ -49,9 +50,11 @@ def exposed_repeats(
 ) -> Mapping[Value, float] | None:
     """Return how often each value's moves count, given how much the matmuls of some picks hide.
 
-    It is None if they hide less than half, or if there is nothing to hide.
+    It is None if they hide less than half, or if nothing can be hidden.
     """
-    values, machine = hideable(nodes), cost_model.options.machine
+    if not can_overlap(machine := cost_model.options.machine):
+        return None
+    values = hideable(nodes)
     sending = sum(choices.price_of_moves(value, picks) for value in values)
     computing = sum(
         node.repeats * cost_model.of_work(work_seconds(node.op, node.rule, at, machine))

@@ -8,13 +8,29 @@ from collections.abc import Hashable, Sequence
 
 import attrs
 
+from reshard.ir.graph import Value
 from reshard.layout.changes import change_between
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.problem.cost_model import CostModel, calls_between, last_resort
 from reshard.partitioner.problem.nodes import Node, Nodes, Role, flattened
-from reshard.partitioner.problem.work import calls_of, flops_of, is_matmul, work_seconds
+from reshard.partitioner.problem.work import (
+    VIEWS,
+    calls_of,
+    flops_of,
+    is_matmul,
+    is_reduction,
+    work_seconds,
+)
+from reshard.rules.arithmetic import NONLINEAR
 from reshard.rules.rule import GIVEN_RULE, Strategy
 from reshard.rules.strategies import blank_of
+
+_ELEMENTWISE = frozenset(
+    {*NONLINEAR.split(), "add", "add_any", "convert_element_type", "div", "max", "min", "mul"}
+    | {"neg", "select_n", "sub"}
+)
+_FUSED = 1 / 8
+"""An op inside a chain costs a little all the same, since a move next to it would end the chain."""
 
 
 class AllowedMoves(enum.Enum):
@@ -37,11 +53,18 @@ class NodeClass:
 
     Attributes:
         repeats: How often each operand is made, and so how often a move of it runs.
+        passes: How many passes over its largest block an op is charged, unless it is a matmul.
     """
 
     def __init__(
-        self, node: Node, blank: Strategy, repeats: Sequence[int], cost_model: CostModel
+        self,
+        node: Node,
+        blank: Strategy,
+        repeats: Sequence[int],
+        cost_model: CostModel,
+        passes: float = 1,
     ) -> None:
+        self.passes = passes
         self.node, self.blank, self.repeats, self._cost_model = node, blank, repeats, cost_model
         self.is_matmul = bool(node.op and is_matmul(node.op, node.rule))
         self.cost = functools.cache(self._cost)
@@ -58,7 +81,7 @@ class NodeClass:
         seconds = sum(spec.block_bytes for spec in specs) / machine.memory_bandwidth / 64
         if node.op is None:
             return self._cost_model.of_work(seconds)
-        seconds += work_seconds(node.op, node.rule, at, machine)
+        seconds += work_seconds(node.op, node.rule, at, machine) * self.passes
         calls = calls_of(node.op, node.rule, at)
         communication = sum(self._cost_model.of_call(call, specs[0].process_mesh) for call in calls)
         if communication and strict and GIVEN_RULE not in node.op.params:
@@ -77,7 +100,8 @@ class Candidates:
 
 def node_classes(nodes: Nodes, cost_model: CostModel) -> dict[Node, NodeClass]:
     known: dict[Hashable, NodeClass] = {}
-    found = {}
+    found, is_fusing = {}, cost_model.options.machine.backend.launches_kernels
+    passes = _passes(nodes) if is_fusing else {}
     for node in flattened(nodes.items):
         repeats = tuple([nodes.repeats.get(value, 0) for value in node.reads])
         shapes = tuple([(value.shape, value.dtype) for value in (*node.reads, *node.writes)])
@@ -89,11 +113,27 @@ def node_classes(nodes: Nodes, cost_model: CostModel) -> dict[Node, NodeClass]:
             repeats,
             shapes,
             _parameters(node),
+            passes.get(node, 1),
         )
         if (node_class := known.get(key)) is None:
             blank = blank_of(node.reads, node.writes, nodes.mesh)
-            node_class = known[key] = NodeClass(node, blank, repeats, cost_model)
+            node_class = known[key] = NodeClass(node, blank, repeats, cost_model, key[-1])
         found[node] = node_class
+    return found
+
+
+def _passes(nodes: Nodes) -> dict[Node, float]:
+    """Charge a fused chain of elementwise ops once: to its last op, for a read and a write."""
+    stored: set[Value] = set()
+    found = {}
+    for node in reversed([*flattened(nodes.items)]):
+        name = node.op.name if node.op else ""
+        if name in _ELEMENTWISE:
+            found[node] = _FUSED if stored.isdisjoint(node.writes) else 2
+        elif name in VIEWS:
+            stored.update(() if stored.isdisjoint(node.writes) else node.reads)
+        elif not (node.op and is_reduction(node.op)):
+            stored.update(node.reads)
     return found
 
 

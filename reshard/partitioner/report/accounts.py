@@ -64,7 +64,11 @@ class _Account:
     def __init__(self, partition: Partition, names: Names) -> None:
         self._mesh = (partition.refinement or partition).mesh
         self._options = partition.schedule.options
-        self._names = _value_names(partition.schedule, names.argument_paths, names.result_paths)
+        plain = partition.plain or partition.schedule
+        self._names = _value_names(plain, names.argument_paths, names.result_paths)
+        self._origins = dict(_origins(partition.schedule))
+        self._names |= {new: self._names[v] for new, v in self._origins.items() if v in self._names}
+        self._producers = dict(_producers(plain))
         self.moves: list[InsertedMove] = []
         self.local_moves: list[InsertedMove] = []
         self.inner: list[InnerCollective] = []
@@ -86,13 +90,12 @@ class _Account:
         self.passages = self.passages.plus(time_of_moves(real, self._options))
 
     def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
-        producers = {value: c.op for c in schedule.computes for value in c.op.outputs}
-
         def described(move: ScheduledMove) -> InsertedMove:
             op = move.reader or around
             requested = op.primitive is pin_p if op else not move.value.ndim
             needed_by = "result" if op is None or op.params.get("is_result") else op.name
-            op = producers.get(move.value, op) if needed_by == "result" else op
+            origin = self._origins.get(move.value, move.value)
+            op = self._producers.get(origin, op) if needed_by == "result" else op
             plan, name = move.plan(self._options), self._names.get(move.value, "")
             return InsertedMove(op.source if op else "", needed_by, plan, repeats, requested, name)
 
@@ -129,6 +132,20 @@ class _Account:
         ):
             for stage in wave.stages:
                 self.collectives += _collectives(stage.members[0][1])
+
+
+def _origins(schedule: Schedule) -> Iterator[tuple[Value, Value]]:
+    yield from schedule.origins.items()
+    for compute in schedule.computes:
+        for body in compute.bodies:
+            yield from _origins(body)
+
+
+def _producers(schedule: Schedule) -> Iterator[tuple[Value, Op]]:
+    for compute in schedule.computes:
+        yield from ((value, compute.op) for value in compute.op.outputs)
+        for body in compute.bodies:
+            yield from _producers(body)
 
 
 def _collectives(edge: Edge) -> list[str]:

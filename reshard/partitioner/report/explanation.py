@@ -116,7 +116,7 @@ class Explanation:
         live: What is held then, the largest first.
         memory_bytes: The memory that the machine has.
         flops: The floating-point operations of a call.
-        seconds: Its modelled time, in which computing and communicating do not overlap.
+        seconds: Its modelled time: computing, and the communicating that is not hidden behind it.
         compute_seconds: The part of that which is computing.
         choice: What is known of layouts that `auto_parallel` chose.
     """
