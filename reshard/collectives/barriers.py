@@ -31,9 +31,16 @@ def block_after(anchor: Array, block: Array, backend: Backend) -> Array:
 
 def materialised(block: Array, backend: Backend) -> Array:
     """In per-device code, return `block` such that XLA computes it once for all of its readers."""
-    if not drops_barriers(backend):
+
+    def behind_condition(block: Array) -> Array:
+        return lax.cond(_never(block), jnp.zeros_like, lambda block: block, block)
+
+    if not compat.CPU_DROPS_BARRIERS:
         return lax.optimization_barrier(block)
-    return lax.cond(_never(block), jnp.zeros_like, lambda block: block, block)
+    if drops_barriers(backend):
+        return behind_condition(block)
+    # Values depend on it, so it must also hold where a plan for an accelerator is tried on CPU.
+    return lax.platform_dependent(block, cpu=behind_condition, default=lax.optimization_barrier)
 
 
 def run_after(

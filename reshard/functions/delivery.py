@@ -51,6 +51,12 @@ class Delivery(NamedTuple):
     message_groups: Sequence[MessageGroup]
     call: CollectiveCall | None
 
+    @property
+    def keeps_some(self) -> bool:
+        """Whether a device takes a part from its own block, beside others that it receives."""
+        rounds = (group.pairs for group in self.message_groups if group.pairs.round_count > 1)
+        return len(self.kept.receiver) > 0 or any((p.senders == p.receivers).any() for p in rounds)
+
 
 def cheapest_delivery(source: TensorSpec, target: TensorSpec, links: Links) -> Delivery:
     is_small = count_parts(source, target)[1] <= _MOST_CACHED_PARTS

@@ -68,7 +68,7 @@ class Route:
         """
         return is_inexact(self.source.dtype) and any(
             isinstance(edge.step, ExchangeStep)
-            and len(edge.step.assembly.delivery.kept.receiver) > 0
+            and edge.step.assembly.delivery.keeps_some
             and len(np.unique(edge.target.geometry.block_numbers)) < edge.target.process_mesh.size
             for edge in self.edges
         )
