@@ -13,6 +13,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SECTIONS = {
+    "gpu": "Compiled for H100s",
     "links": "Between hosts",
     "push": "Pushing weights",
     "moves": "One tensor",
@@ -31,13 +32,15 @@ SECTIONS = {
 }
 
 
-def hardware():
+def hardware(section):
+    packages = {"JAX": "jax"} | ({} if section == "gpu" else {"PyTorch": "torch"})
     chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (
         f"{len(os.sched_getaffinity(0))} cores of {chip[1] if chip else platform.machine()}, "
         f"{memory:.0f} GiB of memory, {platform.system()}, Python {platform.python_version()}, "
-        f"JAX {version('jax')}, PyTorch {version('torch')}."
+        + ", ".join(f"{name} {version(package)}" for name, package in packages.items())
+        + "."
     )
 
 
@@ -54,7 +57,7 @@ def run(name):
     start, has_failed = time.perf_counter(), False
     try:
         body = in_a_fresh_process(importlib.import_module(f"benchmarks.{name}").measure)
-        rewrite(SECTIONS[name], f"{body}\n\nMeasured on {hardware()}")
+        rewrite(SECTIONS[name], f"{body}\n\nMeasured on {hardware(name)}")
     except (Exception, SystemExit):
         traceback.print_exc()
         has_failed = True
@@ -65,8 +68,10 @@ def run(name):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all")
-    names = parser.parse_args().names or list(SECTIONS)
+    parser.add_argument(
+        "names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all but gpu"
+    )
+    names = parser.parse_args().names or list(SECTIONS)[1:]  # The first has an extra of its own.
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"there is no benchmark named {', '.join(unknown)}")
     # XLA logs a warning for every tensor that it replicates.

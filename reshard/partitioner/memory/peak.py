@@ -14,6 +14,8 @@ from reshard.planner.liveness import LiveRange, not_placed_in, peak_of_ranges
 
 _GAPS = 1 / 8
 """Temporaries of different sizes and lives leave gaps, which add this share to them."""
+_GAPS_ON_ACCELERATORS = 0.16
+"""There the scheduler also moves kernels apart to fill the time of a collective."""
 
 
 class Peak(NamedTuple):
@@ -64,7 +66,8 @@ def peak_of(schedule: Schedule, donated: Collection[int] = ()) -> Peak:
     temporaries = [*not_placed_in(timeline.allocations, idle)]
     most, time = peak_of_ranges(temporaries)
     held = [*arguments, *results, *(p.at(time) for p in temporaries if p.first <= time <= p.last)]
-    return Peak(sum(buffer.size for buffer in held) + int(most * _GAPS), held)
+    gaps = _GAPS_ON_ACCELERATORS if schedule.options.machine.backend.overlaps else _GAPS
+    return Peak(sum(buffer.size for buffer in held) + int(most * gaps), held)
 
 
 class _Timeline:

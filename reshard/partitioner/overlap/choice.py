@@ -18,6 +18,8 @@ from reshard.partitioner.overlap.rotation import Chain, Rotated, gather_chain, r
 from reshard.partitioner.overlap.tasks import Role, Task, tasks_of
 from reshard.partitioner.overlap.timing import carried_by, time_of
 from reshard.partitioner.overlap.windows import Windows
+from reshard.partitioner.problem.dims import ValueDim
+from reshard.partitioner.problem.work import is_matmul
 from reshard.partitioner.schedule.schedule import Schedule
 from reshard.partitioner.schedule.steps import Compute, ScheduledMove
 
@@ -108,15 +110,29 @@ def _best_trial(schedule: Schedule, carried: int | None, effort: _Effort) -> _Tr
     best = plain = _trial(with_weights_released(schedule, carried), carried, effort)
     exposed = [*plain.exposed(Role.BLOCKING)]
     if effort.rewrites and sum(seconds for seconds, _ in exposed) > 2 * _LEAST_GAIN * plain.seconds:
-        _, move = max(exposed, key=lambda pair: pair[0])
-        dims = (d for d in range(move.value.ndim - 1) if can_be_halved(d, move.source, move.target))
-        for dim in itertools.islice(dims, 2):
-            trial = _trial(in_halves(plain.schedule, (move.value, dim)), carried, effort)
+        for rows, count in _ways_to_halve(plain.schedule, exposed):
+            trial = _trial(in_halves(plain.schedule, rows, count), carried, effort)
             best = trial if trial.beats(best.seconds) else best
     # The loops inside are no measure of what its own collectives are worth.
     loops = sum(task.seconds for task in plain.tasks if task.is_exclusive)
     serial = plain.seconds + sum(plain.windows.hidden.values())
     return best if best._replace(seconds=best.seconds - loops).beats(serial - loops) else None
+
+
+def _ways_to_halve(
+    schedule: Schedule, exposed: list[tuple[float, ScheduledMove]]
+) -> Iterator[tuple[ValueDim, int]]:
+    """Yield the first dims of the most exposed move, each with how many of the ops to halve.
+
+    A backward pass has the gradients of its weights to hide behind, and may be best left whole.
+    """
+    most, move = max(exposed, key=lambda pair: pair[0])
+    last = max(one.need for seconds, one in exposed if seconds > most / 2)
+    later = (n for n, c in enumerate(schedule.computes) if n >= last and is_matmul(c.op, c.rule))
+    total = len(schedule.computes)
+    counts = [total, *(n + 1 for n in itertools.islice(later, 1) if n < 0.75 * total)]
+    dims = (d for d in range(move.value.ndim - 1) if can_be_halved(d, move.source, move.target))
+    return (((move.value, dim), count) for dim in itertools.islice(dims, 2) for count in counts)
 
 
 def _with_bodies(schedule: Schedule, effort: _Effort) -> Schedule:

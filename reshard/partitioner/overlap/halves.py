@@ -8,6 +8,7 @@ device halves its own block, and the moves follow from the halves as they did fr
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,8 @@ _HALVED = frozenset({*arithmetic.RULES, *shapes.RULES, pin_p.name}) - {
 """The ops whose results do not depend on where in a block an element lies."""
 _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
 """The parameters that repeat the length of a result's dims."""
+_BYTES_OF_A_SUM = 16
+"""For each element, two float32 terms are written and read."""
 
 
 def can_be_halved(dim: int, *specs: TensorSpec) -> bool:
@@ -49,11 +52,11 @@ def can_be_halved(dim: int, *specs: TensorSpec) -> bool:
     return bool(is_even) and all(chains_of(spec)[dim] == chain for spec in specs)
 
 
-def in_halves(schedule: Schedule, rows: ValueDim) -> Schedule:
-    """Return a schedule with every op halved that can be, along a dim and all that run with it."""
+def in_halves(schedule: Schedule, rows: ValueDim, count: int) -> Schedule:
+    """Return a schedule with its first `count` ops halved along a dim and all that run with it."""
     dims, halver = _Rows(schedule.computes, rows), _Halver(schedule)
-    for compute in schedule.computes:
-        halver.add(compute, dims.of_op(compute))
+    for number, compute in enumerate(schedule.computes):
+        halver.add(compute, dims.of_op(compute) if number < count else {})
     outputs = [*map(halver.whole, schedule.outputs)]
     computes = live_steps(halver.computes, [v for v, _ in outputs], _with_free_values)
     return rebuilt(schedule, computes, halver.origins, outputs=outputs)
@@ -133,9 +136,7 @@ class _Halver:
     def add(self, compute: Compute, dims: dict[int, int]) -> None:
         self._near, count = compute.op, len(compute.operands)
         is_sum = dims and max(dims) < count
-        if is_sum and all(
-            self._halved_along.get(compute.op.inputs[n]) != d for n, d in dims.items()
-        ):
+        if is_sum and not self._is_cheaper_in_halves(compute, dims):
             dims = {}
         if not dims:
             for value, _ in compute.reads[count:]:  # A body reads these by their old names.
@@ -162,6 +163,17 @@ class _Halver:
                 lengths[dims[count]] //= 2
                 new = _with_params(new, **{name: (*lengths,)})
             self.computes.append(new)
+
+    def _is_cheaper_in_halves(self, compute: Compute, dims: dict[int, int]) -> bool:
+        """Whether adding two results moves fewer bytes than joining the operands would."""
+        pairs = ((compute.operands[number], dim) for number, dim in dims.items())
+        halved = (
+            s
+            for (v, s), dim in pairs
+            if self._halved_along.get(v) == dim and v in self._only_halves
+        )
+        result = math.prod(compute.writes[0][1].block_shape)
+        return 2 * sum(spec.block_bytes for spec in halved) > _BYTES_OF_A_SUM * result
 
     def whole(self, copy: Copy) -> Copy:
         """Return a copy in one piece. If it has to be moved, its halves are."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -101,9 +102,15 @@ def _kernel_seconds(
     stored = fusion.stored | {*schedule.outputs}
     fused: dict[Copy, dict[Copy, int]] = {}
     seconds = dict.fromkeys(steps, 0.0)
+    at_hand: dict[tuple[int, ...], set[Copy]] = collections.defaultdict(set)
     for step in steps:
         way, name = fusion.ways[step], step.op.name if isinstance(step, Compute) else ""
-        if way is FusionKind.ALONE and (isinstance(step, ScheduledMove) or step.bodies):
+        if way is FusionKind.ALONE:
+            at_hand.clear()
+        if way is FusionKind.ALONE and isinstance(step, ScheduledMove):
+            continue
+        if isinstance(step, Compute) and step.bodies:
+            seconds[step] = _stacking_bytes(step) / stream_rate(machine)
             continue
         if isinstance(step, Compute) and is_matmul(step.op, step.rule):
             seconds[step] = work_seconds(step.op, step.rule, step.strategy, machine)
@@ -121,8 +128,28 @@ def _kernel_seconds(
         if name in WRITES_A_PART:
             loads.pop(step.reads[0], None)
             written = max(spec.block_bytes for _, spec in step.reads[1:])
+        elif way is FusionKind.CHEAP:
+            # Neighbours of one shape are one kernel with several results, as in an optimizer.
+            shared = at_hand[step.writes[0][1].block_shape]
+            loads = {copy: size for copy, size in loads.items() if copy not in shared}
+            shared.update(loads, step.writes)
         size = sum(loads.values()) + written
         # XLA merges the kernels of scalars into others.
         launch = chip_of(machine).launch_seconds * (size > _SCALARS)
         seconds[step] = launch + size / stream_rate(machine)
     return seconds
+
+
+def _stacking_bytes(loop: Compute) -> int:
+    """A scan's stacks start as zeros, and a row that a matmul makes or reads is copied in."""
+    if loop.op.name != "scan":
+        return 0
+    (body,), count = loop.bodies, loop.op.carried
+    steps = [one for step in body.steps for one in members_of(step)]
+    fusion, given = Fusion(steps, body, count), {*body.inputs[count:]}
+    pairs = zip(body.outputs[count:], loop.writes[count:], strict=True)
+    return sum(
+        stack.block_bytes * (3 if row in fusion.stored else 1)
+        for row, (_, stack) in pairs
+        if fusion.origin(row) not in given
+    )

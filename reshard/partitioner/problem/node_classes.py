@@ -134,6 +134,8 @@ def _passes(nodes: Nodes) -> dict[Node, float]:
             stored.update(() if stored.isdisjoint(node.writes) else node.reads)
         elif not (node.op and is_reduction(node.op)):
             stored.update(node.reads)
+        elif tuple(node.op.params["axes"]) == (node.reads[0].ndim - 1,):
+            found[node] = _FUSED  # As in a norm or a softmax.
     return found
 
 
