@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-notebooks test-upgrades lint notebook bench wheel
+.PHONY: demo test test-notebooks test-upgrades test-gpu lint notebook bench bench-gpu wheel
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-package
@@ -22,6 +22,12 @@ test-notebooks: $(VENV)/has-test
 test-upgrades: $(VENV)/has-test
 	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 $(BIN)/python -m pytest -q tests/models $(ARGS)
 
+# Runs moves, a push and the models on CPU, and has XLA's GPU compiler build each program for H100s.
+# It needs Linux and no GPU.
+test-gpu: $(VENV)/has-gpu
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal --h100 \
+		tests/gpu tests/models tests/partitioner/overlap/test_overlap.py $(ARGS)
+
 lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,6 +39,9 @@ notebook: $(VENV)/has-notebook $(VENV)/has-examples
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/has-gpu
+	$(BIN)/python -m benchmarks gpu
 
 # Builds the wheel, and runs the demo's three jobs and the command from it, outside the checkout.
 wheel: $(VENV)/has-lint
@@ -50,6 +59,10 @@ $(BIN)/python:
 
 $(VENV)/has-package: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable . $(PINS)
+	touch $@
+
+$(VENV)/has-gpu: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[test,gpu-compiler]" $(PINS)
 	touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python

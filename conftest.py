@@ -34,3 +34,19 @@ hypothesis.settings.load_profile("seeded")
 def only_new_objects_are_collected():
     """A full collection would take a second, for all that earlier modules have left in caches."""
     gc.freeze()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--h100", action="store_true", help="also compile every program for H100s")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "gpu" and not config.getoption("h100")) or None
+
+
+@pytest.fixture(autouse=True)
+def compiles_for_gpus(request, monkeypatch):
+    if request.config.getoption("h100"):
+        from tests.gpu import compiler
+
+        compiler.install(monkeypatch)

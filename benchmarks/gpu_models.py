@@ -1,6 +1,7 @@
 """Losses at sizes that suit GPUs, to hold `peak_bytes` against the GPU compiler's count.
 
-None of them was used to choose a constant or a rule of the memory model.
+No constant of the memory model was fitted to them. The three with a mark showed a rule that it
+lacked: that the result of an activation is stored, and not worked out again.
 """
 
 import functools
@@ -142,9 +143,121 @@ def linear_attention(params, x):
     return jnp.square(x.astype("float32")).mean()
 
 
+def parallel_blocks(params, tokens):
+    """As in PaLM, attention and the MLP share one norm. It is unrolled, with a remat for each."""
+
+    @jax.checkpoint
+    def layer(x, w):
+        h, w = _normalized(x), narrow(w)
+        return x + _attention(h, h, w, 128) + _mlp(h, w)
+
+    words = narrow(params["words"])
+    x = functools.reduce(layer, params["layers"], words[tokens[:, :-1]])
+    return _entropy(_normalized(x) @ words.T, tokens[:, 1:])
+
+
+def perceiver(params, inputs):
+    """A few latents attend to a long input, again and again, with one set of weights."""
+    params = narrow(params)
+
+    def layer(x, _):
+        x += _attention(_normalized(x), inputs, params)
+        return x + _mlp(_normalized(x), params), None
+
+    x = lax.scan(jax.checkpoint(layer), inputs[:, :256], length=8)[0]
+    return jnp.square(x.astype("float32")).mean()
+
+
+def distillation(params, batch):
+    """A student matches the logits of a frozen teacher."""
+    x, teacher = batch
+
+    def logits(params):
+        def layer(x, w):
+            return x + _mlp(_normalized(x), w), None
+
+        return (lax.scan(layer, x, params["layers"])[0] @ params["head"]).astype("float32")
+
+    return optax.softmax_cross_entropy(
+        logits(narrow(params)), jax.nn.softmax(logits(teacher))
+    ).mean()
+
+
+def diffusion(params, batch):
+    """As in DiT, a condition scales and shifts each block's input."""
+    x, condition = batch
+
+    @functools.partial(
+        jax.checkpoint, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    )
+    def layer(x, w):
+        w = narrow(w)
+        scale, shift = jnp.split((condition @ w["modulation"])[:, None], 2, -1)
+        h = _normalized(x) * (1 + scale) + shift
+        x += _attention(h, h, w)
+        return x + _mlp(_normalized(x) * (1 + scale) + shift, w), None
+
+    return jnp.square((lax.scan(layer, x, params)[0] - x).astype("float32")).mean()
+
+
+def sparse_autoencoder(params, x):
+    """One very wide layer, in float32."""
+    codes = jax.nn.relu(x @ params["encoder"] + params["bias"])
+    return jnp.square(codes @ params["decoder"] - x).mean() + 1e-3 * codes.sum(1).mean()
+
+
+def graph_network(params, batch):
+    """Messages are gathered along edges, and summed at the nodes."""
+    x, edges = batch
+
+    def messages(x, edges, w):
+        sent = jax.nn.relu(jnp.concatenate([x[edges[0]], x[edges[1]]], -1) @ w["edge"])
+        return x + jnp.tanh(jax.ops.segment_sum(sent, edges[1], len(x)) @ w["node"])
+
+    for w in params:
+        x = jax.vmap(messages, (0, 0, None))(x, edges, w)
+    return jnp.square(x).mean()
+
+
+def gated_mixer(params, x):
+    """As in gMLP, half of the hidden units are mixed along the sequence, and gate the others."""
+    for w in narrow(params):
+        kept, mixed = jnp.split(jax.nn.gelu(_normalized(x) @ w["up"]), 2, -1)
+        x += (kept * jnp.einsum("bsd,st->btd", _normalized(mixed), w["across"])) @ w["down"]
+    return jnp.square(x.astype("float32")).mean()
+
+
 def cases():
     """Yield a name, a loss, its weights and its batch."""
-    bf16 = functools.partial(_spec, dtype="bfloat16")
+    bf16, ids = (functools.partial(_spec, dtype=dtype) for dtype in ("bfloat16", "int32"))
+    weights = {"words": _spec("S1,S0", 65536, 4096), "layers": [_block(4096, "S0,S1", "S1,S0")] * 3}
+    yield "Parallel blocks, FSDP x tensor", parallel_blocks, weights, ids("S0,R", 8, 2049)
+    yield "Perceiver, data", perceiver, _block(1024, "R,R", "R,R"), bf16("S0,S0", 128, 8192, 1024)
+
+    def model(spec, layers):
+        stack = {"up": spec("S1,S1", layers, 2048, 8192), "down": spec("S1,S1", layers, 8192, 2048)}
+        return {"layers": stack, "head": spec("S0,S0", 2048, 32768)}
+
+    batch = bf16("S0,S0", 64, 2048, 2048), model(bf16, 24)
+    yield "Distillation, fully sharded", distillation, model(_spec, 6), batch
+    weights = _block(1536, "R,S1", "R,S2", 20) | {"modulation": _spec("R,S1", 20, 1536, 3072)}
+    batch = bf16("S0,S0", 128, 1024, 1536), bf16("S0,S0", 128, 1536)
+    yield "Diffusion transformer, sharded in each host", diffusion, weights, batch
+    weights = {
+        "encoder": _spec("R,S1", 4096, 1 << 18),
+        "bias": _spec("R,S0", 1 << 18),
+        "decoder": _spec("R,S0", 1 << 18, 4096),
+    }
+    yield "Sparse autoencoder, tensor", sparse_autoencoder, weights, _spec("S0,R", 32768, 4096)
+    weights = [{"edge": _spec("R,R", 1024, 512), "node": _spec("R,R", 512, 512)}] * 4
+    batch = _spec("S0,S0", 256, 1024, 512), ids("S0,S0", 256, 2, 8192)
+    yield "Graph network, data", graph_network, weights, batch
+    layer = {
+        "up": _spec("S0,S0", 2048, 12288),
+        "across": _spec("S0,S0", 1024, 1024),
+        "down": _spec("S0,S0", 6144, 2048),
+    }
+    yield "Gated mixer, fully sharded¹", gated_mixer, [layer] * 4, bf16("S0,S0", 128, 1024, 2048)
     weights = {"words": _spec("R,R", 30528, 1024), "layers": [_block(1024, "R,R", "R,R")] * 4}
     yield "BERT, data", bert, weights, _spec("S0,S0", 512, 512, dtype="int32")
     stack = _block(2048, "S1,S1", "S2,S2", 12)
@@ -169,6 +282,11 @@ def cases():
     weights = {"tables": [_spec("S0,S0", 1 << 21, 128)] * 8, "top": top}
     yield "Recommender", recommender, weights, _spec("S0,S0", 1 << 18, 8, dtype="int32")
     weights = {"down": [_spec("R,S0", 4096, 4096)] * 4, "up": [_spec("R,S0", 8192, 4096)] * 4}
-    yield "Denoiser, sharded in each host", denoiser, weights, bf16("S0,S0", 1 << 18, 4096)
+    yield "Denoiser, sharded in each host¹", denoiser, weights, bf16("S0,S0", 1 << 18, 4096)
     weights = [_block(2048, "S0,S1", "S1,S0")] * 3
-    yield "Linear attention, FSDP x tensor", linear_attention, weights, bf16("S0,R", 32, 4096, 2048)
+    yield (
+        "Linear attention, FSDP x tensor¹",
+        linear_attention,
+        weights,
+        bf16("S0,R", 32, 4096, 2048),
+    )

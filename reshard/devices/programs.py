@@ -20,7 +20,9 @@ from jax.sharding import (
     get_abstract_mesh,
 )
 
+from reshard.devices.compile_only import check_can_run
 from reshard.devices.meshes import jax_mesh, local_devices, partition_spec
+from reshard.hardware.platforms import compile_only
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.utils import compat
@@ -106,6 +108,10 @@ def launcher(program: Callable[..., Any], mesh: ProcessMesh) -> Callable[..., An
     @outside_set_mesh
     def launch(*arguments: Any) -> Any:
         global _launches
+        if compile_only and not any(
+            isinstance(x, compat.Tracer) for x in jax.tree.leaves(arguments)
+        ):
+            check_can_run()
         # Devices must see programs in one order, or their collectives wait for each other.
         with _LAUNCH:
             if runs_alone:

@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from reshard.devices.arrays import in_memory, is_traced
+from reshard.devices.compile_only import check_can_run
 from reshard.devices.meshes import mesh_that_is_set, storage_sharding
 from reshard.ir.arguments import Plain
 from reshard.layout.spec import TensorSpec
@@ -49,6 +50,8 @@ def placed(x: Any, sharding: NamedSharding) -> Any:
     traced = is_traced(x)
     if not traced and x.sharding == sharding:
         return x
+    if not traced or compat.value_under(x) is not None:
+        check_can_run()
     # Across hosts, `device_put` gathers an uncommitted array to compare it, and `jit` does not.
     if not sharding.is_fully_addressable and not jax.typeof(x).sharding.mesh.explicit_axes:
         value = compat.value_under(x) if traced else x

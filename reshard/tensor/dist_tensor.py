@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, Sharding, get_abstract_mesh
 from jax.tree_util import FlattenedIndexKey, GetAttrKey
 
 from reshard.devices.arrays import host_memory_of, in_memory, is_traced, typed_as, with_sharding
+from reshard.devices.compile_only import check_can_run
 from reshard.functions.base import ReshardFunction, moved_by
 from reshard.functions.registry import current_registry
 from reshard.functions.step import Move
@@ -477,6 +478,7 @@ def placed(value: Any, dist_attr: TensorDistAttr) -> tuple[Array, TensorSpec]:
     value = np.asarray(value) if isinstance(value, np.generic) else value
     if isinstance(value, Array) and not is_traced(value):
         _spec(value.shape, value.dtype, dist_attr)
+        check_can_run()
         if value.sharding.num_devices > 1:
             value = DistTensor.from_jax(value)
         elif jax.process_count() > 1:

@@ -34,6 +34,7 @@ _IN_A_LIBRARY = frozenset({"mul", "square", "integer_pow"})
 """What a library's reduction can do to its operands on the way."""
 _LEAST_FOR_A_LIBRARY = 1 << 12
 _IN_A_SOFTMAX = frozenset({"reduce_max", "reduce_sum"})
+_ACTIVATION_CORES = frozenset({"erf", "erfc", "logistic", "tanh"})
 _LONGEST_ROW = 1 << 13
 _MOST_SOURCES = 8
 
@@ -80,6 +81,7 @@ class Fusion:
         self._producers = {copy: step for step in steps for copy in step.writes}
         self.ways = {step: self._way(step) for step in steps}
         self._loads = self._loads_if_fused(steps) if self._weighs_loads else {}
+        self._activations = self._activations_among(steps) if self._weighs_loads else set()
         self.stored = set(schedule.outputs[:carried])
         # For each copy, the kernels that it would be fused into.
         self._readers: dict[Copy, set[object]] = collections.defaultdict(set)
@@ -154,9 +156,24 @@ class Fusion:
                 sources.update(dict.fromkeys(step.writes, found))
         return {copy: sum(found.values()) for copy, found in sources.items()}
 
+    def _activations_among(self, steps: Sequence[Compute | ScheduledMove]) -> set[Copy]:
+        """Return the results of GELU, SiLU and the like, which take too long to be repeated."""
+        gates: set[Copy] = set()
+        found = set()
+        for step in steps:
+            if isinstance(step, Compute) and self.ways[step] is FusionKind.CHEAP:
+                arrays = [copy for copy in step.reads if copy[0].size > 1]
+                if step.op.name in _ACTIVATION_CORES or (arrays and gates.issuperset(arrays)):
+                    gates.update(step.writes)
+                elif step.op.name == "mul" and not gates.isdisjoint(arrays):
+                    found.update(step.writes)
+        return found
+
     def _is_cheaper_stored(self, copy: Copy) -> bool:
         """Whether to write it once and read it back is less traffic than to repeat it."""
         readers = len(self._readers[copy])
+        if readers > 1 and copy in self._activations:
+            return True
         return self._loads.get(copy, 0) * (readers - 1) > copy[1].block_bytes * (readers + 1)
 
     def _add(self, step: Compute | ScheduledMove) -> None:

@@ -84,6 +84,7 @@ class Kernels:
     def __init__(self, schedule: Schedule, carried: int | None = None) -> None:
         self._options, self._producers = schedule.options, dict[Copy, Op | None]()
         self.kernels: list[Kernel] = []
+        self.is_turn = carried is not None
         self.inputs = [self._buffer(copy, None) for copy in schedule.inputs]
         self._made = {copy: _Made((self._buffer(copy, None),), True) for copy in schedule.free}
         for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):

@@ -14,8 +14,8 @@ from reshard.planner.liveness import LiveRange, not_placed_in, peak_of_ranges
 
 _GAPS = 1 / 8
 """Temporaries of different sizes and lives leave gaps, which add this share to them."""
-_GAPS_ON_ACCELERATORS = 0.16
-"""There the scheduler also moves kernels apart to fill the time of a collective."""
+_GAPS_ON_ACCELERATORS = 0.19
+"""There the scheduler also moves kernels apart, to fill the time of a collective."""
 
 
 class Peak(NamedTuple):
@@ -108,8 +108,15 @@ class _Timeline:
     def _add_body(self, body: Kernels) -> None:
         """What a body returns is written into the results of the op around it."""
         allocations = self.add(body)
+        # A new carry needs memory of its own for as long as the old one is still read.
+        olds = body.inputs if body.is_turn and not self._is_breadth_first else []
+        ends = {
+            new: self.last_reads.get(old, 0) for old, new in zip(olds, body.outputs, strict=False)
+        }
         for buffer in body.outputs:
-            if buffer in allocations:
+            if buffer in allocations and allocations[buffer].buffers[-1][0] < ends.get(buffer, 0):
+                allocations[buffer].last = max(allocations[buffer].last, ends[buffer])
+            elif buffer in allocations:
                 self.allocations.pop(allocations[buffer], None)
 
     def _allocate(self, buffer: Buffer, start: int) -> _Allocation:

@@ -108,7 +108,7 @@ class _Builder:
         if task.is_heavy or task.link_seconds or is_buffer:
             self._buffers.update(task.writes)
             self._recent += task.writes
-        elif task.role is Role.KERNEL:
+        elif task.role in (Role.KERNEL, Role.TAIL) and task.seconds:
             # Such as the loss. If XLA put it off, all that it is made from would stay.
             self._recent += (copy for copy in task.writes if copy[1].block_bytes <= _SMALL)
 

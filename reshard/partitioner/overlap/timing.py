@@ -124,7 +124,7 @@ def _kernel_seconds(
             fused.update(dict.fromkeys(step.writes, loads))
             continue
         if way is FusionKind.CHEAP and written * _ROW < sum(loads.values()):
-            continue  # The sum of each row is a further result of the kernel that reads those rows.
+            loads = {}  # The sum of each row comes with the kernel that reads those rows anyway.
         if name in WRITES_A_PART:
             loads.pop(step.reads[0], None)
             written = max(spec.block_bytes for _, spec in step.reads[1:])

@@ -145,7 +145,11 @@ class Windows:
                     best, most = outwards[count : count + length], worth
             passed = self.slots[first]
             distance, matmuls = distance + passed.seconds, matmuls + passed.task.is_heavy
-            if matmuls > self._reach or _DISTANCE * distance > task.link_seconds - most:
+            if (
+                matmuls > self._reach
+                or passed.task.is_exclusive
+                or _DISTANCE * distance > task.link_seconds - most
+            ):
                 break
         for number in best:
             self.slots[number].is_taken = True

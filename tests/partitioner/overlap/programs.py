@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 import reshard as rs
-from tests.support import attr, mesh_of
+from tests.support import assert_every_block_matches, attr, mesh_of
 
 MESH = mesh_of(2, 4, names=["dp", "tp"])
 BATCH, LENGTH, WIDTH, HIDDEN, HEADS, WORDS = 8, 12, 32, 64, 4, 40
@@ -90,3 +90,23 @@ def arguments(style, layers=3, scan=True):
 
 def gradient(**settings):
     return jax.value_and_grad(functools.partial(loss, **settings))
+
+
+def assert_matches(got, want, rtol=2e-4):
+    tensors = jax.tree.leaves(got, lambda x: isinstance(x, rs.DistTensor))
+    for tensor, whole in zip(tensors, jax.tree.leaves(want), strict=True):
+        assert_every_block_matches(tensor, np.asarray(whole), rtol)
+
+
+def stack(x, weights, reverse=False):
+    def layer(x, w):
+        return jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]), None
+
+    return jnp.square(lax.scan(jax.checkpoint(layer), x, weights, reverse=reverse)[0]).sum()
+
+
+def stacked(layers, width=18):
+    rng = np.random.default_rng(layers)
+    whole = rng.normal(size=(512, width)), [*rng.normal(0, 0.2, (2, layers, width, width))]
+    whole = jax.tree.map(np.float32, whole)
+    return whole, rs.reshard(whole, (attr(MESH, "S0,S0"), attr(MESH, "S1,S2")))
