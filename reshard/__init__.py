@@ -16,9 +16,10 @@ from reshard.rules.registry import register_spmd_rule
 from reshard.tensor.dist_tensor import DistTensor
 from reshard.tensor.tree import plan_tree, reshard
 from reshard.transfer.transfer import Transfer
-from reshard.transforms.auto import auto_parallel
+from reshard.transforms.auto_parallel.api import auto_parallel
 from reshard.transforms.like import like
 from reshard.transforms.local_map import local_map
+from reshard.transforms.microbatched import microbatched
 from reshard.transforms.optimizer import shard_optimizer
 from reshard.transforms.spmd import constrain, spmd
 from reshard.views.explorer import explore
@@ -48,6 +49,7 @@ __all__ = [
     "like",
     "load",
     "local_map",
+    "microbatched",
     "plan",
     "plan_tree",
     "register_spmd_rule",

@@ -76,6 +76,7 @@ class Chip:
         matmul_speeds: Those of other number formats, as multiples of bfloat16's. float32 runs as
             "tf32" by default, and as "high" or "float32" at those precisions.
         launch_seconds, matmul_seconds: The fixed cost of a kernel, and of a matmul.
+        host_rate: The bytes a second between a device and its host's memory, if that is another.
         hop_seconds: If a host is a torus, the latency of each link on the way.
         tile: The rows and columns of 32-bit words to which an array's last two dims are padded.
     """
@@ -88,6 +89,7 @@ class Chip:
     matmul_speeds: Mapping[str, float] = attrs.field(factory=dict)
     launch_seconds: float = 0
     matmul_seconds: float = 0
+    host_rate: float | None = None
     hop_seconds: float | None = None
     tile: tuple[int, int] | None = None
 
@@ -109,6 +111,7 @@ _H100 = Chip(
     matmul_speeds={"float8": 2, "int8": 2, "tf32": 403 / 780, "float32": 0.068, "float64": 0.068},
     launch_seconds=2e-6,
     matmul_seconds=5e-6,
+    host_rate=5e10,
 )  # fmt: skip
 
 CHIPS = {
@@ -116,6 +119,7 @@ CHIPS = {
     "a100": attrs.evolve(
         _H100,
         device_kinds=("A100", "A800"),
+        host_rate=2.5e10,
         matmul_speeds={"int8": 2, "tf32": 0.5, "float32": 0.0625, "float64": 0.0625},
     ),
     "h100": _H100,
@@ -136,6 +140,7 @@ CHIPS = {
     "tpu-v5e": Chip(
         device_kinds=("TPU v5 lite", "TPU v5e"),
         matmul_speeds={"int8": 2, "high": 1 / 3, "float32": 1 / 6, "float64": 1 / 6},
+        host_rate=1.25e10,
         hop_seconds=1e-6,
         tile=(8, 128),
     ),

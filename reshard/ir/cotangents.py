@@ -19,7 +19,7 @@ def gradients_among(
     """Return the number of each result that is a gradient, with the number of its argument."""
     producers = {value: op for op in graph.ops for value in op.outputs}
     made = {n: producers[v] for n, v in enumerate(graph.outputs) if v in producers and v.is_inexact}
-    if not any(map(_is_backward, made.values())):
+    if not any(op.is_backward for op in made.values()):
         return {}
     by_type, by_ending = collections.defaultdict(list), collections.defaultdict(list)
     for number, (value, path) in enumerate(zip(graph.inputs, argument_paths, strict=False)):
@@ -30,7 +30,7 @@ def gradients_among(
     """Where the forward pass reads each argument."""
     for op in graph.ops:
         for value in filter(lines.__contains__, op.reads):
-            lines[value].update(() if _is_backward(op) else [op.source])
+            lines[value].update(() if op.is_backward else [op.source])
 
     found, taken = dict[int, int](), set[int]()
     for number, op in made.items():
@@ -38,7 +38,7 @@ def gradients_among(
         endings = _endings(result_paths[number]) if number < len(result_paths) else []
         namesakes = (by_ending.get((value.shape, value.dtype, ending)) for ending in endings)
         candidates = next(filter(None, namesakes), [])
-        if _is_backward(op):
+        if op.is_backward:
             candidates = candidates or by_type[value.shape, value.dtype]
         elif op.name != "broadcast_in_dim" or op.inputs[0].constant is None:
             continue  # The gradient of an argument that the loss does not read is plain zeros.
@@ -52,10 +52,6 @@ def gradients_among(
             found[number] = min(ranks, key=ranks.__getitem__)
             taken.add(found[number])
     return found
-
-
-def _is_backward(op: Op) -> bool:
-    return "transpose(" in str(op.source_info.name_stack)
 
 
 def _endings(path: str) -> list[str]:
@@ -75,6 +71,6 @@ def _read_at_line(last: Op, producers: dict[Value, Op]) -> set[Value]:
         for value in set(waiting.pop().reads) - read:
             read.add(value)
             op = producers.get(value)
-            if op and _is_backward(op) and op.source == last.source:
+            if op and op.is_backward and op.source == last.source:
                 waiting.append(op)
     return read

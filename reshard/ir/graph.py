@@ -22,6 +22,8 @@ TRANSFER = "device_put"
 """In a graph, it only takes a value from one kind of memory to another."""
 REGION = "region"
 """The parameter in which a `shard_map` holds its per-device code, as a graph of blocks."""
+CHECKPOINT = "checkpoint"
+"""The scope of the backward pass of a `jax.checkpoint`, with all that it recomputes."""
 CARRIED = "carried"
 """The parameter that counts a scan's carries, if it has been given more than JAX traced."""
 
@@ -78,6 +80,16 @@ class Op:
     def source(self) -> str:
         """The line of the user's code that it comes from."""
         return line_of(self.source_info.traceback)
+
+    @functools.cached_property
+    def scope(self) -> str:
+        """Its named scopes and JAX's transformations, inside the graph that it is in."""
+        return str(self.source_info.name_stack)
+
+    @property
+    def is_backward(self) -> bool:
+        """Whether it belongs to the backward pass of a gradient."""
+        return "transpose(" in self.scope
 
     @property
     def reads(self) -> tuple[Value, ...]:

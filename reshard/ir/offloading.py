@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
-from reshard.ir.graph import Graph
+from reshard.ir.graph import Graph, Op, Value
+from reshard.utils.caches import cached
 
 
 def offloaded_results(graph: Graph) -> list[str]:
@@ -22,6 +23,17 @@ def offloaded_results(graph: Graph) -> list[str]:
         for number, value in enumerate(graph.outputs)
         if value.is_offloaded
     ]
+
+
+def transfer(old: Value, new: Value, source_info: Any) -> Op:
+    """Return the op that takes a value from one kind of memory to the other."""
+    space = jax.memory.Space.Host if new.is_offloaded else jax.memory.Space.Device
+    return Op(lax.device_put_p, _transfer_params(space), (old,), (new,), source_info)
+
+
+@cached(2)
+def _transfer_params(space: Any) -> dict[str, Any]:
+    return jax.make_jaxpr(lambda x: jax.device_put(x, space))(0).eqns[0].params
 
 
 def is_offloaded(block: Array) -> bool:

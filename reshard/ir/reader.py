@@ -17,8 +17,9 @@ from reshard.devices.programs import per_device
 from reshard.ir.arguments import Argument, Plain
 from reshard.ir.dead_code import live_steps
 from reshard.ir.decompositions import DECOMPOSITIONS, HIGH_CALLS
-from reshard.ir.graph import REGION, TRANSFER, Graph, Op, Value
+from reshard.ir.graph import CHECKPOINT, REGION, TRANSFER, Graph, Op, Value
 from reshard.ir.markers import Captured, captured_p
+from reshard.ir.offloading import transfer
 from reshard.ir.scan_carries import with_plain_scans
 from reshard.ir.sharding_hints import (
     ONLY_HINTS,
@@ -39,7 +40,6 @@ _CALLS_WITH_DERIVATIVES = {
     "custom_vmap_call": "call",
     "remat2": "jaxpr",
 }
-_HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
 class _Caller(NamedTuple):
@@ -162,6 +162,8 @@ class Reader:
                 inputs = _behind_barrier(inputs, ops, source_info)
             if inner.line is None and has_no_own_lines(compat.opened(called)[0]):
                 inner = inner._replace(line=source_info.traceback)
+            if params.get("differentiated"):
+                inner = inner._replace(scope=inner.scope.extend(CHECKPOINT))
             if name == "jit":
                 inner = inner._replace(scope=inner.scope.extend(f"jit({params['name']})"))
             return self._inline(called, inputs, ops, inner)
@@ -227,7 +229,7 @@ def _hinted(
 
 
 def _value(atom: Any, constant: Any = None) -> Value:
-    is_offloaded = getattr(atom.aval, "memory_space", None) is _HOST
+    is_offloaded = getattr(atom.aval, "memory_space", None) is jax.memory.Space.Host
     value = Value(tuple(atom.aval.shape), atom.aval.dtype, is_offloaded=is_offloaded)
     if constant is None:
         return value
@@ -238,16 +240,11 @@ def _value(atom: Any, constant: Any = None) -> Value:
 def _transferred(eqn: Any, inputs: list[Value], ops: list[Op], source_info: Any) -> list[Value]:
     """Return the results of a `device_put`, with an op for each that changes its memory."""
     results = []
-    for number, (old, new) in enumerate(zip(inputs, map(_value, eqn.outvars), strict=True)):
+    for old, new in zip(inputs, map(_value, eqn.outvars), strict=True):
         if old.is_offloaded == new.is_offloaded:
             results.append(old)
             continue
-        params = {
-            "devices": (_HOST if new.is_offloaded else _DEVICE,),
-            "srcs": (None,),
-            "copy_semantics": (eqn.params["copy_semantics"][number],),
-        }
-        ops.append(Op(eqn.primitive, params, (old,), (new,), source_info))
+        ops.append(transfer(old, new, source_info))
         results.append(new)
     return results
 

@@ -20,17 +20,16 @@ from reshard.partitioner.problem.exposure import exposed_repeats
 from reshard.partitioner.problem.nodes import LayoutConstraint, Node, Nodes
 from reshard.partitioner.problem.partial_guard import PartialGuard, reduced_axes
 from reshard.partitioner.problem.problem import Problem
+from reshard.partitioner.schedule.deferred_sums import with_sums_deferred
+from reshard.partitioner.schedule.laid_graph import LaidGraph
 from reshard.partitioner.schedule.regather import (
     Retention,
     gathered_bytes,
-    gathering_again,
-    of_one_layer,
 )
-from reshard.partitioner.schedule.schedule import Compute, Schedule, scheduled
+from reshard.partitioner.schedule.schedule import Compute, Schedule
 from reshard.partitioner.solver import mini_bucket
-from reshard.rules.factors import Chains, chains_of
 from reshard.rules.rule import Strategy
-from reshard.rules.strategies import laid, whole
+from reshard.rules.strategies import whole
 
 _SHARE_FOR_COPIES = 1 / 32
 """Gathered copies are all kept while they take no more of a device's memory than this."""
@@ -64,7 +63,7 @@ class Chooser:
         *,
         strict: bool = False,
     ) -> None:
-        self.graph, self.mesh, self.strict = graph, mesh, strict
+        self.graph, self.mesh, self.ends, self.strict = graph, mesh, ends, strict
         self.cost_model, self.guard = CostModel(options), PartialGuard(graph, mesh)
         self.rule_of = self.guard.rule_of
         self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
@@ -108,110 +107,73 @@ class Chooser:
     def _with_retention(
         self, chosen: Mapping[Node, Strategy], donated: Collection[int]
     ) -> Schedule:
-        memory = self.cost_model.options.machine.memory_bytes
-        schedule = ScheduleBuilder(self, chosen, Retention.ALWAYS).build()
-        if self.strict or gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES:
+        memory, peaks = self.cost_model.options.machine.memory_bytes, dict[Schedule, int]()
+        plain = self.laid_graph(chosen)
+        rich, lean = (with_sums_deferred(plain, may_grow) for may_grow in (True, False))
+        schedule = (lean if self.strict else rich).schedule(Retention.ALWAYS)
+        has_grown = rich.layouts != lean.layouts
+        if self.strict or (
+            not has_grown and gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES
+        ):
             return schedule
-        peaks = {}
+        if has_grown:
+            is_little = gathered_bytes(schedule) <= memory * _SHARE_FOR_COPIES
+            schedule = schedule if is_little else rich.schedule(Retention.BY_LAYER)
+            if peak_of(schedule, donated).size <= memory:
+                return schedule
         for retention in Retention.BY_LAYER, Retention.THROUGH_LOOPS, Retention.BRIEFLY:
-            schedule = ScheduleBuilder(self, chosen, retention).build()
+            schedule = lean.schedule(retention)
             peaks[schedule] = peak_of(schedule, donated).size
             if peaks[schedule] <= memory:
                 break
         return min(peaks, key=peaks.__getitem__)
 
-
-class Scheduler(NamedTuple):
-    """The mesh and layouts that `auto_parallel` has chosen. They leave no result Partial."""
-
-    mesh: ProcessMesh
-    schedule: Callable[[Chooser], Schedule | None] = lambda _: None
-    """Returns the schedule of its graph, or None to leave that to the quick solver."""
-
-
-class ScheduleBuilder:
-    """Puts the nodes, each with its chosen strategy, back together as a graph and its bodies.
-
-    Args:
-        kept: The values whose gathered copies are kept, whatever `retention` says.
-    """
-
-    def __init__(
-        self,
-        chooser: Chooser,
-        chosen: Mapping[Node, Strategy],
-        retention: Retention,
-        kept: Collection[Value] = (),
-    ) -> None:
-        self._chosen = chosen
-        self._chooser, self._retention, self._kept = chooser, retention, kept
-        self._strategies = {node.op: at for node, at in chosen.items() if node.op}
-        self._produced = {
+    def laid_graph(
+        self, chosen: Mapping[Node, Strategy], ends: Sequence[TensorSpec] | None = None
+    ) -> LaidGraph:
+        """Return the graph with some strategies. `ends` are the results' layouts, if no nodes'."""
+        layouts = {
             value: spec
             for node, at in chosen.items()
             for value, spec in zip(node.writes, at.results, strict=True)
         }
-
-    def build(self, ends: Sequence[TensorSpec] | None = None) -> Schedule:
-        """Return the schedule. `ends` are the results' layouts, if no nodes give them."""
-        graph, results = self._chooser.graph, self._chooser.nodes.results
+        computes = {
+            op: Compute(op, node.rule, at, reduced_for=self._reduced_for(op, at, layouts))
+            for node, at in chosen.items()
+            if (op := node.op)
+        }
+        results = self.nodes.results
         ends = ends or [
-            self._chosen[results[number]].operands[0]
-            if number in results
-            else self._layout_of(value)
-            for number, value in enumerate(graph.outputs)
+            chosen[results[n]].operands[0]
+            if n in results
+            else layouts.get(v) or whole(v, self.mesh)
+            for n, v in enumerate(self.graph.outputs)
         ]
-        return self._schedule(graph, ends)
+        return LaidGraph(self.graph, self.mesh, self.cost_model, ends, layouts, computes)
 
-    def _layout_of(self, value: Value) -> TensorSpec:
-        """Return the layout in which a value is made."""
-        return self._produced.get(value) or whole(value, self._chooser.mesh)
-
-    def _schedule(
-        self, graph: Graph, ends: Sequence[TensorSpec], rows: Sequence[Value] = ()
-    ) -> Schedule:
-        inputs, computes = [*map(self._layout_of, graph.inputs)], [*map(self._compute, graph.ops)]
-        if self._retention is not Retention.ALWAYS:
-            left = {*self._kept, *(() if self._retention is Retention.BRIEFLY else graph.free)}
-            left |= of_one_layer(graph, rows) if self._retention is Retention.BY_LAYER else set()
-            computes = gathering_again(
-                computes, lambda v: None if v in left else self._produced.get(v), graph.outputs
-            )
-        return scheduled(graph, inputs, computes, ends, self._chooser.cost_model)
-
-    def _compute(self, op: Op) -> Compute:
-        rule, results = self._chooser.rule_of(op), tuple(map(self._layout_of, op.outputs))
-        if at := self._strategies.get(op):
-            return Compute(op, rule, at, reduced_for=self._reduced_for(op, at))
-        if not op.bodies:
-            return Compute(op, rule, Strategy(results, results))
-        mesh, inside = self._chooser.mesh, [*map(self._layout_of, op.bodies[-1].inputs)]
-        if op.name == "cond":
-            at = Strategy((whole(op.inputs[0], mesh), *inside), results)
-            return Compute(op, rule, at, tuple(self._schedule(body, results) for body in op.bodies))
-        *tests, body = op.bodies
-        operands = map(self._along, op.inputs, inside)
-        checks = [self._schedule(test, [whole(test.outputs[0], mesh)]) for test in tests]
-        turn = self._schedule(
-            body, [*map(self._along, body.outputs, results)], body.inputs[op.carried :]
-        )
-        return Compute(op, rule, Strategy((*operands,), results), (*checks, turn))
-
-    def _along(self, value: Value, other: TensorSpec) -> TensorSpec:
-        """Return a value in the layout of another, of which it may be the stack or a row."""
-        chains: Chains = ((), *chains_of(other))[other.ndim + 1 - value.ndim :]
-        spec, geometry = whole(value, self._chooser.mesh), other.geometry
-        return laid(spec, chains, geometry.partial_axes, geometry.reduce_type)
-
-    def _reduced_for(self, op: Op, at: Strategy) -> dict[Value, Op]:
+    def _reduced_for(
+        self, op: Op, at: Strategy, layouts: Mapping[Value, TensorSpec]
+    ) -> dict[Value, Op]:
         """Return the operands whose only move is a reduction that a later pin asks for."""
         found = {}
         for value, spec in zip(op.inputs, at.operands, strict=True):
-            produced = self._layout_of(value)
-            if produced.geometry.partial_axes and (pin := self._chooser.guard.pin_after(op, value)):
-                change = change_between(produced, spec)
-                if not change.joined_axes and reduced_axes(pin, change.reduced) == {
-                    *change.reduced
-                }:
+            produced = layouts.get(value)
+            if produced and produced.geometry.partial_axes:
+                pin, change = self.guard.pin_after(op, value), change_between(produced, spec)
+                is_asked = pin and reduced_axes(pin, change.reduced) == {*change.reduced}
+                if pin and is_asked and not change.joined_axes:
                     found[value] = pin
         return found
+
+
+class Scheduler(NamedTuple):
+    """The mesh and layouts that `auto_parallel` has chosen. They leave no result Partial.
+
+    Attributes:
+        schedule: Returns the schedule of its graph, or None to leave that to the quick solver.
+        memory_bytes: The memory that hiding its collectives may fill.
+    """
+
+    mesh: ProcessMesh
+    schedule: Callable[[Chooser], Schedule | None]
+    memory_bytes: int

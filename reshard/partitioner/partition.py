@@ -24,6 +24,7 @@ from reshard.partitioner.chooser import Chooser, Scheduler
 from reshard.partitioner.mesh_choice import layout_on, nearest_on
 from reshard.partitioner.meshes.refinement import Refinement, refinements
 from reshard.partitioner.meshes.unit_axes import results_with_unit_axes
+from reshard.partitioner.overlap.choice import overlapped
 from reshard.partitioner.pins import pinned_spec, placed_results, with_pins_on
 from reshard.partitioner.problem.cost_model import only_narrows
 from reshard.partitioner.problem.nodes import LayoutConstraint, flattened
@@ -153,7 +154,9 @@ def partitioned(
     return Partition(
         mesh,
         tuple(specs),
-        chooser.overlapped(schedule, (*donated,)),
+        overlapped(schedule, donated, scheduler.memory_bytes)
+        if scheduler
+        else chooser.overlapped(schedule, (*donated,)),
         results,
         tuple(donated),
         {number: move for number, (_, move) in enumerate(entries) if move},

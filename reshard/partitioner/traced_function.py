@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import attrs
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import use_abstract_mesh
 
 from reshard.devices.arrays import has_devices, is_traced
@@ -48,6 +49,18 @@ class TracedFunction:
         self.closure = [array.storage for array in captured.values()]
         closed = (array.spec or plain_argument(array.storage) for array in captured.values())
         self.arguments = [*arguments, *closed]
+
+    def equations(self) -> Iterator[tuple[str, list[Any], int]]:
+        """Yield each primitive as JAX traced it, with its operands' types and how often it runs."""
+
+        def within(jaxpr: Any, times: int) -> Iterator[tuple[str, list[Any], int]]:
+            for eqn in compat.opened(jaxpr)[0].eqns:
+                yield eqn.primitive.name, [atom.aval for atom in eqn.invars], times
+                turns = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+                for inner in jaxprs_in_params(eqn.params):
+                    yield from within(inner, times * turns)
+
+        return within(self._jaxpr, 1)
 
     def whole(self, *arrays: Any) -> list[Any]:
         """Run the function itself, with what it closes over as further arguments."""

@@ -172,6 +172,14 @@ def flattened(
     return call, [x for x, _ in pairs], nodes
 
 
+def with_static(args: tuple[Any, ...], argnums: Sequence[int]) -> tuple[Any, ...]:
+    """Return the positional arguments, with those of some numbers marked as static."""
+    numbers = {n if n >= 0 else n + len(args) for n in argnums}
+    return (
+        tuple(static_of(x) if n in numbers else x for n, x in enumerate(args)) if numbers else args
+    )
+
+
 def static_of(value: Any) -> Static:
     if isinstance(value, Static):
         return value

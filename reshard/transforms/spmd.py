@@ -31,7 +31,7 @@ from reshard.tensor.dist_tensor import DistTensor
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import NUMBERS
 from reshard.tensor.tree import reshard
-from reshard.transforms.calls import CallSignature, flattened, static_of
+from reshard.transforms.calls import CallSignature, flattened, static_of, with_static
 from reshard.transforms.flat_function import FlatFunction, as_value, parameters_of, pinned_result
 from reshard.transforms.results import (
     PLAIN,
@@ -105,8 +105,7 @@ class SpmdFunction:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[CallSignature, list[Any], Sequence[Any]]:
         if self._static_argnums:
-            numbers = {n if n >= 0 else n + len(args) for n in self._static_argnums}
-            args = tuple(static_of(x) if n in numbers else x for n, x in enumerate(args))
+            args = with_static(args, self._static_argnums)
             kwargs = {k: static_of(x) if k in self._static_names else x for k, x in kwargs.items()}
         return flattened(args, kwargs, self._with_locations)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
 from reshard.ir.graph import Value
 from reshard.layout.geometry import Chain
@@ -40,16 +40,24 @@ class AllCandidates:
 
     Args:
         returned: For each result that lies as an argument does, that argument.
+        is_plain: Whether arguments must lie as a `NamedSharding` can say.
+        check: Is called now and then, and may raise to give up.
     """
 
     def __init__(
-        self, nodes: Nodes, returned: Mapping[Value, Value], cost_model: CostModel
+        self,
+        nodes: Nodes,
+        returned: Mapping[Value, Value],
+        cost_model: CostModel,
+        is_plain: bool,
+        check: Callable[[], object],
     ) -> None:
+        self._is_plain, self.check = is_plain, check
         self._classes = node_classes(nodes, cost_model)
         self._cost_model, self._mesh = cost_model, nodes.mesh
         self.groups, cuts = (
             Followers([*self._classes], returned),
-            _DimCuts([*self._classes], nodes.mesh),
+            _DimCuts([*self._classes], nodes.mesh, check),
         )
         self._returned = returned
         self._following = functools.cache(self._follow)
@@ -84,6 +92,7 @@ class AllCandidates:
         return {node: found[node] for node in self._classes}
 
     def _every(self, node_class: NodeClass, cuts: _ByDim, adds_terms: bool) -> Candidates:
+        self.check()
         node, blank = node_class.node, node_class.blank
         seeds = tuple(
             (tensor, tuple(chain if d == dim else () for d in range(len(dims))))
@@ -99,6 +108,8 @@ class AllCandidates:
         pending = (Pending(0, axes, ReduceType.SUM),) if adds_terms else ()
 
         def is_tried(at: Strategy) -> bool:
+            if self._is_plain and node.role is Role.ARGUMENT and not node.rule.only:
+                return at.results[0].geometry.is_plain
             return all(
                 not chain or chain in allowed
                 for spec, dims in zip((*at.operands, *at.results), cuts, strict=True)
@@ -127,6 +138,7 @@ class AllCandidates:
 
     def _nearest(self, node_class: NodeClass, own: int, spec: TensorSpec) -> Strategy:
         """Return the cheapest strategy for a node, one of whose tensors is made or read so."""
+        self.check()
         node, is_operand = node_class.node, own < len(node_class.node.reads)
         if node.constraint:
             return Strategy((end := node.constraint(settled(spec)),), (end,) * len(node.writes))
@@ -156,7 +168,9 @@ def _use_of(axes: Sequence[int], at: Strategy) -> Hashable:
 class _DimCuts:
     """A dim that is later split in three may be cut with `split=3`, and heads with a `unit`."""
 
-    def __init__(self, nodes: Sequence[Node], mesh: ProcessMesh) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], mesh: ProcessMesh, check: Callable[[], object]
+    ) -> None:
         self._mesh, self._dims = mesh, AlignedDims(nodes, Same)
         axes = [axis for axis, length in enumerate(mesh.shape) if length > 1]
         subsets = (c for n in range(len(axes)) for c in itertools.combinations(axes, n + 1))
@@ -175,6 +189,7 @@ class _DimCuts:
                     dims = [((*node.reads, *node.writes)[t], dim) for t, dim in factor.slots]
                     key = factor, tuple(self.of(*dim) for dim in dims)
                     if key not in known:
+                        check()
                         known[key] = [*self._spread(factor, dims)]
                     for chains in known[key]:
                         self._add(dims, chains)

@@ -1,41 +1,45 @@
 """The search for the fastest layouts whose peak fits a budget.
 
 It uses constraint generation: it solves for time, finds the peak of that schedule, adds a limit on
-the live set at that peak, and solves again. On three mesh axes it uses block coordinate descent,
-which fixes one axis and solves for the other two.
+the live set at that peak, and solves again. How much to recompute is one more choice in that
+problem. On three mesh axes it uses block coordinate descent, which fixes one axis and solves for
+the other two.
 """
 
 from __future__ import annotations
 
-import collections
+import contextlib
+import functools
 import itertools
 import math
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from reshard.ir.graph import Value
 from reshard.partitioner.auto.candidates import AllCandidates
-from reshard.partitioner.chooser import Chooser, ScheduleBuilder
-from reshard.partitioner.memory.peak import Peak, peak_of
-from reshard.partitioner.problem.choices import Choices, Endpoint, Layouts
+from reshard.partitioner.auto.clock import Clock, OutOfTime
+from reshard.partitioner.auto.decisions import Decisions, Judge, Trial
+from reshard.partitioner.auto.fitting import Fitting
+from reshard.partitioner.auto.live_sets import LiveSet
+from reshard.partitioner.problem.choices import Choices
 from reshard.partitioner.problem.exposure import exposed_repeats
 from reshard.partitioner.problem.nodes import Node
-from reshard.partitioner.problem.problem import Answer, Floats, Limit, PairCosts, Problem, Sum
+from reshard.partitioner.problem.problem import Answer, Floats, Limit, Problem, Sum
+from reshard.partitioner.recompute.ladder import Ladder
 from reshard.partitioner.schedule.regather import Retention
-from reshard.partitioner.schedule.schedule import Schedule
-from reshard.partitioner.schedule.steps import AFTER
 from reshard.partitioner.solver import milp, mini_bucket
 from reshard.partitioner.solver.symmetry import Symmetry
 from reshard.rules.rule import Strategy
-from reshard.utils.caches import cached
 
 MOST_AXES = 3
 _MOST_LIMITS = 8
 """How many live sets are added as limits in a row, before the search gives up."""
+_MOST_LEVELS = 24
 _MARGIN = 0.01
+_NEAR = 0.1
 _PATIENCE = 2
 """Where nothing can fit, so many solves in a row may fail to lower the peak."""
 _WORTH_OF_MEMORY = 0.02
@@ -43,62 +47,89 @@ _WORTH_OF_MEMORY = 0.02
 
 
 class SearchResult(NamedTuple):
-    """A schedule, with what led to it.
+    """A trial with its price.
 
     Attributes:
-        kept: The values whose gathered copies are kept, and not gathered again.
-        gap: By what share of its cost the solver could not rule out a better one.
+        gap: By what share of that the solver could not rule out a better one.
+        spare: By how much it may miss the budget, since a little more recomputation would do.
+        is_squeezed: Whether the fastest layouts do not fit.
     """
 
-    chosen: Mapping[Node, Strategy]
-    kept: set[Value]
-    schedule: Schedule
-    peak: Peak
+    trial: Trial
     price: float
     gap: float
+    spare: float
+    is_squeezed: bool = False
+
+
+class _Levels:
+    """Some levels of one ladder, as the candidates of a choice."""
+
+    def __init__(self, ladder: Ladder, judge: Judge) -> None:
+        self.ladder, self.droppable = ladder, ladder.droppable()
+        spread = np.linspace(ladder.quickest, ladder.last, _MOST_LEVELS).round().astype(int)
+        self.levels = sorted({*spread.tolist(), max(ladder.last_on_device, ladder.quickest)})
+        least, of_work = ladder.seconds[ladder.quickest], judge.chooser.cost_model.of_work
+        self.prices = np.array([of_work(ladder.seconds[n] - least) for n in self.levels], float)
+
+    def sizes(self, live_set: LiveSet, level: int) -> Floats:
+        """Return the residuals' bytes at each level, in proportion to those in a live set."""
+        own = self.ladder.sizes[level]
+        share = live_set.dropped_bytes / own if own > 0 else 1
+        rest = live_set.dropped_bytes - share * own
+        return np.array([self.ladder.sizes[n] for n in self.levels]) * share + rest
 
 
 class BudgetSearch:
-    """Chooses all layouts of a graph that `chooser` does not pin.
+    """Chooses all layouts of a graph that are not pinned.
 
     Args:
         returned: For each result that lies as an argument does, that argument.
-        on_solve: Is called after each solve, to show progress.
+        is_plain: Whether arguments must lie as a `NamedSharding` can say.
     """
 
-    def __init__(
-        self,
-        chooser: Chooser,
-        returned: Mapping[Value, Value],
-        donated: Collection[int],
-        on_solve: Callable[[], object],
-    ) -> None:
-        self._chooser, self._donated, self._on_solve = chooser, donated, on_solve
-        self._repeats: Mapping[Value, float] = chooser.nodes.repeats
-        self._candidates = AllCandidates(chooser.nodes, returned, chooser.cost_model)
+    def __init__(self, judge: Judge, returned: Mapping[Value, Value], is_plain: bool) -> None:
+        self._judge, self._chooser = judge, judge.chooser
+        self._returned, self._is_plain = returned, is_plain
+        self._repeats: Mapping[Value, float] = judge.chooser.nodes.repeats
+        self._clock = Clock(0)
+        self._live_sets: list[tuple[LiveSet, int]] = []
+        """Those that did not fit, each with its level."""
 
-    def best(self, budget: int, deadline: float) -> SearchResult:
-        """Return the fastest schedule that fits, or else the leanest that was found."""
-        live_sets: list[LiveSet] = []
-        found: list[SearchResult] = []
+    @functools.cached_property
+    def _candidates(self) -> AllCandidates:
+        chooser = self._chooser
+        return AllCandidates(
+            chooser.nodes, self._returned, chooser.cost_model, self._is_plain, self._check
+        )
+
+    def _check(self) -> None:
+        self._clock.check()
+
+    def best(self, budget: int, clock: Clock) -> SearchResult | None:
+        """Return the fastest trial that fits, or else the leanest, unless there is no time."""
+        self._clock, self._live_sets, found = clock, [], list[SearchResult]()
 
         def rank(one: SearchResult) -> tuple[float, ...]:
-            share = one.peak.size / max(found[0].peak.size, 1)
-            return max(one.peak.size, budget), one.price * (1 + _WORTH_OF_MEMORY * share)
+            share = one.trial.peak.size / max(found[0].trial.peak.size, 1)
+            return max(one.trial.peak.size - one.spare, budget), one.price * (
+                1 + _WORTH_OF_MEMORY * share
+            )
 
         stages = [*self._fixed_axes()]
-        for number, fixed in enumerate(stages):
-            now = time.monotonic()
-            if number >= 2 and now > deadline:
-                break
-            chosen = min(found, key=rank).chosen if found else {}
-            until = now + (deadline - now) / (len(stages) - number)
-            # While an axis is still idle, nothing need fit.
-            found += self._stage(
-                fixed, chosen, live_sets, None if fixed and not number else budget, until
-            )
+        with contextlib.suppress(OutOfTime):
+            for number, fixed in enumerate(stages):
+                chosen = min(found, key=rank).trial.decisions.chosen if found else {}
+                # While an axis is still idle, nothing need fit.
+                is_idle, share = bool(fixed and not number), 1 / (len(stages) - number)
+                for one in self._stage(fixed, chosen, budget, is_idle, clock.share(share)):
+                    found.append(one)
+                    clock.on_step()
+        if not found:
+            return None
         # Where an earlier schedule wins, the bound of the last solve holds for it too.
-        return min(found, key=rank)._replace(gap=found[-1].gap)
+        is_squeezed = found[0].trial.peak.size > budget
+        return min(found, key=rank)._replace(gap=found[-1].gap, is_squeezed=is_squeezed)
 
     def _fixed_axes(self) -> Iterator[Sequence[int]]:
         axes = [axis for axis, length in enumerate(self._chooser.mesh.shape) if length > 1]
@@ -110,142 +141,87 @@ class BudgetSearch:
         self,
         fixed: Sequence[int],
         chosen: Mapping[Node, Strategy],
-        live_sets: list[LiveSet],
-        budget: int | None,
-        deadline: float,
+        budget: int,
+        is_idle: bool,
+        clock: Clock,
     ) -> Iterator[SearchResult]:
-        """Yield ever leaner schedules until one fits. It adds to `live_sets` those that did not."""
+        """Yield ever leaner trials until one fits."""
         chooser, leaders = self._chooser, self._candidates.groups.leaders
         candidates = self._candidates.with_fixed(fixed, chosen)
 
         def solved(repeats: Mapping[Value, float]) -> tuple[Choices, Symmetry, Answer]:
-            choices = Choices(candidates, leaders, repeats, chooser.cost_model)
+            choices = Choices(candidates, leaders, repeats, chooser.cost_model, check=self._check)
             ties = Symmetry(choices.cost)
             return choices, ties, ties.untied(mini_bucket.solve(ties.tied(Problem(choices.cost))))
 
-        choices, ties, answer = solved(self._repeats)
-        is_first = not live_sets
-        if is_first and (
-            exposed := exposed_repeats(chooser.nodes, choices, answer.picks, chooser.cost_model)
-        ):
-            # From here on, only the part of a move that no matmul hides has a price.
-            self._repeats = exposed
-            choices, ties, answer = solved(exposed)
+        is_first = not self._live_sets
+        choices, ties, answer = solved(chooser.nodes.repeats if is_first else self._repeats)
+        picks = answer.picks
         if is_first:
-            yield (first := self._found(choices, answer, 1))
-            live_sets.append(LiveSet(first.schedule, first.peak, choices, answer.picks))
-        if budget is None:
-            return
+            # From here on, only the part of a move that no matmul hides has a price.
+            if exposed := exposed_repeats(chooser.nodes, choices, picks, chooser.cost_model):
+                self._repeats = exposed
+                choices, ties, (picks, _) = solved(exposed)
+            self._check()
+            fitting = Fitting(self._judge, _decisions(choices, picks))
+            self._levels = _Levels(fitting.ladder, self._judge)
+            guess = fitting.first_guess(budget)
+            number = next(n for n, level in enumerate(self._levels.levels) if level >= guess)
+            yield (first := self._result(choices, picks, number, 1))
+            self._add_live_set(first.trial, choices, picks, number)
         peaks: list[int] = []
-        for _ in range(_MOST_LIMITS):
+        for _ in range(0 if is_idle else _MOST_LIMITS):
+            self._check()
             # New layouts may peak where no live set limits them, so each miss aims lower.
-            aim = budget * (1 - _MARGIN * max(len(peaks) - 1, 0) ** 2)
-            limits = [live_set.limit(choices, int(aim)) for live_set in live_sets]
-            held = limits[0].held
-            weight = (
-                _WORTH_OF_MEMORY * choices.cost.at(answer.picks) / max(held.at(answer.picks), 1)
-            )
-            problem = Problem(choices.cost.plus(held, weight), limits)
-            seconds = (deadline - time.monotonic()) / 2
-            answer = ties.untied(milp.solve(ties.tied(problem), seconds))
-            gap = 1 - answer.bound / max(problem.cost.at(answer.picks), 1)
-            yield (found := self._found(choices, answer, max(gap, 0)))
-            peaks.append(found.peak.size)
-            is_hopeless = any(limit.held.at(answer.picks) > limit.most for limit in limits)
+            aim = int(budget * (1 - _MARGIN * max(len(peaks) - 1, 0) ** 2))
+            problem = self._problem(choices, ties, picks, aim)
+            (*tied, number), bound = answer = milp.solve(problem, clock.left / 2)
+            picks = ties.untied(Answer(tied)).picks
+            gap = max(1 - bound / max(problem.cost.at(answer.picks), 1), 0)
+            yield (found := self._result(choices, picks, number, gap))
+            peaks.append(found.trial.peak.size)
+            is_hopeless = any(limit.held.at(answer.picks) > limit.most for limit in problem.limits)
             earlier = min(peaks[:-_PATIENCE], default=math.inf)
             is_stuck = is_hopeless and min(peaks) > 0.98 * earlier
-            if found.peak.size <= budget or is_stuck or time.monotonic() > deadline:
+            if peaks[-1] - found.spare <= budget or is_stuck or clock.is_out():
                 return
-            live_sets.append(LiveSet(found.schedule, found.peak, choices, answer.picks))
+            self._add_live_set(found.trial, choices, picks, number)
 
-    def _found(self, choices: Choices, answer: Answer, gap: float) -> SearchResult:
-        picks, chosen = answer.picks, choices.chosen(answer.picks)
-        kept = {
-            v for v, end in choices.shared.items() if end.at(picks) != choices.produced[v].at(picks)
-        }
-        schedule = ScheduleBuilder(self._chooser, chosen, Retention.THROUGH_LOOPS, kept).build()
-        peak = peak_of(schedule, self._donated)
-        self._on_solve()
-        return SearchResult(chosen, kept, schedule, peak, choices.cost.at(picks), gap)
+    def _problem(self, choices: Choices, ties: Symmetry, picks: Sequence[int], aim: int) -> Problem:
+        """Return the tied problem, with the level of recomputation as its last choice."""
+        limits = [live_set.limit(choices, aim) for live_set, _ in self._live_sets]
+        held = limits[0].held
+        weight = _WORTH_OF_MEMORY * choices.cost.at(picks) / max(held.at(picks), 1)
+        tied = ties.tied(Problem(choices.cost.plus(held, weight), limits))
+        last = len(tied.sizes)
 
+        def with_level(own: Sum, vector: Floats) -> Sum:
+            return Sum({**own.vectors, last: vector}, own.tables)
 
-class _LiveCopies(NamedTuple):
-    """A number of copies of a value, in its producer's layout, the shared one, or a reader's."""
+        pairs = zip(tied.limits, self._live_sets, strict=True)
+        return Problem(
+            with_level(tied.cost, self._levels.prices),
+            [Limit(with_level(own, self._levels.sizes(*at)), most) for (own, most), at in pairs],
+        )
 
-    value: Value
-    copies: float
-    is_shared: bool = False
-    reader: tuple[Node, int] | None = None
+    def _add_live_set(self, trial: Trial, choices: Choices, picks: Sequence[int], n: int) -> None:
+        live_set = LiveSet(trial.schedule, trial.peak, choices, picks, self._levels.droppable)
+        self._live_sets.append((live_set, self._levels.levels[n]))
 
-
-class LiveSet:
-    """The buffers that are live at a schedule's peak, with their sizes as a sum over the choices.
-
-    It assumes that the same values are live at that point under any other choice of layouts.
-    The bytes that depend on no choice are a constant.
-    """
-
-    def __init__(
-        self, schedule: Schedule, peak: Peak, choices: Choices, picks: Sequence[int]
-    ) -> None:
-        origins = dict(_origins(schedule))
-        readers = collections.defaultdict(list)
-        for node in choices.reads:
-            for number, read in enumerate(node.reads):
-                readers[read].append((node, number))
-        self._copies: list[_LiveCopies] = []
-        self._rest = peak.size
-        for buffer in peak.held:
-            value = origins.get(buffer.value, buffer.value) if buffer.value else None
-            if value is None or value not in choices.produced or not buffer.size:
-                continue
-            ways = [_LiveCopies(value, 0), _LiveCopies(value, 0, is_shared=True)]
-            ways += [_LiveCopies(value, 0, reader=reader) for reader in readers[value]]
-            specs = [_end(way, choices).at(picks) for way in ways]
-            # The scratch of a move grows with the larger of its ends.
-            spec = buffer.spec or max(specs, key=lambda spec: spec.block_bytes)
-            if spec in specs:
-                count = buffer.size / spec.block_bytes
-                self._copies.append(ways[specs.index(spec)]._replace(copies=count))
-                self._rest -= buffer.size
-
-    def limit(self, choices: Choices, budget: int) -> Limit:
-        as_produced = {one.value for one in self._copies if not one.is_shared and not one.reader}
-        vectors: dict[int, Floats] = {}
-        tables = []
-        for one in self._copies:
-            produced, end = choices.produced[one.value], _end(one, choices)
-            if one.value in as_produced and end.choice != produced.choice:
-                # A copy in the very layout that is held anyway takes no memory.
-                entries = _sizes_if_other(produced.layouts, end.layouts, one.copies)
-                tables.append(PairCosts(produced.choice, end.choice, entries))
-            else:
-                vectors[end.choice] = vectors.get(end.choice, 0) + one.copies * _sizes(end.layouts)
-        return Limit(Sum(vectors, tables), budget - self._rest)
+    def _result(self, choices: Choices, picks: Sequence[int], n: int, gap: float) -> SearchResult:
+        recomputation = self._levels.ladder.at(self._levels.levels[n])
+        trial = self._judge.trial(
+            attrs.evolve(_decisions(choices, picks), recomputation=recomputation)
+        )
+        spare = min(
+            max(self._levels.ladder.sizes[self._levels.levels[n]], 0) / 2, _NEAR * trial.peak.size
+        )
+        return SearchResult(trial, choices.cost.at(picks) + self._levels.prices[n], gap, spare)
 
 
-def _end(copies: _LiveCopies, choices: Choices) -> Endpoint:
-    if copies.reader:
-        return choices.reads[copies.reader[0]][copies.reader[1]]
-    produced = choices.produced[copies.value]
-    return choices.shared.get(copies.value, produced) if copies.is_shared else produced
-
-
-@cached(1024)
-def _sizes(layouts: Layouts) -> Floats:
-    return np.array([spec.block_bytes for spec in layouts.specs], float)
-
-
-@cached(256)
-def _sizes_if_other(produced: Layouts, copies: Layouts, count: float) -> Floats:
-    is_other = [[produced != copy for copy in copies.specs] for produced in produced.specs]
-    return count * _sizes(copies) * np.array(is_other)
-
-
-def _origins(schedule: Schedule) -> Iterator[tuple[Value, Value]]:
-    """Yield each value that stands for another, which is gathered again, with that other."""
-    for compute in schedule.computes:
-        if compute.op.name == AFTER:
-            yield compute.op.outputs[0], compute.op.inputs[0]
-        for body in compute.bodies:
-            yield from _origins(body)
+def _decisions(choices: Choices, picks: Sequence[int]) -> Decisions:
+    pairs = choices.shared.items()
+    kept: Collection[Value] = {
+        v for v, end in pairs if end.at(picks) != choices.produced[v].at(picks)
+    }
+    return Decisions(choices.chosen(picks), Retention.THROUGH_LOOPS, kept)

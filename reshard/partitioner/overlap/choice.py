@@ -44,23 +44,43 @@ class _Effort(NamedTuple):
 _EFFORTS = _Effort(True, 12), _Effort(False, 2)
 
 
+class Way(NamedTuple):
+    """A way to run a program, with its peak and its modelled time."""
+
+    schedule: Schedule
+    peak: int
+    seconds: float
+
+    def rank(self, memory: int) -> tuple[float, float, int]:
+        """Return what to minimise. What fits comes first, and then what is quick and lean."""
+        return max(self.peak, memory), self.seconds * self.peak**_WORTH_OF_MEMORY, self.peak
+
+
+def way_of(schedule: Schedule, donated: Collection[int]) -> Way:
+    return Way(schedule, peak_of(schedule, donated).size, time_of(schedule).seconds)
+
+
 def rank_of(schedule: Schedule, donated: Collection[int]) -> tuple[float, float, int]:
-    """Return what to minimise. What fits comes first, and then what is quick and lean."""
-    peak, memory = peak_of(schedule, donated).size, schedule.options.machine.memory_bytes
-    return max(peak, memory), time_of(schedule).seconds * peak**_WORTH_OF_MEMORY, peak
+    return way_of(schedule, donated).rank(schedule.options.machine.memory_bytes)
 
 
-def overlapped(schedule: Schedule, donated: Collection[int]) -> Schedule:
+def overlapped(schedule: Schedule, donated: Collection[int], memory: int | None = None) -> Schedule:
     """Return the best way to run a program. If none saves enough time, XLA is left to order it."""
-    ranks: dict[Schedule, tuple[float, float, int]] = {}
+    memory = memory or schedule.options.machine.memory_bytes
+    ways = ways_to_overlap(schedule, donated, memory)
+    return min(ways, key=lambda way: way.rank(memory)).schedule if ways else schedule
+
+
+def ways_to_overlap(schedule: Schedule, donated: Collection[int], memory: int) -> list[Way]:
+    """Return the schedule as it is and with collectives hidden, or nothing if none can be."""
+    ways: list[Way] = []
     for effort in _EFFORTS if can_overlap(schedule.options.machine) else ():
         if (new := _with_overlap(schedule, None, effort)) is schedule:
             break
-        ranks = ranks or {schedule: rank_of(schedule, donated)}
-        ranks[new] = rank_of(new, donated)
-        if ranks[new] < ranks[schedule] and ranks[new][-1] <= _LITTLE_MORE * ranks[schedule][-1]:
+        ways = [*(ways or [way_of(schedule, donated)]), way := way_of(new, donated)]
+        if way.rank(memory) < ways[0].rank(memory) and way.peak <= _LITTLE_MORE * ways[0].peak:
             break
-    return min(ranks, key=ranks.__getitem__, default=schedule)
+    return ways
 
 
 class _Trial(NamedTuple):

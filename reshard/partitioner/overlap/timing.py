@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reshard.hardware.machine import chip_of, copy_rate, stream_rate
 from reshard.hardware.options import Options
-from reshard.ir.graph import BARRIER
+from reshard.ir.graph import BARRIER, TRANSFER
 from reshard.partitioner.memory.fusion import Fusion, FusionKind, loads_of
 from reshard.partitioner.problem.cost_model import seconds_of
 from reshard.partitioner.problem.work import WRITES_A_PART, calls_of, is_matmul, work_seconds
@@ -112,7 +112,7 @@ def _kernel_seconds(
         if isinstance(step, Compute) and step.bodies:
             seconds[step] = _stacking_bytes(step) / stream_rate(machine)
             continue
-        if isinstance(step, Compute) and is_matmul(step.op, step.rule):
+        if isinstance(step, Compute) and (name == TRANSFER or is_matmul(step.op, step.rule)):
             seconds[step] = work_seconds(step.op, step.rule, step.strategy, machine)
             continue
         loads = loads_of(step, fused)

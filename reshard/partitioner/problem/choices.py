@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -51,6 +51,7 @@ class Choices:
     Args:
         leaders: For each node that has no choice of its own, the node whose pick it shares.
         repeats: How often the moves of each value count.
+        check: Is called now and then, and may raise to give up.
 
     Attributes:
         produced, shared, reads: The layouts of each value as its producer makes it, of its shared
@@ -64,7 +65,9 @@ class Choices:
         repeats: Mapping[Value, float],
         cost_model: CostModel,
         strict: bool = False,
+        check: Callable[[], object] = lambda: None,
     ) -> None:
+        self._check = check
         self._candidates, self._cost_model, self._strict = candidates, cost_model, strict
         self._same, self._table = functools.cache(Layouts), functools.cache(self._prices_between)
         self._copies = functools.cache(self._shared_copies)
@@ -103,6 +106,7 @@ class Choices:
         return Sum({}, self._tables[self._tables_of[value]]).at(picks)
 
     def _described(self, found: Candidates) -> tuple[Floats, list[Layouts]]:
+        self._check()
         own = np.array([found.node_class.cost(at, self._strict) for at in found.strategies], float)
         columns = zip(*((*at.operands, *at.results) for at in found.strategies), strict=True)
         return own, [*map(self._same, columns)]
@@ -132,6 +136,7 @@ class Choices:
         times: float,
         is_one_choice: bool,
     ) -> Floats:
+        self._check()
         price = functools.partial(asked.price, self._cost_model)
         if is_one_choice:
             return np.array([*map(price, sources.specs, targets.specs)], float) * times

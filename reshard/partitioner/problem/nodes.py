@@ -15,6 +15,7 @@ import attrs
 
 from reshard.ir.graph import Graph, Op, Value
 from reshard.ir.markers import pin_p
+from reshard.ir.microbatches import accumulated, is_microbatch_loop
 from reshard.layout.changes import without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
@@ -81,7 +82,7 @@ class Nodes:
         ends: The layout of each result, a function that gives it, or None for any.
 
     Attributes:
-        repeats: How often each value is made. A constant is missing, since it lies everywhere.
+        repeats: How often a move of each value runs. A constant lies everywhere, and is missing.
     """
 
     def __init__(
@@ -145,15 +146,16 @@ class Nodes:
         ]
         rows = zip(op.inputs[count:], body.inputs[count:], strict=True)
         stacks = zip(body.outputs[count:], op.outputs[count:], strict=True)
-        yield Loop(
-            carries,
-            [
-                *(_link(Role.ROWS, [stack], [row]) for stack, row in rows),
-                *(item for graph in op.bodies for item in self._of_graph(graph, inside)),
-                *(Node(Role.LINK, test.outputs, (), Rule()) for test in tests),
-                *(_link(Role.STACK, [row], [stack]) for row, stack in stacks),
-            ],
-        )
+        items = [
+            *(_link(Role.ROWS, [stack], [row]) for stack, row in rows),
+            *(item for graph in op.bodies for item in self._of_graph(graph, inside)),
+            *(Node(Role.LINK, test.outputs, (), Rule()) for test in tests),
+            *(_link(Role.STACK, [row], [stack]) for row, stack in stacks),
+        ]
+        # The gradients of all microbatches can share one reduction, after the loop.
+        for value in accumulated(op) if is_microbatch_loop(op) else ():
+            self.repeats[value] //= op.turns
+        yield Loop(carries, items)
 
 
 def _alike(reads: Sequence[Value], writes: Sequence[Value]) -> Rule:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from reshard.hardware.machine import Machine, chip_of, stream_rate
-from reshard.ir.graph import REGION, Graph, Op
+from reshard.ir.graph import REGION, TRANSFER, Graph, Op
 from reshard.layout.spec import TensorSpec
 from reshard.rules import shapes
 from reshard.rules.registry import rule_for
@@ -79,6 +79,8 @@ def work_seconds(op: Op, rule: Rule, at: Strategy, machine: Machine) -> float:
     if REGION in op.params:
         inside = _inside(op.params[REGION], at)
         return sum(times * work_seconds(*inner, machine) for times, inner in inside)
+    if op.name == TRANSFER and (rate := chip_of(machine).host_rate):
+        return at.results[0].block_bytes / rate
     specs = (*at.operands, *at.results)
     if op.name in READS_A_PART or op.name in WRITES_A_PART:
         specs = at.results if op.name in READS_A_PART else at.operands[1:]

@@ -7,17 +7,19 @@ from typing import Any
 
 import jax
 
-from reshard.devices.arrays import is_key
+from reshard.devices.arrays import is_key, is_traced
+from reshard.devices.meshes import everywhere, storage_sharding
 from reshard.layout.dist_attr import TensorDistAttr, as_dist_attr, replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.patterns import PatternIndex
 from reshard.layout.rules import Rules
 from reshard.layout.spec import TensorSpec
+from reshard.partitioner.auto.records import type_of
 from reshard.tensor import models
 from reshard.tensor.dist_tensor import DistTensor
 from reshard.tensor.flat_tree import FlatTree
-from reshard.tensor.leaves import Leaf, about, described
-from reshard.transforms.calls import WeakSpec, flattened
+from reshard.tensor.leaves import NUMBERS, Leaf, about, described
+from reshard.transforms.calls import Static, WeakSpec, dotted_path, flattened
 from reshard.transforms.flat_function import parameters_of
 
 
@@ -30,14 +32,26 @@ class AbstractArguments:
     """
 
     def __init__(
-        self, f: Callable[..., Any], args: Sequence[Any], in_attrs: Any, mesh: ProcessMesh
+        self,
+        f: Callable[..., Any],
+        args: Sequence[Any],
+        in_attrs: Any,
+        mesh: ProcessMesh,
+        is_plain: bool,
     ) -> None:
         self.mesh, self._flat = mesh, FlatTree(tuple(args), jax.ShapeDtypeStruct)
-        targets = self._targets(parameters_of(f), in_attrs)
+        self.parameters = parameters_of(f)
+        targets = self._targets(self.parameters, in_attrs)
         rows = zip(self._flat.names, self._flat.described, targets, strict=True)
         specs = [about(name, self._spec, leaf, target) for name, leaf, target in rows]
         self.call, arrays, _ = flattened(self._flat.rebuilt(specs), {}, with_locations=True)
         specs = [x.spec if isinstance(x, WeakSpec) else x for x in specs]
+        for name, spec in zip(self._flat.names, specs, strict=True):
+            if is_plain and isinstance(spec, TensorSpec) and not spec.geometry.is_plain:
+                raise ValueError(
+                    f"in_attrs gives {name!r} of shape {spec.shape} the layout {spec.dist_attr}, "
+                    "which JAX cannot express. Give another, or leave jax_compatible out."
+                )
         numbers = {id(x): number for number, x in enumerate(arrays)}
         self._numbers = [numbers.get(id(spec)) for spec in specs]
         self.undecided = {
@@ -45,6 +59,11 @@ class AbstractArguments:
             for number, spec, target in zip(self._numbers, specs, targets, strict=True)
             if number is not None and target is None and isinstance(spec, TensorSpec)
         }
+
+    def types(self) -> dict[str, str]:
+        """Return the type of each array of `call`, by its path."""
+        pairs = zip(self.call.paths, self.call.arguments, strict=True)
+        return {dotted_path(path, self.parameters): type_of(one) for path, one in pairs}
 
     def laid_out(self, texts: Sequence[str]) -> tuple[dict[str, TensorDistAttr], Any, Any]:
         """Given a layout for each array of `call`, return those of the arguments.
@@ -54,7 +73,24 @@ class AbstractArguments:
         layouts = [TensorDistAttr(self.mesh, "R" if n is None else texts[n]) for n in self._numbers]
         flat, specs = self._flat, [*map(self._spec, self._flat.described, layouts)]
         by_path = dict(zip(flat.names, layouts, strict=True))
-        return by_path, flat.rebuilt(layouts), flat.rebuilt(specs)
+        trees = tuple(None if isinstance(x, Static) else x for x in flat.rebuilt(layouts))
+        return by_path, trees, flat.rebuilt(specs)
+
+    def shardings(self, texts: Sequence[str]) -> Any:
+        """Given a layout for each array of `call`, return the arguments as trees of shardings."""
+        by_path, _, _ = self.laid_out(texts)
+        flat, found = self._flat, list[Any]()
+        for name, leaf in zip(flat.names, flat.described, strict=True):
+            spec = TensorSpec(leaf.shape, "uint8", by_path[name])
+            if not spec.geometry.is_plain:
+                raise ValueError(
+                    f"JAX cannot express the layout {spec.dist_attr} of {name!r}, whose shape is "
+                    f"{spec.shape}. Pass jax_compatible=True to auto_parallel."
+                )
+            found.append(storage_sharding(spec))
+        others = [everywhere(self.mesh) if isinstance(x, NUMBERS) else None for x in flat.leaves]
+        leaves = dict(enumerate(others)) | dict(zip(flat.numbers, found, strict=True))
+        return flat.structure.unflatten([*leaves.values()])
 
     def _targets(self, parameters: Sequence[str], in_attrs: Any) -> list[Any]:
         flat = self._flat
@@ -95,14 +131,24 @@ class AbstractArguments:
 
 
 def with_plain_arrays_placed(
-    args: tuple[Any, ...], layouts: Mapping[str, TensorDistAttr], place: Callable[..., list[Any]]
+    args: tuple[Any, ...],
+    layouts: Mapping[str, TensorDistAttr],
+    place: Callable[..., list[Any]],
+    keeps_arrays: bool,
 ) -> tuple[Any, ...]:
-    """Return the arguments, with what `place` makes of the arrays that have no layout yet."""
+    """Return the arguments, with what `place` makes of the arrays that have no layout yet.
+
+    Args:
+        keeps_arrays: Leave the JAX arrays alone that lie as they should.
+    """
     flat = FlatTree(args, jax.ShapeDtypeStruct)
     plain = [
         number
         for number, (name, x) in enumerate(zip(flat.names, flat.arrays, strict=True))
-        if name in layouts and not isinstance(x, DistTensor | TensorSpec) and not is_key(x.dtype)
+        if name in layouts
+        and not isinstance(x, DistTensor | TensorSpec)
+        and not is_key(x.dtype)
+        and not (keeps_arrays and _lies_so(x, layouts[name]))
     ]
     if not plain:
         return args
@@ -120,6 +166,13 @@ def with_plain_arrays_placed(
     rebuilt = flat.rebuilt(arrays)
     # The caller's own models must reach the function, which updates them in place.
     return rebuilt if place is as_specs else models.with_nodes_of(args, rebuilt)
+
+
+def _lies_so(x: Any, layout: TensorDistAttr) -> bool:
+    if not isinstance(x, jax.Array) or is_traced(x):
+        return False
+    spec = TensorSpec(x.shape, x.dtype, layout)
+    return spec.geometry.is_plain and x.sharding.is_equivalent_to(storage_sharding(spec), x.ndim)
 
 
 def as_specs(arrays: Sequence[Any], layouts: Sequence[TensorDistAttr]) -> list[Any]:
