@@ -33,6 +33,7 @@ spmd_context = jax.make_user_context(None)
 """Holds the `SpmdSettings` of the function that is being traced, or None in per-device code."""
 WHOLE = "a plain array"
 """Stands for the layout of an argument that is not a tensor."""
+RECOMPUTED = "recomputed"
 
 _noted: dict[int, tuple[weakref.ref[Any], Any]] = {}
 

@@ -28,7 +28,7 @@ from reshard.ir.sharding_hints import (
     result_hints,
     without_hints,
 )
-from reshard.ir.source_lines import has_no_own_lines
+from reshard.ir.source_lines import Source, has_no_own_lines, tracebacks_of
 from reshard.layout.mesh import ProcessMesh
 from reshard.utils import compat
 
@@ -49,26 +49,31 @@ class _Caller(NamedTuple):
         line: The traceback that stands for all of theirs, if there is one.
         scope: The named scopes that go before their own.
         is_backward: Whether they compute gradients.
+        calls: The tracebacks of those calls, the innermost first.
     """
 
     line: Any = None
     scope: Any = source_info_util.new_name_stack()
     is_backward: bool = False
+    calls: tuple[Any, ...] = ()
 
     def source_info(self, eqn: Any) -> Any:
         own = eqn.source_info
-        return own.replace(traceback=self.line, name_stack=self.scope + own.name_stack)
+        line = own.traceback if self.line is None else self.line
+        return Source(line, self.scope + own.name_stack, (own.traceback, *self.calls))
 
     def within(self, eqn: Any) -> _Caller:
         """Return what the jaxprs inside an equation inherit."""
+        calls = eqn.source_info.traceback, *self.calls
         if not eqn.source_info.name_stack.stack:
-            return self
+            return _Caller(self.line, self.scope, self.is_backward, calls)
         names = str(eqn.source_info.name_stack)
         is_backward = self.is_backward or "transpose(" in names
         return _Caller(
             self.line,
             self.scope + eqn.source_info.name_stack,
             is_backward and "rematted_computation" not in names,
+            calls,
         )
 
 
@@ -116,7 +121,8 @@ class Reader:
         """Add the ops of `function(operand)` to `ops`, at the source line of `near`."""
         trace = functools.partial(traced_per_device, mesh=mesh) if mesh else traced_at
         jaxpr = trace(lambda x: [function(x)], [Plain(operand.shape, operand.dtype)])
-        caller = _Caller(near.source_info.traceback, near.source_info.name_stack)
+        source = near.source_info
+        caller = _Caller(source.traceback, source.name_stack, calls=tracebacks_of(source))
         return self._inline(jaxpr, [operand], ops, caller)[0]
 
     def _graph(self, jaxpr: Any, outer: Sequence[Value], caller: _Caller) -> Graph:

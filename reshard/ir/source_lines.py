@@ -1,4 +1,4 @@
-"""Which line of the user's own code a traced op comes from."""
+"""Where a traced op comes from: which line of the user's own code, and by way of which calls."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -23,6 +23,35 @@ _JIT_FILE = os.path.join(JAX_FOLDER, "_src", "pjit.py")
 _USER, _LIBRARY, _NOBODY = range(3)
 
 
+class Source(NamedTuple):
+    """JAX's `SourceInfo`, for an op of which the calls around it are known too.
+
+    Attributes:
+        traceback: The one that names its line.
+        tracebacks: Its own, and then that of each call or loop around it. JAX ends a traceback
+            where the trace of such a call begins, so it takes all of them to reach the top.
+    """
+
+    traceback: Any
+    name_stack: Any
+    tracebacks: tuple[Any, ...]
+
+    def replace(self, **changes: Any) -> Source:
+        return self._replace(**changes)
+
+
+def tracebacks_of(source_info: Any) -> tuple[Any, ...]:
+    return source_info.tracebacks if isinstance(source_info, Source) else (source_info.traceback,)
+
+
+def callers_of(source_info: Any) -> Iterator[tuple[CodeType, bool]]:
+    """Yield the functions that made an op, innermost first, and whether each is a library's."""
+    for traceback in filter(None, tracebacks_of(source_info)):
+        for code in traceback.raw_frames()[0]:
+            if (owner := _owner(code.co_filename)) != _NOBODY:
+                yield code, owner == _LIBRARY
+
+
 @cached(4096)
 def _owner(file: str) -> int:
     if file.startswith(_MACHINERY):
@@ -32,9 +61,10 @@ def _owner(file: str) -> int:
     return _NOBODY if file.startswith(_PYTHON) else _USER
 
 
-def line_of(traceback: Any) -> str:
+def line_of(*tracebacks: Any) -> str:
     """Return "file:line:column (function)" for the user's innermost frame, or else a library's."""
-    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    found_in = (zip(*one.raw_frames(), strict=True) for one in tracebacks if one)
+    frames = itertools.chain.from_iterable(found_in)
     found = min(frames, key=lambda frame: _owner(frame[0].co_filename), default=None)
     return _described(*found) if found and _owner(found[0].co_filename) != _NOBODY else ""
 

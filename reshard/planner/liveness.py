@@ -25,16 +25,22 @@ class LiveRange:
 Range = TypeVar("Range", bound=LiveRange)
 
 
+def changes_of(ranges: Iterable[LiveRange]) -> collections.Counter[int]:
+    """Return by how many bytes the live memory grows at each step."""
+    changes = collections.Counter({0: 0})
+    for found in ranges:
+        changes[found.first] += found.size
+        changes[found.last + 1] -= found.size
+    return changes
+
+
 def peak_of_ranges(ranges: Iterable[LiveRange]) -> tuple[int, int]:
     """Return the most bytes that are live at once, and the first step at which they are.
 
     >>> peak_of_ranges([LiveRange(4, 0, 1), LiveRange(2, 1, 3), LiveRange(3, 2, 3)])
     (6, 1)
     """
-    changes = collections.Counter({0: 0})
-    for found in ranges:
-        changes[found.first] += found.size
-        changes[found.last + 1] -= found.size
+    changes = changes_of(ranges)
     steps = sorted(changes)
     totals = itertools.accumulate(changes[step] for step in steps)
     return max(zip(totals, steps, strict=True), key=lambda pair: pair[0])

@@ -56,6 +56,7 @@ class Kernel:
         in_place: The reads that it may overwrite, if nothing needs them later.
         bodies: What runs inside it, one at a time.
         is_fused: Whether it is made of elementwise ops and reductions.
+        step: The step of the schedule at which it runs, or the first of several moves.
     """
 
     reads: Sequence[Buffer]
@@ -64,6 +65,7 @@ class Kernel:
     in_place: Sequence[Buffer] = ()
     bodies: Sequence[Kernels] = ()
     is_fused: bool = False
+    step: Compute | ScheduledMove | None = None
 
 
 @attrs.frozen
@@ -89,16 +91,20 @@ class Kernels:
         self._made = {copy: _Made((self._buffer(copy, None),), True) for copy in schedule.free}
         for number, (copy, buffer) in enumerate(zip(schedule.inputs, self.inputs, strict=True)):
             self._made[copy] = _Made((buffer,), carried is None or number < carried)
-        steps = [*_inlined(schedule)]
+        parts = [*_inlined(schedule)]
+        steps = [part for part, _ in parts]
         self._sent: list[Copy] = []
         self._tied = 0
         members = [one for step in steps if not isinstance(step, Tie) for one in members_of(step)]
         self._fusion = Fusion(members, schedule, carried)
-        for step in steps:
-            if isinstance(step, Tie):
-                self._add_tie(step)
+        for part, whole in parts:
+            first = len(self.kernels)
+            if isinstance(part, Tie):
+                self._add_tie(part)
             else:
-                self._add(step)
+                self._add(part)
+            for kernel in self.kernels[first:]:
+                kernel.step = None if isinstance(whole, Tie) else members_of(whole)[0]
         self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
         # A row is written straight into its stack. One that is handed on as it is needs none.
         sources = {copy: number for number, copy in enumerate(schedule.inputs)}
@@ -247,17 +253,20 @@ class Kernels:
         return made.buffers[0]
 
 
-def _inlined(schedule: Schedule) -> Iterator[ScheduleStep | Tie]:
-    """Yield the steps, with those of per-device code in its place."""
+def _inlined(schedule: Schedule) -> Iterator[tuple[ScheduleStep | Tie, ScheduleStep | Tie]]:
+    """Yield the steps, with those of per-device code in its place, and the step that each is in."""
     for step in schedule.steps_and_ties:
         if not isinstance(step, Compute) or REGION not in step.op.params or not step.writes:
-            yield step
+            yield step, step
             continue
         mesh = step.writes[0][1].process_mesh
         inner = as_it_stands(step.op.params[REGION], mesh, schedule.options)
-        yield from (_alias(a, b, step.op) for a, b in zip(step.reads, inner.inputs, strict=True))
-        yield from _inlined(inner)
-        yield from (_alias(a, b, step.op) for a, b in zip(inner.outputs, step.writes, strict=True))
+        parts: list[ScheduleStep | Tie] = [
+            *(_alias(a, b, step.op) for a, b in zip(step.reads, inner.inputs, strict=True)),
+            *(part for part, _ in _inlined(inner)),
+            *(_alias(a, b, step.op) for a, b in zip(inner.outputs, step.writes, strict=True)),
+        ]
+        yield from ((part, step) for part in parts)
 
 
 def _alias(old: Copy, new: Copy, at: Op) -> Compute:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 import attrs
 
 from reshard.partitioner.memory.kernels import Buffer, Kernel, Kernels
 from reshard.partitioner.schedule.schedule import Schedule
-from reshard.planner.liveness import LiveRange, not_placed_in, peak_of_ranges
+from reshard.partitioner.schedule.steps import Compute, ScheduledMove
+from reshard.planner.liveness import LiveRange, changes_of, not_placed_in, peak_of_ranges
 
 _GAPS = 1 / 8
 """Temporaries of different sizes and lives leave gaps, which add this share to them."""
@@ -35,8 +36,43 @@ class _Allocation(LiveRange):
         return next((b for t, b in reversed(self.buffers) if t <= time), self.buffers[0][1])
 
 
+class MemoryUse(NamedTuple):
+    """The peak, and what it takes to tell how much is held at other times.
+
+    Attributes:
+        fixed: The bytes of arguments and results, which are held throughout.
+        gaps: The share that is added to the temporaries.
+        steps: The step that runs at each time, if that is known.
+    """
+
+    peak: Peak
+    fixed: int
+    temporaries: Sequence[LiveRange]
+    gaps: float
+    steps: Sequence[Compute | ScheduledMove | None]
+
+    def levels(
+        self, among: Container[Compute | ScheduledMove]
+    ) -> dict[Compute | ScheduledMove | None, int]:
+        """Return the most that is held during each of some steps, and under None before them all.
+
+        What runs at any other step counts for the last of these before it.
+        """
+        changes = changes_of(self.temporaries)
+        levels: dict[Compute | ScheduledMove | None, int] = {}
+        held, last = 0, None
+        for time, step in enumerate(self.steps):
+            held, last = held + changes[time], step if step and step in among else last
+            levels[last] = max(levels.get(last, 0), self.fixed + held + int(held * self.gaps))
+        return levels
+
+
 def peak_of(schedule: Schedule, donated: Collection[int] = ()) -> Peak:
     """Return the peak of a whole program, of which some arguments are donated."""
+    return memory_use(schedule, donated).peak
+
+
+def memory_use(schedule: Schedule, donated: Collection[int] = ()) -> MemoryUse:
     program = Kernels(schedule)
     timeline = _Timeline(schedule.options.machine.backend.runs_breadth_first)
     allocations = timeline.add(program)
@@ -67,7 +103,9 @@ def peak_of(schedule: Schedule, donated: Collection[int] = ()) -> Peak:
     most, time = peak_of_ranges(temporaries)
     held = [*arguments, *results, *(p.at(time) for p in temporaries if p.first <= time <= p.last)]
     gaps = _GAPS_ON_ACCELERATORS if schedule.options.machine.backend.overlaps else _GAPS
-    return Peak(sum(buffer.size for buffer in held) + int(most * gaps), held)
+    fixed = sum(buffer.size for buffer in (*arguments, *results))
+    peak = Peak(sum(buffer.size for buffer in held) + int(most * gaps), held)
+    return MemoryUse(peak, fixed, temporaries, gaps, timeline.steps)
 
 
 class _Timeline:
@@ -77,6 +115,7 @@ class _Timeline:
         self._is_breadth_first, self.now = is_breadth_first, 0
         self.allocations: dict[_Allocation, None] = {}
         self.last_reads: dict[Buffer, int] = {}
+        self.steps: list[Compute | ScheduledMove | None] = [None]
 
     def add(self, program: Kernels) -> dict[Buffer, _Allocation]:
         kernels = _by_depth(program.kernels) if self._is_breadth_first else program.kernels
@@ -85,6 +124,7 @@ class _Timeline:
         allocations: dict[Buffer, _Allocation] = {}
         for kernel in kernels:
             self.now = start = self.now + 1
+            self.steps.append(kernel.step)
             for body in kernel.bodies:
                 self._add_body(body)
             for buffer in kernel.reads:

@@ -44,15 +44,22 @@ class Time(NamedTuple):
         return Time(*(a + times * b for a, b in zip(self, other, strict=True)))
 
 
-def time_of(schedule: Schedule, carried: int | None = None) -> Time:
-    """Return the time of a program, or of one turn of a loop with so many carries."""
+def time_of(
+    schedule: Schedule, carried: int | None = None, record: dict[Schedule, list[Time]] | None = None
+) -> Time:
+    """Return the time of a program, or of one turn of a loop with so many carries.
+
+    `record` receives the times of its steps, and those of the steps of every body.
+    """
     total = Time(hidden=sum(schedule.order.hidden.values()) if schedule.order else 0)
-    for time in step_times(schedule, carried):
+    for time in step_times(schedule, carried, record):
         total = total.plus(time)
     return total
 
 
-def step_times(schedule: Schedule, carried: int | None) -> list[Time]:
+def step_times(
+    schedule: Schedule, carried: int | None, record: dict[Schedule, list[Time]] | None = None
+) -> list[Time]:
     """Return the time of each step. On an accelerator, fused ones count in the kernel's last."""
     options = schedule.options
     kernels = (
@@ -72,10 +79,13 @@ def step_times(schedule: Schedule, carried: int | None) -> list[Time]:
             sum(c.repeats * seconds_of(c, mesh, options.machine) for c in calls if mesh),
         )
         for body in step.bodies:
-            found = found.plus(time_of(body, carried_by(step, body)), op.turns)
+            found = found.plus(time_of(body, carried_by(step, body), record), op.turns)
         return found
 
-    return [*map(time, schedule.steps)]
+    times = [*map(time, schedule.steps)]
+    if record is not None:
+        record[schedule] = times
+    return times
 
 
 def carried_by(step: Compute, body: Schedule) -> int | None:

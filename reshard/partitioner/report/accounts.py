@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.functions.edges import Edge
 from reshard.ir.graph import Op, Value
 from reshard.ir.markers import pin_p
+from reshard.layout.spec import TensorSpec
 from reshard.partitioner.memory.kernels import Buffer
-from reshard.partitioner.memory.peak import peak_of
+from reshard.partitioner.memory.peak import memory_use
 from reshard.partitioner.meshes.boundary_moves import only_relabels
 from reshard.partitioner.overlap.timing import Time, time_of, time_of_moves
 from reshard.partitioner.partition import Partition
+from reshard.partitioner.problem.cost_model import seconds_of
 from reshard.partitioner.problem.work import calls_of, flops_of, is_matmul
-from reshard.partitioner.report.explanation import (
-    Explanation,
-    InnerCollective,
-    InsertedMove,
-    LiveValue,
-)
+from reshard.partitioner.report.deferred import Deferred
+from reshard.partitioner.report.entries import InnerCollective, InsertedMove, LiveValue
+from reshard.partitioner.report.explanation import Explanation
+from reshard.partitioner.report.places import Location, Place
+from reshard.partitioner.report.timed_steps import TimedStep, offloaded_values, recomputed_ops
+from reshard.partitioner.report.timeline import timeline_of
 from reshard.partitioner.schedule.schedule import Schedule
 from reshard.partitioner.schedule.steps import AFTER, Compute, ScheduledMove, communicates
+from reshard.planner.plan import TensorPlan
 from reshard.planner.waves import form_waves
 from reshard.rules.rule import GIVEN_RULE
 
@@ -38,12 +42,16 @@ class Names(NamedTuple):
 
 def explained(partition: Partition, names: Names) -> Explanation:
     """Return the report of a program, and of the moves to its mesh and from it."""
-    account, peak = _Account(partition, names), peak_of(partition.schedule, partition.donated)
-    account.add_passage(partition.arrivals, "argument")
-    account.add_schedule(partition.schedule, None, 1)
-    account.add_passage(partition.departures, "result")
-    time = time_of(partition.schedule).plus(account.passages)
-    held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda b: -b.size)
+    schedule, times = partition.schedule, dict[Schedule, list[Time]]()
+    time, memory = time_of(schedule, record=times), memory_use(schedule, partition.donated)
+    account, machine = _Account(partition, names, times), schedule.options.machine
+    steps = [
+        *account.add_passage(partition.arrivals, "argument"),
+        *account.add_schedule(schedule, (), 1),
+        *account.add_passage(partition.departures, "result"),
+    ]
+    time = time.plus(account.passages)
+    held = sorted((buffer for buffer in memory.peak.held if buffer.size), key=lambda b: -b.size)
     return Explanation(
         moves=tuple(account.moves),
         local_moves=tuple(account.local_moves),
@@ -51,24 +59,31 @@ def explained(partition: Partition, names: Names) -> Explanation:
         replicated=tuple(account.replicated),
         inner_collectives=tuple(account.inner),
         arguments=tuple(zip(names.argument_paths, partition.arguments, strict=False)),
-        peak_bytes=peak.size,
+        peak_bytes=memory.peak.size,
         live=tuple(map(account.live_value, held)),
-        memory_bytes=partition.schedule.options.machine.memory_bytes,
+        memory_bytes=machine.memory_bytes,
         flops=account.flops,
         seconds=time.seconds,
         compute_seconds=time.computing,
+        recomputed=Deferred(lambda: recomputed_ops(steps)),
+        offloaded=Deferred(lambda: offloaded_values(steps, account.names)),
+        timeline=Deferred(lambda: timeline_of(steps, memory, machine.backend.runs_breadth_first)),
     )
 
 
 class _Account:
-    def __init__(self, partition: Partition, names: Names) -> None:
-        self._mesh = (partition.refinement or partition).mesh
+    def __init__(
+        self, partition: Partition, names: Names, times: Mapping[Schedule, Sequence[Time]]
+    ) -> None:
+        self._mesh, self._times = (partition.refinement or partition).mesh, times
         self._options = partition.schedule.options
         plain = partition.plain or partition.schedule
-        self._names = _value_names(plain, names.argument_paths, names.result_paths)
+        self.names = _value_names(plain, names.argument_paths, names.result_paths)
         self._origins = dict(_origins(partition.schedule))
-        self._names |= {new: self._names[v] for new, v in self._origins.items() if v in self._names}
-        self._producers = dict(_producers(plain))
+        self.names |= {new: self.names[v] for new, v in self._origins.items() if v in self.names}
+        self._producers = {value: op for op, _ in _ops(plain) for value in op.outputs}
+        self._readers: dict[tuple[Value | None, TensorSpec | None], Op | None] = {}
+        self._schedules = plain, partition.schedule
         self.moves: list[InsertedMove] = []
         self.local_moves: list[InsertedMove] = []
         self.inner: list[InnerCollective] = []
@@ -76,62 +91,134 @@ class _Account:
         self.replicated: dict[tuple[str, str], None] = {}
         self.flops, self.passages = 0, Time()
 
+    @functools.cached_property
+    def _arounds(self) -> dict[int, tuple[Op, ...]]:
+        """The loops around each op as it was traced. Copies of an op share its `source_info`."""
+        found: dict[int, tuple[Op, ...]] = {}
+        for op, around in (pair for schedule in self._schedules for pair in _ops(schedule)):
+            found.setdefault(id(op.source_info), around)
+        return found
+
+    def _location(self, op: Op | None) -> Deferred[Location]:
+        """The reader of a move may be inside a loop that the move itself is not in."""
+        if op is None:
+            return Deferred(Location)
+        return Deferred(lambda: Place(op, self._arounds.get(id(op.source_info), ())).location())
+
     def live_value(self, buffer: Buffer) -> LiveValue:
-        name = self._names.get(buffer.value, "") if buffer.value else ""
-        return LiveValue(name, buffer.op.source if buffer.op else "", buffer.spec, buffer.size)
+        """A moved copy of what no op computes, such as a gathered weight, is at its reader."""
+        name, op = self.names.get(buffer.value, "") if buffer.value else "", buffer.op
+        if op is None or op.keeps_layouts or op.name == AFTER:
+            op = self._readers.get((buffer.value, buffer.spec), op)
+        return LiveValue(self._location(op), name, buffer.spec, buffer.size)
 
-    def add_passage(self, passage: Mapping[int, ScheduledMove], needed_by: str) -> None:
+    def add_passage(self, passage: Mapping[int, ScheduledMove], needed_by: str) -> list[TimedStep]:
         real = [move for move in passage.values() if not only_relabels(move.source, move.target)]
-        for move in real:
-            plan, name = move.plan(self._options), self._names.get(move.value, "")
-            inserted = InsertedMove("", needed_by, plan, 1, needed_by == "result", name)
+        plans = [move.plan(self._options) for move in real]
+        time = time_of_moves(real, self._options)
+        time = time if any(map(communicates, plans)) else Time(time.seconds)
+        for move, plan, share in zip(real, plans, _shares(plans), strict=True):
+            name, seconds = self.names.get(move.value, ""), share * time.communicating
+            inserted = InsertedMove(
+                self._location(None),
+                needed_by,
+                plan,
+                1,
+                needed_by == "result",
+                name,
+                seconds,
+                seconds,
+            )
             (self.moves if communicates(plan) else self.local_moves).append(inserted)
-        self._add_collectives(real)
-        self.passages = self.passages.plus(time_of_moves(real, self._options))
+        self.passages = self.passages.plus(time)
+        return [TimedStep(real, time, (), 1, self._add_collectives(real))] if real else []
 
-    def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
-        def described(move: ScheduledMove) -> InsertedMove:
-            op = move.reader or around
+    def add_schedule(
+        self, schedule: Schedule, around: tuple[Op, ...], repeats: int
+    ) -> list[TimedStep]:
+        hidden, found = schedule.order.hidden if schedule.order else {}, []
+        for step, time in zip(schedule.steps, self._times[schedule], strict=True):
+            if isinstance(step, Compute):
+                found.append(self._add_compute(step, time, around, repeats))
+            else:
+                whole = time._replace(hidden=min(hidden.get(step[0], 0), time.communicating))
+                found.append(self._add_moves(step, whole, around, repeats))
+        return found
+
+    def _add_moves(
+        self, step: list[ScheduledMove], time: Time, around: tuple[Op, ...], repeats: int
+    ) -> TimedStep:
+        plans = [move.plan(self._options) for move in step]
+
+        def described(move: ScheduledMove, plan: TensorPlan, share: float) -> InsertedMove:
+            op = move.reader or (around[-1] if around else None)
             requested = op.primitive is pin_p if op else not move.value.ndim
             needed_by = "result" if op is None or op.params.get("is_result") else op.name
             origin = self._origins.get(move.value, move.value)
             op = self._producers.get(origin, op) if needed_by == "result" else op
-            plan, name = move.plan(self._options), self._names.get(move.value, "")
-            return InsertedMove(op.source if op else "", needed_by, plan, repeats, requested, name)
+            self._readers[move.value, move.target] = move.reader
+            return InsertedMove(
+                self._location(op),
+                needed_by,
+                plan,
+                repeats,
+                requested,
+                self.names.get(move.value, ""),
+                seconds=repeats * share * time.communicating,
+                exposed_seconds=repeats * share * (time.communicating - time.hidden),
+            )
 
-        for step in schedule.steps:
-            if isinstance(step, Compute):
-                self._add_compute(step, repeats)
-            elif communicates(step[0].plan(self._options)):
-                self.moves.extend(map(described, step))
-                self._add_collectives(step)
-            elif step[0].value.constant is None:
-                self.local_moves.extend(map(described, step))
+        if communicates(plans[0]):
+            self.moves.extend(map(described, step, plans, _shares(plans)))
+            return TimedStep(step, time, around, repeats, self._add_collectives(step))
+        if step[0].value.constant is None:
+            self.local_moves.extend(map(described, step, plans, _shares(plans)))
+        return TimedStep(step, time, around, repeats)
 
-    def _add_compute(self, step: Compute, repeats: int) -> None:
+    def _add_compute(
+        self, step: Compute, time: Time, around: tuple[Op, ...], repeats: int
+    ) -> TimedStep:
         op, rule, at = step.op, step.rule, step.strategy
         if step.lacks_a_rule:
-            self.replicated[op.name, op.source] = None
+            self.replicated[op.name, Place(op).line()] = None
         self.flops += repeats * flops_of(op, rule, at)
+        collectives = []
         for call in calls_of(op, rule, at):
             times, axes = repeats * call.repeats, [self._mesh.dim_names[a] for a in call.axes]
-            size, requested = times * call.received_bytes, GIVEN_RULE in op.params
+            mesh = next((spec.process_mesh for spec in (*at.operands, *at.results)), None)
             self.inner.append(
                 InnerCollective(
-                    op.source, op.name, call.collective, (*axes,), times, size, requested
+                    self._location(op),
+                    op.name,
+                    call.collective,
+                    (*axes,),
+                    times,
+                    times * call.received_bytes,
+                    requested=GIVEN_RULE in op.params,
+                    seconds=times * seconds_of(call, mesh, self._options.machine) if mesh else 0,
                 )
             )
-            self.collectives.append(call.collective)
-        for body in step.bodies:
-            self.add_schedule(body, op, repeats * op.turns)
+            collectives.append(call.collective)
+        self.collectives += collectives
+        bodies = [self.add_schedule(b, (*around, op), repeats * op.turns) for b in step.bodies]
+        return TimedStep(step, time, around, repeats, collectives or (), bodies or ())
 
-    def _add_collectives(self, together: Sequence[ScheduledMove]) -> None:
-        options = self._options
+    def _add_collectives(self, together: Sequence[ScheduledMove]) -> list[str]:
+        options, names = self._options, []
         for _, wave in form_waves(
             [move.plan(options).route for move in together], options, in_one_program=True
         ):
             for stage in wave.stages:
-                self.collectives += _collectives(stage.members[0][1])
+                names += _collectives(stage.members[0][1])
+        self.collectives += names
+        return names
+
+
+def _shares(plans: Sequence[TensorPlan]) -> list[float]:
+    """Moves that run together share their time by what each would take alone."""
+    weights = [plan.seconds * communicates(plan) for plan in plans]
+    total = sum(weights)
+    return [weight / total if total else 0 for weight in weights]
 
 
 def _origins(schedule: Schedule) -> Iterator[tuple[Value, Value]]:
@@ -141,11 +228,12 @@ def _origins(schedule: Schedule) -> Iterator[tuple[Value, Value]]:
             yield from _origins(body)
 
 
-def _producers(schedule: Schedule) -> Iterator[tuple[Value, Op]]:
+def _ops(schedule: Schedule, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
+    """Yield every op, with the loops and branches around it."""
     for compute in schedule.computes:
-        yield from ((value, compute.op) for value in compute.op.outputs)
+        yield compute.op, around
         for body in compute.bodies:
-            yield from _producers(body)
+            yield from _ops(body, (*around, compute.op))
 
 
 def _collectives(edge: Edge) -> list[str]:

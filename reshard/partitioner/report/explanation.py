@@ -2,103 +2,43 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any
 
 import attrs
 
-from reshard.drawing.page import Picture, to_html
-from reshard.drawing.tables import Table
-from reshard.layout.mesh import ProcessMesh, describe_mesh
+from reshard.drawing.page import to_html
+from reshard.drawing.timelines import Timeline, timeline_picture
+from reshard.layout.mesh import describe_mesh
 from reshard.layout.spec import TensorSpec
-from reshard.planner.axis_names import axes_in_words
-from reshard.planner.plan import TensorPlan
+from reshard.partitioner.report.deferred import Deferred
+from reshard.partitioner.report.entries import (
+    InnerCollective,
+    InsertedMove,
+    LiveValue,
+    OffloadedValue,
+    RecomputedOp,
+    SearchSummary,
+    as_data,
+)
+from reshard.partitioner.report.tables import (
+    RankedTable,
+    short,
+    table_of_arguments,
+    table_of_moves,
+    table_of_offloaded,
+    table_of_recomputed,
+    table_of_values,
+)
 from reshard.planner.route import busiest_inbox
-from reshard.utils.units import counted, format_bytes, format_flops, format_seconds, format_table
+from reshard.utils.units import counted, format_bytes, format_flops, format_seconds
 
-_SHOWN_VALUES = 5
-_LAYER_NUMBER = re.compile(r"(?<=[._])(?<!result\.)\d+\b")
+__all__ = ["Explanation", "SearchSummary", "check_all_requested", "table_of_values"]
 
-
-@attrs.frozen
-class InsertedMove:
-    """One move of a partitioned function.
-
-    Attributes:
-        line: The source line that needs it, as "file:line:column (function)".
-        needed_by: The primitive there; "constrain", "result" for what is returned, or "argument"
-            for what lies on another mesh than the program runs on.
-        plan: The planner's plan, with the source and the target.
-        repeats: How often it runs, which inside a `scan` is more than once.
-        requested: Whether `constrain` or `out_attrs` asked for it.
-        name: The path of the argument that moves, or "for" and that of a result, or nothing.
-    """
-
-    line: str
-    needed_by: str
-    plan: TensorPlan
-    repeats: int
-    requested: bool
-    name: str = ""
-
-    @property
-    def received_bytes(self) -> int:
-        return self.plan.received_bytes * self.repeats
-
-
-@attrs.frozen
-class InnerCollective:
-    """A collective inside an op, such as per-device code or a convolution that exchanges halos.
-
-    Attributes:
-        received_bytes: What the busiest device receives, over all repeats.
-    """
-
-    line: str
-    needed_by: str
-    collective: str
-    mesh_axes: tuple[str, ...]
-    repeats: int
-    received_bytes: int
-    requested: bool
-
-
-@attrs.frozen
-class LiveValue:
-    """Something that a device holds at the peak. Without a spec, it is the scratch of a step."""
-
-    name: str
-    line: str
-    spec: TensorSpec | None
-    held_bytes: int
-
-
-class SearchSummary(NamedTuple):
-    """What `auto_parallel` adds: its mesh, and by what share a better plan is not ruled out."""
-
-    mesh: ProcessMesh
-    gap: float
-
-
-class _RankedTable(NamedTuple):
-    """A table in which each row has a size in bytes, for sorting and for drawing a bar."""
-
-    title: str
-    header: tuple[str, ...]
-    rows: Sequence[tuple[tuple[str, ...], int]]
-    notes: Sequence[str] = ()
-
-    def __str__(self) -> str:
-        return format_table([self.header, *(row for row, _ in self.rows)])
-
-    def lines(self) -> list[str]:
-        return [self.title, *[str(self)] * bool(self.rows), *(f"  {note}" for note in self.notes)]
-
-    def picture(self) -> Picture:
-        grid = Table(self.header, [row for row, _ in self.rows], [size for _, size in self.rows])
-        return Picture(self.title, tables=[grid] * bool(self.rows), notes=self.notes)
+_ON_TIMES = "Times are modelled. The exposed part is that which no computing hides."
+_AS_THEY_ARE = """
+    seconds compute_seconds flops received_bytes peak_bytes memory_bytes choice collectives moves
+    local_moves inner_collectives recomputed offloaded live
+"""
 
 
 @attrs.frozen(repr=False)
@@ -134,6 +74,28 @@ class Explanation:
     seconds: float = 0
     compute_seconds: float = 0
     choice: SearchSummary | None = None
+    _recomputed: Deferred[tuple[RecomputedOp, ...]] = attrs.field(default=Deferred(tuple), eq=False)
+    _offloaded: Deferred[tuple[OffloadedValue, ...]] = attrs.field(
+        default=Deferred(tuple), eq=False
+    )
+    _timeline: Deferred[Timeline] = attrs.field(
+        default=Deferred(lambda: Timeline("Nothing runs", (), {})), eq=False
+    )
+
+    @property
+    def recomputed(self) -> tuple[RecomputedOp, ...]:
+        """The ops of the forward pass that run again in the backward pass."""
+        return self._recomputed.get()
+
+    @property
+    def offloaded(self) -> tuple[OffloadedValue, ...]:
+        """The values that are put into host memory."""
+        return self._offloaded.get()
+
+    @property
+    def timeline(self) -> Timeline:
+        """The call over its modelled time, with memory under it. It prints, and draws itself."""
+        return attrs.evolve(self._timeline.get(), limit=self.memory_bytes)
 
     @property
     def received_bytes(self) -> int:
@@ -141,14 +103,24 @@ class Explanation:
         moved = busiest_inbox(m.plan.route for m in self.moves for _ in range(m.repeats))
         return moved + sum(inner.received_bytes for inner in self.inner_collectives)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return all but the timeline as plain data, ready for JSON."""
+        return {name: as_data(getattr(self, name)) for name in _AS_THEY_ARE.split()} | {
+            "arguments": [{"name": name, "spec": as_data(spec)} for name, spec in self.arguments],
+            "replicated": [{"op": name, "line": line} for name, line in self.replicated],
+        }
+
     def __repr__(self) -> str:
-        return "\n".join(line for table in self._tables() for line in table.lines())
+        lines = [line for table in self._tables() for line in table.lines()]
+        return "\n".join([*lines, str(self.timeline)] if self.seconds else lines)
 
     def _repr_html_(self) -> str:
-        return f"<div>{''.join(to_html(table.picture()) for table in self._tables())}</div>"
+        pictures = [table.picture() for table in self._tables()]
+        pictures += [timeline_picture(self.timeline)] if self.seconds else []
+        return f"<div>{''.join(map(to_html, pictures))}</div>"
 
-    def _tables(self) -> list[_RankedTable]:
-        moves = _table_of_moves(self.moves, self.inner_collectives)
+    def _tables(self) -> list[RankedTable]:
+        moves = table_of_moves(self.moves, self.inner_collectives)
         if moves.rows:
             words = [counted(len(self.moves), "move")] if self.moves else []
             counts = " in ".join([*words, counted(len(self.collectives), "collective")])
@@ -162,17 +134,22 @@ class Explanation:
             f"computing.\nPeak memory is {peak} per device{excess}. The most is held by:"
         )
         tables = [moves._replace(notes=self._notes())]
+        tables += [table_of_recomputed(self.recomputed)] if self.recomputed else []
+        tables += [table_of_offloaded(self.offloaded)] if self.offloaded else []
         tables += [table_of_values(self.live)._replace(title=title)] * bool(self.live)
-        if self.choice:
+        if choice := self.choice:
+            parts = f", in {choice.microbatches} microbatches" * (choice.microbatches > 1)
+            ending = " The time limit ended the search." * choice.is_out_of_time
             title = (
-                f"Layouts on the mesh {describe_mesh(self.choice.mesh)}, within {memory} per "
-                f"device. The gap to the solver's bound is {self.choice.gap:.1%}."
+                f"Layouts on the mesh {describe_mesh(choice.mesh)}{parts}, within {memory} per "
+                f"device.{ending} The gap to the solver's bound is {choice.gap:.1%}."
             )
-            tables.insert(0, _table_of_arguments(self.arguments)._replace(title=title))
+            tables.insert(0, table_of_arguments(self.arguments)._replace(title=title))
         return tables
 
     def _notes(self) -> list[str]:
-        notes = [f"no rule, runs replicated: {n} at {_short(at)}" for n, at in self.replicated]
+        notes = [f"no rule, runs replicated: {n} at {short(at)}" for n, at in self.replicated]
+        notes += [_ON_TIMES] * bool(self.moves or self.inner_collectives)
         return notes + ([f"local moves: {len(self.local_moves)}"] if self.local_moves else [])
 
 
@@ -182,79 +159,6 @@ def check_all_requested(explanation: Explanation) -> None:
     if moves or inner:
         raise ValueError(
             "strict=True, but the function needs communication that was not asked for:\n"
-            f"{_table_of_moves(moves, inner)}\n"
+            f"{table_of_moves(moves, inner)}\n"
             "Ask for each move with reshard.constrain or out_attrs, or lay the inputs out to fit."
         )
-
-
-def _short(line: str) -> str:
-    """Return "file:line:column (function)" without the folders and the enclosing functions."""
-    return re.sub(r"\(.*<locals>\.", "(", os.path.basename(line)) or "-"
-
-
-def _kind(spec: TensorSpec) -> str:
-    return f"{spec.dtype}{list(spec.shape)}"
-
-
-Item = TypeVar("Item")
-
-
-def _folded(rows: Iterable[tuple[Hashable, str, Item]]) -> list[tuple[str, list[Item]]]:
-    """Group items whose keys are equal and whose names differ only in a number, as layers do."""
-    groups: dict[tuple[Hashable, str], tuple[str, list[Item]]] = {}
-    for key, name, item in rows:
-        pattern = _LAYER_NUMBER.sub("*", name)
-        known, items = groups.get((key, pattern), (name, []))
-        items.append(item)
-        groups[key, pattern] = name if name == known else pattern, items
-    return [*groups.values()]
-
-
-def _table_of_moves(
-    moves: Sequence[InsertedMove], inner: Sequence[InnerCollective]
-) -> _RankedTable:
-    totals: dict[tuple[str, ...], tuple[int, int]] = {}
-
-    def add(row: tuple[str, ...], item: InsertedMove | InnerCollective) -> None:
-        times, size = totals.get(key := (_short(item.line), item.needed_by, *row), (0, 0))
-        totals[key] = times + item.repeats, size + item.received_bytes
-
-    for name, group in _folded(((m.line, m.plan.source, m.plan.target), m.name, m) for m in moves):
-        plan = group[0].plan
-        steps = [
-            f"{edge.collective_name}({axes_in_words(edge, plan.target.process_mesh)})"
-            for edge in plan.route.edges
-            if edge.cost.rounds
-        ]
-        route = f"{plan.source.dist_attr} -> {plan.target.dist_attr}"
-        for move in group:
-            add((f"{_kind(plan.source)} {name}".strip(), route, " ".join(steps)), move)
-    for call in inner:
-        add(("-", "inside the op", f"{call.collective}({','.join(call.mesh_axes)})"), call)
-    return _RankedTable(
-        "No communication",
-        ("line", "needed by", "tensor", "move", "collective", "times", "received"),
-        [((*key, str(times), format_bytes(size)), size) for key, (times, size) in totals.items()],
-    )
-
-
-def _table_of_arguments(arguments: Sequence[tuple[str, TensorSpec]]) -> _RankedTable:
-    rows = []
-    for name, specs in _folded((spec, path, spec) for path, spec in arguments):
-        spec, size = specs[0], len(specs) * specs[0].block_bytes
-        row = name, _kind(spec), str(spec.dist_attr), str(len(specs)), format_bytes(size)
-        rows.append((row, size))
-    return _RankedTable("", ("argument", "tensor", "layout", "count", "held"), rows)
-
-
-def table_of_values(live: Sequence[LiveValue]) -> _RankedTable:
-    rows = []
-    for name, group in _folded(((value.line, value.spec), value.name, value) for value in live):
-        spec, size = group[0].spec, sum(value.held_bytes for value in group)
-        tensor, layout = (
-            (f"{_kind(spec)} {name}", str(spec.dist_attr)) if spec else ("scratch", "-")
-        )
-        row = _short(group[0].line), tensor.strip(), layout, str(len(group)), format_bytes(size)
-        rows.append((row, size))
-    rows.sort(key=lambda row: -row[1])
-    return _RankedTable("", ("line", "tensor", "layout", "count", "held"), rows[:_SHOWN_VALUES])
