@@ -68,7 +68,7 @@ def measured_machine() -> Machine:
     limit = default.memory_bytes >> 20
     return attrs.evolve(
         default,
-        topology=attrs.evolve(default.topology, **figures),  # type: ignore[arg-type]
+        topology=attrs.evolve(default.topology, **figures),
         flops=_flops(links.mesh) / chip.matmul_share,
         memory_bandwidth=2
         * _rate(functools.partial(_seconds, links.mesh, jnp.invert))[0]

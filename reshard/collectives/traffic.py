@@ -13,7 +13,7 @@ from reshard.collectives.group import Group
 from reshard.hardware.chips import Kind
 from reshard.hardware.links import Links
 from reshard.hardware.machine import chip_of, wants_fewest_bytes
-from reshard.hardware.torus import Load
+from reshard.hardware.torus import LinkLoad
 from reshard.layout.cuts import Ints
 from reshard.utils.caches import cached
 
@@ -135,7 +135,7 @@ def link_cost(
     )
 
 
-def _on_torus(cost: FullCost, load: Load, links: Links) -> FullCost:
+def _on_torus(cost: FullCost, load: LinkLoad, links: Links) -> FullCost:
     machine = links.machine
     hop = 0 if wants_fewest_bytes(machine) else chip_of(machine).hop_seconds or 0
     return cost._replace(
@@ -145,7 +145,7 @@ def _on_torus(cost: FullCost, load: Load, links: Links) -> FullCost:
 
 
 @cached(4096)
-def _torus_load(group: Group, pattern: Pattern, distance: int, links: Links) -> Load:
+def _torus_load(group: Group, pattern: Pattern, distance: int, links: Links) -> LinkLoad:
     assert links.torus
     members = group.members
     if pattern is not Pattern.SHIFT:

@@ -86,10 +86,11 @@ class Topology:
         self.__attrs_init__(**given if is_whole else _filled(given, default_machine()))
         vars(self)["given"] = given  # It is no field, so that it is neither compared nor listed.
 
-    def completed_by(self, machine: Machine) -> Topology:
-        """Return it with the machine's figures for those that were left out."""
-        given = vars(self)["given"]
-        return self if len(given) == len(_LINK_CHECKS) else Topology(**_filled(given, machine))
+
+def completed(topology: Topology, machine: Machine) -> Topology:
+    """Return a topology with the machine's figures for those that were left out of it."""
+    given = vars(topology)["given"]
+    return topology if len(given) == len(_LINK_CHECKS) else Topology(**_filled(given, machine))
 
 
 def _filled(given: dict[str, Any], machine: Machine) -> dict[str, Any]:
@@ -163,7 +164,7 @@ class Machine:
         given = {name: check(x, name) for (name, check), x in pairs if x is not NOTHING}
         if base := _MACHINES.get(given.get("chip", "")) or _default_for(given):
             given = {name: getattr(base, name) for name in _MACHINE_CHECKS} | given
-            given["topology"] = given["topology"].completed_by(base)
+            given["topology"] = completed(given["topology"], base)
         self.__attrs_init__(**given, ragged_all_to_all=ragged_all_to_all)
         if ragged_all_to_all and not self.backend.has_ragged_all_to_all:
             raise ValueError(

@@ -7,7 +7,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from reshard.hardware.machine import Machine, Topology, as_found, as_topology, default_machine
+from reshard.hardware.machine import (
+    Machine,
+    Topology,
+    as_found,
+    as_topology,
+    completed,
+    default_machine,
+)
 from reshard.layout.checks import integer
 from reshard.layout.dtypes import DType, as_dtype
 from reshard.utils.caches import cached
@@ -70,7 +77,7 @@ class Options:
         self.__attrs_init__(
             machine=machine
             if topology is attrs.NOTHING
-            else attrs.evolve(machine, topology=as_topology(topology).completed_by(machine)),
+            else attrs.evolve(machine, topology=completed(as_topology(topology), machine)),
             max_scratch_bytes=max_scratch_bytes,
             accumulate_dtype=_accumulate_dtype(accumulate_dtype),
             combine_bytes=integer(combine_bytes, "combine_bytes", 0),

@@ -14,7 +14,7 @@ _LINKS = 4
 """A chip's bandwidth is that of all of its links, one to each neighbour."""
 
 
-class Load(NamedTuple):
+class LinkLoad(NamedTuple):
     """How many links the furthest message passes, and how many times longer its bytes take."""
 
     hops: int
@@ -27,7 +27,7 @@ class Torus(NamedTuple):
     shape: tuple[int, int]
     places: Ints
 
-    def in_groups(self, members: Ints, is_all_to_all: bool) -> Load:
+    def in_groups(self, members: Ints, is_all_to_all: bool) -> LinkLoad:
         """Return the load of a collective that runs in groups like this one, all at once."""
         hops, links, crossing = 0, 0.0, 0.0
         for length, places in zip(self.shape, self.places[members].T, strict=True):
@@ -39,10 +39,10 @@ class Torus(NamedTuple):
                 # Half of the members of a line send half of their bytes over its middle link.
                 crossing = max(crossing, count / 4 * stride / ways)
         if not links:
-            return Load(0, 1)
-        return Load(hops, _LINKS * max(1 / links, crossing * is_all_to_all))
+            return LinkLoad(0, 1)
+        return LinkLoad(hops, _LINKS * max(1 / links, crossing * is_all_to_all))
 
-    def between(self, senders: Ints, receivers: Ints, sizes: NDArray[Any]) -> Load:
+    def between(self, senders: Ints, receivers: Ints, sizes: NDArray[Any]) -> LinkLoad:
         """Return the load of messages that go along their column first, and then along a row."""
         (start, end), hops, busiest = self.places[[senders, receivers]], 0, 0.0
         for axis, lines in enumerate((start[:, 1], end[:, 0])):
@@ -57,7 +57,7 @@ class Torus(NamedTuple):
             totals = loads.cumsum(axis=2).reshape(2, -1, 2, length).sum(axis=2)
             hops, busiest = hops + abs(steps), max(busiest, float(totals.max()))
         most = max(np.bincount(ends, sizes).max(initial=1) for ends in (senders, receivers))
-        return Load(int(np.max(hops, initial=0)), max(_LINKS * busiest / most, 1))
+        return LinkLoad(int(np.max(hops, initial=0)), max(_LINKS * busiest / most, 1))
 
 
 def torus_of(seats: Ints) -> Torus:

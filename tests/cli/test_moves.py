@@ -50,7 +50,7 @@ def test_a_run_notices_a_wrong_block(capsys, monkeypatch):
         ("plan --shape 8 --mesh dp=0 S0 R", "mesh 'dp=0'"),
         ("plan --shape 8 --mesh 2 S0 R --dtype flaot", "flaot"),
         ("plan --shape 8 --mesh 999999 S0 R", "limit"),
-        ("plan --shape 8 --mesh 2 S0 R --machine b200", "h100"),
+        ("plan --shape 8 --mesh 2 S0 R --machine z900", "h100"),
         ("run --shape 1000000,1000000 --mesh 2 S0 R", "of memory"),
     ],
 )

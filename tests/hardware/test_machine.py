@@ -57,8 +57,8 @@ def test_a_bad_figure_is_named(name, value):
 
 
 def test_an_unknown_machine_lists_the_known_ones():
-    with pytest.raises(ValueError, match=r"'b200'.*h100"):
-        rs.Machine.named("b200")
+    with pytest.raises(ValueError, match=r"'z900'.*h100"):
+        rs.Machine.named("z900")
     with pytest.raises(TypeError, match=r"Machine\.named"):
         rs.Options(machine="h100")
 

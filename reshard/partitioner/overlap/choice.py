@@ -15,9 +15,9 @@ from reshard.partitioner.overlap.halves import can_be_halved, in_halves
 from reshard.partitioner.overlap.order import order_of
 from reshard.partitioner.overlap.rewriting import rebuilt, with_weights_released
 from reshard.partitioner.overlap.rotation import Chain, Rotated, gather_chain, rotated, sum_chain
-from reshard.partitioner.overlap.tasks import Role, Task, tasks_of
+from reshard.partitioner.overlap.tasks import Task, TaskRole, tasks_of
 from reshard.partitioner.overlap.timing import carried_by, time_of
-from reshard.partitioner.overlap.windows import Windows
+from reshard.partitioner.overlap.windows import OverlapWindows
 from reshard.partitioner.problem.dims import ValueDim
 from reshard.partitioner.problem.work import is_matmul
 from reshard.partitioner.schedule.schedule import Schedule
@@ -68,10 +68,10 @@ class _Trial(NamedTuple):
 
     schedule: Schedule
     tasks: list[Task]
-    windows: Windows
+    windows: OverlapWindows
     seconds: float
 
-    def exposed(self, role: Role) -> Iterator[tuple[float, ScheduledMove]]:
+    def exposed(self, role: TaskRole) -> Iterator[tuple[float, ScheduledMove]]:
         """Yield the moves of a role that are not hidden, with the seconds that they are not."""
         for task in self.tasks:
             seconds = task.link_seconds - self.windows.hidden.get(task, 0)
@@ -88,9 +88,10 @@ class _Trial(NamedTuple):
 
 def _trial(schedule: Schedule, carried: int | None, effort: _Effort) -> _Trial:
     tasks = tasks_of(schedule, carried)
-    ways = (False, True) if any(task.role is Role.BLOCKING for task in tasks) else (False,)
+    ways = (False, True) if any(task.role is TaskRole.BLOCKING for task in tasks) else (False,)
     windows = max(
-        (Windows(tasks, way, effort.reach) for way in ways), key=lambda w: sum(w.hidden.values())
+        (OverlapWindows(tasks, way, effort.reach) for way in ways),
+        key=lambda w: sum(w.hidden.values()),
     )
     total = sum(task.seconds + task.link_seconds for task in tasks)
     return _Trial(schedule, tasks, windows, total - sum(windows.hidden.values()))
@@ -108,7 +109,7 @@ def _best_trial(schedule: Schedule, carried: int | None, effort: _Effort) -> _Tr
     if not schedule.moves or not schedule.computes:
         return None
     best = plain = _trial(with_weights_released(schedule, carried), carried, effort)
-    exposed = [*plain.exposed(Role.BLOCKING)]
+    exposed = [*plain.exposed(TaskRole.BLOCKING)]
     if effort.rewrites and sum(seconds for seconds, _ in exposed) > 2 * _LEAST_GAIN * plain.seconds:
         for rows, count in _ways_to_halve(plain.schedule, exposed):
             trial = _trial(in_halves(plain.schedule, rows, count), carried, effort)
@@ -167,8 +168,8 @@ def _scan(loop: Compute, effort: _Effort) -> Rotated:
     for _ in range(_MOST_ROTATIONS if effort.rewrites and turns > 1 else 0):
         count = len(gathers) + len(sums)
         for role, chain_of, chains in (
-            (Role.LEADING, gather_chain, gathers),
-            (Role.TRAILING, sum_chain, sums),
+            (TaskRole.LEADING, gather_chain, gathers),
+            (TaskRole.TRAILING, sum_chain, sums),
         ):
             for seconds, move in trial.exposed(role):
                 own = moves.get((move.value, move.target))

@@ -10,8 +10,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
-from reshard.partitioner.overlap.tasks import Role, Task, with_ancestors
-from reshard.partitioner.overlap.windows import Windows
+from reshard.partitioner.overlap.tasks import Task, TaskRole, with_ancestors
+from reshard.partitioner.overlap.windows import OverlapWindows
 from reshard.partitioner.schedule.schedule import Order
 from reshard.partitioner.schedule.steps import Compute, Copy, Tie, members_of
 
@@ -20,7 +20,7 @@ _EPILOGUES = frozenset({"add", "add_any", "transpose"})
 _SMALL = 1 << 20
 
 
-def order_of(tasks: list[Task], windows: Windows) -> Order:
+def order_of(tasks: list[Task], windows: OverlapWindows) -> Order:
     builder = _Builder(tasks, windows)
     hidden = {members_of(task.step)[0]: seconds for task, seconds in windows.hidden.items()}
     return Order(tuple(task.step for task in builder.places), dict(builder.ties), hidden)
@@ -34,7 +34,7 @@ class _Builder:
         ties: The ties before each place.
     """
 
-    def __init__(self, tasks: list[Task], windows: Windows) -> None:
+    def __init__(self, tasks: list[Task], windows: OverlapWindows) -> None:
         self.places: dict[Task, int] = {}
         self.ties: dict[int, list[Tie]] = collections.defaultdict(list)
         self._writers = {copy: task for task in tasks for copy in task.writes}
@@ -94,7 +94,7 @@ class _Builder:
                 self._close()
 
     def _add(self, task: Task, is_buffer: bool = False) -> None:
-        if task.link_seconds and task.role is not Role.TAIL:
+        if task.link_seconds and task.role is not TaskRole.TAIL:
             self._close()
             self._add_tie(task.reads, task.reads)
             self._open = task
@@ -108,7 +108,7 @@ class _Builder:
         if task.is_heavy or task.link_seconds or is_buffer:
             self._buffers.update(task.writes)
             self._recent += task.writes
-        elif task.role in (Role.KERNEL, Role.TAIL) and task.seconds:
+        elif task.role in (TaskRole.KERNEL, TaskRole.TAIL) and task.seconds:
             # Such as the loss. If XLA put it off, all that it is made from would stay.
             self._recent += (copy for copy in task.writes if copy[1].block_bytes <= _SMALL)
 
@@ -159,10 +159,10 @@ class _Builder:
             task = self._waiting.pop()
             if task in self._done or task in self._has_window:
                 continue
-            if task.role is Role.LAZY and task not in self._passed and self._is_ready(task):
+            if task.role is TaskRole.LAZY and task not in self._passed and self._is_ready(task):
                 self._passed.add(task)
                 self._waiting += task.after
-            elif task.role in (Role.TAIL, Role.TRAILING) and self._is_ready(task):
+            elif task.role in (TaskRole.TAIL, TaskRole.TRAILING) and self._is_ready(task):
                 self._run(task)
                 self._close()
 
@@ -171,7 +171,7 @@ class _Builder:
         stack, seen = [*task.before], set()
         while stack:
             if (other := stack.pop()) not in self._done and other not in seen:
-                if other.role is not Role.LAZY:
+                if other.role is not TaskRole.LAZY:
                     return False
                 seen.add(other)
                 stack += other.before

@@ -14,7 +14,7 @@ from reshard.partitioner.schedule.schedule import Schedule
 from reshard.partitioner.schedule.steps import Compute, Copy, ScheduleStep, communicates, members_of
 
 
-class Role(enum.Enum):
+class TaskRole(enum.Enum):
     LAZY = "runs just before its first reader, as the elementwise ops before a matmul do"
     KERNEL = "a matmul, a loop, or the last of some ops that no such waits for"
     BLOCKING = "a collective between matmuls, such as a sum under tensor parallelism"
@@ -39,7 +39,7 @@ class Task:
     link_seconds: float
     is_heavy: bool
     is_exclusive: bool
-    role: Role = Role.LAZY
+    role: TaskRole = TaskRole.LAZY
     before: list[Task] = attrs.Factory(list)
     after: list[Task] = attrs.Factory(list)
 
@@ -63,8 +63,9 @@ def tasks_of(schedule: Schedule, carried: int | None) -> list[Task]:
         is_heavy = isinstance(step, Compute) and (
             bool(step.bodies) or is_matmul(step.op, step.rule)
         )
-        seconds = (time.computing, time.communicating) if is_free else (time.seconds, 0)
-        tasks[members_of(step)[0]] = Task(step, *seconds, is_heavy or is_exclusive, is_exclusive)
+        seconds, link = (time.computing, time.communicating) if is_free else (time.seconds, 0.0)
+        task = Task(step, seconds, link, is_heavy or is_exclusive, is_exclusive)
+        tasks[members_of(step)[0]] = task
     writers = {copy: task for task in tasks.values() for copy in task.writes}
     for task in tasks.values():
         task.before = [*dict.fromkeys(writers[copy] for copy in task.reads if copy in writers)]
@@ -103,16 +104,16 @@ def _assign_roles(tasks: list[Task], carried_in: set[Copy], carried_out: set[Cop
     )
     sent = _reached(tasks, lambda t: t.before, lambda t: t.link_seconds > 0)
     for task in tasks:
-        if any(other.role in (Role.TRAILING, Role.TAIL) for other in task.before):
-            task.role = Role.TAIL
+        if any(other.role in (TaskRole.TRAILING, TaskRole.TAIL) for other in task.before):
+            task.role = TaskRole.TAIL
         elif not task.link_seconds:
             is_kernel = task.is_heavy or (task.seconds > 0 and task in late and task not in early)
-            task.role = Role.KERNEL if is_kernel else Role.LAZY
+            task.role = TaskRole.KERNEL if is_kernel else TaskRole.LAZY
         elif task not in early:
-            task.role = Role.TRAILING
+            task.role = TaskRole.TRAILING
         else:
             is_first = task not in late and sent.isdisjoint(task.before)
-            task.role = Role.LEADING if is_first else Role.BLOCKING
+            task.role = TaskRole.LEADING if is_first else TaskRole.BLOCKING
 
 
 def _reached(

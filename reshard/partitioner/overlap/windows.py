@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from reshard.partitioner.overlap.tasks import Role, Task, with_ancestors
+from reshard.partitioner.overlap.tasks import Task, TaskRole, with_ancestors
 
 _LEAST_USE = 0.1
 """A blocking collective takes no kernel of which it would cover less than this share."""
@@ -40,7 +40,7 @@ class Slot:
     starts: Task | None = None
 
 
-class Windows:
+class OverlapWindows:
     """The kernels in order, with the collectives that run behind them.
 
     Args:
@@ -67,9 +67,9 @@ class Windows:
         def release(tasks: list[Task]) -> None:
             """Queue the kernels among some tasks that wait no more. The others take no turn."""
             while tasks:
-                if (task := tasks.pop()).role is Role.KERNEL:
+                if (task := tasks.pop()).role is TaskRole.KERNEL:
                     heapq.heappush(ready, (priorities[task], task))
-                elif task.role in (Role.LAZY, Role.LEADING):
+                elif task.role in (TaskRole.LAZY, TaskRole.LEADING):
                     tasks += freed_by(task)
 
         def freed_by(task: Task) -> list[Task]:
@@ -111,10 +111,10 @@ class Windows:
             needed[task] = places.get(task, first)
         outwards = {
             task: range(needed[task] - 1, -1, -1)
-            if task.role is Role.LEADING
+            if task.role is TaskRole.LEADING
             else range(made[task] + 1, len(self.slots))
             for task in self._tasks
-            if task.role in (Role.LEADING, Role.TRAILING)
+            if task.role in (TaskRole.LEADING, TaskRole.TRAILING)
         }
         order, tries = sorted(outwards, key=lambda task: -task.link_seconds), []
         blank, hidden = self.slots, self.hidden
@@ -171,9 +171,9 @@ def _priorities(
     passed = {}
     for task in tasks:
         if task.is_heavy:
-            blocking += [one for one in with_ancestors(task, done) if one.role is Role.BLOCKING]
+            blocking += [one for one in with_ancestors(task, done) if one.role is TaskRole.BLOCKING]
         passed[task] = len(blocking)
-    blocking += [task for task in tasks if task.role is Role.BLOCKING and task not in done]
+    blocking += [task for task in tasks if task.role is TaskRole.BLOCKING and task not in done]
     numbers = {task: number for number, task in enumerate(blocking)}
     goals: dict[Task, float] = {}
     priorities = {}
