@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from reshard.hardware.chips import Kind
 from reshard.hardware.machine import Machine, chip_of, has_preset_hosts
-from reshard.hardware.platforms import devices, expected_platform
+from reshard.hardware.platforms import devices, has_accelerators
 from reshard.hardware.torus import Torus, torus_at, torus_of
 from reshard.layout.cuts import Ints
 from reshard.layout.mesh import ProcessMesh
@@ -78,13 +78,15 @@ class Links:
 
 
 def links_of(mesh: ProcessMesh, machine: Machine) -> Links:
-    return _links_of(mesh, machine, jax.distributed.is_initialized())
+    return _links_of(mesh, machine, jax.distributed.is_initialized(), has_accelerators())
 
 
 @cached(256)
-def _links_of(mesh: ProcessMesh, machine: Machine, is_distributed: bool) -> Links:
+def _links_of(
+    mesh: ProcessMesh, machine: Machine, is_distributed: bool, is_accelerated: bool
+) -> Links:
     processes, per_host = mesh.mesh.ravel(), machine.topology.devices_per_host
-    everyone = devices() if is_distributed and has_preset_hosts(machine) else ()
+    everyone = devices() if (is_distributed or is_accelerated) and has_preset_hosts(machine) else ()
     if is_real := max(mesh.process_ids) < len(everyone):
         # The devices at hand say where they are, whichever machine the plan is priced for.
         all_hosts = np.array([*map(compat.host_of, everyone)])
@@ -103,7 +105,7 @@ def _links_of(mesh: ProcessMesh, machine: Machine, is_distributed: bool) -> Link
 
 def _places(processes: Ints, everyone: Sequence[Any]) -> Ints | None:
     """Return the coordinates of real TPUs, if those at hand are such and lie in one plane."""
-    if not everyone and compat.has_started() and expected_platform() == "tpu":
+    if not everyone and has_accelerators():
         everyone = devices()
     if processes.max() >= len(everyone) or everyone[0].platform != "tpu":
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -52,8 +52,9 @@ class Topology:
     Args:
         latency: The fixed cost of the quickest round inside a host. At 0, the fewest bytes win.
         bandwidth: The peak rate at which a device sends to its own host, or receives from it.
-        devices_per_host: Process `i` is on host `i // devices_per_host`. With None, the hosts are
-            those of `jax.distributed`, or one host without it.
+        devices_per_host: Process `i` is on host `i // devices_per_host`. With None or a preset's
+            number, real accelerators and the devices of `jax.distributed` say where they are.
+            Otherwise None means one host.
         host_latency: The fixed cost of a round between hosts. If you give only `latency`, it is
             three times that.
         host_bandwidth: The rate between hosts, for each device of a host. If you give only
@@ -271,12 +272,19 @@ def as_found(machine: Machine) -> Machine:
     is_theirs = machine.chip in (found.chip, found.backend.platform)
     if not is_theirs or found is preset:
         return machine
-    changes = {
-        name: getattr(found, name)
-        for name in _MACHINE_CHECKS
-        if getattr(machine, name) == getattr(preset, name) != getattr(found, name)
-    }
+    changes = _as_found(machine, preset, found, _MACHINE_CHECKS)
+    if links := _as_found(machine.topology, preset.topology, found.topology, _LINK_CHECKS):
+        changes["topology"] = attrs.evolve(machine.topology, **links)
     return attrs.evolve(machine, **changes) if changes else machine
+
+
+def _as_found(given: Any, preset: Any, found: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Return the fields that were found to differ from a preset's, where `given` has those."""
+    return {
+        name: getattr(found, name)
+        for name in names
+        if getattr(given, name) == getattr(preset, name) != getattr(found, name)
+    }
 
 
 def chip_of(machine: Machine) -> Chip:

@@ -46,6 +46,11 @@ def expected_platform() -> str:
     return device_facts().platform
 
 
+def has_accelerators() -> bool:
+    """Return whether JAX has started on real GPUs or TPUs."""
+    return compat.has_started() and _facts_once_started().platform != "cpu"
+
+
 def _platform(name: str) -> str:
     return name if name in ("cpu", "tpu") else "gpu"
 

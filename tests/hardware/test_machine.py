@@ -1,18 +1,15 @@
 import pickle
-import types
 
 import attrs
-import jax
 import pytest
 
 import reshard as rs
-from reshard.hardware import links, machine
 from tests.support import attr, mesh_of
 
 MOVE = (4096, 4096), "float32", attr(mesh_of(2, 4), "S0,S1"), "S1,R"
 
 
-@pytest.mark.parametrize("name", ["cpu", "a100", "h100", "tpu-v5e"])
+@pytest.mark.parametrize("name", ["cpu", "a100", "h100", "b200", "tpu-v5e"])
 def test_a_preset_is_a_value(name):
     found = rs.Machine.named(name)
     assert found == rs.Machine.named(f" {name.upper()}") == pickle.loads(pickle.dumps(found))
@@ -48,6 +45,7 @@ def test_a_slightly_other_link_gives_nearly_the_same_time(field, devices_per_hos
         ("memory_bandwidth", "fast"),
         ("memory_bytes", 1.5),
         ("backend", "npu"),
+        ("chip", "z900"),
         ("topology", None),
     ],
 )
@@ -63,11 +61,29 @@ def test_an_unknown_machine_lists_the_known_ones():
         rs.Options(machine="h100")
 
 
-@pytest.mark.parametrize(("platform", "want"), [("gpu", [0, 0, 1, 1]), ("cpu", [0, 1, 2, 3])])
-def test_on_accelerators_a_host_is_a_slice_and_not_a_process(monkeypatch, platform, want):
-    devices = [types.SimpleNamespace(process_index=n, slice_index=n // 2) for n in range(4)]
-    monkeypatch.setattr(jax, "devices", lambda: devices)
-    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(machine, "expected_platform", lambda: platform)
-    mesh = mesh_of(4, names=[f"mocked_{platform}"])
-    assert links.links_of(mesh, rs.Machine()).hosts.tolist() == want
+@pytest.mark.parametrize(("backend", "like"), [("gpu", "a100"), ("tpu", "tpu-v5e")])
+def test_another_backend_takes_no_figure_of_the_devices_at_hand(backend, like):
+    assert rs.Machine(backend=backend) == rs.Machine.named(like, chip=backend)
+
+
+def test_a_chip_brings_the_other_figures_of_its_preset():
+    assert rs.Machine(chip="b200", flops=1e15) == rs.Machine.named("b200", flops=1e15)
+
+
+@pytest.mark.parametrize(
+    ("given", "implied"),
+    [
+        ({"devices_per_host": 4}, {}),
+        ({"devices_per_host": None}, {}),
+        ({"host_bandwidth": 1e10}, {}),
+        ({"latency": 0.25}, {"host_latency": 0.75}),
+        ({"bandwidth": 8e10}, {"host_bandwidth": 1e10}),
+    ],
+    ids=str,
+)
+def test_a_topology_takes_what_it_leaves_out_from_its_machine(given, implied):
+    h100, topology = rs.Machine.named("h100"), rs.Topology(**given)
+    want = attrs.asdict(h100.topology) | given | implied
+    for links in topology, pickle.loads(pickle.dumps(topology)):
+        assert attrs.asdict(rs.Options(machine=h100, topology=links).topology) == want
+        assert attrs.asdict(rs.Machine.named("h100", topology=links).topology) == want
