@@ -18,6 +18,7 @@ from reshard.hardware import options
 
 compiled = []
 """The scheduled HLO of each program that was compiled during this test."""
+_known = {}
 
 
 @functools.cache
@@ -25,15 +26,20 @@ def _gpus():
     return cluster_of(32, "h100")
 
 
-@functools.cache
-def compile_for_h100(stablehlo):
-    count = int((re.search(r"num_partitions = (\d+)", stablehlo) or "11")[1])
-    devices = _gpus()[:count]
-    settings = get_compile_options(1, count, np.array([devices]))
-    with mlir.make_ir_context():
-        module = ir.Module.parse(stablehlo)
-        executable = devices[0].client.compile(module, xla_client.DeviceList((*devices,)), settings)
-    return executable.hlo_modules()[0].to_string()
+def compile_for_h100(stablehlo, module=None):
+    """Return the scheduled HLO of a program, whose text is parsed if its module is not given.
+
+    Not all text parses: that of a `dynamic_slice` of 0 dims does not.
+    """
+    if stablehlo not in _known:
+        count = int((re.search(r"num_partitions = (\d+)", stablehlo) or "11")[1])
+        devices = xla_client.DeviceList((*_gpus()[:count],))
+        settings = get_compile_options(1, count, np.array([[*devices]]))
+        with mlir.make_ir_context():
+            module = ir.Module.parse(stablehlo) if module is None else module
+            executable = devices[0].client.compile(module, devices, settings)
+        _known[stablehlo] = executable.hlo_modules()[0].to_string()
+    return _known[stablehlo]
 
 
 class _Both:
@@ -48,7 +54,7 @@ class _Both:
     def __call__(self, *arguments):
         if not any(map(is_traced, jax.tree.leaves(arguments))):
             lowered = self._jitted.trace(*arguments).lower(lowering_platforms=("cuda",))
-            compiled.append(compile_for_h100(lowered.as_text()))
+            compiled.append(compile_for_h100(lowered.as_text(), lowered.compiler_ir()))
         return self._jitted(*arguments)
 
 

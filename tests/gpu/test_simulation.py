@@ -52,10 +52,10 @@ def test_whatever_would_run_says_that_it_cannot(tmp_path):
             lambda: rs.Transfer({{"w": x}}, layout)({{"w": x}}),
             lambda: rs.auto_parallel(jnp.sin, (like,), mesh)(x),
             lambda: rs.load(path, layout),
+            lambda: rs.load(path, like={{"w": like}}),
             lambda: jax.grad(lambda x: rs.spmd(lambda x: rs.constrain(x, layout).sum())(x))(x),
         ]
-        for number, call in enumerate(calls):
-            print(number)
+        for call in calls:
             with pytest.raises(RuntimeError, match="only compile"):
                 call()
     """
@@ -72,7 +72,7 @@ def test_a_step_waits_less_than_without_overlap_and_takes_no_more_than_its_estim
     config = llama.Config(layers=8, width=2048, hidden=8192, heads=16, kv_heads=8, vocabulary=8192)
     rules = rs.Rules(mesh, models.llama_rules("fully-sharded"))
     state = models.specs_of(models.state_shapes(models.llama_shapes(config)), rules)
-    tokens = rs.TensorSpec((32, 1025), "int32", layout)
+    tokens = rs.TensorSpec((128, 1025), "int32", layout)
     f = models.training_step(functools.partial(gpu.mixed_precision_loss, config=config))
     hidden, plain = (
         rs.spmd(f, (state, "R"), options=options, donate_argnums=0)
@@ -80,8 +80,8 @@ def test_a_step_waits_less_than_without_overlap_and_takes_no_more_than_its_estim
     )
     (time, peak), (before, _) = (gpu.built(step.lower(state, tokens)) for step in (hidden, plain))
     report = hidden.explain(state, tokens)
-    print(time, before, peak, report.peak_bytes, report.seconds)
-    assert time.waiting < before.waiting / 2 and time.seconds < before.seconds
-    assert 0.8 <= peak / report.peak_bytes <= 1 and 0.85 <= report.seconds / time.seconds <= 1.2
+    assert time.waiting < before.waiting / 2 and time.seconds < before.seconds, (time, before)
+    assert 0.8 <= peak / report.peak_bytes <= 1, (peak, report.peak_bytes)
+    assert 0.85 <= report.seconds / time.seconds <= 1.2, (report.seconds, time)
     """
     run(script)

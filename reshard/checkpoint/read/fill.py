@@ -18,6 +18,7 @@ from reshard.checkpoint.leaves import (
 )
 from reshard.checkpoint.read.request import Readable, Request, Wanted
 from reshard.devices.arrays import is_key, typed_as
+from reshard.devices.compile_only import check_can_run
 from reshard.devices.meshes import local_devices, storage_sharding
 from reshard.devices.programs import outside_set_mesh
 from reshard.layout.spec import Box, TensorSpec
@@ -33,6 +34,8 @@ _READ_AHEAD_BYTES = 1 << 30
 @outside_set_mesh
 @jax.transfer_guard("allow")
 def read(request: Request) -> Any:
+    if request.placed:
+        check_can_run()
     loaded = _read_tensors(request.tensors, request.placed)
     if request.like is None:
         return loaded

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import reshard as rs
-from tests.partitioner.overlap.programs import assert_matches, slow_gpus, stacked
+from tests.partitioner.overlap.programs import MESH, assert_matches, slow_gpus, stacked
+from tests.support import attr
 
 
 def test_callbacks_run_once_and_other_loops_keep_their_values():
@@ -20,10 +21,12 @@ def test_callbacks_run_once_and_other_loops_keep_their_values():
         )[0]
         return lax.cond(x[0, 0] > 9, lambda: x, lambda: x @ w[2] @ w[1])
 
-    (x, weights), (rows, tensors) = stacked(3)
+    (x, (stack, _)), (rows, _) = stacked(3)
+    weights = [*stack]
+    tensors = rs.reshard(weights, attr(MESH, "S0,S1"))
     step = rs.spmd(f, options=slow_gpus())
-    assert "optimization_barrier" in step.lower(rows, tensors[0]).as_text()
-    got = step(rows, tensors[0]).block_until_ready()
+    assert "optimization_barrier" in step.lower(rows, tensors).as_text()
+    got = step(rows, tensors).block_until_ready()
     jax.effects_barrier()
     assert sorted(seen) == [0, 1, 2]
-    assert_matches(got, f(x, weights[0]))
+    assert_matches(got, f(x, weights))

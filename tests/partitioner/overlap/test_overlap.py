@@ -1,5 +1,6 @@
 """Schedules that hide their collectives give the values of one device, in less modelled time."""
 
+import attrs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,12 +53,12 @@ def test_a_transformer_has_the_gradients_of_one_device(style, settings, is_halve
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_turn_gathers_for_the_next_and_sums_for_the_one_before(reverse):
-    whole, placed = stacked(9)
+    whole, placed = stacked(9, width=62)
 
     def f(x, weights):
         return jax.grad(stack, 1)(x, weights, reverse)
 
-    step = rs.spmd(f, options=slow_gpus(flops=2e9))
+    step = rs.spmd(f, options=slow_gpus(flops=6e9))
     outside = [move.plan for move in step.explain(*placed).moves if move.repeats == 1]
     assert {plan.source.dist_attr.is_partial() for plan in outside} == {False, True}
     assert_matches(step(*placed), jax.jit(f)(*whole))
@@ -76,11 +77,15 @@ def test_memory_that_is_short_is_not_spent_on_overlap():
 
 def test_nothing_is_tied_on_cpu_or_for_a_gain_of_a_few_latencies():
     _, placed = stacked(3)
-    for name in "cpu", "h100":
-        step = rs.spmd(
-            lambda x, w: x @ w[0][0] @ w[1][0], options=rs.Options(machine=rs.Machine.named(name))
-        )
-        assert "optimization_barrier" not in step.lower(*placed).as_text()
+
+    def has_barriers(machine):
+        options = rs.Options(machine=machine, combine_count=0)  # On CPU, buckets have their own.
+        step = rs.spmd(lambda x, w: jnp.tanh(x @ w[0][0]) @ w[1][0], options=options)
+        return "optimization_barrier" in step.lower(*placed).as_text()
+
+    assert has_barriers(GPUS.machine)
+    assert not has_barriers(rs.Machine.named("cpu"))
+    assert not has_barriers(rs.Machine.named("h100"))
 
 
 def mlps(x, weights):
@@ -98,7 +103,7 @@ def test_halves_add_no_rounding_to_bfloat16_and_keep_to_strict(rows):
     )
     layouts = attr(MESH, "S0,R"), [(attr(MESH, "R,S1"), attr(MESH, "R,S0"))] * 2
     placed = rs.reshard((x, [(*matrices[:2],), (*matrices[2:],)]), layouts)
-    options = slow_gpus(flops=4e9)
+    options = attrs.evolve(slow_gpus(), combine_count=0)  # Or so small halves share one sum.
     hidden, plain = (
         rs.spmd(mlps, options=o, strict=True) for o in (options, without_overlap(options))
     )
