@@ -199,8 +199,8 @@ def measure():
                 ["Step", "`spmd`", "`jax.jit`", "Speed-up", "Memory", "`explain` over the time"],
                 _shown(steps()),
             ),
-            "`explain().peak_bytes` of adamw steps on 16 devices. No constant of the estimate was "
-            "fitted to these models. The three that are marked showed a rule that it lacked.",
+            "`explain().peak_bytes` of adamw steps on 16 devices. No constant or rule of the "
+            "estimate comes from these models.",
             table(["Model", "`peak_bytes`", "XLA", "XLA over ours"], _shown(memories())),
         ]
     )

@@ -1,7 +1,6 @@
 """Losses at sizes that suit GPUs, to hold `peak_bytes` against the GPU compiler's count.
 
-No constant of the memory model was fitted to them. The three with a mark showed a rule that it
-lacked: that the result of an activation is stored, and not worked out again.
+No constant or rule of the memory model comes from them. If one ever does, replace that model.
 """
 
 import functools
@@ -51,242 +50,126 @@ def _block(width, inward, outward, *lead):
     }
 
 
-def bert(params, tokens):
-    """Unrolled, with the norm after each block, no remat, and a tied head."""
-    params = narrow(params)
-    x = params["words"][tokens]
-    for w in params["layers"]:
-        x = _normalized(x + _attention(x, x, w))
-        x = _normalized(x + _mlp(x, w))
-    return _entropy(x[:, ::8] @ params["words"].T, tokens[:, ::8])
+def physics_informed(params, points):
+    """The loss is the error in a differential equation, so it has derivatives of the network."""
+
+    def field(x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x)
+
+    value, slope = jax.jvp(field, (points,), (jnp.ones_like(points),))
+    return jnp.square(slope + value * (1 - value)).mean()
 
 
-def translator(params, tokens):
-    """An encoder, and a decoder that attends to it. Both are scanned and rematted."""
-
-    def stack(x, layers, memory=None):
-        @jax.checkpoint
-        def layer(x, w):
-            h, w = _normalized(x), narrow(w)
-            x += _attention(h, h if memory is None else memory, w)
-            return x + _mlp(_normalized(x), w), None
-
-        return _normalized(lax.scan(layer, x, layers)[0])
-
-    words = narrow(params["words"])
-    memory = stack(words[tokens[:, :1024]], params["encoder"])
-    x = stack(words[tokens[:, 1024:-1]], params["decoder"], memory)
-    return _entropy(x @ words.T, tokens[:, 1025:])
-
-
-def adapters(params, batch):
-    """LoRA: thin matrices are trained beside frozen bfloat16 weights."""
-    x, frozen = batch
-
-    @jax.checkpoint
-    def layer(x, weights):
-        w, (inward, outward) = weights[0], narrow(weights[1])
-        h = _normalized(x)
-        x += _attention(h, h, w, 128) + h @ inward @ outward
-        return x + _mlp(_normalized(x), w), None
-
-    return jnp.square(lax.scan(layer, x, (frozen, params))[0].astype("float32")).mean()
-
-
-def experts(params, x):
-    """Each group of tokens is sent to its experts by a one-hot matmul."""
+def shifted_windows(params, x):
+    """As in Swin, tokens attend inside windows, which shift from layer to layer."""
     for w in narrow(params):
-        gates = jax.nn.softmax((x @ w["router"]).astype("float32"))
-        chosen = jax.nn.one_hot(gates.argmax(-1), gates.shape[-1])
-        seats = jax.nn.one_hot((chosen.cumsum(1) * chosen - 1).astype("int32"), 128)
-        sent = jnp.einsum("gtec,gtd->egcd", narrow(seats), x)
-        hidden = jax.nn.relu(jnp.einsum("egcd,edh->egch", sent, w["up"]))
-        made = jnp.einsum("egch,ehd->egcd", hidden, w["down"])
-        x += jnp.einsum("gtec,egcd->gtd", narrow(seats * gates[..., None]), made)
-    return jnp.square(x.astype("float32")).mean()
-
-
-def recommender(params, ids):
-    """Large tables are looked up, and the rows are multiplied pair by pair."""
-    rows = jnp.stack([table[ids[:, n]] for n, table in enumerate(params["tables"])], 1)
-    x = jnp.einsum("bid,bjd->bij", rows, rows).reshape(len(ids), -1)
-    for w in params["top"]:
-        x = jax.nn.relu(x @ w)
-    return jax.nn.softplus(x.sum(1)).mean()
-
-
-def denoiser(params, x):
-    """A perceptron with skips from its first half to its second, and a noisy input."""
-    noise = jax.random.normal(jax.random.key(0), x.shape, x.dtype)
-    h, skips = x + noise, []
-    for w in narrow(params["down"]):
-        skips.append(h := jax.nn.silu(_normalized(h) @ w))
-    for w in narrow(params["up"]):
-        h = jax.nn.silu(jnp.concatenate([h, skips.pop()], -1) @ w)
-    return jnp.square((h - noise).astype("float32")).mean()
-
-
-def linear_attention(params, x):
-    """A scan over chunks of the sequence, inside each layer."""
-
-    def chunk(state, qkv):
-        q, k, v = qkv
-        state = 0.9 * state + jnp.einsum("bthd,bthe->bhde", k, v)
-        return state, jnp.einsum("bthd,bhde->bthe", q, state)
-
-    for w in narrow(params):
-        h = _normalized(x)
-        qkv = [(h @ w[n]).reshape(len(x), 16, -1, 16, 128).swapaxes(0, 1) for n in "qkv"]
-        mixed = lax.scan(chunk, jnp.zeros((len(x), 16, 128, 128), x.dtype), qkv)[1]
-        x += mixed.swapaxes(0, 1).reshape(x.shape) @ w["o"]
+        h = _normalized(x).reshape(-1, 256, x.shape[-1])
+        x = jnp.roll(x + _attention(h, h, w).reshape(x.shape), 128, 1)
         x += _mlp(_normalized(x), w)
-    return jnp.square(x.astype("float32")).mean()
+    return _entropy(x.mean(1), jnp.arange(len(x)))
 
 
-def parallel_blocks(params, tokens):
-    """As in PaLM, attention and the MLP share one norm. It is unrolled, with a remat for each."""
+def latent_attention(params, tokens):
+    """As in DeepSeek, keys and values come from one narrow latent."""
 
     @jax.checkpoint
     def layer(x, w):
         h, w = _normalized(x), narrow(w)
-        return x + _attention(h, h, w, 128) + _mlp(h, w)
+        x += _attention(h, _normalized(h @ w["latent"]), w, 128)
+        return x + _mlp(_normalized(x), w), None
 
-    words = narrow(params["words"])
-    x = functools.reduce(layer, params["layers"], words[tokens[:, :-1]])
-    return _entropy(_normalized(x) @ words.T, tokens[:, 1:])
-
-
-def perceiver(params, inputs):
-    """A few latents attend to a long input, again and again, with one set of weights."""
-    params = narrow(params)
-
-    def layer(x, _):
-        x += _attention(_normalized(x), inputs, params)
-        return x + _mlp(_normalized(x), params), None
-
-    x = lax.scan(jax.checkpoint(layer), inputs[:, :256], length=8)[0]
-    return jnp.square(x.astype("float32")).mean()
+    x = lax.scan(layer, narrow(params["words"])[tokens[:, :-1]], params["layers"])[0]
+    return _entropy(_normalized(x) @ narrow(params["head"]), tokens[:, 1:])
 
 
-def distillation(params, batch):
-    """A student matches the logits of a frozen teacher."""
-    x, teacher = batch
+def state_space(params, x):
+    """As in Mamba, a gated linear recurrence runs as a parallel scan along the sequence."""
 
-    def logits(params):
-        def layer(x, w):
-            return x + _mlp(_normalized(x), w), None
+    def combined(earlier, later):
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
-        return (lax.scan(layer, x, params["layers"])[0] @ params["head"]).astype("float32")
-
-    return optax.softmax_cross_entropy(
-        logits(narrow(params)), jax.nn.softmax(logits(teacher))
-    ).mean()
-
-
-def diffusion(params, batch):
-    """As in DiT, a condition scales and shifts each block's input."""
-    x, condition = batch
-
-    @functools.partial(
-        jax.checkpoint, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-    )
+    @jax.checkpoint
     def layer(x, w):
         w = narrow(w)
-        scale, shift = jnp.split((condition @ w["modulation"])[:, None], 2, -1)
-        h = _normalized(x) * (1 + scale) + shift
-        x += _attention(h, h, w)
-        return x + _mlp(_normalized(x) * (1 + scale) + shift, w), None
+        decay, given = jnp.split((_normalized(x) @ w["up"]).astype("float32"), 2, -1)
+        states = lax.associative_scan(combined, (jax.nn.sigmoid(decay), given), axis=1)[1]
+        return x + narrow(states) @ w["down"], None
 
-    return jnp.square((lax.scan(layer, x, params)[0] - x).astype("float32")).mean()
-
-
-def sparse_autoencoder(params, x):
-    """One very wide layer, in float32."""
-    codes = jax.nn.relu(x @ params["encoder"] + params["bias"])
-    return jnp.square(codes @ params["decoder"] - x).mean() + 1e-3 * codes.sum(1).mean()
+    return jnp.square(lax.scan(layer, x, params)[0].astype("float32")).mean()
 
 
-def graph_network(params, batch):
-    """Messages are gathered along edges, and summed at the nodes."""
-    x, edges = batch
+def triangles(params, pairs):
+    """As in AlphaFold, each pair of residues is updated from all triangles that it is in."""
 
-    def messages(x, edges, w):
-        sent = jax.nn.relu(jnp.concatenate([x[edges[0]], x[edges[1]]], -1) @ w["edge"])
-        return x + jnp.tanh(jax.ops.segment_sum(sent, edges[1], len(x)) @ w["node"])
+    @jax.checkpoint
+    def layer(z, w):
+        h, w = _normalized(z), narrow(w)
+        mixed = jnp.einsum("bikc,bjkc->bijc", h @ w["q"], h @ w["k"])
+        z += jax.nn.sigmoid(h @ w["v"]) * (_normalized(mixed) @ w["o"])
+        return z + _mlp(_normalized(z), w), None
 
+    return jnp.square(lax.scan(layer, pairs, params)[0].astype("float32")).mean()
+
+
+def radiance_field(params, points):
+    """As in NeRF, a float32 perceptron colours the points of each ray, which are then blended."""
+    x = jnp.sin(points[..., None] * 2.0 ** jnp.arange(16)).reshape(*points.shape[:2], -1)
     for w in params:
-        x = jax.vmap(messages, (0, 0, None))(x, edges, w)
-    return jnp.square(x).mean()
+        x = jax.nn.relu(x @ w)
+    density, colours = x[..., :1], jax.nn.sigmoid(x[..., 1:])
+    shares = jnp.exp(density - density.cumsum(1)) * (1 - jnp.exp(-density))
+    return jnp.square((shares * colours).sum(1) - 0.5).mean()
 
 
-def gated_mixer(params, x):
-    """As in gMLP, half of the hidden units are mixed along the sequence, and gate the others."""
+def quantizer(params, x):
+    """A VQ-VAE: each code is replaced by the nearest in a book."""
+    w = narrow(params)
+    codes = _mlp(x, w["encoder"])
+    nearest = w["book"][(2 * codes @ w["book"].T - jnp.square(w["book"]).sum(1)).argmax(1)]
+    made = _mlp(codes + lax.stop_gradient(nearest - codes), w["decoder"])
+    return sum(jnp.square(error.astype("float32")).mean() for error in (made - x, nearest - codes))
+
+
+def flow(params, x):
+    """As in RealNVP, each half of the features scales and shifts the other in turn."""
+    (first, second), volume = jnp.split(x, 2, -1), 0
     for w in narrow(params):
-        kept, mixed = jnp.split(jax.nn.gelu(_normalized(x) @ w["up"]), 2, -1)
-        x += (kept * jnp.einsum("bsd,st->btd", _normalized(mixed), w["across"])) @ w["down"]
-    return jnp.square(x.astype("float32")).mean()
+        scale, shift = jnp.split(_mlp(narrow(first), w).astype("float32"), 2, -1)
+        first, second, volume = second * jnp.exp(scale) + shift, first, volume + scale.sum(1)
+    return ((jnp.square(first) + jnp.square(second)).sum(1) / 2 - volume).mean()
 
 
 def cases():
     """Yield a name, a loss, its weights and its batch."""
-    bf16, ids = (functools.partial(_spec, dtype=dtype) for dtype in ("bfloat16", "int32"))
-    weights = {"words": _spec("S1,S0", 65536, 4096), "layers": [_block(4096, "S0,S1", "S1,S0")] * 3}
-    yield "Parallel blocks, FSDP x tensor", parallel_blocks, weights, ids("S0,R", 8, 2049)
-    yield "Perceiver, data", perceiver, _block(1024, "R,R", "R,R"), bf16("S0,S0", 128, 8192, 1024)
+    bf16 = functools.partial(_spec, dtype="bfloat16")
 
-    def model(spec, layers):
-        stack = {"up": spec("S1,S1", layers, 2048, 8192), "down": spec("S1,S1", layers, 8192, 2048)}
-        return {"layers": stack, "head": spec("S0,S0", 2048, 32768)}
+    def perceptron(inward, outward, before, hidden, after):
+        return {"up": _spec(inward, before, hidden), "down": _spec(outward, hidden, after)}
 
-    batch = bf16("S0,S0", 64, 2048, 2048), model(bf16, 24)
-    yield "Distillation, fully sharded", distillation, model(_spec, 6), batch
-    weights = _block(1536, "R,S1", "R,S2", 20) | {"modulation": _spec("R,S1", 20, 1536, 3072)}
-    batch = bf16("S0,S0", 128, 1024, 1536), bf16("S0,S0", 128, 1536)
-    yield "Diffusion transformer, sharded in each host", diffusion, weights, batch
+    weights = [_spec("R,S1", *shape) for shape in [(4, 1024), *[(1024, 1024)] * 5, (1024, 8)]]
+    points = _spec("S0,S0", 1 << 21, 4)
+    yield "Physics-informed network, sharded in each host", physics_informed, weights, points
+    weights = [_block(768, "R,R", "R,R")] * 4
+    yield "Shifted windows, data", shifted_windows, weights, bf16("S0,S0", 256, 4096, 768)
+    layers = _block(4096, "S1,S2", "S2,S1", 16) | dict.fromkeys("kv", _spec("S1,S2", 16, 512, 4096))
     weights = {
-        "encoder": _spec("R,S1", 4096, 1 << 18),
-        "bias": _spec("R,S0", 1 << 18),
-        "decoder": _spec("R,S0", 1 << 18, 4096),
+        "words": _spec("S1,S0", 102400, 4096),
+        "layers": layers | {"latent": _spec("S1,R", 16, 4096, 512)},
+        "head": _spec("S0,S1", 4096, 102400),
     }
-    yield "Sparse autoencoder, tensor", sparse_autoencoder, weights, _spec("S0,R", 32768, 4096)
-    weights = [{"edge": _spec("R,R", 1024, 512), "node": _spec("R,R", 512, 512)}] * 4
-    batch = _spec("S0,S0", 256, 1024, 512), ids("S0,S0", 256, 2, 8192)
-    yield "Graph network, data", graph_network, weights, batch
-    layer = {
-        "up": _spec("S0,S0", 2048, 12288),
-        "across": _spec("S0,S0", 1024, 1024),
-        "down": _spec("S0,S0", 6144, 2048),
+    tokens = _spec("S0,R", 16, 2049, dtype="int32")
+    yield "Latent attention, FSDP x tensor", latent_attention, weights, tokens
+    weights = {"up": _spec("S1,S1", 24, 2048, 8192), "down": _spec("S1,S1", 24, 4096, 2048)}
+    yield "State space, fully sharded", state_space, weights, bf16("S0,S0", 128, 4096, 2048)
+    weights, pairs = _block(128, "R,R", "R,R", 24), bf16("S0,S0", 32, 768, 768, 128)
+    yield "Triangle updates, data", triangles, weights, pairs
+    weights = [_spec("R,R", *shape) for shape in [(48, 256), *[(256, 256)] * 6, (256, 4)]]
+    yield "Radiance field, data", radiance_field, weights, _spec("S0,S0", 65536, 192, 3)
+    weights = {
+        "encoder": perceptron("R,S1", "R,S0", 3072, 32768, 256),
+        "book": _spec("R,S0", 65536, 256),
+        "decoder": perceptron("R,S1", "R,S0", 256, 32768, 3072),
     }
-    yield "Gated mixer, fully sharded¹", gated_mixer, [layer] * 4, bf16("S0,S0", 128, 1024, 2048)
-    weights = {"words": _spec("R,R", 30528, 1024), "layers": [_block(1024, "R,R", "R,R")] * 4}
-    yield "BERT, data", bert, weights, _spec("S0,S0", 512, 512, dtype="int32")
-    stack = _block(2048, "S1,S1", "S2,S2", 12)
-    weights = {"words": _spec("S0,S0", 32128, 2048), "encoder": stack, "decoder": stack}
-    yield (
-        "Encoder and decoder, fully sharded",
-        translator,
-        weights,
-        _spec("S0,S0", 128, 1537, dtype="int32"),
-    )
-    frozen = _block(4096, "R,S2", "R,S1", 16)
-    frozen = {n: rs.TensorSpec(x.shape, "bfloat16", x.dist_attr) for n, x in frozen.items()}
-    thin = _spec("R,R", 16, 4096, 16), _spec("R,R", 16, 16, 4096)
-    yield "LoRA, tensor", adapters, thin, (bf16("S0,R", 16, 2048, 4096), frozen)
-    layer = {
-        "router": _spec("R,R", 2048, 16),
-        "up": _spec("S0,S0", 16, 2048, 8192),
-        "down": _spec("S0,S0", 16, 8192, 2048),
-    }
-    yield "Mixture of experts", experts, [layer] * 3, bf16("S0,S0", 128, 1024, 2048)
-    top = [_spec("R,R", *shape) for shape in [(64, 2048), (2048, 2048), (2048, 1024)]]
-    weights = {"tables": [_spec("S0,S0", 1 << 21, 128)] * 8, "top": top}
-    yield "Recommender", recommender, weights, _spec("S0,S0", 1 << 18, 8, dtype="int32")
-    weights = {"down": [_spec("R,S0", 4096, 4096)] * 4, "up": [_spec("R,S0", 8192, 4096)] * 4}
-    yield "Denoiser, sharded in each host¹", denoiser, weights, bf16("S0,S0", 1 << 18, 4096)
-    weights = [_block(2048, "S0,S1", "S1,S0")] * 3
-    yield (
-        "Linear attention, FSDP x tensor¹",
-        linear_attention,
-        weights,
-        bf16("S0,R", 32, 4096, 2048),
-    )
+    yield "Vector quantizer, tensor", quantizer, weights, bf16("S0,R", 1 << 18, 3072)
+    weights = [perceptron("S0,S0", "S0,S0", 2048, 8192, 4096)] * 6
+    yield "Normalizing flow, fully sharded", flow, weights, _spec("S0,S0", 1 << 18, 4096)
