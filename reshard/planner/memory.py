@@ -103,13 +103,14 @@ def with_modest_scratch(best: Route, functions: Sequence[ReshardFunction]) -> Ro
         found = _in_fewest_chunks(best, limit) if best.scratch_bytes > limit else ()
         return (route for route in found if route.received_bytes <= allowed)
 
-    if is_timed and not slow:
-        best = _leaner(best, functions)
     devices = union_mesh(*meshes).size
+    has_same_devices = devices == min(mesh.size for mesh in meshes)
+    if is_timed and not slow and has_same_devices:
+        return _leaner(best, functions)
     in_one_memory = devices <= MAX_SIMULATED_DEVICES and not best.cost.total_inter_host
     if is_timed and in_one_memory and slow and likely_scratch(best) > slow:
         return next(chunked(machine.backend.chunk_scratch_bytes), best)
-    if devices == min(mesh.size for mesh in meshes):
+    if has_same_devices:
         return best
     # A device outside one of the meshes holds dummy blocks, which need only be a chunk's.
     limit, most = _DUMMY_LIMITS
@@ -126,24 +127,29 @@ def with_modest_scratch(best: Route, functions: Sequence[ReshardFunction]) -> Ro
 def _leaner(quickest: Route, functions: Sequence[ReshardFunction]) -> Route:
     """Halve a large scratch for as long as that costs only a few percent of the time."""
     best, limit = quickest, quickest.options.max_scratch_bytes
+    most_seconds = (1 + _WORTH_HALF_THE_MEMORY) * quickest.seconds
     while (scratch := likely_scratch(best)) > max(best.data_bytes, _SMALL_SCRATCH):
         half = min((scratch + best.data_bytes) // 2, math.inf if limit is None else limit)
-        lean, _ = _searched(best, None, half, functions)
-        if not lean or lean.seconds > (1 + _WORTH_HALF_THE_MEMORY) * quickest.seconds:
+        lean, _ = _searched(best, None, half, functions, most_seconds)
+        if not lean or lean.seconds > most_seconds:
             break
         best = lean
     return best
 
 
 def _searched(
-    best: Route, chunking: Chunking | None, limit: float, functions: Sequence[ReshardFunction]
+    best: Route,
+    chunking: Chunking | None,
+    limit: float,
+    functions: Sequence[ReshardFunction],
+    most_seconds: float = math.inf,
 ) -> tuple[Route | None, float]:
     """Return the cheapest route within `limit`, and the next limit that would allow a new step."""
     source, target, extra = best.source, best.target, loop_scratch(chunking)
     if chunking:
         source, target = chunking.chunk_of(source), chunking.chunk_of(target)
     search = RouteSearch(Move(source, target, best.options), functions, limit - extra)
-    edges = search.run()
+    edges = search.run(most_seconds)
     route = Route(best.source, best.target, edges, best.options) if edges else None
     return route, search.least_refused + extra
 

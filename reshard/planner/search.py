@@ -55,11 +55,12 @@ class RouteSearch:
         self._serials = itertools.count()
         self._uncut_axes = _all_reduced_axes(move)
 
-    def run(self) -> tuple[Edge, ...] | None:
+    def run(self, most_seconds: float = math.inf) -> tuple[Edge, ...] | None:
+        """Return the route's edges. It gives up any path that must take over `most_seconds`."""
         path: _PartialRoute | None = self._start
         while path and path.end != self.goal:
             self._expand(path)
-            path = self._most_promising()
+            path = self._most_promising(most_seconds)
         return self._merged(path.edges) if path else None
 
     def _expand(self, path: _PartialRoute) -> None:
@@ -72,25 +73,36 @@ class RouteSearch:
             if rounds is None:
                 self._queue_edge(path.edges, edge_of(function, move), next(self._serials))
             else:
-                is_exchange = type(function) is ExchangeReshardFunction
-                least = (least_exchange_cost if is_exchange else least_cost)(move, rounds)
-                score = plus(path.score, self._score(least))
+                score = plus(path.score, self._score(_least_cost_of(function, move, rounds)))
                 self._push(
                     _PartialRoute(score, path.edges, move.target, function), next(self._serials)
                 )
 
-    def _most_promising(self) -> _PartialRoute | None:
+    def _most_promising(self, most_seconds: float) -> _PartialRoute | None:
         """Return the best path to a new layout. A pending edge is worked out once it leads."""
         while self._queue:
             _, serial, path = heapq.heappop(self._queue)
             if path.end in self._expanded:
                 continue
+            if most_seconds < math.inf and self._least_seconds(path) > most_seconds:
+                continue
             if not path.pending:
                 return path
-            before = path.edges[-1].target if path.edges else self.source
-            edge = edge_of(path.pending, Move(before, path.end, self.options))
-            self._queue_edge(path.edges, edge, serial)
+            self._queue_edge(path.edges, edge_of(path.pending, self._pending_move(path)), serial)
         return None
+
+    def _pending_move(self, path: _PartialRoute) -> Move:
+        return Move(path.edges[-1].target if path.edges else self.source, path.end, self.options)
+
+    def _least_seconds(self, path: _PartialRoute) -> float:
+        """Local steps do not count, since they may be fused into others."""
+        costs = [edge.cost for edge in path.edges]
+        if path.pending:
+            move = self._pending_move(path)
+            costs.append(_least_cost_of(path.pending, move, path.pending.least_rounds(move) or 0))
+        if path.end != self.goal:
+            costs.append(least_cost(Move(path.end, self.goal, self.options)))
+        return sum(cost.seconds(self.options.machine) for cost in costs if cost.rounds)
 
     def _moves_from(self, at: TensorSpec) -> Iterator[tuple[ReshardFunction, Move]]:
         meshes = at.process_mesh, self.goal.process_mesh
@@ -166,6 +178,11 @@ class RouteSearch:
             is_last_resort = function.least_rounds(move) == math.inf
             return None if is_last_resort else edge_of(function, move)
         return None
+
+
+def _least_cost_of(function: ReshardFunction, move: Move, rounds: float) -> FullCost:
+    is_exchange = type(function) is ExchangeReshardFunction
+    return (least_exchange_cost if is_exchange else least_cost)(move, rounds)
 
 
 def _all_reduced_axes(move: Move) -> tuple[int, ...]:

@@ -172,7 +172,7 @@ def test_a_large_model_is_planned_without_devices_and_prints_briefly():
     target, options = attr(server, "S0(split=2)"), rs.Options(machine=rs.Machine.named("h100"))
     plan, deeper = (
         rs.Transfer(
-            {k: spec((layers, 4096, 1024), "S1,S2", mesh=trainer) for k in "ab"},
+            {k: spec((layers, 8192, 4096), "S1,S2", mesh=trainer) for k in "ab"},
             target,
             transform=unstacked,
             options=options,
@@ -180,7 +180,7 @@ def test_a_large_model_is_planned_without_devices_and_prints_briefly():
         for layers in (40, 400)
     )
     assert list(plan.tensors) == [*map(str, range(40))]
-    assert plan.cross_host_bytes == 40 * 4096 * 2048 * 2
+    assert plan.cross_host_bytes == 40 * 8192 * 8192 * 2
     assert len(str(deeper).splitlines()) < 15 and deeper.scratch_bytes == plan.scratch_bytes
 
 
