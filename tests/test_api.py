@@ -4,6 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 import reshard as rs
@@ -23,8 +24,9 @@ def describe(name, thing, is_built=True):
     has_arguments = is_built and inspect.isfunction(thing.__init__) and thing is not rs.ReduceType
     yield name + (signature(thing) if has_arguments else "")
     own = [vars(base) for base in thing.__mro__ if base.__module__.startswith("reshard")]
+    own += [attrs.fields_dict(thing)] if attrs.has(thing) else []
     for member in sorted({m for members in own for m in members if not m.startswith("_")}):
-        yield from describe(f"{name}.{member}", getattr(thing, member))
+        yield from describe(f"{name}.{member}", getattr(thing, member, None))
 
 
 def surface():
