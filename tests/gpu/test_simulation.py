@@ -1,8 +1,10 @@
 """`simulate_devices(machine=...)`, which needs a process of its own."""
 
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +35,13 @@ def test_the_compiler_counts_the_memory_of_the_preset_that_is_now_the_default(co
             rs.simulate_devices(*more)
     """
     run(script, count, machine)
+
+
+def test_the_example_of_the_manual_runs():
+    page = (Path(__file__).parents[2] / "docs/machines.md").read_text()
+    (code,) = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=250)
+    assert "temp_size_in_bytes" in printed and "all-gather" in printed
 
 
 def test_whatever_would_run_says_that_it_cannot(tmp_path):
