@@ -1,6 +1,7 @@
-"""Broadcasts of scalars go into the loops that read them, as they do under XLA on accelerators.
+"""Broadcasts and masks go into the loops that read them, as they do under XLA on accelerators.
 
-JAX hoists them out of a scan. Left there, they would count as whole arrays in memory and in time.
+JAX hoists them out of a scan. Left there, they would be whole arrays in memory, and would keep the
+kernels that read them from being fused.
 """
 
 from __future__ import annotations
@@ -12,12 +13,17 @@ import attrs
 from reshard.ir.dead_code import live_steps
 from reshard.ir.graph import Graph, Op, Value
 
-_SUNK = frozenset({"broadcast_in_dim", "convert_element_type"})
+_OF_MASKS = frozenset(
+    {"add", "and", "broadcast_in_dim", "convert_element_type", "eq", "ge", "gt", "iota", "le", "lt"}
+    | {"ne", "not", "or", "reshape", "select_n", "sub", "transpose"}
+)
 
 
 def with_constants_sunk(graph: Graph, outer: Mapping[Value, Op] | None = None) -> Graph:
-    """Return the graph with its own copy of each such broadcast that it reads from `outer`."""
+    """Return the graph with its own copy of each such value that it reads from `outer`."""
     producers, names, ops = dict(outer or {}), dict[Value, Value](), list[Op]()
+
+    known: set[Value] = set()
 
     def own(value: Value) -> Value:
         if outer and value in outer and value not in names:
@@ -26,10 +32,11 @@ def with_constants_sunk(graph: Graph, outer: Mapping[Value, Op] | None = None) -
         return names.get(value, value)
 
     for op in graph.ops:
-        is_known = all(
-            v in producers or (v.constant is not None and v.size == 1) for v in op.inputs
-        )
-        if op.name in _SUNK and is_known:
+        is_known = all(v in known or (v.constant is not None and v.size == 1) for v in op.inputs)
+        if op.name in _OF_MASKS and is_known:
+            known.update(op.outputs)
+            producers[op.outputs[0]] = op
+        elif op.name == "broadcast_in_dim":
             producers[op.outputs[0]] = op
         inputs = tuple(map(own, op.inputs))
         bodies = tuple(with_constants_sunk(body, producers) for body in op.bodies)
