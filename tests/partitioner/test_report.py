@@ -21,10 +21,7 @@ from tests.rules.cases import LINE, spec
 from tests.support import mesh_of
 from tests.views.reading import parsed, words_in
 
-LIBRARY = """
-import equinox as eqx, flax.linen as nn, jax, jax.numpy as jnp
-from flax import nnx
-
+LINEN = """
 class LinenBlock(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -36,7 +33,8 @@ class LinenModel(nn.Module):
         for n in range(3):
             x = nn.remat(LinenBlock)(name=f"block_{n}")(x)
         return x
-
+"""
+NNX = """
 class NnxBlock(nnx.Module):
     def __init__(self, key):
         self.up = nnx.Linear(1024, 1024, use_bias=False, rngs=nnx.Rngs(key))
@@ -51,13 +49,15 @@ class NnxModel(nnx.Module):
     def __call__(self, x):
         turn = nnx.remat(lambda x, block: block(x))
         return nnx.scan(turn, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.blocks)
-
+"""
+EQUINOX = """
 class EqxBlock(eqx.Module):
     up: eqx.nn.Linear
 
     def __call__(self, x):
         return jnp.tanh(jax.vmap(self.up)(x))
-
+"""
+PLAIN = """
 def project(w, x):
     return jnp.tanh(jnp.einsum("bi,io->bo", x, w))
 
@@ -67,12 +67,10 @@ def forward(w, x):
 """
 
 
-@functools.cache
-def library():
-    for name in ("flax", "equinox"):
-        pytest.importorskip(name)
-    names = {"__name__": __name__}
-    exec(compile(LIBRARY, "/env/site-packages/models.py", "exec"), names)
+def installed(code, **modules):
+    """Return what some code defines, as if it were in an installed library."""
+    names = {"__name__": __name__, "jax": jax, "jnp": jnp, **modules}
+    exec(compile(code, "/env/site-packages/models.py", "exec"), names)
     return names
 
 
@@ -89,7 +87,8 @@ def scopes_of(entries):
 
 
 def test_linen_modules_go_by_their_names_and_layers_share_a_row():
-    model = library()["LinenModel"]()
+    linen = pytest.importorskip("flax.linen", exc_type=ImportError)
+    model = installed(LINEN, nn=linen)["LinenModel"]()
     weights = jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 8)))
     report = explained_gradient(model.apply, weights)
     assert {move.scope for move in report.moves} == {f"LinenModel/block_{n}/up" for n in range(3)}
@@ -99,25 +98,24 @@ def test_linen_modules_go_by_their_names_and_layers_share_a_row():
 
 
 def test_nnx_modules_go_by_their_classes_inside_a_librarys_scan_and_remat():
-    nnx = library()["nnx"]
-    graph, weights = nnx.split(nnx.eval_shape(library()["NnxModel"]))
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    graph, weights = nnx.split(nnx.eval_shape(installed(NNX, nnx=nnx)["NnxModel"]))
     report = explained_gradient(lambda w, x: nnx.merge(graph, w)(x), weights, 1024)
-    assert scopes_of(report.moves) == {"NnxModel/NnxBlock/Linear"}
+    assert scopes_of([m for m in report.moves if m.repeats == 3]) == {"NnxModel/NnxBlock/Linear"}
     assert scopes_of(report.recomputed) == {"NnxModel/NnxBlock/Linear", "NnxModel/NnxBlock"}
 
 
 def test_equinox_modules_go_by_their_classes_after_a_scope_of_the_users():
-    linear = library()["eqx"].nn.Linear
-    block = jax.eval_shape(
-        lambda: library()["EqxBlock"](linear(8, 8, False, key=jax.random.key(0)))
-    )
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)
+    linear, block_of = eqx.nn.Linear, installed(EQUINOX, eqx=eqx)["EqxBlock"]
+    block = jax.eval_shape(lambda: block_of(linear(8, 8, False, key=jax.random.key(0))))
     for scope, wrap in [("", lambda f: f), ("encoder: ", jax.named_scope("encoder"))]:
         report = explained_gradient(wrap(lambda block, x: block(x)), block)
         assert scopes_of(report.moves) == {f"{scope}EqxBlock/Linear"}
 
 
 def test_a_librarys_plain_functions_go_by_the_innermost():
-    report = explained_gradient(library()["forward"], jnp.ones((8, 8)))
+    report = explained_gradient(installed(PLAIN)["forward"], jnp.ones((8, 8)))
     assert scopes_of(report.moves) == {"project"}
 
 

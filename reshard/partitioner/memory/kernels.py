@@ -56,7 +56,7 @@ class Kernel:
         in_place: The reads that it may overwrite, if nothing needs them later.
         bodies: What runs inside it, one at a time.
         is_fused: Whether it is made of elementwise ops and reductions.
-        step: The step of the schedule at which it runs, or the first of several moves.
+        step: The step of the schedule at which it runs.
     """
 
     reads: Sequence[Buffer]
@@ -65,7 +65,7 @@ class Kernel:
     in_place: Sequence[Buffer] = ()
     bodies: Sequence[Kernels] = ()
     is_fused: bool = False
-    step: Compute | ScheduledMove | None = None
+    step: ScheduleStep | Tie | None = None
 
 
 @attrs.frozen
@@ -97,14 +97,14 @@ class Kernels:
         self._tied = 0
         members = [one for step in steps if not isinstance(step, Tie) for one in members_of(step)]
         self._fusion = Fusion(members, schedule, carried)
+        marked = 0
         for part, whole in parts:
-            first = len(self.kernels)
             if isinstance(part, Tie):
                 self._add_tie(part)
             else:
                 self._add(part)
-            for kernel in self.kernels[first:]:
-                kernel.step = None if isinstance(whole, Tie) else members_of(whole)[0]
+            while marked < len(self.kernels):
+                self.kernels[marked].step, marked = whole, marked + 1
         self.outputs = [self._store(copy) for copy in schedule.outputs[:carried]]
         # A row is written straight into its stack. One that is handed on as it is needs none.
         sources = {copy: number for number, copy in enumerate(schedule.inputs)}

@@ -10,7 +10,7 @@ import attrs
 
 from reshard.partitioner.memory.kernels import Buffer, Kernel, Kernels
 from reshard.partitioner.schedule.schedule import Schedule
-from reshard.partitioner.schedule.steps import Compute, ScheduledMove
+from reshard.partitioner.schedule.steps import Compute, ScheduledMove, ScheduleStep, Tie, members_of
 from reshard.planner.liveness import LiveRange, changes_of, not_placed_in, peak_of_ranges
 
 _GAPS = 1 / 8
@@ -49,20 +49,23 @@ class MemoryUse(NamedTuple):
     fixed: int
     temporaries: Sequence[LiveRange]
     gaps: float
-    steps: Sequence[Compute | ScheduledMove | None]
+    steps: Sequence[ScheduleStep | Tie | None]
 
     def levels(
         self, among: Container[Compute | ScheduledMove]
     ) -> dict[Compute | ScheduledMove | None, int]:
         """Return the most that is held during each of some steps, and under None before them all.
 
-        What runs at any other step counts for the last of these before it.
+        Moves that run together go by their first. What runs at any other step counts for the last
+        of these before it.
         """
         changes = changes_of(self.temporaries)
         levels: dict[Compute | ScheduledMove | None, int] = {}
         held, last = 0, None
         for time, step in enumerate(self.steps):
-            held, last = held + changes[time], step if step and step in among else last
+            held += changes[time]
+            if step and not isinstance(step, Tie) and members_of(step)[0] in among:
+                last = members_of(step)[0]
             levels[last] = max(levels.get(last, 0), self.fixed + held + int(held * self.gaps))
         return levels
 
@@ -115,7 +118,7 @@ class _Timeline:
         self._is_breadth_first, self.now = is_breadth_first, 0
         self.allocations: dict[_Allocation, None] = {}
         self.last_reads: dict[Buffer, int] = {}
-        self.steps: list[Compute | ScheduledMove | None] = [None]
+        self.steps: list[ScheduleStep | Tie | None] = [None]
 
     def add(self, program: Kernels) -> dict[Buffer, _Allocation]:
         kernels = _by_depth(program.kernels) if self._is_breadth_first else program.kernels

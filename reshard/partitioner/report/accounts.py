@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,13 @@ from reshard.partitioner.report.deferred import Deferred
 from reshard.partitioner.report.entries import InnerCollective, InsertedMove, LiveValue
 from reshard.partitioner.report.explanation import Explanation
 from reshard.partitioner.report.places import Location, Place
-from reshard.partitioner.report.timed_steps import TimedStep, offloaded_values, recomputed_ops
+from reshard.partitioner.report.timed_steps import (
+    TimedStep,
+    offloaded_values,
+    recomputed_ops,
+    timed_steps,
+    with_hidden,
+)
 from reshard.partitioner.report.timeline import timeline_of
 from reshard.partitioner.schedule.schedule import Schedule
 from reshard.partitioner.schedule.steps import AFTER, Compute, ScheduledMove, communicates
@@ -45,17 +52,18 @@ def explained(partition: Partition, names: Names) -> Explanation:
     schedule, times = partition.schedule, dict[Schedule, list[Time]]()
     time, memory = time_of(schedule, record=times), memory_use(schedule, partition.donated)
     account, machine = _Account(partition, names, times), schedule.options.machine
-    steps = [
-        *account.add_passage(partition.arrivals, "argument"),
-        *account.add_schedule(schedule, (), 1),
-        *account.add_passage(partition.departures, "result"),
-    ]
+    arrivals = account.add_passage(partition.arrivals, "argument")
+    account.add_schedule(schedule, None, 1)
+    departures = account.add_passage(partition.departures, "result")
+    steps = Deferred(
+        lambda: [*arrivals, *timed_steps(schedule, times, account.collectives), *departures]
+    )
     time = time.plus(account.passages)
     held = sorted((buffer for buffer in memory.peak.held if buffer.size), key=lambda b: -b.size)
     return Explanation(
         moves=tuple(account.moves),
         local_moves=tuple(account.local_moves),
-        collectives=tuple(account.collectives),
+        collectives=tuple(itertools.chain.from_iterable(account.collectives.values())),
         replicated=tuple(account.replicated),
         inner_collectives=tuple(account.inner),
         arguments=tuple(zip(names.argument_paths, partition.arguments, strict=False)),
@@ -65,9 +73,11 @@ def explained(partition: Partition, names: Names) -> Explanation:
         flops=account.flops,
         seconds=time.seconds,
         compute_seconds=time.computing,
-        recomputed=Deferred(lambda: recomputed_ops(steps)),
-        offloaded=Deferred(lambda: offloaded_values(steps, account.names)),
-        timeline=Deferred(lambda: timeline_of(steps, memory, machine.backend.runs_breadth_first)),
+        recomputed=Deferred(lambda: recomputed_ops(steps.get())),
+        offloaded=Deferred(lambda: offloaded_values(steps.get(), account.names)),
+        timeline=Deferred(
+            lambda: timeline_of(steps.get(), memory, machine.backend.runs_breadth_first)
+        ),
     )
 
 
@@ -87,7 +97,7 @@ class _Account:
         self.moves: list[InsertedMove] = []
         self.local_moves: list[InsertedMove] = []
         self.inner: list[InnerCollective] = []
-        self.collectives: list[str] = []
+        self.collectives: dict[Compute | ScheduledMove, list[str]] = {}
         self.replicated: dict[tuple[str, str], None] = {}
         self.flops, self.passages = 0, Time()
 
@@ -133,25 +143,20 @@ class _Account:
         self.passages = self.passages.plus(time)
         return [TimedStep(real, time, (), 1, self._add_collectives(real))] if real else []
 
-    def add_schedule(
-        self, schedule: Schedule, around: tuple[Op, ...], repeats: int
-    ) -> list[TimedStep]:
-        hidden, found = schedule.order.hidden if schedule.order else {}, []
+    def add_schedule(self, schedule: Schedule, around: Op | None, repeats: int) -> None:
         for step, time in zip(schedule.steps, self._times[schedule], strict=True):
             if isinstance(step, Compute):
-                found.append(self._add_compute(step, time, around, repeats))
+                self._add_compute(step, repeats)
             else:
-                whole = time._replace(hidden=min(hidden.get(step[0], 0), time.communicating))
-                found.append(self._add_moves(step, whole, around, repeats))
-        return found
+                self._add_moves(step, with_hidden(time, step, schedule), around, repeats)
 
     def _add_moves(
-        self, step: list[ScheduledMove], time: Time, around: tuple[Op, ...], repeats: int
-    ) -> TimedStep:
+        self, step: list[ScheduledMove], time: Time, around: Op | None, repeats: int
+    ) -> None:
         plans = [move.plan(self._options) for move in step]
 
         def described(move: ScheduledMove, plan: TensorPlan, share: float) -> InsertedMove:
-            op = move.reader or (around[-1] if around else None)
+            op = move.reader or around
             requested = op.primitive is pin_p if op else not move.value.ndim
             needed_by = "result" if op is None or op.params.get("is_result") else op.name
             origin = self._origins.get(move.value, move.value)
@@ -170,19 +175,15 @@ class _Account:
 
         if communicates(plans[0]):
             self.moves.extend(map(described, step, plans, _shares(plans)))
-            return TimedStep(step, time, around, repeats, self._add_collectives(step))
-        if step[0].value.constant is None:
+            self._add_collectives(step)
+        elif step[0].value.constant is None:
             self.local_moves.extend(map(described, step, plans, _shares(plans)))
-        return TimedStep(step, time, around, repeats)
 
-    def _add_compute(
-        self, step: Compute, time: Time, around: tuple[Op, ...], repeats: int
-    ) -> TimedStep:
+    def _add_compute(self, step: Compute, repeats: int) -> None:
         op, rule, at = step.op, step.rule, step.strategy
         if step.lacks_a_rule:
             self.replicated[op.name, Place(op).line()] = None
         self.flops += repeats * flops_of(op, rule, at)
-        collectives = []
         for call in calls_of(op, rule, at):
             times, axes = repeats * call.repeats, [self._mesh.dim_names[a] for a in call.axes]
             mesh = next((spec.process_mesh for spec in (*at.operands, *at.results)), None)
@@ -198,10 +199,9 @@ class _Account:
                     seconds=times * seconds_of(call, mesh, self._options.machine) if mesh else 0,
                 )
             )
-            collectives.append(call.collective)
-        self.collectives += collectives
-        bodies = [self.add_schedule(b, (*around, op), repeats * op.turns) for b in step.bodies]
-        return TimedStep(step, time, around, repeats, collectives or (), bodies or ())
+            self.collectives.setdefault(step, []).append(call.collective)
+        for body in step.bodies:
+            self.add_schedule(body, op, repeats * op.turns)
 
     def _add_collectives(self, together: Sequence[ScheduledMove]) -> list[str]:
         options, names = self._options, []
@@ -210,7 +210,7 @@ class _Account:
         ):
             for stage in wave.stages:
                 names += _collectives(stage.members[0][1])
-        self.collectives += names
+        self.collectives.setdefault(together[0], []).extend(names)
         return names
 
 

@@ -11,7 +11,14 @@ from reshard.partitioner.overlap.timing import Time
 from reshard.partitioner.report.deferred import Deferred
 from reshard.partitioner.report.entries import OffloadedValue, RecomputedOp
 from reshard.partitioner.report.places import Place
-from reshard.partitioner.schedule.steps import AFTER, Compute, ScheduleStep
+from reshard.partitioner.schedule.schedule import Schedule
+from reshard.partitioner.schedule.steps import (
+    AFTER,
+    Compute,
+    ScheduledMove,
+    ScheduleStep,
+    members_of,
+)
 
 ROUNDING = 1e-9
 """A time is put down to rounding if it is less than this share of another."""
@@ -42,6 +49,33 @@ class TimedStep(NamedTuple):
         inside = sum(inner.time.computing for body in self.bodies for inner in body)
         own = self.time.computing - self.step.op.turns * inside
         return Time(own if own > ROUNDING * self.time.computing else 0)
+
+
+def timed_steps(
+    schedule: Schedule,
+    times: Mapping[Schedule, Sequence[Time]],
+    collectives: Mapping[Compute | ScheduledMove, Sequence[str]],
+    around: tuple[Op, ...] = (),
+    repeats: int = 1,
+) -> list[TimedStep]:
+    """Return the steps of a schedule. In `collectives`, several moves go by their first."""
+    found = []
+    for step, time in zip(schedule.steps, times[schedule], strict=True):
+        bodies = []
+        if isinstance(step, Compute):
+            inside = (*around, step.op), repeats * step.op.turns
+            bodies = [timed_steps(body, times, collectives, *inside) for body in step.bodies]
+        else:
+            time = with_hidden(time, step, schedule)
+        names = collectives.get(members_of(step)[0], ())
+        found.append(TimedStep(step, time, around, repeats, names, bodies))
+    return found
+
+
+def with_hidden(time: Time, moves: Sequence[ScheduledMove], schedule: Schedule) -> Time:
+    """Return the time of some moves, with the part that their schedule hides."""
+    hidden = schedule.order.hidden.get(moves[0], 0) if schedule.order else 0
+    return time._replace(hidden=min(hidden, time.communicating))
 
 
 def all_steps(steps: Sequence[TimedStep]) -> Iterator[TimedStep]:
