@@ -101,7 +101,8 @@ def test_nnx_modules_go_by_their_classes_inside_a_librarys_scan_and_remat():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     graph, weights = nnx.split(nnx.eval_shape(installed(NNX, nnx=nnx)["NnxModel"]))
     report = explained_gradient(lambda w, x: nnx.merge(graph, w)(x), weights, 1024)
-    assert scopes_of([m for m in report.moves if m.repeats == 3]) == {"NnxModel/NnxBlock/Linear"}
+    gathers = [move for move in report.moves if move.needed_by == "dot_general"]
+    assert scopes_of(gathers) == {"NnxModel/NnxBlock/Linear"}
     assert scopes_of(report.recomputed) == {"NnxModel/NnxBlock/Linear", "NnxModel/NnxBlock"}
 
 
