@@ -18,20 +18,13 @@ from tests.cluster import run_workers
 from tests.partitioner.test_memory import xla_peak
 from tests.partitioner.test_programs import STEPS
 from tests.support import attr, layouts, mesh_of
+from tests.transforms import steps
+from tests.transforms.steps import assert_matches, filled, floats
 
 LINE, GRID = mesh_of(4, names=["x"]), mesh_of(2, 2, names=["a", "b"])
 H100 = rs.Options(machine=rs.Machine.named("h100"))
 SLOW = rs.Options(machine=rs.Machine(flops=1e3, memory_bandwidth=1e3))
 """On such devices, even tiny tensors are worth cutting."""
-
-
-def floats(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def filled(shapes):
-    rng = np.random.default_rng(0)
-    return jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 8, shapes)
 
 
 def block(x, w):
@@ -64,15 +57,8 @@ def texts(tree):
     return jax.tree.map(str, tree)
 
 
-def assert_matches(found, expected):
-    for a, b in zip(jax.tree.leaves(found, is_tensor), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(np.asarray(a), b, rtol=1e-4, atol=1e-5)
-
-
-def least_memory(args, **settings):
-    with pytest.raises(ValueError, match=r"(?s)No layouts.*1 B per device.*held by.*line") as error:
-        chosen(args, memory_bytes=1, **settings)
-    return int(re.search(r"memory_bytes=(\d+)", str(error.value))[1])
+def least_memory(args):
+    return steps.least_memory(functools.partial(chosen, args))
 
 
 def test_many_rows_are_cut_by_data_and_large_weights_by_tensor():
@@ -103,11 +89,11 @@ def test_less_memory_takes_longer_and_gives_the_values_of_one_device(scanned):
     "mesh", [mesh_of(3), mesh_of(1, 2, 3), mesh_of(2, 2, 2)], ids=lambda m: m.size
 )
 def test_programs_of_uneven_shapes_match_one_device(mesh):
-    steps = STEPS[[3, 6, 8].index(mesh.size) :: 3]
+    some = STEPS[[3, 6, 8].index(mesh.size) :: 3]
 
     def f(x, y):
-        chained = functools.reduce(lambda x, step: step(x, y), steps, x)
-        return chained, jax.grad(lambda y: jnp.sin(steps[0](chained, y)).sum())(y)
+        chained = functools.reduce(lambda x, step: step(x, y), some, x)
+        return chained, jax.grad(lambda y: jnp.sin(some[0](chained, y)).sum())(y)
 
     values = filled((floats(5, 5),) * 2)
     step = rs.auto_parallel(f, values, mesh, options=SLOW)
@@ -311,7 +297,24 @@ def test_a_scalar_may_come_as_a_number_or_an_array_and_an_argument_by_name(scale
 
 
 def test_a_search_with_no_time_still_gives_layouts():
-    assert chosen(model(64, 64, 1 << 16), GRID, time_limit=1e-9).explain().peak_bytes
+    args = model(64, 64, 1 << 16)
+    report = chosen(args, GRID, time_limit=1e-9).explain()
+    assert report.choice.is_out_of_time and "time limit" in str(report)
+    assert not chosen(args, GRID).explain().choice.is_out_of_time
+    with pytest.raises(ValueError, match="ended by time_limit"):
+        chosen(args, GRID, time_limit=1e-9, memory_bytes=1000)
+
+
+def test_a_plan_that_there_was_no_time_to_compile_is_checked_before_its_first_call():
+    def step(**settings):
+        return rs.auto_parallel(
+            swapping_loop, (floats(256, 64),), LINE, time_limit=1e-9, **settings
+        )
+
+    unchecked = step()
+    assert (estimate := unchecked.explain().peak_bytes) < xla_peak(unchecked)
+    with pytest.raises(ValueError, match="The compiler takes more memory"):
+        step(memory_bytes=estimate)(np.ones((256, 64), "f4"))
 
 
 @pytest.mark.parametrize(
@@ -323,6 +326,8 @@ def test_a_search_with_no_time_still_gives_layouts():
         ({"mesh": mesh_of(2, 2, 2, 2)}, "up to 3 mesh axes"),
         ({"memory_bytes": "16GiB"}, "memory_bytes"),
         ({"time_limit": 0}, "time_limit"),
+        ({"recompute": "no"}, "recompute is True or False"),
+        ({"in_attrs": ("S0",), "args": (floats(5),), "jax_compatible": True}, "JAX cannot express"),
         ({"in_attrs": ("S0", "S0")}, "does not fit args"),
         ({"in_attrs": ("S3",)}, "Leaf '0'"),
         ({"in_attrs": (attr(GRID, "S0,R"),)}, "puts it on the mesh"),
@@ -355,3 +360,36 @@ def test_a_weak_type_stays_weak_under_the_layouts_that_were_chosen():
     step = rs.auto_parallel(jnp.multiply, (weights, scale), LINE, options=SLOW)
     assert step(weights, scale).dtype == jnp.bfloat16
     assert step.explain().choice.gap == step.explain(weights, scale).choice.gap < 1
+
+
+def test_a_static_argument_is_seen_as_it_is():
+    def f(x, copies):
+        return jnp.tile(x, (copies, 1))
+
+    x = filled(floats(8, 4))
+    step = rs.auto_parallel(f, (x, 2), LINE, static_argnums=1, options=SLOW)
+    for copies in 2, 3:
+        assert_matches(step(*rs.reshard((x, copies), step.in_attrs)), f(x, copies))
+
+
+def test_a_plan_for_plain_jax_takes_and_returns_its_arrays_without_a_copy():
+    values = filled(model(6, 20, 12))
+    with pytest.raises(ValueError, match="jax_compatible=True"):
+        _ = chosen(model(7, 7, 7), options=SLOW).in_shardings
+    step = chosen(values, options=SLOW, jax_compatible=True)
+    params, x = jax.device_put(values, step.in_shardings)
+    assert not x.is_fully_replicated or not params[0]["up"].is_fully_replicated
+    want, results = jax.jit(train)(params, x), step(params, x)
+    assert params[0]["up"].is_deleted()
+    assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(results, is_tensor))
+    assert jax.tree.map(lambda x: x.sharding, results[0]) == step.in_shardings[0]
+    assert_matches(results, want)
+
+
+def test_the_batch_is_cut_although_its_first_reader_wants_all_of_it():
+    def f(table, w, tokens):
+        return jnp.tanh(table[tokens] @ w) @ w
+
+    args = floats(1 << 18, 8192), floats(8192, 8192), jax.ShapeDtypeStruct((256, 4096), "int32")
+    step = rs.auto_parallel(f, args, mesh_of(8), options=H100, in_attrs=("S1", None, None))
+    assert str(step.in_attrs[2]) == "S0"

@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         is_squeezed: Whether it gives up time for memory.
+        rest: What its peak holds besides the residuals that could be recomputed.
         gap: By what share of its cost the solver could not rule out better layouts.
     """
 
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
     peak: int
     seconds: float
     is_squeezed: bool
+    rest: float
     gap: float = 1
 
     def rank(self, budget: int) -> tuple[float, ...]:
@@ -38,12 +40,17 @@ class Outcome(NamedTuple):
 
 
 class Fitting:
-    """Varies all decisions but the layouts."""
+    """Varies all decisions but the layouts.
 
-    def __init__(self, judge: Judge, decisions: Decisions) -> None:
+    Args:
+        rest: A guess at `Outcome.rest`. Without one, that is the size of the arguments.
+    """
+
+    def __init__(self, judge: Judge, decisions: Decisions, rest: float | None = None) -> None:
         self._judge, laid = judge, judge.chooser.laid_graph(decisions.chosen)
         self.ladder = judge.ladder(laid)
-        self._arguments = sum(laid.layout_of(value).block_bytes for value in laid.graph.inputs)
+        self._rest = rest or sum(laid.layout_of(value).block_bytes for value in laid.graph.inputs)
+        self._first_rest = self._rest
         self.trial = functools.cache(self._trial)
         self._own, rich = decisions, list[Decisions]()
         all_terms, some_terms = (with_sums_deferred(laid, grows) for grows in (True, False))
@@ -60,11 +67,12 @@ class Fitting:
         return self._judge.trial(attrs.evolve(decisions, recomputation=self.ladder.at(level)))
 
     def first_guess(self, budget: int) -> int:
-        """Return the level that would fit, if nothing but arguments and residuals took memory."""
-        return self.ladder.level_for(budget - self._arguments)
+        """Return the level that is likely to fit."""
+        return self.ladder.level_for(budget - self._rest)
 
     def best(self, budget: int, clock: Clock) -> Outcome:
         """Return the quickest outcome that fits, or else the leanest."""
+        self._rest = self._first_rest
         return min(self._outcomes(budget, clock), key=lambda outcome: outcome.rank(budget))
 
     def _outcomes(self, budget: int, clock: Clock) -> Iterator[Outcome]:
@@ -74,7 +82,7 @@ class Fitting:
             trial, is_last = self.trial(decisions, level), decisions is self._lean[-1]
             if trial.peak.size > budget:
                 # Hidden collectives would only take more, so they are not worked out.
-                yield Outcome(trial, trial.peak.size, sys.float_info.max, True)
+                yield Outcome(trial, trial.peak.size, sys.float_info.max, True, self._rest)
                 if is_last or (decisions not in self._rich and clock.is_out()):
                     return
                 continue
@@ -103,7 +111,7 @@ class Fitting:
         ways = self._judge.ways(trial, budget)
         best = min(ways, key=lambda way: way.rank(budget))
         wanted = min(ways, key=lambda way: way.rank(sys.maxsize))
-        return Outcome(trial, best.peak, best.seconds, is_squeezed), wanted.peak
+        return Outcome(trial, best.peak, best.seconds, is_squeezed, self._rest), wanted.peak
 
     def _level(self, decisions: Decisions, budget: int, clock: Clock) -> int:
         """Return the quickest level that fits, or else the last. It uses the secant method."""
@@ -111,6 +119,7 @@ class Fitting:
         too_rich, fitting = ladder.quickest - 1, ladder.last
         for number in range(_MOST_TRIALS):
             slack: float = budget - self.trial(decisions, level).peak.size
+            self._rest = budget - slack - ladder.sizes[level]
             clock.on_step()
             too_rich, fitting = (level, fitting) if slack < 0 else (too_rich, level)
             # Each miss in a row aims lower.

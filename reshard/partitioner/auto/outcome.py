@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import time
 from collections.abc import Mapping, Sequence
+
+import attrs
 
 from reshard.hardware.options import Options
 from reshard.ir.graph import Graph
 from reshard.layout.changes import without_trivial_axes
 from reshard.layout.mesh import ProcessMesh
+from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.auto.clock import Clock
-from reshard.partitioner.auto.decisions import Judge
+from reshard.partitioner.auto.decisions import Decisions, Judge
 from reshard.partitioner.auto.fitting import Fitting, Outcome
 from reshard.partitioner.auto.search import BudgetSearch
 from reshard.partitioner.auto.simple import fully_cut, quick_decisions
 from reshard.partitioner.chooser import Chooser
-from reshard.rules.strategies import nearest_plain, settled
+from reshard.partitioner.overlap.timing import time_of
+from reshard.partitioner.problem.work import flops_of, is_matmul
+from reshard.rules.factors import chains_of
+from reshard.rules.rule import Strategy
+from reshard.rules.strategies import blank_of, laid, nearest_plain, settled
 
+_NEXT_TO_NOTHING = 5e-4
+_GOOD_ENOUGH = 0.04
+"""A large graph is not searched if its simple plan is within this share of the ideal time."""
 _FEW_NODES = 3000
 """In a larger graph, of two plans that are likely to be close, only the likelier is worked out."""
 
@@ -64,6 +75,7 @@ class MeshSearch:
         self._search = BudgetSearch(judge, self._returned, is_plain)
         self._is_large = len(judge.chooser.nodes.repeats) > _FEW_NODES
         self._fitting_seconds = 0.0
+        self._simple_outcomes: dict[int, Outcome] = {}
 
     @functools.cached_property
     def _simple(self) -> list[Fitting]:
@@ -84,16 +96,59 @@ class MeshSearch:
             one.best(budget, clock) for n, one in enumerate(fittings) if not n or not clock.is_out()
         ]
         self._fitting_seconds = (time.monotonic() - start) / len(outcomes)
-        return min(outcomes, key=lambda outcome: outcome.rank(budget))
+        best = self._simple_outcomes[budget] = min(outcomes, key=lambda one: one.rank(budget))
+        return best
 
     def searched(self, budget: int, clock: Clock) -> Outcome | None:
         """Return the outcome of the search among all layouts, unless there is no time for one."""
-        if not (found := self._search.best(budget, clock.share(1, self._fitting_seconds))):
+        simple = self._simple_outcomes.get(budget)
+        is_due = simple and simple.peak <= budget and self._is_large
+        if simple and is_due and (gap := self._gap_to_the_ideal(simple)) < _GOOD_ENOUGH:
+            return simple._replace(gap=gap)
+        rest = simple.rest if simple else None
+        if not (found := self._search.best(budget, clock.share(1, self._fitting_seconds), rest)):
             return None
-        outcomes = [Fitting(self.judge, found.trial.decisions).best(budget, clock)]
+        decisions = self._with_batch_cut(found.trial.decisions, found.price)
+        outcomes = [Fitting(self.judge, decisions, rest).best(budget, clock)]
         # The quick solver tries Partials and scatters that the search leaves out.
-        specs = [spec for _, spec in found.trial.schedule.inputs]
+        specs = [spec for _, spec in outcomes[0].trial.schedule.inputs]
         if not self._is_large and not clock.is_out(3 * self._fitting_seconds):
             outcomes += [fitting.best(budget, clock) for fitting in self._quick(specs)]
         best = min(outcomes, key=lambda outcome: outcome.rank(budget))
         return best._replace(gap=found.gap, is_squeezed=best.is_squeezed or found.is_squeezed)
+
+    def _with_batch_cut(self, decisions: Decisions, price: float) -> Decisions:
+        """Cut the rows of all but the state where that is free, so that no host loads them all."""
+        chooser, chosen = self.judge.chooser, dict(decisions.chosen)
+        states, reads = {*self._returned.values()}, collections.defaultdict(set)
+        for node, at in chosen.items():
+            for value, spec in zip(node.reads, at.operands, strict=True):
+                reads[value].add(spec)
+        for node, given in zip(chooser.nodes.arguments, self._arguments, strict=True):
+            (value,), (old,) = node.writes, chosen[node].results
+            if given or value in states or not value.ndim or value.is_opaque:
+                continue
+            for axis in old.geometry.replicated_axes:
+                (rows, *others), new = chains_of(old), old
+                if old.geometry.is_plain and old.block_shape[0] % chooser.mesh.shape[axis] == 0:
+                    new = laid(
+                        old, (tuple(sorted([*rows, (axis, Shard(0))], key=lambda c: c[0])), *others)
+                    )
+                cost = sum(
+                    chooser.cost_model(new, s) - chooser.cost_model(old, s) for s in reads[value]
+                )
+                if new.block_bytes < old.block_bytes and cost <= _NEXT_TO_NOTHING * price:
+                    chosen[node], old = Strategy((), (new,)), new
+        return attrs.evolve(decisions, chosen=chosen)
+
+    def _gap_to_the_ideal(self, outcome: Outcome) -> float:
+        """Return the share of the time in which a device waits, or does the work of another."""
+        mesh, chosen = self.judge.chooser.mesh, outcome.trial.decisions.chosen
+        own = total = 0
+        for node, at in chosen.items():
+            if node.op and is_matmul(node.op, node.rule):
+                blank = blank_of(node.reads, node.writes, mesh)
+                own += node.repeats * flops_of(node.op, node.rule, at)
+                total += node.repeats * flops_of(node.op, node.rule, blank)
+        computing = time_of(outcome.trial.schedule).computing
+        return max(1 - computing / outcome.seconds * total / mesh.size / max(own, 1), 0)

@@ -106,8 +106,13 @@ class BudgetSearch:
     def _check(self) -> None:
         self._clock.check()
 
-    def best(self, budget: int, clock: Clock) -> SearchResult | None:
-        """Return the fastest trial that fits, or else the leanest, unless there is no time."""
+    def best(self, budget: int, clock: Clock, rest: float | None) -> SearchResult | None:
+        """Return the fastest trial that fits, or else the leanest, unless there is no time.
+
+        Args:
+            rest: As for `Fitting`.
+        """
+        self._rest = rest
         self._clock, self._live_sets, found = clock, [], list[SearchResult]()
 
         def rank(one: SearchResult) -> tuple[float, ...]:
@@ -163,7 +168,7 @@ class BudgetSearch:
                 self._repeats = exposed
                 choices, ties, (picks, _) = solved(exposed)
             self._check()
-            fitting = Fitting(self._judge, _decisions(choices, picks))
+            fitting = Fitting(self._judge, _decisions(choices, picks), self._rest)
             self._levels = _Levels(fitting.ladder, self._judge)
             guess = fitting.first_guess(budget)
             number = next(n for n, level in enumerate(self._levels.levels) if level >= guess)

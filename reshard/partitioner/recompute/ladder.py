@@ -15,7 +15,7 @@ from reshard.hardware.machine import chip_of, stream_rate
 from reshard.ir.graph import Op, Value
 from reshard.partitioner.memory.fusion import HASHES
 from reshard.partitioner.problem.cost_model import PER_SECOND
-from reshard.partitioner.problem.work import calls_of, is_matmul, work_seconds
+from reshard.partitioner.problem.work import calls_of, is_matmul, is_reduction, work_seconds
 from reshard.partitioner.recompute.min_cut import Cut, Network, best_cuts
 from reshard.partitioner.recompute.rewriting import Recomputation
 from reshard.partitioner.recompute.segments import Segment, can_be_repeated, loop_pairs
@@ -132,7 +132,7 @@ class Ladder:
         ]
         is_copied = segment.is_stacked and self._machine.backend.launches_kernels
         per_byte = is_copied * _PASSES_OF_A_STACK / stream_rate(self._machine)
-        weights = set(segment.held)
+        weights, unfused = set(segment.held), self._unfusing_seconds(segment) if is_copied else {}
         for op in segment.ops:
             weights.update(op.outputs if len(op.inputs) == 1 and op.inputs[0] in weights else ())
         return Network(
@@ -145,9 +145,22 @@ class Ladder:
             tuple(tuple(numbers[v] for v in op.reads if v in numbers) for op in segment.ops),
             tuple(map(producers.get, values)),
             (*sizes,),
-            tuple(size * per_byte for size in sizes),
+            tuple(n * per_byte + unfused.get(v, 0) for v, n in zip(values, sizes, strict=True)),
             tuple(numbers[value] for value in segment.needed),
         )
+
+    def _unfusing_seconds(self, segment: Segment) -> dict[Value, float]:
+        """A softmax is one kernel, unless the maxima or the sums of its rows have to leave it."""
+        found: dict[Value, float] = {}
+        for op in segment.ops:
+            if is_reduction(op) and tuple(op.params["axes"]) == (op.inputs[0].ndim - 1,):
+                size = self._laid.compute(op).strategy.operands[0].block_bytes
+                found[op.outputs[0]] = size / stream_rate(self._machine)
+            elif op.outputs and (
+                before := [v for v in op.inputs if v in found and v.size == op.outputs[0].size]
+            ):
+                found[op.outputs[0]] = found[before[0]]
+        return found
 
     def _seconds_of(self, op: Op, weights: set[Value]) -> float:
         """Return the time of an op with its moves. The backward pass gathers `weights` anyway."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from reshard.layout.mesh import ProcessMesh
 from reshard.partitioner.auto.records import Operation, Record
+from reshard.partitioner.schedule.regather import Retention
 
 
 class Chosen(NamedTuple):
@@ -42,11 +44,28 @@ class Chosen(NamedTuple):
 
 
 def chosen_from(data: dict[str, Any]) -> Chosen:
+    """Raise `KeyError`, `TypeError` or `ValueError` unless the data has the right form."""
     records = [
         Record(**one | {"operations": [Operation(**op) for op in one["operations"]]})
         for one in data["records"]
     ]
-    return Chosen(**data | {"mesh": mesh_from(data["mesh"]), "records": records})
+    chosen = Chosen(**data | {"mesh": mesh_from(data["mesh"]), "records": records})
+    numbers = [chosen.aim, chosen.peak_bytes, chosen.microbatches or 1]
+    for record in records:
+        Retention[record.retention.upper()]
+        lists = (
+            record.kept,
+            record.offloaded,
+            *record.recomputed,
+            *(o.at for o in record.operations),
+        )
+        numbers += itertools.chain(*lists)
+        texts = [*record.results, *(t for o in record.operations for t in (*o.reads, *o.writes))]
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError("A layout is not text.")
+    if not records or not all(type(number) is int and number >= 0 for number in numbers):
+        raise ValueError("It has no records, or a count that is not a whole number.")
+    return chosen._replace(seconds=float(chosen.seconds), gap=float(chosen.gap))
 
 
 def mesh_to_data(mesh: ProcessMesh) -> dict[str, Any]:

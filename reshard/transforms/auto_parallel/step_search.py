@@ -96,11 +96,13 @@ class Found(NamedTuple):
 
     def refitted(self, budget: int, clock: Clock) -> Found:
         """Return the best outcome with the same layouts, for another budget."""
-        fitting = Fitting(self.problem.search.judge, self.outcome.trial.decisions)
+        fitting = Fitting(
+            self.problem.search.judge, self.outcome.trial.decisions, self.outcome.rest
+        )
         return Found(self.problem, fitting.best(budget, clock)._replace(gap=self.outcome.gap))
 
     def chosen(self, aim: int) -> Chosen:
-        problem, (trial, peak, seconds, _, gap) = self.problem, self.outcome
+        problem, (trial, peak, seconds, *_, gap) = self.problem, self.outcome
         pairs = zip(problem.given, trial.schedule.inputs, strict=True)
         arguments = [str((given or spec).dist_attr) for given, (_, spec) in pairs]
         record = record_of(problem.search.judge.chooser, trial.decisions)
