@@ -24,6 +24,7 @@ from reshard.partitioner.chooser import Chooser, Scheduler
 from reshard.partitioner.mesh_choice import layout_on, nearest_on
 from reshard.partitioner.meshes.refinement import Refinement, refinements
 from reshard.partitioner.meshes.unit_axes import results_with_unit_axes
+from reshard.partitioner.owners.choice import quickest_with_owners
 from reshard.partitioner.pins import pinned_spec, placed_results, with_pins_on
 from reshard.partitioner.problem.cost_model import only_narrows
 from reshard.partitioner.problem.nodes import LayoutConstraint, flattened
@@ -125,13 +126,13 @@ def partitioned(
     ]
     chooser = Chooser(graph, mesh, options, inputs, ends, strict=strict)
     chosen = scheduler.schedule(chooser) if scheduler else None
-    schedule = _entering_as_read(chosen or chooser.quickest(donated), hidden)
+    schedule = _entering_as_read(chosen or quickest_with_owners(chooser, donated), hidden)
     for number in hidden:
         specs[number] = schedule.inputs[number][1]
     refinement = None
     if not chosen and (refined := _refined(chooser, specs, ends)):
         refinement, chooser = refined
-        schedule = chooser.quickest(donated)
+        schedule = quickest_with_owners(chooser, donated)
     made = [spec for _, spec in schedule.outputs]
     marked = results_with_unit_axes(
         schedule, [*map(refinement.spec, specs)] if refinement else specs

@@ -20,6 +20,7 @@ _STEPS = {
     **dict.fromkeys(["eig", "schur", "svd"], 25),
 }
 """The ops on matrices, each with about how many times n**3 operations it takes on one of n x n."""
+MATRIX_OPS = frozenset(_STEPS)
 
 
 def _leading(op: Op, rank: int) -> tuple[Factor, ...]:
