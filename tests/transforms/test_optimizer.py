@@ -9,7 +9,7 @@ import pytest
 
 import reshard as rs
 from tests.shardings import EXPLICIT, named
-from tests.support import attr, mesh_of, with_nan_padding
+from tests.support import FEWEST_BYTES, attr, mesh_of, with_nan_padding
 
 GRID = mesh_of(2, 2, names=["dp", "tp"])
 RULES = rs.Rules(GRID, {"square": "S0,S1(split=3)", "uneven": "R,S0", "*": "R"})
@@ -92,3 +92,24 @@ def test_the_state_of_jax_arrays_is_jax_arrays():
         assert jax.jit(tx.update)(params, tx.init(params), params)[1][0].count == 1
     with pytest.raises(TypeError, match="takes an optax transformation"):
         rs.shard_optimizer(optax.adam)
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [optax.clip_by_global_norm(1.0), optax.clip_by_block_rms(0.5), optax.adaptive_grad_clip(0.1)],
+    ids=["global norm", "block rms", "adaptive"],
+)
+def test_a_clipped_update_of_sharded_state_scatters_the_gradients(clip):
+    """This is ZeRO-1: only the state is cut, so nothing before the clipping names a cut."""
+    tx, mesh = optax.chain(clip, optax.sgd(0.1, momentum=0.9)), mesh_of(4)
+    params, grads = np.random.default_rng(0).normal(size=(2, 64, 64)).astype("f4")
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    plain = params, tx.init(params), grads
+    placed = [rs.reshard(x, attr(mesh, at)) for x, at in zip(plain, ["R", "S0", "P"], strict=True)]
+    sharded = rs.spmd(step, (rs.like(0), rs.like(1)), options=FEWEST_BYTES)
+    assert sharded.explain(*placed).received_bytes <= 1.02 * 2 * params.nbytes * 3 / 4
+    assert_close(sharded(*placed), jax.jit(step)(*plain))

@@ -220,13 +220,24 @@ class Ranker:
         return self._priced(sorted(rows, key=lambda row: row[1]))
 
     def _shared(self, offer: Offer, wanted: Priced, repeats: int) -> Offer:
-        """Return an offer with the copy that its readers are likely to share."""
+        """Return an offer with the copy that its readers are likely to share.
+
+        A sum that one reader wants scattered is offered so to all. Otherwise a reader that knows of
+        no cut, such as the norm that clips a gradient, would have it all-reduced.
+        """
 
         def price(row: tuple[TensorSpec, float]) -> float:
             return row[1] + self._arrival(offer.priced, row[0], repeats, AllowedMoves.ANYTHING)
 
         copy = min(wanted.layouts, key=price)[0]
-        return Offer(offer.natural, self._same((*offer.priced.layouts, (copy, 0))), copy)
+        terms = offer.priced.layouts[0][0].geometry.partial_axes
+        scattered = (
+            spec
+            for spec, _ in wanted.layouts
+            if not _is_partial(spec) and any(spec.placements[axis].is_shard() for axis in terms)
+        )
+        copies = ((spec, 0) for spec in dict.fromkeys([copy, *itertools.islice(scattered, 1)]))
+        return Offer(offer.natural, self._same((*offer.priced.layouts, *copies)), copy)
 
 
 def _scattered(made: Sequence[Sequence[TensorSpec]]) -> Iterator[Seed]:
