@@ -16,6 +16,7 @@ from reshard.ir.sharding_hints import hint_p
 from reshard.layout.dist_attr import replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.partitioner.manual.custom_partitioning import custom_rule
+from reshard.partitioner.manual.layout_probes import probe_p
 from reshard.partitioner.manual.regions import check_mesh, region_ops
 from reshard.partitioner.mesh_choice import layout_on, unconstrained_dims
 from reshard.partitioner.storage_form import storage_rule, to_storage_p, to_value_p
@@ -48,6 +49,8 @@ def _expanded(op: Op, mesh: ProcessMesh, options: Options, ignored: list[str]) -
         op = attrs.evolve(op, params=op.params | {GIVEN_RULE: rule})
     if op.primitive is hint_p:
         op = _followed(op, mesh, ignored)
+    if op.primitive is probe_p:
+        op = attrs.evolve(op, primitive=lax.copy_p, params={})
     if op.name in arithmetic.EXTREMES and _is_ours_to_cut(op):
         ops: list[Op] = []
         extreme = Reader().inline(lambda x: arithmetic.extreme(x, op), op.inputs[0], ops, op)

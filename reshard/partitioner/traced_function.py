@@ -19,9 +19,10 @@ from reshard.ir.markers import (
     note_layout,
     spmd_context,
 )
-from reshard.ir.reader import Reader, traced_at
+from reshard.ir.reader import Reader
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
+from reshard.partitioner.inferred_layouts import traced_with_layouts
 from reshard.partitioner.plain_arguments import plain_argument
 from reshard.rules.registry import registered
 from reshard.storage.native import layout_of
@@ -74,14 +75,14 @@ def _traced_with_mesh(
         return function(*arrays)
 
     try:
-        return traced_at(noting, types)
+        return traced_with_layouts(noting, types, arguments, spmd_context.value.options)
     except (RuntimeError, ValueError) as error:
         kind, mesh = compat.missing_mesh_type(error), spmd_context.value.mesh
         if kind is None or mesh is None:
             raise
     # Only now, since under a mesh JAX refuses arrays that the function closes over from others.
     with use_abstract_mesh(abstract_mesh(mesh, kind)):
-        return traced_at(noting, types)
+        return traced_with_layouts(noting, types, arguments, spmd_context.value.options)
 
 
 def _mesh_of(arguments: Sequence[Argument]) -> ProcessMesh | None:

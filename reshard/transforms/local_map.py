@@ -41,6 +41,7 @@ from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.codegen import as_shard, checked_launcher
 from reshard.partitioner.manual.collectives import varying_axes
+from reshard.partitioner.manual.layout_probes import Layouts
 from reshard.partitioner.manual.scatter_creation import with_reduce_scatters
 from reshard.partitioner.plain_arguments import placed
 from reshard.partitioner.program import CLOSED_OVER
@@ -51,7 +52,7 @@ from reshard.storage.gradients import as_terms_of_value, as_value_of_terms
 from reshard.storage.locations import Location
 from reshard.tensor.dist_tensor import is_tensor, spec_of
 from reshard.transforms.calls import CallSignature, flattened
-from reshard.transforms.local_arguments import first_mesh, meshes_in, resharded, with_specs
+from reshard.transforms.local_arguments import SpmdArguments, first_mesh, meshes_in, resharded
 from reshard.transforms.results import PLAIN, Results, flat_results, follows_arguments
 from reshard.transforms.updates import Recorder
 from reshard.utils import compat
@@ -89,8 +90,7 @@ def local_map(
             blocks, and is even if there is none. A `TensorSpec` names the shape outright.
         in_attrs: The layouts to which the positional arguments are moved first: one for all, a
             matching tuple of trees, or `Rules`. Where it is None, an argument is taken as it lies.
-            Under `spmd`, that is known only of the arguments of the function under `spmd`, and of
-            what `constrain` or `local_map` returns.
+            Under `spmd`, a value lies as it does if every op before it keeps its operands' cuts.
         check_replicas: Refuse a result that is declared replicated along an axis on which
             the code may give devices different blocks.
     """
@@ -99,12 +99,19 @@ def local_map(
     mapped = TraceCache(functools.partial(_mapped, f, out_attrs, check_replicas), 64)
     with_locations = follows_arguments(out_attrs)
 
+    def under_spmd(given: SpmdArguments) -> Any:
+        def traced(layouts: Layouts) -> tuple[_TracedBlocks, list[Any]]:
+            arguments, values = given.with_specs(layouts)
+            call, leaves, _ = flattened(*arguments, with_locations)
+            return mapped(call, given.mesh), [values.get(id(x), x) for x in leaves]
+
+        layouts = given.inferred(f, lambda guess: tuple(s.shape for s in traced(guess)[0].results))
+        return _under_spmd(*traced(layouts))
+
     @functools.wraps(f, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_inside_spmd():
-            arguments, values, mesh = with_specs(args, kwargs, in_attrs, out_attrs)
-            call, leaves, _ = flattened(*arguments, with_locations)
-            return _under_spmd(mapped(call, mesh), [values.get(id(x), x) for x in leaves])
+            return under_spmd(SpmdArguments(args, kwargs, in_attrs, out_attrs))
         if in_attrs is not None:
             args = resharded(args, in_attrs, (kwargs, out_attrs))
         call, arrays, _ = flattened(args, kwargs, with_locations)

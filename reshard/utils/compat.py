@@ -10,7 +10,7 @@ import jax
 from jax._src import ad_util, distributed, hardware_utils, xla_bridge
 from jax._src.ad_checkpoint import name_p, remat_p
 from jax.experimental import hijax
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, get_abstract_mesh, use_abstract_mesh
@@ -198,6 +198,14 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """Return a jaxpr and its constants. Before JAX 0.12, only a `ClosedJaxpr` has any."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def returning_everything(closed: Any) -> Any:
+    """Return a closed jaxpr whose results are those of all of its equations."""
+    jaxpr, constants = opened(closed)
+    made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
+    jaxpr = jaxpr.replace(outvars=made, debug_info=jaxpr.debug_info._replace(result_paths=None))
+    return jaxpr if _VERSION >= (0, 12) else ClosedJaxpr(jaxpr, constants)
 
 
 def value_under(tracer: Any) -> Any:

@@ -264,7 +264,7 @@ CLOSED = functools.partial(sample, (8,), attr(GRID, "S0,S0"))
 @pytest.mark.parametrize(
     ("f", "message"),
     [
-        (lambda x: rs.local_map(jnp.abs, "S0,R")(x + 1), r"argument 0 .* no layout yet.*in_attrs"),
+        (lambda x: rs.local_map(jnp.abs, "S0,R")(x + 1), r"may differ along \['b'\]"),
         (rs.local_map(jnp.abs, "S0,R", in_attrs=("R,R", "R,R")), "in_attrs does not fit"),
         (rs.local_map(jnp.abs, "S0,R", in_attrs="S2,R"), "out of range"),
         (rs.local_map(jnp.abs, "R,R"), "may differ along"),
