@@ -7,6 +7,7 @@ ranges; with numbers, every leading index has a sheet, as when NumPy prints an a
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -56,6 +57,7 @@ T = TypeVar("T")
 
 _NO_DIM = Span(0, 1, 0, False)
 _KEPT = 4
+_KEPT_OF_SECTIONS = 8
 _MOST_LABEL_LINES = 256
 """Bounds the size of a picture. Hatching takes about as many bytes as one more line."""
 
@@ -76,13 +78,16 @@ def sheets_of(
 
     With numbers, blocks that do not fit go on in a band below, and a block that is too wide by
     itself leaves out its middle columns. Without numbers, some of the indices along the top go
-    first, and then the middle blocks.
+    first, and then the middle blocks: of each fused section, or else of the whole dim.
     """
     if blocks.tensor.numbers:
         across = blocks.padded_shape[-1] if blocks.padded_shape else 1
         attempts = [limits._replace(numbers=n) for n in range(across, 0, -1)]
     else:
         attempts = [limits, limits._replace(has_every_index=False)]
+        if face and len(blocks.tensor.dims[face[-1]].borders):
+            counts = range(min(limits.columns, _KEPT_OF_SECTIONS), 2, -1)
+            attempts += [limits._replace(columns=n, has_every_index=False) for n in counts]
         attempts += [limits._replace(columns=n) for n in range(_KEPT, 0, -1)]
     for attempt in attempts:
         sheets, more = _sheets(blocks, face, attempt)
@@ -123,7 +128,10 @@ def _sheets(blocks: BlockOwners, face: Sequence[int], limits: Limits) -> tuple[l
     def spans(n: int | None, most: int) -> list[Span | None]:
         if n is None:
             return [_NO_DIM]
-        chosen = shown(len(starts[n]), MOST_PER_DIM if numbers else most, min(most, _KEPT))
+        if not numbers and len(dims[n].borders) and 2 < most < len(starts[n]):
+            chosen = _around_borders(dims[n], starts[n], min(most, _KEPT_OF_SECTIONS))
+        else:
+            chosen = shown(len(starts[n]), MOST_PER_DIM if numbers else most, min(most, _KEPT))
         return [None if at is None else _span(dims[n], starts[n], at) for at in chosen]
 
     last = blocks.label(blocks.pieces_at(int(blocks.layout.grid.ids.argmax())))
@@ -160,6 +168,22 @@ def edge_indices(spans: Sequence[Span | None]) -> dict[int, str]:
     """Return the index at each edge, counted from the one before the first span."""
     present = ((n, span) for n, span in enumerate(spans) if span)
     return {n + side: str(at) for n, span in present for side, at in enumerate(span[:2])}
+
+
+def _around_borders(dim: Dim, starts: Ints, most: int) -> list[int | None]:
+    """Return at most `most` spans, such that the fused sections still show. None is a gap.
+
+    Those are the first and the last span of each section, or else only the first. Of too many
+    sections, the middle ones are left out.
+    """
+    firsts, last = [0, *np.searchsorted(starts, np.sort(dim.borders)).tolist()], len(starts) - 1
+    kept = {*firsts, *(first - 1 for first in firsts[1:]), last}
+    if len(kept) > most:
+        kept = {*firsts[: most - 2], firsts[-1], last}
+    chosen: list[int | None] = [0]
+    for before, at in itertools.pairwise(sorted(kept)):
+        chosen += [at] if at == before + 1 else [None, at]
+    return chosen
 
 
 def _starts(dim: Dim) -> Ints:

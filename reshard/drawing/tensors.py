@@ -80,6 +80,8 @@ def remarks(blocks: BlockOwners, more_sheets: int) -> list[str]:
 def _sheet(sheet: Sheet, size: tuple[int, int]) -> Figure:
     if any(cell.numbers for cell in sheet.cells.values()):
         size = (0, 0)
+    elif sheet.columns.count(None) > 1:  # With so much left out, widths are not to scale anyway.
+        size = (0, size[1])
     widths, heights = [_GAP_SIZE] * len(sheet.columns), [_GAP_SIZE] * len(sheet.rows)
     for (r, c), cell in sheet.cells.items():
         widths[c] = max(widths[c], svg.width_of([*cell.owners, *cell.numbers]) + 12)

@@ -12,12 +12,13 @@ from reshard.drawing.terminal import ranking_text
 from reshard.drawing.traffic import traffic_text
 from reshard.functions.edges import Edge
 from reshard.functions.step import links_in
+from reshard.hardware.machine import PRESETS, Machine, wants_fewest_bytes
 from reshard.layout.mesh import describe_axes
 from reshard.layout.spec import with_layout
 from reshard.planner.axis_names import BETWEEN_MESHES, axes_in_words, renamed
 from reshard.planner.plan import Plan, PlannedStep, TensorPlan
 from reshard.planner.tree_plan import TreePlan
-from reshard.utils.units import format_bytes, format_ratio, format_seconds, format_table
+from reshard.utils.units import counted, format_bytes, format_ratio, format_seconds, format_table
 from reshard.views.layouts import drawn_mesh, drawn_spec
 from reshard.views.trees import buckets_text, costliest_buckets, costliest_tensors, tree_title
 
@@ -32,6 +33,28 @@ def plan_text(plan: Plan) -> str:
 
 
 def plan_picture(plan: Plan) -> Picture:
+    tensors = plan.tensors.values() if isinstance(plan, TreePlan) else [plan]
+    machines = (one.route.options.machine for one in tensors if isinstance(one, TensorPlan))
+    return _moves_picture(plan)._replace(notes=[*map(_machine_words, dict.fromkeys(machines))])
+
+
+def _machine_words(machine: Machine) -> str:
+    """Return whose figures a plan's route and time rest on."""
+    links, name = machine.topology, machine.chip
+    if name in PRESETS and machine != Machine.named(name):
+        name += ", with changes"
+    words = [f"{links.bandwidth / 1e9:g} GB/s and {format_seconds(links.latency)} a round"]
+    if links.devices_per_host:
+        words[0] += f" inside a host of {counted(links.devices_per_host, 'device')}"
+        words.append(
+            f"{links.host_bandwidth / 1e9:g} GB/s and {format_seconds(links.host_latency)} "
+            "between hosts"
+        )
+    goal = " At that latency, the fewest bytes win." * wants_fewest_bytes(machine)
+    return f"Planned for the machine {name}: {'; '.join(words)}.{goal}"
+
+
+def _moves_picture(plan: Plan) -> Picture:
     totals = _drawn_totals(plan)
     if isinstance(plan, TensorPlan):
         layouts = [drawn_spec(plan.source), *(_drawn_after(e, plan) for e in plan.route.edges)]

@@ -161,6 +161,44 @@ def test_narrow_columns_lose_some_indices_before_any_block_is_left_out():
     assert all(abs(left + float(t.get("x")) - edges[int(t.text) // 192]) <= 5 for t in ticks)
 
 
+@pytest.mark.parametrize(
+    ("shape", "layout", "side", "borders"),
+    [
+        ((1024, 768), "R,S1(split=3)", "columns", {256, 512}),
+        ((1024, 768), "P(max),S1(split=2)", "columns", {384}),
+        ((4096, 6144), "R,S1(sections=(4096,1024,1024))", "columns", {4096, 5120}),
+        ((96, 8), "R,S0(split=4)", "rows", {24, 48, 72}),
+        ((960, 8), "R,S0(split=20)", "rows", {48, 96, 912}),
+    ],
+)
+def test_fused_sections_still_show_when_blocks_are_left_out(shape, layout, side, borders):
+    source = attr(GRID, layout)
+    sheet, _, _ = reading.groups(parsed(rs.plan(shape, "float32", source, "R,R")), "sheet")[0]
+    ((ticks, _, _),) = reading.groups(sheet, side)
+    assert ".." in words_in(sheet)
+    assert borders <= {int(tick.text) for tick in ticks}
+    assert sum(path.get("stroke-width") == "3" for path in sheet.iter("path")) >= len(borders)
+    owners = {block.bold for block in reading.tiles(sheet, "block")}
+    assert {frozenset(re.findall(r"\d", label)) for label in owners} == {
+        frozenset("51"),
+        frozenset("24"),
+    }
+
+
+def test_a_plan_names_its_machine():
+    spec, target = rs.TensorSpec((8, 8), "int8", attr(GRID, "S0,S1")), attr(GRID, "R,R")
+    slow = rs.Options(machine=rs.Machine.named("h100", topology=rs.Topology(bandwidth=1e9)))
+    notes = {
+        H100: "h100: 450 GB/s and 20 us a round inside a host of 8 devices; 50 GB/s and 30 us",
+        slow: "h100, with changes: 1 GB/s and 20 us",
+        FEWEST_BYTES: "cpu, with changes: 1.6 GB/s and 0 s a round. At that latency, the fewest",
+    }
+    for options, note in notes.items():
+        tree = rs.plan_tree([spec, spec], target, options=options)
+        for plan in (tree, *tree.tensors.values()):
+            assert " ".join(words_in(parsed(plan))).count(f"Planned for the machine {note}") == 1
+
+
 def both_forms(plan):
     """Return the words of the picture and those of the text, each on one line."""
     return " ".join(words_in(parsed(plan))), " ".join(str(plan).split())
