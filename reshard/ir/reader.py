@@ -119,6 +119,22 @@ class Reader:
         caller = _Caller(near.source_info.traceback, near.source_info.name_stack)
         return self._inline(jaxpr, [operand], ops, caller)[0]
 
+    def inline_all(
+        self,
+        function: Callable[..., Sequence[Any]],
+        operands: Sequence[Value],
+        ops: list[Op],
+        near: Op,
+        results: Sequence[Value] = (),
+    ) -> list[Value]:
+        """As `inline`, with several operands and results. `results` are made as copies of those."""
+        jaxpr = traced_at(function, [Plain(value.shape, value.dtype) for value in operands])
+        caller = _Caller(near.source_info.traceback, near.source_info.name_stack)
+        made = self._inline(jaxpr, operands, ops, caller)
+        for old, new in zip(made, results, strict=False):
+            ops.append(Op(lax.copy_p, {}, (old,), (new,), near.source_info))
+        return made
+
     def _graph(self, jaxpr: Any, outer: Sequence[Value], caller: _Caller) -> Graph:
         """Read a jaxpr whose first arguments are the given values of a graph around it."""
         inputs = tuple(map(_value, compat.opened(jaxpr)[0].invars[len(outer) :]))

@@ -19,6 +19,7 @@ from reshard.partitioner.manual.custom_partitioning import custom_rule
 from reshard.partitioner.manual.layout_probes import probe_p
 from reshard.partitioner.manual.regions import check_mesh, region_ops
 from reshard.partitioner.mesh_choice import layout_on, unconstrained_dims
+from reshard.partitioner.owners.mapped_loops import as_plain_loop
 from reshard.partitioner.storage_form import storage_rule, to_storage_p, to_value_p
 from reshard.rules import arithmetic, registry
 from reshard.rules.batched_lookups import with_batched_picks
@@ -39,6 +40,9 @@ def _expanded(op: Op, mesh: ProcessMesh, options: Options, ignored: list[str]) -
     """Yield the ops that stand for `op` in a partitioned program, or refuse it."""
     if op.name == "shard_map":
         yield from region_ops(op, mesh)
+        return
+    if loop := as_plain_loop(op):
+        yield from (new for part in loop for new in _expanded(part, mesh, options, ignored))
         return
     if op.has_effects and not op.bodies and op.name not in _PRINTS:
         raise ValueError(

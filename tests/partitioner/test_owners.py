@@ -1,6 +1,7 @@
 """Whole-matrix optimizers give each matrix one owner, and take the steps of one device."""
 
 import functools
+import itertools
 
 import attrs
 import jax
@@ -113,6 +114,20 @@ def around_a_constraint(tree):
     return [newton_schulz(rs.constrain(newton_schulz(g), "S0")) for g in tree]
 
 
+def around_a_global_norm(tree):
+    updates = each(newton_schulz)(tree)
+    return [
+        newton_schulz(u / optax.tree.norm(updates) + g) for u, g in zip(updates, tree, strict=True)
+    ]
+
+
+def between_two_models(tree):
+    """Neither is under `jax.grad`, as with a backward pass that is written by hand."""
+    hidden = [*itertools.accumulate(tree, lambda x, w: jnp.tanh(x @ w / 3))]
+    updates = [newton_schulz(h + w) for h, w in zip(hidden, tree, strict=True)]
+    return updates, functools.reduce(jnp.matmul, updates, hidden[-1])
+
+
 def scaled_apart(tree):
     """A number of its own enters the work on each stack, and on each of its matrices."""
 
@@ -143,10 +158,13 @@ CASES = {
     "a stack by layer": (by_layer, specs(1, (4, 8, 12), "S1")),
     "numbers of their own": (scaled_apart, specs(2, (2, 8, 12), "S1")),
     "a loop with a test": (each(until_converged), specs(3, (8, 12), "S0")),
+    "a mapped loop": (each(jax.vmap(until_converged)), specs(1, (3, 8, 12), "S1")),
     "a branch": (each(in_a_basis), specs(4, (8, 12), "S0")),
     "an svd": (each(polar), specs(3, (8, 12), "S0")),
     "inside a loop": (twice_in_a_loop, specs(4, (8, 12), "S0")),
     "inside a branch": (if_finite, specs(4, (8, 12), "S0")),
+    "around a global norm": (around_a_global_norm, specs(4, (8, 12), "S0")),
+    "between two models": (between_two_models, specs(4, (8, 8), "S0")),
     "two stages": (around_a_constraint, specs(4, (8, 12), "S0")),
 }
 
@@ -157,6 +175,19 @@ def test_owners_give_the_values_of_one_device(name):
     step, (tensors, wholes) = rs.spmd(f, options=FEWEST_BYTES), filled(tree)
     assert has_owners(step.explain(tensors))
     assert_close(step(tensors), jax.jit(f)(wholes))
+
+
+def test_a_mapped_loop_without_owners_stops_each_row_on_its_own():
+    def f(tree):
+        def turn(carry):
+            return carry[0] - 1, jnp.tanh(carry[1] @ tree[1][0])
+
+        run = jax.vmap(lambda n, x: lax.while_loop(lambda carry: carry[0] > 0, turn, (n, x)))
+        return run(jnp.arange(5), tree[0])[1]
+
+    tensors, wholes = filled(specs(2, (5, 9, 9), "S0"))
+    assert not rs.spmd(f).explain(tensors).replicated
+    assert_close(rs.spmd(f)(tensors), jax.jit(f)(wholes))
 
 
 def test_matrices_that_get_different_work_are_not_confused():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -17,7 +17,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.partitioner.chooser import Chooser
 from reshard.partitioner.memory.peak import peak_of
 from reshard.partitioner.owners.groups import Group, groups_of
-from reshard.partitioner.owners.matrices import Origins, is_differentiated, is_matrix_op
+from reshard.partitioner.owners.matrices import Origins, is_differentiated, is_matrix_op, ops_within
 from reshard.partitioner.owners.rewriting import owned_ops, owned_spec
 from reshard.partitioner.owners.sections import Sections
 from reshard.partitioner.problem.cost_model import calls_between
@@ -45,10 +45,9 @@ def _with_owners(plain: Chooser) -> Chooser | None:
     graph, nodes = plain.graph, plain.nodes
     if plain.strict or not any(map(is_matrix_op, work := [*_outside_model(graph)])):
         return None
-    origins = Origins(graph)
-    if not any(map(origins.needs_a_whole_matrix, work)):
+    if not any(map(Origins(graph).needs_a_whole_matrix, work)):
         return None
-    if (rewritten := _Rewriter(plain, origins).rewritten(graph)) is graph:
+    if (rewritten := _Rewriter(plain).rewritten(graph)) is graph:
         return None
     pins = map(nodes.results.get, range(len(graph.outputs)))
     ends = [(node.constraint or node.given[0][1]) if node else None for node in pins]
@@ -79,30 +78,41 @@ class _Cost(NamedTuple):
 
 
 class _Rewriter:
-    def __init__(self, plain: Chooser, origins: Origins) -> None:
-        self._plain, self._origins, self._mesh = plain, origins, plain.mesh
+    def __init__(self, plain: Chooser) -> None:
+        self._plain, self._mesh = plain, plain.mesh
         self._layouts = plain.solution.naturals
 
     def rewritten(self, graph: Graph) -> Graph:
         """Return the graph with one op for each group that gets owners, or else the very same."""
-        sections = Sections(graph, self._origins)
-        ranked: list[tuple[float, Op]] = []
-        replaced: set[Op] = set()
-        for group in groups_of(sections, self._layouts, self._mesh):
+        tried: set[tuple[Op, ...]] = set()
+        for is_narrow in (False, True):
+            sections = Sections(graph, is_narrow)
+            found = [section for section in sections if section.own not in tried]
+            groups = [*groups_of(found, self._layouts, self._mesh)]
+            graph = self._with_groups_replaced(graph, groups, sections.levels)
+            tried.update(section.own for group in groups for section in group.sections)
+        ops = (*map(self._inside, graph.ops),)
+        return graph if ops == graph.ops else attrs.evolve(graph, ops=ops)
+
+    def _with_groups_replaced(
+        self, graph: Graph, groups: Sequence[Group], levels: Mapping[Op, int]
+    ) -> Graph:
+        ranks: dict[Op, float] = {**levels}
+        for group in groups:
             if owners := self._best_owners(group):
                 # A group comes before the other ops of its level, which may read its results.
                 rank = group.sections[0].level - 0.5
-                ranked += [(rank, op) for op in owned_ops(group, owners, self._mesh)]
-                replaced.update(op for section in group.sections for op in section.own)
-        ranked += [(n, self._inside(op)) for op, n in sections.levels.items() if op not in replaced]
-        if [op for _, op in ranked] == [*graph.ops]:
+                ranks.update(dict.fromkeys(owned_ops(group, owners, self._mesh), rank))
+                for op in (op for section in group.sections for op in section.own):
+                    del ranks[op]
+        if ranks == levels:
             return graph
-        ops = [op for _, op in sorted(ranked, key=lambda pair: pair[0])]
+        ops = sorted(ranks, key=ranks.__getitem__)
         return attrs.evolve(graph, ops=(*live_steps(ops, graph.outputs),))
 
     def _inside(self, op: Op) -> Op:
         """A whole optimizer may lie in a branch or in a loop over steps."""
-        if not op.bodies or is_differentiated(op):
+        if not op.bodies or is_differentiated(op) or not any(map(is_matrix_op, ops_within(op))):
             return op
         bodies = (*map(self.rewritten, op.bodies),)
         return op if bodies == op.bodies else attrs.evolve(op, bodies=bodies)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -48,7 +48,7 @@ def owned_ops(group: Group, owners: Chain, mesh: ProcessMesh) -> list[Op]:
             specs.append(whole(value, mesh))
             continue
         parts = [section.graph.inputs[number] for section in group.sections]
-        operands += _traced(functools.partial(_stacked, group, value), parts, near, ops)
+        operands += Reader().inline_all(functools.partial(_stacked, group, value), parts, ops, near)
         specs.append(owned_spec(operands[-1], owners, mesh))
     # Its padding becomes False, which tells a device what it does not own.
     operands.append(Value((group.size,), np.dtype(bool), np.ones(group.size, bool)))
@@ -62,7 +62,7 @@ def owned_ops(group: Group, owners: Chain, mesh: ProcessMesh) -> list[Op]:
     ops.append(Op(on_owners_p, params, (*operands,), results, near.source_info))
     for number, (value, stack) in enumerate(zip(first.outputs, results, strict=True)):
         parts = [section.graph.outputs[number] for section in group.sections]
-        _traced(functools.partial(_unstacked, group, value), [stack], near, ops, parts)
+        Reader().inline_all(functools.partial(_unstacked, group, value), [stack], ops, near, parts)
     return ops
 
 
@@ -85,10 +85,7 @@ def _unstacked(group: Group, like: Value, stack: Array) -> Sequence[Array]:
     if not group.places:
         return jnp.unstack(stack)
     count = len(group.sections)
-    if count > 1:
-        parts = jnp.unstack(stack.reshape(count, group.depth, *stack.shape[1:]))
-    else:
-        parts = (jnp.copy(stack),)
+    parts = jnp.unstack(stack.reshape(count, -1, *stack.shape[1:])) if count > 1 else [stack]
     return [jnp.moveaxis(x, 0, group.places[like]) for x in parts]
 
 
@@ -135,23 +132,3 @@ def _as_jax_runs_it(graph: Graph) -> Graph:
         for op in graph.ops
     )
     return attrs.evolve(graph, ops=(*ops,))
-
-
-def _traced(
-    function: Callable[..., Sequence[Array]],
-    operands: Sequence[Value],
-    near: Op,
-    ops: list[Op],
-    results: Sequence[Value] = (),
-) -> list[Value]:
-    """Add the ops of a function to `ops`, and return its results, which are `results` if given."""
-    graph = Reader().graph(traced_at(function, [Plain(v.shape, v.dtype) for v in operands]))
-    names = dict(zip((*graph.inputs, *graph.outputs), (*operands, *results), strict=False))
-
-    def renamed(values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple(names.get(value, value) for value in values)
-
-    for op in graph.ops:
-        ends = renamed(op.inputs), renamed(op.outputs)
-        ops.append(Op(op.primitive, op.params, *ends, near.source_info))
-    return [*renamed(graph.outputs)]

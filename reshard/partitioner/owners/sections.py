@@ -37,14 +37,20 @@ class Section(NamedTuple):
 class Sections:
     """The sections of one graph, without those inside its loops and branches.
 
+    Args:
+        is_narrow: Let each section work on only one matrix and on what is made from it. That tells
+            sections apart which a model, or a norm of all updates, would otherwise join into one.
+
     Attributes:
         levels: A number for each op, which never falls along the flow of data. It becomes odd at a
             matmul or a factorisation, and even again at an op that must stay where it is. So the
             sections of one level do not depend on each other.
     """
 
-    def __init__(self, graph: Graph, origins: Origins) -> None:
-        self._graph, self._origins = graph, origins
+    def __init__(self, graph: Graph, is_narrow: bool) -> None:
+        self._graph, self._origins = graph, Origins(graph)
+        self._subjects: dict[Value, Value] = {}
+        """In a narrow section, the matrix that each value is made from."""
         self._places = {op: place for place, op in enumerate(graph.ops)}
         self._heavy: set[Op] = set()
         self.levels: dict[Op, int] = {}
@@ -56,7 +62,9 @@ class Sections:
             is_heavy = any(map(is_matrix_op, ops_within(op)))
             if op.has_effects:
                 level = last_effect = max(level + level % 2, last_effect)
-            elif (is_heavy or level % 2) and must_stay(op):
+            elif (is_heavy or level % 2) and (
+                must_stay(op) or (is_narrow and not self._has_one_subject(op, level | 1, is_heavy))
+            ):
                 level += level % 2
             elif is_heavy:
                 level |= 1
@@ -67,6 +75,18 @@ class Sections:
                 self._readers[value].add(op)
         for value in graph.outputs:
             self._readers[value].add(None)
+
+    def _has_one_subject(self, op: Op, level: int, is_heavy: bool) -> bool:
+        """Whether an op begins the work on one matrix or goes on with it, which is then noted."""
+        origins = self._origins
+        inside = [value for value in op.reads if self._value_levels.get(value) == level]
+        subjects = {self._subjects[value] for value in inside}
+        if is_heavy:
+            subjects.update(origins.root(v) for v in origins.matrices_read(op) if v not in inside)
+        if len(subjects) != 1:
+            return False
+        self._subjects.update(dict.fromkeys(op.outputs, subjects.pop()))
+        return True
 
     def __iter__(self) -> Iterator[Section]:
         for ops in self._connected():
@@ -151,8 +171,7 @@ class Sections:
         return Graph(_operands(ops), (*ops,), (*self._results(own),))
 
     def _producers_of(self, values: Iterable[Value]) -> list[Op]:
-        """A body may read values from the graphs around it, whose ops are left there."""
-        return [op for value in values if (op := self._origins.producers[value]) in self._places]
+        return [self._origins.producers[value] for value in values]
 
 
 def _operands(ops: Sequence[Op]) -> tuple[Value, ...]:

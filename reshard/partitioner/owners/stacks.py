@@ -10,6 +10,7 @@ import attrs
 
 from reshard.ir.graph import Graph, Op, Value
 from reshard.layout.mesh import ProcessMesh
+from reshard.partitioner.owners.mapped_loops import tests_of_rows
 from reshard.partitioner.owners.matrices import is_matrix
 from reshard.partitioner.problem.dims import AlignedDims, ValueDim
 from reshard.partitioner.problem.nodes import Node, Nodes, Role, flattened
@@ -32,7 +33,9 @@ def stack_dims(graph: Graph, mesh: ProcessMesh) -> Iterator[dict[Value, int]]:
     """Yield each dim along which all the work of a section repeats, as its place in each value."""
     nodes = Nodes(graph, mesh, rule_for, [None] * len(graph.inputs), [None] * len(graph.outputs))
     maps = [op for op in graph.all_ops() if op.name == "scan" and not op.carried]
-    items = [*flattened(nodes.items), *map(_across_turns, maps)]
+    tests = {test for op in graph.all_ops() for test in tests_of_rows(op)}
+    items = [node for node in flattened(nodes.items) if node.op not in tests]
+    items += map(_across_turns, maps)
     dims = AlignedDims(items, Same)
     values = dict.fromkeys(value for node in items for value in (*node.reads, *node.writes))
     stacks = {(value, 0) for op in maps for value in (*op.inputs, *op.outputs)}
