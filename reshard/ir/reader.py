@@ -17,8 +17,9 @@ from reshard.devices.programs import per_device
 from reshard.ir.arguments import Argument, Plain
 from reshard.ir.dead_code import live_steps
 from reshard.ir.decompositions import DECOMPOSITIONS, HIGH_CALLS
-from reshard.ir.graph import REGION, TRANSFER, Graph, Op, Value
+from reshard.ir.graph import CHECKPOINT, REGION, TRANSFER, Graph, Op, Value
 from reshard.ir.markers import Captured, captured_p
+from reshard.ir.offloading import transfer
 from reshard.ir.scan_carries import with_plain_scans
 from reshard.ir.sharding_hints import (
     ONLY_HINTS,
@@ -28,7 +29,7 @@ from reshard.ir.sharding_hints import (
     result_hints,
     without_hints,
 )
-from reshard.ir.source_lines import has_no_own_lines
+from reshard.ir.source_lines import Source, has_no_own_lines, tracebacks_of
 from reshard.layout.mesh import ProcessMesh
 from reshard.utils import compat
 
@@ -39,7 +40,6 @@ _CALLS_WITH_DERIVATIVES = {
     "custom_vmap_call": "call",
     "remat2": "jaxpr",
 }
-_HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
 class _Caller(NamedTuple):
@@ -49,26 +49,31 @@ class _Caller(NamedTuple):
         line: The traceback that stands for all of theirs, if there is one.
         scope: The named scopes that go before their own.
         is_backward: Whether they compute gradients.
+        calls: The tracebacks of those calls, the innermost first.
     """
 
     line: Any = None
     scope: Any = source_info_util.new_name_stack()
     is_backward: bool = False
+    calls: tuple[Any, ...] = ()
 
     def source_info(self, eqn: Any) -> Any:
         own = eqn.source_info
-        return own.replace(traceback=self.line, name_stack=self.scope + own.name_stack)
+        line = own.traceback if self.line is None else self.line
+        return Source(line, self.scope + own.name_stack, (own.traceback, *self.calls))
 
     def within(self, eqn: Any) -> _Caller:
         """Return what the jaxprs inside an equation inherit."""
+        calls = eqn.source_info.traceback, *self.calls
         if not eqn.source_info.name_stack.stack:
-            return self
+            return _Caller(self.line, self.scope, self.is_backward, calls)
         names = str(eqn.source_info.name_stack)
         is_backward = self.is_backward or "transpose(" in names
         return _Caller(
             self.line,
             self.scope + eqn.source_info.name_stack,
             is_backward and "rematted_computation" not in names,
+            calls,
         )
 
 
@@ -116,7 +121,8 @@ class Reader:
         """Add the ops of `function(operand)` to `ops`, at the source line of `near`."""
         trace = functools.partial(traced_per_device, mesh=mesh) if mesh else traced_at
         jaxpr = trace(lambda x: [function(x)], [Plain(operand.shape, operand.dtype)])
-        caller = _Caller(near.source_info.traceback, near.source_info.name_stack)
+        source = near.source_info
+        caller = _Caller(source.traceback, source.name_stack, calls=tracebacks_of(source))
         return self._inline(jaxpr, [operand], ops, caller)[0]
 
     def inline_all(
@@ -178,6 +184,8 @@ class Reader:
                 inputs = _behind_barrier(inputs, ops, source_info)
             if inner.line is None and has_no_own_lines(compat.opened(called)[0]):
                 inner = inner._replace(line=source_info.traceback)
+            if params.get("differentiated"):
+                inner = inner._replace(scope=inner.scope.extend(CHECKPOINT))
             if name == "jit":
                 inner = inner._replace(scope=inner.scope.extend(f"jit({params['name']})"))
             return self._inline(called, inputs, ops, inner)
@@ -243,7 +251,7 @@ def _hinted(
 
 
 def _value(atom: Any, constant: Any = None) -> Value:
-    is_offloaded = getattr(atom.aval, "memory_space", None) is _HOST
+    is_offloaded = getattr(atom.aval, "memory_space", None) is jax.memory.Space.Host
     value = Value(tuple(atom.aval.shape), atom.aval.dtype, is_offloaded=is_offloaded)
     if constant is None:
         return value
@@ -254,16 +262,11 @@ def _value(atom: Any, constant: Any = None) -> Value:
 def _transferred(eqn: Any, inputs: list[Value], ops: list[Op], source_info: Any) -> list[Value]:
     """Return the results of a `device_put`, with an op for each that changes its memory."""
     results = []
-    for number, (old, new) in enumerate(zip(inputs, map(_value, eqn.outvars), strict=True)):
+    for old, new in zip(inputs, map(_value, eqn.outvars), strict=True):
         if old.is_offloaded == new.is_offloaded:
             results.append(old)
             continue
-        params = {
-            "devices": (_HOST if new.is_offloaded else _DEVICE,),
-            "srcs": (None,),
-            "copy_semantics": (eqn.params["copy_semantics"][number],),
-        }
-        ops.append(Op(eqn.primitive, params, (old,), (new,), source_info))
+        ops.append(transfer(old, new, source_info))
         results.append(new)
     return results
 

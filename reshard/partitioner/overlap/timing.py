@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reshard.hardware.machine import chip_of, copy_rate, stream_rate
 from reshard.hardware.options import Options
-from reshard.ir.graph import BARRIER
+from reshard.ir.graph import BARRIER, TRANSFER
 from reshard.partitioner.memory.fusion import Fusion, FusionKind, loads_of
 from reshard.partitioner.problem.cost_model import seconds_of
 from reshard.partitioner.problem.work import WRITES_A_PART, calls_of, is_matmul, work_seconds
@@ -44,15 +44,22 @@ class Time(NamedTuple):
         return Time(*(a + times * b for a, b in zip(self, other, strict=True)))
 
 
-def time_of(schedule: Schedule, carried: int | None = None) -> Time:
-    """Return the time of a program, or of one turn of a loop with so many carries."""
+def time_of(
+    schedule: Schedule, carried: int | None = None, record: dict[Schedule, list[Time]] | None = None
+) -> Time:
+    """Return the time of a program, or of one turn of a loop with so many carries.
+
+    `record` receives the times of its steps, and those of the steps of every body.
+    """
     total = Time(hidden=sum(schedule.order.hidden.values()) if schedule.order else 0)
-    for time in step_times(schedule, carried):
+    for time in step_times(schedule, carried, record):
         total = total.plus(time)
     return total
 
 
-def step_times(schedule: Schedule, carried: int | None) -> list[Time]:
+def step_times(
+    schedule: Schedule, carried: int | None, record: dict[Schedule, list[Time]] | None = None
+) -> list[Time]:
     """Return the time of each step. On an accelerator, fused ones count in the kernel's last."""
     options = schedule.options
     kernels = (
@@ -72,10 +79,13 @@ def step_times(schedule: Schedule, carried: int | None) -> list[Time]:
             sum(c.repeats * seconds_of(c, mesh, options.machine) for c in calls if mesh),
         )
         for body in step.bodies:
-            found = found.plus(time_of(body, carried_by(step, body)), op.turns)
+            found = found.plus(time_of(body, carried_by(step, body), record), op.turns)
         return found
 
-    return [*map(time, schedule.steps)]
+    times = [*map(time, schedule.steps)]
+    if record is not None:
+        record[schedule] = times
+    return times
 
 
 def carried_by(step: Compute, body: Schedule) -> int | None:
@@ -112,7 +122,7 @@ def _kernel_seconds(
         if isinstance(step, Compute) and step.bodies:
             seconds[step] = _stacking_bytes(step) / stream_rate(machine)
             continue
-        if isinstance(step, Compute) and is_matmul(step.op, step.rule):
+        if isinstance(step, Compute) and (name == TRANSFER or is_matmul(step.op, step.rule)):
             seconds[step] = work_seconds(step.op, step.rule, step.strategy, machine)
             continue
         loads = loads_of(step, fused)
