@@ -77,6 +77,11 @@ class _Caller(NamedTuple):
         )
 
 
+def _caller_at(op: Op) -> _Caller:
+    source = op.source_info
+    return _Caller(source.traceback, source.name_stack, calls=tracebacks_of(source))
+
+
 class Reader:
     """Turns jaxprs into graphs.
 
@@ -121,9 +126,7 @@ class Reader:
         """Add the ops of `function(operand)` to `ops`, at the source line of `near`."""
         trace = functools.partial(traced_per_device, mesh=mesh) if mesh else traced_at
         jaxpr = trace(lambda x: [function(x)], [Plain(operand.shape, operand.dtype)])
-        source = near.source_info
-        caller = _Caller(source.traceback, source.name_stack, calls=tracebacks_of(source))
-        return self._inline(jaxpr, [operand], ops, caller)[0]
+        return self._inline(jaxpr, [operand], ops, _caller_at(near))[0]
 
     def inline_all(
         self,
@@ -135,8 +138,7 @@ class Reader:
     ) -> list[Value]:
         """As `inline`, with several operands and results. `results` are made as copies of those."""
         jaxpr = traced_at(function, [Plain(value.shape, value.dtype) for value in operands])
-        caller = _Caller(near.source_info.traceback, near.source_info.name_stack)
-        made = self._inline(jaxpr, operands, ops, caller)
+        made = self._inline(jaxpr, operands, ops, _caller_at(near))
         for old, new in zip(made, results, strict=False):
             ops.append(Op(lax.copy_p, {}, (old,), (new,), near.source_info))
         return made

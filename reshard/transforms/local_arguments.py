@@ -91,7 +91,7 @@ class SpmdArguments:
         if (trial := current_trial.value) is None:
             raise UnknownLayoutError(names[0])
         shapes = tuple(self._arrays[number].shape for number in self._unknown)
-        kind = getattr(f, "__code__", type(f)), names, shapes
+        kind = getattr(f, "__code__", None), names, shapes
         site = Site(len(trial.used), kind, self.mesh, names, shapes)
         for place, number in enumerate(self._unknown):
             self._arrays[number] = probed(self._arrays[number], site, place)

@@ -158,7 +158,7 @@ CASES = {
     "a stack by layer": (by_layer, specs(1, (4, 8, 12), "S1")),
     "numbers of their own": (scaled_apart, specs(2, (2, 8, 12), "S1")),
     "a loop with a test": (each(until_converged), specs(3, (8, 12), "S0")),
-    "a mapped loop": (each(jax.vmap(until_converged)), specs(1, (3, 8, 12), "S1")),
+    "a mapped loop": (each(jax.vmap(until_converged)), specs(3, (2, 8, 12), "S1")),
     "a branch": (each(in_a_basis), specs(4, (8, 12), "S0")),
     "an svd": (each(polar), specs(3, (8, 12), "S0")),
     "inside a loop": (twice_in_a_loop, specs(4, (8, 12), "S0")),

@@ -42,16 +42,15 @@ def quickest_with_owners(plain: Chooser, donated: Collection[int]) -> Schedule:
 
 def _with_owners(plain: Chooser) -> Chooser | None:
     """Return a chooser for the graph in which some groups have owners, if any gains by that."""
-    graph, nodes = plain.graph, plain.nodes
+    graph = plain.graph
     if plain.strict or not any(map(is_matrix_op, work := [*_outside_model(graph)])):
         return None
     if not any(map(Origins(graph).needs_a_whole_matrix, work)):
         return None
     if (rewritten := _Rewriter(plain).rewritten(graph)) is graph:
         return None
-    pins = map(nodes.results.get, range(len(graph.outputs)))
-    ends = [(node.constraint or node.given[0][1]) if node else None for node in pins]
-    return _chooser_like(plain, rewritten, [node.given[0][1] for node in nodes.arguments], ends)
+    inputs = [spec for node in plain.nodes.arguments for _, spec in node.given]
+    return _chooser_like(plain, rewritten, inputs, plain.ends)
 
 
 def _outside_model(graph: Graph) -> Iterator[Op]:
@@ -121,7 +120,7 @@ class _Rewriter:
         """Return the mesh axes to share the matrices out over, or none if that gains nothing."""
         graph, count = group.graph, len(group.sections)
         inputs = [self._layouts[value] for value in graph.inputs]
-        if all(spec.dist_attr.is_replicated() for spec in inputs):
+        if all(s.dist_attr.is_replicated() or group.is_shared(n) for n, s in enumerate(inputs)):
             return ()
         ends = [self._end_of(value, inputs) for value in graph.outputs]
         on_shards = _chooser_like(self._plain, graph, inputs, ends)
