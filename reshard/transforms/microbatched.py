@@ -136,7 +136,12 @@ def _results(tree: Any) -> FlatTree:
             raise TypeError(
                 f"Result {name!r} of a microbatched function is a key, which has no sum."
             )
-    return flat.with_arrays([x if hasattr(x, "dtype") else jnp.asarray(x) for x in flat.arrays])
+    return flat.with_arrays(
+        [
+            x if getattr(x, "dtype", None) == jax.dtypes.float0 else jnp.asarray(x)
+            for x in flat.arrays
+        ]
+    )
 
 
 def _in_a_loop(call: _Call, parts: int, is_mean: bool) -> Any:

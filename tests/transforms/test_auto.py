@@ -312,7 +312,8 @@ def test_a_plan_that_there_was_no_time_to_compile_is_checked_before_its_first_ca
         )
 
     unchecked = step()
-    assert (estimate := unchecked.explain().peak_bytes) < xla_peak(unchecked)
+    estimate = unchecked.explain().peak_bytes
+    assert estimate < xla_peak(unchecked)
     with pytest.raises(ValueError, match="The compiler takes more memory"):
         step(memory_bytes=estimate)(np.ones((256, 64), "f4"))
 

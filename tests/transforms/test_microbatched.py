@@ -21,10 +21,10 @@ def loss(params, x, dtype="f4"):
     return jnp.square((x @ params["tied"].astype(dtype).T).astype("f4")).mean()
 
 
-ARGS = filled(({"tied": floats(24, 64), "layers": floats(3, 64, 64)}, floats(96, 24)))
+ARGS = filled(({"tied": floats(24, 64), "layers": floats(3, 64, 64)}, floats(6144, 24)))
 
 
-@pytest.mark.parametrize("count", [None, 1, 3, 96])
+@pytest.mark.parametrize("count", [None, 1, 3, 6144])
 def test_the_mean_of_the_parts_is_the_gradient_of_the_batch(count):
     grad = jax.value_and_grad(loss)
     assert_matches(jax.jit(rs.microbatched(grad, count))(*ARGS), grad(*ARGS))

@@ -45,7 +45,7 @@ def other_loss(params, x):
     ("changes", "message"),
     [
         ({"args": mlps(4, True, rows=512)[1]}, r"params.down is float32\[3,128,32\] in the plan"),
-        ({"args": (ARGS[0], floats(511, 32))}, r"rest.0 is float32\[512,32\] in the plan"),
+        ({"args": (ARGS[0], floats(511, 32))}, r"argument 1 is float32\[512,32\] in the plan"),
         ({"f": in_parts(other_loss)}, "has 0 of sin, and this function has 1"),
         ({"mesh": mesh_of(4, names=["x"])}, "Its mesh is x=2, and this one is x=4"),
         ({"mesh": rs.ProcessMesh([1, 0], ["x"])}, "Its mesh is x=2, and this one is"),

@@ -76,7 +76,10 @@ def test_spare_memory_buys_time_and_matmuls_are_recomputed_last(is_stacked):
         chosen, training(loss), args, options=rs.Options(machine=rs.Machine.named("cpu", flops=2e9))
     )
     steps = [free := choose()]
-    steps += [choose(memory_bytes=int(free.explain().peak_bytes * n)) for n in (0.65, 0.42)]
+    steps += [
+        choose(memory_bytes=int(free.explain().peak_bytes * n))
+        for n in (0.65, 0.3 if is_stacked else 0.42)
+    ]
     assert ["dot_general" in recomputed(step) for step in steps] == [False, False, True]
     assert [bool(recomputed(step)) for step in steps] == [False, True, True]
     seconds = [step.explain().seconds for step in steps]

@@ -179,4 +179,7 @@ class StepSearch:
             search(task, more, 1 / 2)
             if best().problem.count != more:
                 break
-        return best()
+        # Where the simple plan wins, the bound of the search holds for it too.
+        problem, outcome = best()
+        gap = min(one.outcome.gap for one in found if one.problem is problem)
+        return Found(problem, outcome._replace(gap=float(gap)))
