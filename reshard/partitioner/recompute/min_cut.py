@@ -86,8 +86,8 @@ def _cheapest(network: Network, sizes: np.ndarray, price: float) -> Cut:
     for op, seconds in enumerate(network.op_seconds):
         edges[source, op] = _UNCUT if seconds is None else int(seconds * scale) + 1
         edges |= {(count + value, op): _UNCUT for value in network.operands[op]}
-    for value, op in enumerate(network.producers):
-        edges[source if op is None else op, count + value] = int(costs[value] * scale)
+    for value, producer in enumerate(network.producers):
+        edges[source if producer is None else producer, count + value] = int(costs[value] * scale)
     ends = np.array([*edges], np.int32).T
     capacities = csr_array((np.array([*edges.values()], np.int32), (*ends,)), (sink + 1,) * 2)
     left = (capacities - csgraph.maximum_flow(capacities, source, sink).flow) > 0

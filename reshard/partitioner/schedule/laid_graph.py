@@ -40,8 +40,8 @@ class LaidGraph:
     origins: dict[Value, Value] = attrs.Factory(dict)
 
     def copy(self) -> LaidGraph:
-        tables = {name: dict(getattr(self, name)) for name in ("layouts", "computes", "origins")}
-        return attrs.evolve(self, **tables)
+        layouts, computes, origins = {**self.layouts}, {**self.computes}, {**self.origins}
+        return attrs.evolve(self, layouts=layouts, computes=computes, origins=origins)
 
     def layout_of(self, value: Value) -> TensorSpec:
         return self.layouts.get(value) or whole(value, self.mesh)

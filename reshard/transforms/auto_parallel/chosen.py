@@ -49,7 +49,7 @@ def chosen_from(data: dict[str, Any]) -> Chosen:
         Record(**one | {"operations": [Operation(**op) for op in one["operations"]]})
         for one in data["records"]
     ]
-    chosen = Chosen(**data | {"mesh": mesh_from(data["mesh"]), "records": records})
+    chosen = Chosen(**data)._replace(mesh=mesh_from(data["mesh"]), records=records)
     numbers = [chosen.aim, chosen.peak_bytes, chosen.microbatches or 1]
     for record in records:
         Retention[record.retention.upper()]
