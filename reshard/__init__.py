@@ -21,6 +21,7 @@ from reshard.transforms.like import like
 from reshard.transforms.local_map import local_map
 from reshard.transforms.microbatched import microbatched
 from reshard.transforms.optimizer import shard_optimizer
+from reshard.transforms.pipeline import pipeline
 from reshard.transforms.spmd import constrain, spmd
 from reshard.views.explorer import explore
 
@@ -50,6 +51,7 @@ __all__ = [
     "load",
     "local_map",
     "microbatched",
+    "pipeline",
     "plan",
     "plan_tree",
     "register_spmd_rule",

@@ -25,7 +25,7 @@ REGION = "region"
 CHECKPOINT = "checkpoint"
 """The scope of the backward pass of a `jax.checkpoint`, with all that it recomputes."""
 CARRIED = "carried"
-"""The parameter that counts a scan's carries, if it has been given more than JAX traced."""
+"""The parameter that counts a scan's carries, if they are not those that JAX traced."""
 
 
 @attrs.frozen(eq=False)
@@ -105,7 +105,9 @@ class Op:
         """How many of a loop's first inputs and outputs pass from one turn to the next."""
         if self.name != "scan":
             return len(self.inputs)
-        return self.params.get(CARRIED) or compat.scan_counts(self.params)[1]
+        return (
+            self.params[CARRIED] if CARRIED in self.params else compat.scan_counts(self.params)[1]
+        )
 
     @property
     def turns(self) -> int:

@@ -174,7 +174,7 @@ class SpmdProgram:
         return explained(alone, self._names())
 
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Array]:
-        arrays = _unshared((*arrays, *self._closure), self._donated)
+        arrays = unshared((*arrays, *self._closure), self._donated)
         if self._unpartitioned:
             return self._unpartitioned(*arrays)
         if jax.sharding.get_abstract_mesh().manual_axes:
@@ -328,7 +328,7 @@ def _on_mesh_of(sharding: Sharding, result: Array, spec: TensorSpec) -> Array:
     return jax.device_put(result, theirs) if is_traced(result) else with_sharding(result, theirs)
 
 
-def _unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
+def unshared(arrays: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
     """Copy each donated array that another argument is too, on which XLA may crash."""
     if not donated or any(map(is_traced, arrays)):
         return arrays

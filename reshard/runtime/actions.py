@@ -88,10 +88,17 @@ class Receive(Action):
 
 @attrs.frozen
 class View(Action):
-    """See the shards on some devices as an array of another shape, without a copy."""
+    """See the inputs' shards on some devices as one array of another shape, without a copy."""
 
     shape: tuple[int, ...]
     sharding: Sharding
+
+
+@attrs.frozen
+class Put(Action):
+    """Copy each shard to the device at the same place in another mesh. Neither has to wait."""
+
+    shardings: tuple[Sharding, ...]
 
 
 @attrs.frozen

@@ -1,4 +1,4 @@
-"""`Runner`: replays a list of actions, for a move and for a push alike."""
+"""`Runner`: replays a list of actions, for a move, a push and a pipeline alike."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from reshard.runtime.actions import (
     Finish,
     Free,
     Load,
+    Put,
     Receive,
     Run,
     Send,
@@ -34,6 +35,7 @@ OnFinish: TypeAlias = Callable[[Sequence[int], Sequence[Array]], None]
 """Gets the numbers of some tensors and their storages, once those are complete."""
 
 _LONG_BYTES = 32 << 20
+_put = outside_set_mesh(jax.device_put)
 
 
 class Runner:
@@ -86,7 +88,9 @@ class Runner:
             case Receive():
                 arrays = stacked_on(action.mesh, arrays)
             case View():
-                arrays = [regrouped(arrays[0], action.shape, action.sharding)]
+                arrays = [regrouped(arrays[0], action.shape, action.sharding, *arrays[1:])]
+            case Put():
+                arrays = _put([*arrays], [*action.shardings], may_alias=False)
             case Copy():
                 arrays = [in_memory(arrays[0], action.host_memory)]
             case Wait():

@@ -42,10 +42,10 @@ from reshard.transforms.results import (
 from reshard.transforms.updates import Updates
 
 
-class _Specialisation(NamedTuple):
-    """A program, and the way from its outputs to the function's results."""
+class Specialisation(NamedTuple):
+    """An `SpmdProgram` or a `PipelineProgram`, and the way from its outputs to the function's results."""
 
-    program: SpmdProgram
+    program: Any
     results: Results
     updates: Updates | None
 
@@ -143,7 +143,7 @@ class SpmdFunction:
                 stacklevel=3,
             )
 
-    def _trace(self, call: CallSignature, is_transformed: bool) -> _Specialisation:
+    def _trace(self, call: CallSignature, is_transformed: bool) -> Specialisation:
         donated = () if is_transformed else self._donate_argnums
         flat = FlatFunction(self._f, self._out_attrs, call, donated)
         program = SpmdProgram(
@@ -158,7 +158,7 @@ class SpmdFunction:
             wants_arrays=names_only_shardings(self._out_attrs),
             scheduler=self._scheduler,
         )
-        return _Specialisation(program, flat.results, flat.updates)
+        return Specialisation(program, flat.results, flat.updates)
 
 
 def argnums_of(argnums: int | Sequence[int], name: str) -> tuple[int, ...]:

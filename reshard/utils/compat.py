@@ -61,6 +61,12 @@ def sees_a_tpu() -> bool:
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
 
 
+def can_put_between_hosts(platform: str) -> bool:
+    """Whether `jax.device_put` reaches other hosts. Before JAX 0.12, that may hang on CPU."""
+    has_sockets = bool(xla_bridge.CROSS_HOST_TRANSFER_SOCKET_ADDRESS.value)
+    return platform != "cpu" or (has_sockets and _VERSION >= (0, 12))
+
+
 def host_of(device: Any) -> int:
     """Return a number that is equal for devices with fast links between them."""
     if device.platform == "cpu":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import Primitive
 
 from reshard.ir.graph import BARRIER, Graph, Op, Value
@@ -90,3 +90,7 @@ def with_weights_released(schedule: Schedule, carried: int | None) -> Schedule:
         if rest := [pair for pair in pairs if pair not in apart]:
             computes.append(on_copies(barrier, *zip(*rest, strict=True)))
     return rebuilt(schedule, computes, {})
+
+
+def row_of(stack: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)

@@ -19,7 +19,7 @@ from jax import lax
 
 from reshard.ir.dead_code import live_steps
 from reshard.ir.graph import BARRIER, CARRIED, Value
-from reshard.partitioner.overlap.rewriting import on_blocks, on_copies, rebuilt
+from reshard.partitioner.overlap.rewriting import on_blocks, on_copies, rebuilt, row_of
 from reshard.partitioner.problem.work import SAME_BYTES
 from reshard.partitioner.schedule.steps import Compute, Copy, ScheduledMove
 from reshard.rules.strategies import whole
@@ -121,7 +121,7 @@ class _Rotation:
 
         def gathered(index: Copy, steps: list[Compute]) -> Copy:
             taken = self._new(row)
-            steps.append(self._on_blocks(lax.dynamic_slice_p, _row_of, [stack, index], taken))
+            steps.append(self._on_blocks(lax.dynamic_slice_p, row_of, [stack, index], taken))
             return self._replayed(chain.computes, taken[0], steps), chain.move.target
 
         first = gathered(self._constant(np.int32(self._first)), self._before)
@@ -211,10 +211,6 @@ class _Rotation:
 
     def _on_blocks(self, primitive: Any, code: Any, reads: Sequence[Copy], write: Copy) -> Compute:
         return on_blocks(primitive, code, reads, write, self._loop.op)
-
-
-def _row_of(stack: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
 def _with_row(stack: jax.Array, row: jax.Array, index: jax.Array) -> jax.Array:

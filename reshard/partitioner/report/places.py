@@ -12,15 +12,18 @@ from typing import NamedTuple
 
 from jax.extend import source_info_util
 
-from reshard.ir.graph import Op
+from reshard.ir.graph import CHECKPOINT, Op
 from reshard.ir.markers import RECOMPUTED
+from reshard.ir.microbatches import LOOP
 from reshard.ir.source_lines import callers_of, line_of, tracebacks_of
 
 _SCOPE = type(source_info_util.new_name_stack("scope").stack[0])
 """The other entries of a name stack are transforms, such as `jvp`."""
 _REMATTED = "rematted_computation"
 _EINSUM = r"[A-Za-z., ]*->[A-Za-z. ]*|[A-Za-z.]*( ?, ?[A-Za-z.]*)+"
-_AUTOMATIC = re.compile(rf"jit\(.*\)|{_EINSUM}|{_REMATTED}|{RECOMPUTED}")
+_AUTOMATIC = re.compile(
+    rf"jit\(.*\)|{_EINSUM}|{_REMATTED}|{RECOMPUTED}|{CHECKPOINT}|{LOOP}|batch_of_\d+_rows"
+)
 """The scopes that JAX or this package open, and that name no part of a model."""
 _TRANSFORMS = f"{os.sep}transforms{os.sep}"
 

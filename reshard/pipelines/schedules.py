@@ -1,0 +1,124 @@
+"""Schedules as data: the order in which each stage runs its tasks.
+
+All four come from one greedy simulation, in which a forward pass takes one unit of time and a
+backward pass two. They differ in what a stage prefers, and in how many microbatches it may hold.
+Since the simulation has run to its end, the orders cannot deadlock.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from typing import Any, NamedTuple
+
+from reshard.utils.caches import cached
+
+NAMES = GPIPE, ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE = "gpipe", "1f1b", "interleaved", "zero-bubble"
+
+
+class TaskKind(enum.Enum):
+    BEFORE = "before"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    WEIGHTS = "weights"
+    AFTER = "after"
+
+
+class Visit(NamedTuple):
+    """One microbatch in one chunk of the model."""
+
+    kind: TaskKind
+    chunk: int
+    microbatch: int
+
+
+def schedule_named(name: Any) -> str:
+    known = (
+        name.strip().lower().replace("_", "-").replace(" ", "-") if isinstance(name, str) else ""
+    )
+    if known not in NAMES:
+        raise ValueError(f"schedule is one of {', '.join(map(repr, NAMES))}, got {name!r}.")
+    return known
+
+
+@cached(64)
+def orders_of(schedule: str, stages: int, chunks: int, microbatches: int) -> list[list[Visit]]:
+    """Return the order of each stage.
+
+    >>> [f"{v.kind.name[0]}{v.microbatch}" for v in orders_of("1f1b", 2, 2, 3)[0]]
+    ['F0', 'F1', 'B0', 'F2', 'B1', 'B2']
+    """
+    rounds = -(-chunks // stages)
+    queues = [_Queues(schedule, stage, stages, rounds, microbatches) for stage in range(stages)]
+    ends: dict[Visit, int] = {}
+    free_at, last = [0] * stages, rounds * stages - 1
+
+    def is_ready(visit: Visit, now: int) -> bool:
+        kind, chunk, microbatch = visit
+        if kind is TaskKind.FORWARD:
+            before = Visit(kind, chunk - 1, microbatch) if chunk else None
+        elif kind is TaskKind.WEIGHTS:
+            before = Visit(TaskKind.BACKWARD, chunk, microbatch)
+        else:
+            before = (
+                Visit(kind, chunk + 1, microbatch)
+                if chunk < last
+                else visit._replace(kind=TaskKind.FORWARD)
+            )
+        return before is None or ends.get(before, now + 1) <= now
+
+    for now in itertools.count():
+        if not any(one.has_work for one in queues):
+            break
+        # With a last group of fewer microbatches than stages, a stage may have to hold one more.
+        for is_stuck in False, True:
+            for stage, one in enumerate(queues):
+                if free_at[stage] <= now:
+                    ready = (v for v in one.candidates(is_stuck) if is_ready(v, now))
+                    if visit := next(ready, None):
+                        free_at[stage] = ends[visit] = now + one.run(visit)
+            if max(free_at) > now:
+                break
+    return [one.order for one in queues]
+
+
+class _Queues:
+    """What one stage has still to do."""
+
+    def __init__(self, schedule: str, stage: int, stages: int, rounds: int, count: int) -> None:
+        def queue(kind: TaskKind, direction: int) -> list[Visit]:
+            groups = (range(first, min(first + stages, count)) for first in range(0, count, stages))
+            chunks = range(stage, rounds * stages, stages)[::direction]
+            return [Visit(kind, c, n) for group in groups for c in chunks for n in group][::-1]
+
+        self._is_split, self.order = schedule == ZERO_BUBBLE, list[Visit]()
+        self._queues = {
+            TaskKind.BACKWARD: queue(TaskKind.BACKWARD, -1),
+            TaskKind.FORWARD: queue(TaskKind.FORWARD, 1),
+            TaskKind.WEIGHTS: queue(TaskKind.WEIGHTS, -1) if self._is_split else [],
+        }
+        self._is_gpipe, self._most_held = schedule == GPIPE, stages
+        later = stages - 1 - stage
+        self._most_ahead = later + 1 if rounds == 1 else 2 * later + (rounds - 1) * stages + 1
+
+    @property
+    def has_work(self) -> bool:
+        return any(self._queues.values())
+
+    def candidates(self, may_hold_more: bool) -> list[Visit]:
+        """Return the next visit of each kind that the stage may run, the most urgent first."""
+        backward, forward, weights = self._queues.values()
+        if self._is_gpipe:
+            return (forward or backward)[-1:]
+        is_full = len(backward) - len(forward) >= self._most_ahead
+        is_full |= len(weights) - len(forward) >= self._most_held
+        return [
+            *backward[-1:],
+            *(forward[-1:] if may_hold_more or not is_full else ()),
+            *weights[-1:],
+        ]
+
+    def run(self, visit: Visit) -> int:
+        """Return the time that a visit takes."""
+        self.order.append(self._queues[visit.kind].pop())
+        return 2 if visit.kind is TaskKind.BACKWARD and not self._is_split else 1
