@@ -132,7 +132,7 @@ def test_the_fewest_microbatches_are_chosen_that_the_budget_asks_for():
     step = choose(memory_bytes=free.peak_bytes // 6)
     assert free.choice.microbatches == 1 and 4 <= step.explain().choice.microbatches <= 32
     assert xla_peak(step) <= free.peak_bytes // 6
-    for rows in 4096, 6000:  # Other rows get a count of their own, within the same budget.
+    for rows in 4096, 6006:  # Other rows get a count of their own, within the same budget.
         values = filled((args[0], floats(rows, 32)))
         params, _ = results = step(*rs.reshard(values, step.in_attrs))
         assert step.explain(*values).peak_bytes <= free.peak_bytes // 6
@@ -157,3 +157,15 @@ def test_two_gradients_in_a_row_are_both_recomputed():
     step = choose(memory_bytes=int(0.55 * choose().explain().peak_bytes))
     values = filled(args)
     assert_matches(step(*values), jax.jit(twice)(*values))
+
+
+def test_a_layer_is_recomputed_only_when_its_gradient_comes_although_it_ends_in_a_mask():
+    def masked(layer):
+        return lambda x, w: (x + jnp.where(x > 0, layer(x, w)[0], 0), None)
+
+    models = mlps(8, False), mlps(8, False, wrap=masked)
+    plain, with_masks = (
+        least_memory(functools.partial(chosen, training(loss), args, time_limit=1e-3))
+        for loss, args in models
+    )
+    assert with_masks < 1.25 * plain

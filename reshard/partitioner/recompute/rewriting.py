@@ -164,6 +164,8 @@ class _Straight:
         self._on_host: dict[Value, Value] = {}
         self._last_reads = {v: n for n, op in enumerate(ops) if op.is_backward for v in op.reads}
         self._gradients: list[Value] = []
+        self._depths: dict[Value, int] = {}
+        """The length of the longest chain of backward ops that leads to each value."""
 
     def rewritten(self) -> Iterator[Op]:
         for place, op in enumerate(self._ops):
@@ -171,6 +173,8 @@ class _Straight:
                 for value in op.reads:
                     yield from self._restored(value, place)
                 yield self._laid.renamed(op, self._names)
+                depth = 1 + max((self._depths.get(v, 0) for v in op.reads), default=0)
+                self._depths.update(dict.fromkeys(op.outputs, depth))
                 self._gradients += (v for v in op.outputs if v.is_inexact and v.size)
                 continue
             yield op
@@ -204,10 +208,12 @@ class _Straight:
             (self._names[value],) = fetching.outputs
 
     def _anchor(self, place: int) -> list[Value]:
-        """Return the newest gradient that is still to be read, if there is one."""
-        while self._gradients and self._last_reads.get(self._gradients[-1], -1) < place:
-            self._gradients.pop()
-        return self._gradients[-1:]
+        """Return the gradient that is ready last, of those that are still to be read.
+
+        The newest would not do. It may be the zeros of a `where`, which wait for nothing.
+        """
+        self._gradients = [v for v in self._gradients if self._last_reads.get(v, -1) >= place]
+        return sorted(self._gradients, key=self._depths.__getitem__)[-1:]
 
     def _barrier(self, values: Sequence[Value], near: Op) -> Op:
         laid, values = self._laid, [*dict.fromkeys(values)]
