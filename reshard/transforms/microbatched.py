@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,7 +45,9 @@ def microbatched(
 
     @functools.wraps(f, updated=())
     def in_parts(*args: Any, **kwargs: Any) -> Any:
-        call, parts = _Call(f, args, kwargs), count or chosen_count.value or 1
+        call = _Call(f, args, kwargs)
+        # A count that was chosen for another batch need not divide this one.
+        parts = count or math.gcd(chosen_count.value or 1, call.rows or 1)
         call.check_divides(parts)
         with contextlib.nullcontext() if count else jax.named_scope(open_scope(call.rows)):
             if parts > 1 or chosen_count.value:
