@@ -116,6 +116,9 @@ class _Fitter:
         leanest = found if found and (aim == 1 or self.clock.is_out()) else search.best(1)
         leanest = leanest.refitted(leanest.peak, self.clock)
         held, chosen = self._checked(leanest, leanest.peak)
+        # What is leanest by the estimate need not be so for XLA, which may let a simple plan fit.
+        if leanest.peak <= size < held and (simple := search.simple(size)[-1]).peak <= size:
+            held, chosen = min((held, chosen), self._checked(simple, size), key=lambda x: x[0])
         return chosen, "" if held <= size else self._refusal(leanest, held)
 
     def _checked(self, found: Found, aim: int) -> tuple[int, Chosen]:
