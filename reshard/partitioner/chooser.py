@@ -51,6 +51,7 @@ class Chooser:
         inputs: The layout of each argument, or None for one that is to be chosen.
         ends: The layout of each result, a function that gives it, or None for any.
         strict: Avoid at any price the communication that nobody asked for.
+        stacks: The arguments whose first dims are to stay whole, if their layouts are chosen.
     """
 
     def __init__(
@@ -62,11 +63,13 @@ class Chooser:
         ends: Sequence[TensorSpec | LayoutConstraint | None],
         *,
         strict: bool = False,
+        stacks: Collection[Value] = (),
     ) -> None:
+        self.stacks = stacks
         self.graph, self.mesh, self.ends, self.strict = graph, mesh, ends, strict
         self.cost_model, self.guard = CostModel(options), PartialGuard(graph, mesh)
         self.rule_of = self.guard.rule_of
-        self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends)
+        self.nodes = Nodes(graph, mesh, self.rule_of, inputs, ends, stacks)
         self.overlapped = functools.cache(overlapped)
 
     @functools.cached_property

@@ -52,11 +52,11 @@ def spec_of(argument: Argument, value: Value) -> TensorSpec | None:
 def without_result_pins(
     graph: Graph, stages: Stages, first_mesh: ProcessMesh
 ) -> tuple[Graph, list[TensorDistAttr | None], list[bool]]:
-    """Also return the layout that is asked of each result, and whether it is to be a plain array."""
+    """Also return the layout that is asked of each result, and whether it is a plain array."""
     pins = {op.outputs[0]: op for op in graph.ops if op.params.get("is_result")}
     targets: list[TensorDistAttr | None] = []
     for pin in map(pins.get, graph.outputs):
-        layout = pin and pinned_spec(pin, first_mesh).dist_attr
+        layout = pinned_spec(pin, first_mesh).dist_attr if pin else None
         is_bare = pin and not isinstance(pin.params["target"], TensorDistAttr)
         targets.append(
             replicated(stages.whole) if layout and is_bare and layout.is_replicated() else layout

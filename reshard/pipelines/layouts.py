@@ -56,11 +56,13 @@ class StageJudge(Judge):
 
     Attributes:
         given: The layout of each input of its graph, or None for one that is to be chosen.
+        follows: For each of its outputs that is to lie as an input does, the number of that.
     """
 
     stage: StageGraph
     order: Sequence[Visit]
     given: Sequence[TensorSpec | None]
+    follows: Mapping[int, int]
 
     @functools.cached_property
     def _tasks(self) -> Callable[[Decisions, bool], StageTasks]:
@@ -114,7 +116,6 @@ Decide = Callable[[StageJudge], tuple[Decisions, int]]
 class LaidStage(NamedTuple):
     judge: StageJudge
     decisions: Decisions
-    memory_bytes: int
     tasks: StageTasks
 
 
@@ -129,6 +130,8 @@ class StageSolver:
     """Lays the stages out.
 
     Attributes:
+        follows: For each result that is to lie as an argument does, the number of that argument.
+        stacks: The numbers of the arguments that are cut among the stages.
         ignored: Gains a sentence for each request in the function that is not followed.
     """
 
@@ -137,6 +140,8 @@ class StageSolver:
     schedule: str
     donated: Collection[int]
     can_recompute: bool = False
+    follows: Mapping[int, int] = attrs.Factory(dict)
+    stacks: Collection[int] = ()
     ignored: list[str] = attrs.Factory(list)
 
     def laid_out(
@@ -154,13 +159,11 @@ class StageSolver:
             given = []
             for number, value in zip(stage.arguments, stage.graph.inputs, strict=False):
                 layout = layouts.get((number, stage.number)) or chosen.get(number)
-                layout = layout and TensorDistAttr(mesh, layout.placements)
-                given.append(layout and with_layout(whole(value, mesh), layout))
+                own = layout and TensorDistAttr(mesh, layout.placements)
+                given.append(with_layout(whole(value, mesh), own) if own else None)
             judge = self._judge(stage, given, passing, order)
             decisions, memory = decide(judge)
-            found.append(
-                LaidStage(judge, decisions, memory, tasks := judge.tasks(decisions, memory))
-            )
+            found.append(LaidStage(judge, decisions, tasks := judge.tasks(decisions, memory)))
             chosen = {n: held.spec.dist_attr for n, held in tasks.arguments.items()} | chosen
             idle = _idle_axes(mesh, [held.spec for held in tasks.arguments.values()])
             for message, held in (*tasks.received.items(), *tasks.sent.items()):
@@ -193,12 +196,22 @@ class StageSolver:
         given = [*arguments, *(end_of(message, value, True) for message, value in received)]
         sent = zip(stage.sent, graph.outputs[len(stage.results) :], strict=True)
         wires = [end_of(message, value, False) or settled for message, value in sent]
-        graph = with_pins(graph, functools.partial(self._pinned, stage.number))
+        places = {number: place for place, number in enumerate(stage.arguments)}
+        models = enumerate(self.follows.get(result) for result, _ in stage.results)
+        follows = {n: places[model] for n, model in models if model is not None and model in places}
+        known = {graph.outputs[n]: spec for n, place in follows.items() if (spec := given[place])}
+
+        def pinned_to(pin: Op) -> TensorDistAttr:
+            spec = known.get(pin.outputs[0])
+            return spec.dist_attr if spec else self._pinned(stage.number, pin)
+
+        graph = with_pins(graph, pinned_to)
         graph = graph_on(mesh, graph, mesh, self.options, self.ignored)
         pinned = {op.outputs[0] for op in graph.ops if op.params.get("is_result")}
         ends = [None if v in pinned else settled for v in graph.outputs[: len(stage.results)]]
         inputs = [spec and without_trivial_axes(spec) for spec in given]
-        chooser = Chooser(graph, mesh, self.options, inputs, [*ends, *wires])
+        stacks = {graph.inputs[place] for number, place in places.items() if number in self.stacks}
+        chooser = Chooser(graph, mesh, self.options, inputs, [*ends, *wires], stacks=stacks)
         return StageJudge(
             chooser,
             self.donated,
@@ -207,6 +220,7 @@ class StageSolver:
             stage=stage,
             order=order,
             given=given,
+            follows=follows,
         )
 
     def _pinned(self, stage: int, pin: Op) -> TensorDistAttr:
@@ -243,14 +257,14 @@ def _with_rows_cut(spec: TensorSpec, axes: Collection[int]) -> TensorSpec:
 
 
 def with_weights_cast_again(graph: Graph, mesh: ProcessMesh, options: Options) -> Graph:
-    """Let a backward scan cast a layer's weights itself. Each microbatch would keep a copy of all."""
+    """Let a backward scan cast its weights itself, or each microbatch would keep a copy of them."""
     (body,) = loop_of(graph).bodies
     varying, groups = {*body.inputs}, []
     for op in body.ops:
         varying.update(() if varying.isdisjoint(op.reads) else op.outputs)
     for forward, _, _ in loop_pairs(body.ops):
         rows = [*zip(forward.bodies[0].inputs, forward.inputs, strict=True)][forward.carried :]
-        weights, group = {row for row, stack in rows if stack not in varying}, []
+        weights, group = {row for row, stack in rows if stack not in varying}, list[Value]()
         for op in forward.bodies[0].ops:
             if len(op.reads) == len(op.outputs) == 1 and op.reads[0] in weights and not op.bodies:
                 weights.update(op.outputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from reshard.partitioner.memory.kernels import Buffer
@@ -52,15 +52,13 @@ def with_likely_transfers(stage: StageTasks, runs: Sequence[Event]) -> list[Even
     return [event for _, event in sorted(placed, key=lambda pair: pair[0])]
 
 
-def temporary_bytes(task: StageTask) -> int:
-    """Return what a task takes beyond its arguments, by the estimate."""
+def _beyond_arguments(task: StageTask) -> int:
     return task.peak.size - sum(held.spec.block_bytes for held in task.reads)
 
 
 def memory_of_stage(
     stage: StageTasks,
     events: Sequence[Event],
-    beyond_arguments: Callable[[StageTask], int] = temporary_bytes,
 ) -> tuple[Peak, list[int]]:
     """Return the peak, and the most that is held during each event."""
     lasts = {
@@ -70,7 +68,7 @@ def memory_of_stage(
     }
     staying = {*stage.arguments.values(), *stage.results.values()}
     there: dict[Key, int] = {(one, None): one.spec.block_bytes for one in stage.arguments.values()}
-    total, levels, extras = sum(there.values()), list[int](), functools.cache(beyond_arguments)
+    total, levels, extras = sum(there.values()), list[int](), functools.cache(_beyond_arguments)
     highest: tuple[int, dict[Key, int], StageTask | None] = total, dict(there), None
     for number, event in enumerate(events):
         new = {key: key[0].spec.block_bytes for key in event.keys(event.writes) if key not in there}

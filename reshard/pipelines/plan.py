@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 
@@ -11,10 +11,9 @@ from reshard.hardware.options import Options
 from reshard.partitioner.memory.peak import Peak
 from reshard.pipelines.dividing.division import Division
 from reshard.pipelines.layouts import LaidStage
-from reshard.pipelines.memory import Event, memory_of_stage, runs_of, temporary_bytes
+from reshard.pipelines.memory import Event, memory_of_stage, runs_of
 from reshard.pipelines.simulation import Timed, simulated
 from reshard.pipelines.stages import Stages
-from reshard.pipelines.tasks import StageTask
 from reshard.pipelines.transfers import StageTransfer, transfers_of
 
 
@@ -51,11 +50,8 @@ class PipelinePlan:
                 found[stage].append((timed, event))
         return found
 
-    def memory(
-        self, stage: int, beyond_arguments: Callable[[StageTask], int] = temporary_bytes
-    ) -> tuple[Peak, list[int]]:
-        events = [event for _, event in self.events[stage]]
-        return memory_of_stage(self.laid[stage].tasks, events, beyond_arguments)
+    def memory(self, stage: int) -> tuple[Peak, list[int]]:
+        return memory_of_stage(self.laid[stage].tasks, [event for _, event in self.events[stage]])
 
     @functools.cached_property
     def peaks(self) -> list[Peak]:

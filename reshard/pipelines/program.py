@@ -14,7 +14,6 @@ from reshard.devices.arrays import is_key, is_traced
 from reshard.devices.compile_only import check_can_run
 from reshard.devices.hosts.agreement import Agreement, agreement_on
 from reshard.devices.hosts.facts import Fact, option_facts, tensor_facts, value_facts
-from reshard.devices.meshes import local_devices
 from reshard.hardware.options import Options
 from reshard.ir.cotangents import gradients_among
 from reshard.ir.fingerprint import code_facts
@@ -38,7 +37,6 @@ from reshard.pipelines.layouts import (
 from reshard.pipelines.plan import PipelinePlan
 from reshard.pipelines.report import PipelineExplanation, explained_pipeline
 from reshard.pipelines.stages import Residence, Stages
-from reshard.pipelines.tasks import StageTask
 from reshard.utils import compat
 from reshard.utils.caches import cached
 from reshard.utils.garbage_collection import without_collection
@@ -69,7 +67,7 @@ def prepared(traced: TracedFunction, stages: Stages, options: Options) -> Prepar
         for one, plain in zip(layouts, are_plain, strict=True)
     ]
     targets = [
-        one and TensorSpec(v.shape, v.dtype, one)
+        TensorSpec(v.shape, v.dtype, one) if one else None
         for v, one in zip(graph.outputs, layouts, strict=True)
     ]
     return Prepared(graph, targets, are_plain)
@@ -141,16 +139,6 @@ class PipelineProgram:
         """Return the programs of each stage, by the names of their tasks."""
         tasks = (stage.tasks.tasks for stage in self.plan.laid)
         return [{str(key): self._lowered(task) for key, task in own.items()} for own in tasks]
-
-    def compiled_peaks(self) -> dict[int, int]:
-        """Return the peak of each stage of this host, with XLA's count for each of its programs."""
-
-        def beyond_arguments(task: StageTask) -> int:
-            sizes = self._lowered(task).compile().memory_analysis()
-            return sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
-
-        own = (n for n, mesh in enumerate(self.plan.stages.meshes) if local_devices(mesh))
-        return {stage: self.plan.memory(stage, beyond_arguments)[0].size for stage in own}
 
     @functools.cached_property
     def execution(self) -> Execution:

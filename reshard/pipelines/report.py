@@ -44,6 +44,7 @@ class StageReport:
     Attributes:
         peak_bytes: The most that one of its devices holds.
         live: What that is, the largest first.
+        held_beside: For each task, the most that the stage holds besides that task's own peak.
         busy_seconds: The modelled time of its tasks in a step.
         idle_share: The share of the step in which it runs none.
     """
@@ -51,6 +52,7 @@ class StageReport:
     mesh: ProcessMesh
     peak_bytes: int
     live: tuple[LiveValue, ...] = attrs.field(repr=False)
+    held_beside: Mapping[str, int] = attrs.field(repr=False)
     busy_seconds: float
     idle_share: float
     _tasks: Deferred[Mapping[str, Explanation]] = attrs.field(eq=False, repr=False)
@@ -162,13 +164,15 @@ class PipelineExplanation:
         return f"<div>{''.join(map(to_html, pictures))}</div>"
 
     def _tables(self) -> Iterator[RankedTable]:
-        memory = format_bytes(self.memory_bytes)
+        memory, peak = format_bytes(self.memory_bytes), format_bytes(self.peak_bytes)
+        parts = counted(self.microbatches, "microbatch", "microbatches")
         if self.choice:
+            mesh = describe_mesh(self.choice.mesh)
             ending = " The time limit ended the search." * self.choice.is_out_of_time
-            title = f"Layouts on the mesh {describe_mesh(self.choice.mesh)}, within {memory} per device."
+            title = f"Layouts on the mesh {mesh}, within {memory} per device."
             yield table_of_arguments(self.arguments)._replace(title=title + ending)
         title = (
-            f"{counted(len(self.stages), 'stage')} and {counted(self.microbatches, 'microbatch', 'microbatches')}, "
+            f"{counted(len(self.stages), 'stage')} and {parts}, "
             f"scheduled as {self.schedule}. A step takes about {format_seconds(self.seconds)}."
         )
         rows = [
@@ -191,7 +195,7 @@ class PipelineExplanation:
         if recomputed := self.recomputed:
             yield table_of_recomputed(recomputed)
         excess = f", which exceeds the machine's {memory}" * (self.peak_bytes > self.memory_bytes)
-        title = f"Peak memory is {format_bytes(self.peak_bytes)} per device{excess}. The most is held by:"
+        title = f"Peak memory is {peak} per device{excess}. The most is held by:"
         yield table_of_values(self.live)._replace(title=title)
 
     def _table_of_transfers(self) -> RankedTable:
@@ -266,11 +270,23 @@ def stage_report(
             location, named.get(buffer.value, "") if buffer.value else "", buffer.spec, buffer.size
         )
 
+    beside: dict[str, int] = {}
+    for (_, event), level in zip(plan.events[stage], plan.memory(stage)[1], strict=True):
+        if task := event.task:
+            beside[str(task.key)] = max(beside.get(str(task.key), 0), level - task.peak.size)
     busy = sum(run.task.seconds for run in plan.runs[stage] if run.task)
     held = sorted((buffer for buffer in peak.held if buffer.size), key=lambda buffer: -buffer.size)
-    reports = Deferred(lambda: {str(key): report(task) for key, task in tasks.items()})
+    reports = Deferred[Mapping[str, Explanation]](
+        lambda: {str(key): report(task) for key, task in tasks.items()}
+    )
     return StageReport(
-        mesh, peak.size, tuple(map(live, held)), busy, 1 - busy / seconds if seconds else 0, reports
+        mesh,
+        peak.size,
+        tuple(map(live, held)),
+        beside,
+        busy,
+        1 - busy / seconds if seconds else 0,
+        reports,
     )
 
 

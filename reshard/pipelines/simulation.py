@@ -99,10 +99,11 @@ def _waits(tasks: Sequence[Sequence[Work]], sends: Sequence[Work]) -> dict[Work,
     for stage, own in enumerate(tasks):
         for before, after in itertools.pairwise(own):
             waits[after].append(before)
-        for before, work in [*zip([stage, *own], own, strict=False)][::-1]:
+        earlier: list[Work | int] = [stage, *own]
+        for previous, work in [*zip(earlier, own, strict=False)][::-1]:
             is_after = isinstance(work.what, StageTask) and work.what.key.kind is TaskKind.AFTER
             if (found := work if is_after else following.get(work)) is not None:
-                following[before] = found
+                following[previous] = found
     for work in waits:
         (stage, event), *_ = work.events()
         others = dict.fromkeys(

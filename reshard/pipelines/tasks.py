@@ -66,7 +66,7 @@ class StageTask:
 
 
 class StageTasks(NamedTuple):
-    """The tasks of one stage in order, and the arrays by which it meets the caller and the others."""
+    """The tasks of one stage in order, and the arrays that enter and leave it."""
 
     tasks: Mapping[TaskKey, StageTask]
     arguments: Mapping[int, Held]
@@ -123,7 +123,7 @@ class _Cutter:
             self._add_loop(loop)
 
     def _share_out(self, ops: Sequence[Op]) -> None:
-        """An op that a rewrite has added belongs to the task of the next, which it was added for."""
+        """An op that a rewrite has added belongs to the task of the op that follows it."""
         known = [
             next((self._stage.tasks[v] for v in op.outputs if v in self._stage.tasks), None)
             for op in ops
@@ -222,12 +222,12 @@ class _Cutter:
         if value in self._carries:
             held, owner = self._carries[value]
             return held if owner == key else self._from(owner, Held(value, held.spec, True))
-        maker, held = self._makers.get(value), self._inputs.get(value)
+        maker = self._makers.get(value)
         is_outside = not maker.is_in_loop if maker else not self._inputs[value].is_per_microbatch
         if key.is_in_loop and is_outside and self._retention is not Retention.BRIEFLY:
             return None
         if maker is None:
-            return held
+            return self._inputs[value]
         return self._from(maker, Held(value, self._laid.stored_as(value), maker.is_in_loop))
 
 

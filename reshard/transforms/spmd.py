@@ -43,7 +43,7 @@ from reshard.transforms.updates import Updates
 
 
 class Specialisation(NamedTuple):
-    """An `SpmdProgram` or a `PipelineProgram`, and the way from its outputs to the function's results."""
+    """An `SpmdProgram` or a `PipelineProgram`, and the way from its outputs to the results."""
 
     program: Any
     results: Results

@@ -79,8 +79,7 @@ class MeshSearch:
 
     @functools.cached_property
     def _simple(self) -> list[Fitting]:
-        chooser = self.judge.chooser
-        cut = fully_cut(chooser.graph, chooser.mesh, self._is_plain)
+        cut = fully_cut(self.judge.chooser, self._is_plain)
         return self._quick(
             [given or spec for given, spec in zip(self._arguments, cut, strict=True)]
         )
@@ -120,7 +119,7 @@ class MeshSearch:
     def _with_batch_cut(self, decisions: Decisions, price: float) -> Decisions:
         """Cut the rows of all but the state where that is free, so that no host loads them all."""
         chooser, chosen = self.judge.chooser, dict(decisions.chosen)
-        states, reads = {*self._returned.values()}, collections.defaultdict(set)
+        states, reads = {*self._returned.values(), *chooser.stacks}, collections.defaultdict(set)
         for node, at in chosen.items():
             for value, spec in zip(node.reads, at.operands, strict=True):
                 reads[value].add(spec)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from reshard.ir.graph import Graph, Op, Value
+from reshard.ir.graph import Op, Value
 from reshard.layout.changes import without_trivial_axes
 from reshard.layout.dist_attr import TensorDistAttr
-from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Placement, Replicated, Shard
 from reshard.layout.spec import TensorSpec, with_layout
 from reshard.partitioner.auto.decisions import Decisions
@@ -21,14 +20,16 @@ _SMALL = 1 << 12
 """A vector of floats with no more than this share of the largest argument stays whole."""
 
 
-def fully_cut(graph: Graph, mesh: ProcessMesh, is_plain: bool) -> list[TensorSpec]:
+def fully_cut(chooser: Chooser, is_plain: bool) -> list[TensorSpec]:
     """Return a layout for each argument. Each mesh axis cuts the first dim that it divides.
 
     Args:
         is_plain: Whether a dim must stay whole, rather than be cut unevenly.
     """
+    graph, mesh = chooser.graph, chooser.mesh
     scans = (op for op in graph.all_ops() if op.name == "scan")
     stacks = {stack.shape for op in scans for stack in op.inputs[op.carried :]}
+    stacks.update(value.shape for value in chooser.stacks)
     largest = max((value.size for value in graph.inputs), default=0)
 
     def layout(value: Value) -> TensorDistAttr:

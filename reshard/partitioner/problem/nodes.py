@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import attrs
@@ -80,6 +80,7 @@ class Nodes:
     Args:
         inputs: The layout of each argument, or None for one that is to be chosen.
         ends: The layout of each result, a function that gives it, or None for any.
+        stacks: The arguments whose first dims are to stay whole.
 
     Attributes:
         repeats: How often a move of each value runs. A constant lies everywhere, and is missing.
@@ -92,10 +93,13 @@ class Nodes:
         rule_of: Callable[[Op], Rule],
         inputs: Sequence[TensorSpec | None],
         ends: Sequence[TensorSpec | LayoutConstraint | None],
+        stacks: Collection[Value] = (),
     ) -> None:
         self.mesh, self._rule_of = mesh, rule_of
         self.repeats: dict[Value, int] = {}
-        self.arguments = [*map(_argument, graph.inputs, inputs)]
+        self.arguments = [
+            _argument(v, spec, v in stacks) for v, spec in zip(graph.inputs, inputs, strict=True)
+        ]
         self.results = {
             number: _pin((value,), (), end)
             for number, (value, end) in enumerate(zip(graph.outputs, ends, strict=True))
@@ -172,8 +176,9 @@ def _link(role: Role, reads: Sequence[Value], writes: Sequence[Value]) -> Node:
     return Node(role, (*reads,), (*writes,), _alike(reads, writes))
 
 
-def _argument(value: Value, spec: TensorSpec | None) -> Node:
+def _argument(value: Value, spec: TensorSpec | None, is_stack: bool) -> Node:
     rule = Rule(only=Strategy((), (spec,))) if spec else _alike((), [value])
+    rule = attrs.evolve(rule, factors=rule.factors[1:]) if is_stack else rule
     return Node(Role.ARGUMENT, (), (value,), rule)
 
 

@@ -121,11 +121,11 @@ def divided(
     splitter.add_all(graph.ops)
     made: list[dict[int | None, Value]] = []
     residences = []
-    for value, ((home, layers), layout_on) in zip(graph.outputs, ends, strict=True):
-        blocks = {
+    for value, ((home, layers), _) in zip(graph.outputs, ends, strict=True):
+        blocks: dict[int | None, Value] = {
             s: splitter.block(value, layers, s, _block(layers)) for s in range(count) if layers
         }
-        made.append({**blocks} or {home: splitter.whole(value)})
+        made.append(blocks or {home: splitter.whole(value)})
         residences.append(Residence(home, layers))
 
     ops = live_steps(splitter.ops, [value for blocks in made for value in blocks.values()])

@@ -84,7 +84,7 @@ class Homes:
         self._terms[op.outputs[0]], self._adding[op.outputs[0]] = terms, op
 
     def _spans_stages(self, op: Op) -> bool:
-        """Whether it is a branch on the weights of several stages, as `optax.apply_if_finite` has."""
+        """Whether it is a branch on the weights of several stages, as in `optax.MultiSteps`."""
         homes = {self.of.get(value) for value in op.reads if value.size > TINY} - {None}
         return is_plain_branch(op) and len(homes) > 1
 
@@ -92,7 +92,8 @@ class Homes:
         arrays = [value for value in op.reads if value.constant is None]
         at_home = [value for value in arrays if value in self.of]
         # Of two that are as large, a weight or its state stays, and the gradient comes to it.
-        lead = max(at_home, key=lambda v: (v.size, v in self.weights), default=None)
+        # The terms of a tied gradient meet on the earlier stage, which has the weight.
+        lead = max(at_home, key=lambda v: (v.size, v in self.weights, -self.of[v]), default=None)
         is_large = any(value.size > TINY for value in (*arrays, *op.outputs))
         stage = self.of[lead] if lead and (lead.size > TINY or not is_large) else None
         if (pinned := pinned_stage(op, self._stages)) is not None:

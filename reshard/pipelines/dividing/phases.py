@@ -137,8 +137,8 @@ class Phases:
         if found >= count and not self._may_circle:
             raise ValueError(
                 f"The stages form a circle. At {op.source}, {subject} stage {stage}, but the "
-                f"microbatch has been on stage {chunk} already. Lay the weights out in the order in "
-                "which the model reads them, or use schedule='interleaved'."
+                f"microbatch has been on stage {chunk} already. Lay the weights out in the order "
+                "in which the model reads them, or use schedule='interleaved'."
             )
         return found
 
@@ -195,7 +195,7 @@ class Phases:
 
 
 def without_wide_barriers(body: Graph, homes: Homes) -> Graph:
-    """Leave out each barrier on the weights of several stages, as a checkpoint of a whole model has."""
+    """Leave out each barrier on the weights of several stages, as in a checkpoint of all layers."""
 
     def rewritten(op: Op) -> list[Op]:
         if (

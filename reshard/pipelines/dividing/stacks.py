@@ -120,7 +120,7 @@ class StackSplitter:
     def add_argument(
         self, value: Value, layers: tuple[Layers, ...], blocks: Sequence[Value]
     ) -> None:
-        """Take a stack as a block on each stage, which has that stage's layers one after another."""
+        """Take a stack as a block on each stage, with that stage's layers one after another."""
         offsets, parts = [0] * len(blocks), []
         for start, stop, stage in layers:
             parts.append(

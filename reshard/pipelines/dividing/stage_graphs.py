@@ -1,6 +1,6 @@
 """`StageGraph`: all that one stage runs, as one graph whose ops each belong to a task.
 
-It has a loop over microbatches of its own, so that the partitioner can lay the stage out as a whole.
+It has its own loop over microbatches, so that the partitioner can lay the stage out as a whole.
 What the stage receives in each turn is a row of an input, and what it sends is a row of an output.
 Those stacks never exist.
 """
@@ -168,8 +168,8 @@ class StageGraphs:
             self._carry(index, number, TaskKey(*owner), near)
         else:
             raise ValueError(
-                f"At {near.source}, a microbatch reads state that a later part of the model changes "
-                "in the one before. In a pipeline, that one has not got so far yet."
+                f"At {near.source}, a microbatch reads state that a later part of the model "
+                "changes in the one before. In a pipeline, that one has not got so far yet."
             )
 
     def _carry(self, index: int, number: int, task: TaskKey, near: Op) -> None:
@@ -189,7 +189,7 @@ class StageGraphs:
                 )
 
     def _provide(self, value: Value, number: int, kind: TaskKind, near: Op) -> TaskKey:
-        """Have a value of the code around the loop on a stage. Return the first task that has it."""
+        """Have a value from around the loop on a stage. Return the first task that has it."""
         homes, waiting = self._homes, [(value, number, near)]
         while waiting:
             one, at, reader = waiting[-1]

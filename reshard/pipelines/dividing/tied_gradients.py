@@ -1,4 +1,4 @@
-"""The gradient of a tied weight is added up on each stage that reads it, and joined after the loop."""
+"""A tied weight's gradient is added up on each stage that reads it, and joined after the loop."""
 
 from __future__ import annotations
 

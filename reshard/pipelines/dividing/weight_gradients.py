@@ -1,4 +1,4 @@
-"""For the zero-bubble schedule, a backward phase leaves for later all that no other stage waits for."""
+"""Under zero-bubble, a backward phase leaves for later all that no other stage waits for."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from reshard.pipelines.schedules import TaskKind
 
 
 def with_weight_phases(body: Graph, phases: Phases) -> Graph:
-    """Move ops into phases of the kind `WEIGHTS`, and return the body with its scans split for it."""
+    """Move ops into phases of the kind `WEIGHTS`, and return the body with its scans split."""
     readers: dict[Value, set[Phase | None]] = collections.defaultdict(set)
     ops: list[Op] = []
     for op in reversed(body.ops):
@@ -37,7 +37,7 @@ def with_weight_phases(body: Graph, phases: Phases) -> Graph:
 
 
 def _in_two(loop: Op, urgent: Collection[Value]) -> tuple[Op, Op] | None:
-    """Return a scan for the carries and the urgent stacks, and a second one for the other stacks."""
+    """Return a scan for the carries and the urgent stacks, and one for the other stacks."""
     (body,), count = loop.bodies, loop.carried
     pairs = [*zip(loop.outputs, body.outputs, strict=True)]
     first = {new: row for n, (new, row) in enumerate(pairs) if n < count or new in urgent}

@@ -19,6 +19,7 @@ from reshard.tensor import models
 from reshard.tensor.dist_tensor import DistTensor
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import NUMBERS, Leaf, about, described
+from reshard.transforms.auto_parallel.chosen import Chosen
 from reshard.transforms.calls import Static, WeakSpec, dotted_path, flattened
 from reshard.transforms.flat_function import parameters_of
 
@@ -65,20 +66,21 @@ class AbstractArguments:
         pairs = zip(self.call.paths, self.call.arguments, strict=True)
         return {dotted_path(path, self.parameters): type_of(one) for path, one in pairs}
 
-    def laid_out(self, texts: Sequence[str]) -> tuple[dict[str, TensorDistAttr], Any, Any]:
-        """Given a layout for each array of `call`, return those of the arguments.
+    def laid_out(self, chosen: Chosen) -> tuple[dict[str, TensorDistAttr], Any, Any]:
+        """Return the layouts that a plan gives the arguments.
 
         They come in three forms: by their paths, as trees of layouts, and as trees of specs.
         """
-        layouts = [TensorDistAttr(self.mesh, "R" if n is None else texts[n]) for n in self._numbers]
-        flat, specs = self._flat, [*map(self._spec, self._flat.described, layouts)]
+        flat, known = self._flat, chosen.layouts()
+        layouts = [replicated(chosen.mesh) if n is None else known[n] for n in self._numbers]
+        specs = [*map(_spec_of, flat.described, layouts)]
         by_path = dict(zip(flat.names, layouts, strict=True))
         trees = tuple(None if isinstance(x, Static) else x for x in flat.rebuilt(layouts))
         return by_path, trees, flat.rebuilt(specs)
 
-    def shardings(self, texts: Sequence[str]) -> Any:
-        """Given a layout for each array of `call`, return the arguments as trees of shardings."""
-        by_path, _, _ = self.laid_out(texts)
+    def shardings(self, chosen: Chosen) -> Any:
+        """Return those layouts as trees of shardings."""
+        by_path, _, _ = self.laid_out(chosen)
         flat, found = self._flat, list[Any]()
         for name, leaf in zip(flat.names, flat.described, strict=True):
             spec = TensorSpec(leaf.shape, "uint8", by_path[name])
@@ -88,7 +90,7 @@ class AbstractArguments:
                     f"{spec.shape}. Pass jax_compatible=True to auto_parallel."
                 )
             found.append(storage_sharding(spec))
-        others = [everywhere(self.mesh) if isinstance(x, NUMBERS) else None for x in flat.leaves]
+        others = [everywhere(chosen.mesh) if isinstance(x, NUMBERS) else None for x in flat.leaves]
         leaves = dict(enumerate(others)) | dict(zip(flat.numbers, found, strict=True))
         return flat.structure.unflatten([*leaves.values()])
 
@@ -117,9 +119,8 @@ class AbstractArguments:
         return [None if number is None else patterns[number][1] for number in found]
 
     def _spec(self, leaf: Any, target: Any) -> Any:
-        """Random keys are whole on every device, and so stay plain arrays."""
         if is_key(leaf.dtype):
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+            return _spec_of(leaf, replicated(self.mesh))
         target = getattr(target, "dist_attr", target)
         layout = replicated(self.mesh) if target is None else as_dist_attr(target, self.mesh)
         if layout.process_mesh != self.mesh:
@@ -179,6 +180,9 @@ def as_specs(arrays: Sequence[Any], layouts: Sequence[TensorDistAttr]) -> list[A
     return [*map(_spec_of, map(described, arrays), layouts)]
 
 
-def _spec_of(leaf: Leaf, layout: TensorDistAttr) -> TensorSpec | WeakSpec:
+def _spec_of(leaf: Leaf, layout: TensorDistAttr) -> Any:
+    """Random keys are whole on every device, and so stay plain arrays."""
+    if is_key(leaf.dtype):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
     spec = TensorSpec(leaf.shape, leaf.dtype, layout)
     return WeakSpec(spec) if leaf.is_weak else spec

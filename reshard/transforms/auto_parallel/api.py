@@ -19,13 +19,14 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.partitioner.auto.search import MOST_AXES
 from reshard.transforms.auto_parallel.abstract import AbstractArguments
 from reshard.transforms.auto_parallel.budget import Budget
+from reshard.transforms.auto_parallel.chosen import Chosen
 from reshard.transforms.auto_parallel.function import AutoFunction, LastBuilt
 from reshard.transforms.auto_parallel.loading import loaded
-from reshard.transforms.auto_parallel.step_search import SearchTask, Step
+from reshard.transforms.auto_parallel.planned import compiled_peak, planned_function
+from reshard.transforms.auto_parallel.step import AXIS_NAMES, SearchTask, Step
 from reshard.transforms.calls import with_static
 from reshard.transforms.spmd import argnums_of
 
-AXIS_NAMES = ("outer", "inner")
 _MOST_MESHES = 3
 
 
@@ -48,7 +49,8 @@ def auto_parallel(
 ) -> AutoFunction:
     """Return `f` as a parallel function, with the fastest plan whose peak memory fits.
 
-    It chooses the layouts, what to recompute, and the count of a `microbatched` that has none.
+    It chooses the layouts, what to recompute, the count of a `microbatched` that has none, and
+    whether to run a pipeline.
 
     Args:
         f: Ordinary JAX code.
@@ -85,7 +87,16 @@ def auto_parallel(
         if not isinstance(flag, bool | np.bool_):
             raise TypeError(f"{name} is True or False, got {flag!r}.")
     static = argnums_of(static_argnums, "static_argnums")
-    step = Step(f, out_attrs, donated, static, options, bool(recompute), bool(jax_compatible))
+    step = Step(
+        f,
+        out_attrs,
+        donated,
+        static,
+        options,
+        bool(recompute),
+        bool(jax_compatible),
+        None if stages is None else integer(stages, "stages", 1),
+    )
     budget, given = (
         Budget(step, time_limit, memory_bytes is not None),
         with_static((*args,), static),
@@ -99,9 +110,17 @@ def auto_parallel(
         is_count = not isinstance(mesh, ProcessMesh | jax.sharding.Mesh)
         return loaded(plan, budget, meshes[0], is_count, arguments_on)
     tried = {one: arguments_on(one) for one in meshes}
-    function = LastBuilt(lambda chosen: AutoFunction(budget, tried[chosen.mesh], chosen))
     tasks = [SearchTask(one.call, one.mesh, one.undecided) for one in tried.values()]
-    return function(budget.choose(tasks, lambda chosen: function(chosen).compiled_peak()))
+    function = LastBuilt(lambda chosen: planned_function(step, chosen, True))
+
+    def arguments_of(chosen: Chosen) -> AbstractArguments:
+        return tried[meshes[0] if chosen.pipeline else chosen.mesh]
+
+    def peak_of(chosen: Chosen) -> int:
+        return compiled_peak(function(chosen), *arguments_of(chosen).laid_out(chosen)[2])
+
+    chosen = budget.choose(tasks, peak_of)
+    return AutoFunction(budget, arguments_of(chosen), chosen, function(chosen))
 
 
 def _whole(size: Any) -> int:

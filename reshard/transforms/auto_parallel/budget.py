@@ -6,7 +6,6 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import attrs
 import jax
@@ -19,7 +18,9 @@ from reshard.partitioner.auto.clock import Clock
 from reshard.partitioner.report.explanation import table_of_values
 from reshard.planner.memory import with_least_checked
 from reshard.transforms.auto_parallel.chosen import Chosen, chosen_from
-from reshard.transforms.auto_parallel.step_search import Found, SearchTask, Step, StepSearch
+from reshard.transforms.auto_parallel.pipeline_search import FoundPipeline
+from reshard.transforms.auto_parallel.step import SearchTask, Step
+from reshard.transforms.auto_parallel.step_search import Found, StepSearch
 from reshard.utils import compat
 from reshard.utils.garbage_collection import without_collection
 from reshard.utils.progress import step_bar
@@ -102,6 +103,7 @@ class _Fitter:
     def fitted(self, search: StepSearch) -> tuple[Chosen, str]:
         """Return a choice, and why it is refused, if it is."""
         size = aim = self.budget.size
+        found: Found | FoundPipeline | None
         found = search.simple(aim)[-1] if self.is_for_a_call else None
         for _ in range(_MOST_AIMS):
             found = found if found and found.peak <= aim else search.best(aim)
@@ -117,15 +119,22 @@ class _Fitter:
         leanest = leanest.refitted(leanest.peak, self.clock)
         held, chosen = self._checked(leanest, leanest.peak)
         # What is leanest by the estimate need not be so for XLA, which may let a simple plan fit.
-        if leanest.peak <= size < held and (simple := search.simple(size)[-1]).peak <= size:
+        is_allowed = (self.budget.step.stages or 1) == 1
+        if (
+            is_allowed
+            and leanest.peak <= size < held
+            and (simple := search.simple(size)[-1]).peak <= size
+        ):
             held, chosen = min((held, chosen), self._checked(simple, size), key=lambda x: x[0])
         return chosen, "" if held <= size else self._refusal(leanest, held)
 
-    def _checked(self, found: Found, aim: int) -> tuple[int, Chosen]:
+    def _checked(self, found: Found | FoundPipeline, aim: int) -> tuple[int, Chosen]:
         """Return the larger of the estimated peak and, if there is time to have it, XLA's."""
         budget = self.budget
         chosen = found.chosen(aim)._replace(is_out_of_time=self.clock.has_run_out)
-        if not self.compiled_peak or not budget.needs_check(chosen):
+        # Each host can compile only its own stages, and they check those together before a call.
+        is_spread = chosen.pipeline and jax.distributed.is_initialized()
+        if not self.compiled_peak or is_spread or not budget.needs_check(chosen):
             return found.peak, chosen
         seconds = found.size * _SECONDS_TO_COMPILE[budget.step.options.machine.backend.platform]
         if not self.is_for_a_call and self.clock.left + _OVERTIME * budget.time_limit < seconds:
@@ -133,11 +142,11 @@ class _Fitter:
         chosen = chosen._replace(is_checked=True)
         return max(found.peak, self.compiled_peak(chosen)), chosen
 
-    def _refusal(self, leanest: Found, least: int) -> str:
+    def _refusal(self, leanest: Found | FoundPipeline, least: int) -> str:
         step, limit = self.budget.step, self.budget.time_limit
         ways = ["more devices", "a smaller batch", *["donate_argnums"] * (not step.donated)]
         ways += ["recompute=True"] * (not step.can_recompute)
-        ways += ["reshard.microbatched"] * (leanest.problem.count is None)
+        ways += ["reshard.microbatched"] * (leanest.microbatches is None)
         late = f" The search was ended by time_limit={limit:g}." * self.clock.has_run_out
         return (
             f"No layouts were found that fit into {format_bytes(self.budget.size)} per device. The "
@@ -145,14 +154,6 @@ class _Fitter:
             f"by:\n{table_of_values(leanest.live())}\n"
             f"Use {', '.join(ways[:-1])} or {ways[-1]}.{late}"
         )
-
-
-def peak_of_compiled(lowered: Any) -> int:
-    """Return the memory that XLA counts for a program."""
-    if (sizes := lowered.compile().memory_analysis()) is None:
-        return 0
-    ends = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return int(ends + sizes.temp_size_in_bytes)
 
 
 def _can_compile(mesh: ProcessMesh, step: Step) -> bool:

@@ -7,9 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.partitioner.auto.records import Operation, Record
 from reshard.partitioner.schedule.regather import Retention
+from reshard.pipelines.schedules import schedule_named
+from reshard.pipelines.stages import Stages, as_stages
+
+_ON_STAGE = " on stage "
 
 
 class Chosen(NamedTuple):
@@ -17,10 +22,11 @@ class Chosen(NamedTuple):
 
     Attributes:
         microbatches: The count that stands in for None, if it is not 1.
-        arguments: The layout of each array of the call.
-        records: The decisions for the graph. Without any, the quick solver makes them.
+        arguments: The layout of each array of the call, such as "S0,R" or "S1 on stage 2".
+        records: The decisions for each stage.
         aim: The memory that was searched for. It is less than the budget if XLA took more.
         peak_bytes, seconds: The estimates.
+        pipeline: The name of its schedule, if it is one. The mesh then has an axis `pp`.
         is_checked: Whether the compiler has nothing more to say about its memory.
     """
 
@@ -32,8 +38,17 @@ class Chosen(NamedTuple):
     peak_bytes: int
     seconds: float
     gap: float = 1
+    pipeline: str | None = None
     is_out_of_time: bool = False
     is_checked: bool = False
+
+    @property
+    def stages(self) -> tuple[ProcessMesh, ...]:
+        return as_stages(self.mesh).meshes if self.pipeline else (self.mesh,)
+
+    def layouts(self) -> list[TensorDistAttr]:
+        stages, parts = self.stages, (text.partition(_ON_STAGE) for text in self.arguments)
+        return [TensorDistAttr(stages[int(n)] if n else self.mesh, text) for text, _, n in parts]
 
     def to_data(self) -> dict[str, Any]:
         records = [
@@ -43,8 +58,14 @@ class Chosen(NamedTuple):
         return self._asdict() | {"mesh": mesh_to_data(self.mesh), "records": records}
 
 
+def layout_text(layout: TensorDistAttr, stages: Stages) -> str:
+    if layout.process_mesh == stages.whole:
+        return str(layout)
+    return f"{layout}{_ON_STAGE}{stages.meshes.index(layout.process_mesh)}"
+
+
 def chosen_from(data: dict[str, Any]) -> Chosen:
-    """Raise `KeyError`, `TypeError` or `ValueError` unless the data has the right form."""
+    """Raise `LookupError`, `TypeError` or `ValueError` unless the data has the right form."""
     records = [
         Record(**one | {"operations": [Operation(**op) for op in one["operations"]]})
         for one in data["records"]
@@ -63,8 +84,14 @@ def chosen_from(data: dict[str, Any]) -> Chosen:
         texts = [*record.results, *(t for o in record.operations for t in (*o.reads, *o.writes))]
         if not all(isinstance(text, str) for text in texts):
             raise TypeError("A layout is not text.")
-    if not records or not all(type(number) is int and number >= 0 for number in numbers):
-        raise ValueError("It has no records, or a count that is not a whole number.")
+    chosen = chosen._replace(pipeline=chosen.pipeline and schedule_named(chosen.pipeline))
+    chosen.layouts()
+    if len(records) != len(chosen.stages) or not all(
+        type(number) is int and number >= 0 for number in numbers
+    ):
+        raise ValueError(
+            "It lacks a record for each stage, or has a count that is not a whole number."
+        )
     return chosen._replace(seconds=float(chosen.seconds), gap=float(chosen.gap))
 
 

@@ -13,11 +13,9 @@ from typing import Any, Generic, TypeVar
 import attrs
 import jax
 
+from reshard.devices.hosts.agreement import exchanged, hosts_of
 from reshard.ir.markers import is_inside_spmd
-from reshard.ir.microbatches import with_count
-from reshard.partitioner.chooser import Chooser, Scheduler
 from reshard.partitioner.report.explanation import Explanation, SearchSummary
-from reshard.partitioner.schedule.schedule import Schedule
 from reshard.tensor import models
 from reshard.tensor.dist_tensor import DistTensor, is_tensor, storage_of
 from reshard.tensor.flat_tree import FlatTree
@@ -27,43 +25,24 @@ from reshard.transforms.auto_parallel.abstract import (
     as_specs,
     with_plain_arrays_placed,
 )
-from reshard.transforms.auto_parallel.budget import Budget, peak_of_compiled
+from reshard.transforms.auto_parallel.budget import Budget
 from reshard.transforms.auto_parallel.chosen import Chosen
 from reshard.transforms.auto_parallel.plan_file import model_of, write_plan
-from reshard.transforms.auto_parallel.step_search import SearchTask, Step
+from reshard.transforms.auto_parallel.planned import (
+    OtherCall,
+    applies,
+    compiled_peak,
+    planned_function,
+)
+from reshard.transforms.auto_parallel.step import SearchTask
 from reshard.transforms.calls import CallSignature, flattened, with_static
 from reshard.transforms.results import follows_arguments
 from reshard.transforms.spmd import SpmdFunction
+from reshard.utils.units import format_bytes
 
 _MOST_OTHER_CALLS = 64
+_MOST_AIMS = 3
 T = TypeVar("T")
-
-
-class OtherCall(Exception):
-    """A call has other code, shapes or layouts than a plan was chosen for."""
-
-
-def planned_function(step: Step, chosen: Chosen, is_strict: bool) -> SpmdFunction:
-    """Return the function that runs by a plan.
-
-    Args:
-        is_strict: Raise `OtherCall` where the plan does not apply, and do not use the quick solver.
-    """
-
-    def schedule(chooser: Chooser) -> Schedule | None:
-        if found := chosen.records[0].decisions(chooser):
-            return found[0].schedule(chooser, found[1])
-        if is_strict:
-            raise OtherCall
-        return None
-
-    f, scheduler = (
-        with_count(step.f, chosen.microbatches),
-        Scheduler(chosen.mesh, schedule, chosen.aim),
-    )
-    return SpmdFunction(
-        f, step.out_attrs, False, step.options, step.donated, step.static, scheduler
-    )
 
 
 class AutoFunction:
@@ -75,12 +54,14 @@ class AutoFunction:
         in_attrs: The layout of each leaf of its arguments, as a tuple of trees.
     """
 
-    def __init__(self, budget: Budget, arguments: AbstractArguments, chosen: Chosen) -> None:
+    def __init__(
+        self, budget: Budget, arguments: AbstractArguments, chosen: Chosen, function: SpmdFunction
+    ) -> None:
         functools.update_wrapper(self, budget.step.f, updated=())
-        self.mesh, self.stages = chosen.mesh, (chosen.mesh,)
+        self.mesh, self.stages = chosen.mesh, chosen.stages
         self._budget, self._step, self._arguments = budget, budget.step, arguments
-        self._layouts, self.in_attrs, self._specs = arguments.laid_out(chosen.arguments)
-        self._chosen, self._function = chosen, planned_function(budget.step, chosen, True)
+        self._layouts, self.in_attrs, self._specs = arguments.laid_out(chosen)
+        self._chosen, self._function = chosen, function
         self._others: dict[tuple[CallSignature, bool], tuple[SpmdFunction, Chosen]] = {}
         self._is_over: bool | None = None
         """Whether the compiler takes more than the budget, once that is known."""
@@ -100,7 +81,7 @@ class AutoFunction:
     @property
     def in_shardings(self) -> Any:
         """`in_attrs` as `NamedSharding`s, for `jax.device_put` and `jax.jit`."""
-        return self._arguments.shardings(self._chosen.arguments)
+        return self._arguments.shardings(self._chosen)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Return what was chosen, and why. It needs neither arguments nor devices."""
@@ -122,33 +103,28 @@ class AutoFunction:
             path, chosen, model_of(self._step, self._arguments, chosen.microbatches), self._step
         )
 
-    def has_own_plan(self) -> bool:
-        """Return whether the plan applies to the call that it was given with."""
-        try:
-            self._function.explain(*self._specs)
-        except OtherCall:
-            return False
-        return True
-
-    def compiled_peak(self) -> int:
-        return peak_of_compiled(self._function.lower(*self._specs))
-
     def _apply(
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Chosen]:
         """Apply a method of the function that has this call's plan, and return that plan too."""
 
         def key() -> tuple[CallSignature, bool]:
-            # A host may explain or lower a call by itself, and must then wait for no other.
-            is_shared = method == "__call__" and jax.distributed.is_initialized()
             given = with_static(args, self._step.static)
             return flattened(given, kwargs, follows_arguments(self._step.out_attrs))[0], is_shared
 
-        if self._is_over is None and method != "explain":
+        # A host may explain or lower a call by itself, and must then wait for no other.
+        is_shared = method == "__call__" and jax.distributed.is_initialized()
+        is_alone = (
+            bool(self._chosen.pipeline) and jax.distributed.is_initialized() and not is_shared
+        )
+        if self._is_over is None and method != "explain" and not is_alone:
             # There was no time for this check while the plan was chosen, or it comes from a file.
-            is_due = self._budget.needs_check(self._chosen)
+            is_due = self._budget.needs_check(self._chosen) and applies(
+                self._function, *self._specs
+            )
             self._is_over = (
-                is_due and self.has_own_plan() and self.compiled_peak() > self._budget.size
+                is_due
+                and self._held(self._function, self._specs, {}, is_shared) > self._budget.size
             )
         if not (other := self._others and self._others.get(key())):
             with contextlib.suppress(OtherCall):
@@ -165,12 +141,15 @@ class AutoFunction:
         """Plan a call whose arguments stay as they lie."""
         function = LastBuilt(lambda chosen: planned_function(self._step, chosen, False))
         try:
-            chosen = self._budget.choose(
-                [SearchTask(call, self.mesh)],
-                lambda one: peak_of_compiled(function(one).lower(*args, **kwargs)),
-                is_shared=is_shared,
-                is_for_a_call=True,
-            )
+            if self._chosen.pipeline:
+                chosen = self._refitted(function, args, kwargs, is_shared)
+            else:
+                chosen = attrs.evolve(self._budget, step=attrs.evolve(self._step, stages=1)).choose(
+                    [SearchTask(call, self.mesh)],
+                    lambda one: compiled_peak(function(one), *args, **kwargs),
+                    is_shared=is_shared,
+                    is_for_a_call=True,
+                )
         except ValueError as refusal:
             cause = (
                 "The compiler takes more memory for the plan than the budget."
@@ -180,6 +159,31 @@ class AutoFunction:
             )
             raise ValueError(f"{cause} {refusal}") from None
         return function(chosen), chosen
+
+    def _refitted(
+        self, function: LastBuilt[SpmdFunction], args: Any, kwargs: Any, is_shared: bool
+    ) -> Chosen:
+        """Return the same pipeline, with an aim for which its stages' new layouts fit."""
+        size = held = self._budget.size
+        chosen = self._chosen._replace(aim=size, is_checked=False)
+        for _ in range(_MOST_AIMS):
+            held = estimate = function(chosen).explain(*args, **kwargs).peak_bytes
+            is_whole = is_shared or not jax.distributed.is_initialized()
+            if held <= size and is_whole and self._budget.needs_check(chosen):
+                held = max(held, self._held(function(chosen), args, kwargs, is_shared))
+            if held <= size:
+                return chosen
+            chosen = chosen._replace(aim=max(min(chosen.aim, estimate) * size // held, 1))
+        raise ValueError(
+            f"The pipeline takes {format_bytes(held)} per device, and the budget is "
+            f"{format_bytes(size)}."
+        )
+
+    def _held(self, function: SpmdFunction, args: Any, kwargs: Any, is_shared: bool) -> int:
+        """Return the memory that the compiler counts. In a pipeline, each host knows its own."""
+        hosts = hosts_of([self.mesh]) if is_shared and self._chosen.pipeline else ()
+        own = str(compiled_peak(function, *args, **kwargs))
+        return max(map(int, exchanged(own, hosts, "to check the memory of a pipeline")))
 
     def _placed(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], place: Callable[..., list[Any]]

@@ -7,15 +7,16 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 
-from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.spec import TensorSpec
+from reshard.pipelines.stages import AXIS
 from reshard.transforms.auto_parallel.abstract import AbstractArguments
 from reshard.transforms.auto_parallel.budget import Budget
 from reshard.transforms.auto_parallel.chosen import Chosen
 from reshard.transforms.auto_parallel.function import AutoFunction
 from reshard.transforms.auto_parallel.plan_file import model_of, read_plan
-from reshard.utils.units import format_bytes
+from reshard.transforms.auto_parallel.planned import applies, planned_function
+from reshard.utils.units import counted, format_bytes
 
 _SHOWN_DIFFERENCES = 3
 
@@ -38,22 +39,26 @@ def loaded(
         if found := [*itertools.islice(differences, _SHOWN_DIFFERENCES)]:
             raise ValueError(f"The plan in {path} is for another call. {' '.join(found)}")
 
-    refuse(_of_meshes(chosen.mesh, mesh, is_count))
-    arguments = arguments_on(chosen.mesh)
+    # A pipeline arranges the devices in its own way, unless their mesh has an axis for its stages.
+    is_rearranged = bool(chosen.pipeline) and AXIS not in mesh.dim_names and not is_count
+    if not is_rearranged or chosen.mesh.process_ids != mesh.process_ids:
+        refuse(_of_meshes(chosen.mesh, mesh, is_count))
+    arguments = arguments_on(mesh if is_rearranged else chosen.mesh)
     types = arguments.types()
     # With other arguments, the function may not even trace with the plan's microbatches.
     refuse(saved._replace(arguments=types).differences(saved))
     refuse(model_of(budget.step, arguments, chosen.microbatches).differences(saved))
     refuse(_of_settings(chosen, [*types], budget, arguments))
-    function = AutoFunction(budget, arguments, chosen._replace(aim=min(chosen.aim, budget.size)))
-    if not function.has_own_plan():
+    chosen = chosen._replace(aim=min(chosen.aim, budget.size))
+    function = planned_function(budget.step, chosen, True)
+    if not applies(function, *arguments.laid_out(chosen)[2]):
         warnings.warn(
             f"The operations in {path} do not fit this trace, as happens with another version of "
             "JAX or after an edit. The arguments keep their layouts, and the rest is planned anew. "
             "Save the plan again to keep that.",
             stacklevel=3,
         )
-    return function
+    return AutoFunction(budget, arguments, chosen, function)
 
 
 def _of_meshes(saved: ProcessMesh, given: ProcessMesh, is_count: bool) -> Iterator[str]:
@@ -74,11 +79,15 @@ def _of_settings(
         yield "It takes {} per device, and the budget is {}.".format(*sizes)
     if not budget.step.can_recompute and any(r.recomputed or r.offloaded for r in chosen.records):
         yield "It recomputes, and this call has recompute=False."
-    rows = zip(paths, chosen.arguments, arguments.call.arguments, strict=True)
-    for number, (path, text, given) in enumerate(rows):
+    if budget.step.stages not in (None, len(chosen.stages)) or (
+        budget.step.is_plain and chosen.pipeline
+    ):
+        yield f"It has {counted(len(chosen.stages), 'stage')}, which this call rules out."
+    rows = zip(paths, chosen.layouts(), arguments.call.arguments, strict=True)
+    for number, (path, layout, given) in enumerate(rows):
         if isinstance(given, TensorSpec):
-            spec = TensorSpec(given.shape, given.dtype, TensorDistAttr(chosen.mesh, text))
+            spec = TensorSpec(given.shape, given.dtype, layout)
             if number not in arguments.undecided and spec != given:
-                yield f"It has {path} as {text}, and in_attrs has {given.dist_attr}."
+                yield f"It has {path} as {layout}, and in_attrs has {given.dist_attr}."
             if budget.step.is_plain and not spec.geometry.is_plain:
-                yield f"It has {path} as {text}, which jax_compatible=True rules out."
+                yield f"It has {path} as {layout}, which jax_compatible=True rules out."

@@ -16,7 +16,7 @@ from reshard.ir.markers import pin_p
 from reshard.partitioner.auto.records import type_of
 from reshard.transforms.auto_parallel.abstract import AbstractArguments
 from reshard.transforms.auto_parallel.chosen import Chosen, chosen_from
-from reshard.transforms.auto_parallel.step_search import SearchTask, Step, traced
+from reshard.transforms.auto_parallel.step import SearchTask, Step, traced
 from reshard.utils.units import format_bytes
 
 FORMAT, VERSION = "reshard plan", 1
@@ -120,5 +120,5 @@ def read_plan(path: str | os.PathLike[str]) -> tuple[Chosen, Model]:
         tensors = {name: text.strip().partition(" ") for name, text in data["arguments"].items()}
         model = Model({name: parts[0] for name, parts in tensors.items()}, **data.pop("model"))
         return chosen_from(data | {"arguments": [parts[2] for parts in tensors.values()]}), model
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"The plan in {file} is damaged: {error!r}") from None

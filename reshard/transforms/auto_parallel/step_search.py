@@ -5,14 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import attrs
-
-from reshard.hardware.options import Options
-from reshard.ir.microbatches import open_batches, with_count
-from reshard.layout.mesh import ProcessMesh
+from reshard.ir.microbatches import is_microbatch_loop, open_batches
 from reshard.partitioner.auto.clock import Clock
 from reshard.partitioner.auto.decisions import Judge
 from reshard.partitioner.auto.fitting import Fitting, Outcome
@@ -21,44 +17,12 @@ from reshard.partitioner.auto.records import record_of
 from reshard.partitioner.partition import Partition, entry_of, graph_on
 from reshard.partitioner.report.accounts import explained
 from reshard.partitioner.report.explanation import LiveValue
-from reshard.partitioner.traced_function import TracedFunction
 from reshard.transforms.auto_parallel.chosen import Chosen
-from reshard.transforms.calls import CallSignature
-from reshard.transforms.flat_function import FlatFunction
+from reshard.transforms.auto_parallel.pipeline_search import FoundPipeline, PipelineSearch, obstacle
+from reshard.transforms.auto_parallel.step import SearchTask, Step, traced
 
 _NEARLY = 1.3
 """Where a simple plan takes no more than this times the budget, a search may still make it fit."""
-
-
-@attrs.frozen
-class Step:
-    """A function, and what the user allows for it.
-
-    Attributes:
-        is_plain: Whether arguments and results must lie as a `NamedSharding` can say.
-    """
-
-    f: Callable[..., Any]
-    out_attrs: Any
-    donated: tuple[int, ...]
-    static: tuple[int, ...]
-    options: Options
-    can_recompute: bool
-    is_plain: bool
-
-
-class SearchTask(NamedTuple):
-    """A call on a mesh, with the numbers of the arguments whose layouts are to be chosen."""
-
-    call: CallSignature
-    mesh: ProcessMesh
-    undecided: Collection[int] = ()
-
-
-def traced(step: Step, task: SearchTask, count: int | None) -> tuple[FlatFunction, TracedFunction]:
-    call, f = task.call, with_count(step.f, count)
-    flat = FlatFunction(f, step.out_attrs, call, step.donated, task.undecided)
-    return flat, TracedFunction(flat, call.arguments, False, step.options, call.weak)
 
 
 class _OnMesh:
@@ -85,6 +49,10 @@ class Found(NamedTuple):
     @property
     def peak(self) -> int:
         return self.outcome.peak
+
+    @property
+    def microbatches(self) -> int | None:
+        return self.problem.count
 
     @property
     def size(self) -> int:
@@ -120,7 +88,7 @@ class StepSearch:
     """Searches one call on some meshes. It keeps its traces, for the next budget."""
 
     def __init__(self, step: Step, tasks: Sequence[SearchTask], clock: Clock) -> None:
-        self._tasks, self._clock = tasks, clock
+        self._step, self._tasks, self._clock = step, tasks, clock
         self._problem = functools.cache(lambda n, count: _OnMesh(step, tasks[n], count, clock))
 
     @functools.cached_property
@@ -151,9 +119,40 @@ class StepSearch:
             later = range(number + 1, len(counts))
             number = next((n for n in later if (counts[n] or 1) >= needed), later[-1])
 
-    def best(self, budget: int) -> Found:
+    @functools.cached_property
+    def _pipelines(self) -> PipelineSearch | None:
+        step, task = self._step, self._tasks[0]
+        if step.stages == 1:
+            return None
+        graph, counts = self._problem(0, None).graph, [*filter(None, self.counts)]
+        if not counts:
+            counts = [op.turns for op in graph.ops if is_microbatch_loop(op) and op.turns > 1]
+        elif not any(map(is_microbatch_loop, graph.all_ops())):
+            graph = self._problem(0, counts[0]).graph
+        if not (reason := obstacle(step, task, graph, counts)):
+            return PipelineSearch(step, task, counts, self._clock)
+        if step.stages:
+            raise ValueError(f"There can be no {step.stages} pipeline stages. {reason}")
+        return None
+
+    def best(self, budget: int) -> Found | FoundPipeline:
         """Return the fastest plan that fits, or else the leanest."""
-        clock, counts, found = self._clock, self.counts, self.simple(budget)
+        if self._pipelines is None:
+            return self._on_one_mesh(budget, 1)
+        found: list[Found | FoundPipeline] = []
+        found += [] if self._step.stages else [self._on_one_mesh(budget, 1 / 2)]
+        rival = min((one.rank(budget)[1] for one in found if one.peak <= budget), default=math.inf)
+        found += filter(None, [self._pipelines.best(budget, rival)])
+        if not found:
+            raise ValueError(
+                f"There can be no {self._step.stages} pipeline stages, since the model does not "
+                "have weights for so many."
+            )
+        return min(found, key=lambda one: one.rank(budget))
+
+    def _on_one_mesh(self, budget: int, share_of_time: float) -> Found:
+        found, counts = self.simple(budget), self.counts
+        clock = self._clock.share(share_of_time)
 
         def best() -> Found:
             return min(found, key=lambda one: one.rank(budget))
