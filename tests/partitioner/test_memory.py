@@ -217,3 +217,65 @@ def test_fewer_kv_heads_than_devices_move_no_query(shape, text):
     assert not report.moves
     assert rs.spmd(grouped_attention)(*(t for t, _ in samples)).dist_attr == attr(mesh, text)
     assert_all_match([("heads", f, samples) for f in (grouped_attention, GRADIENT)], rtol=1e-3)
+
+
+def held_on_a_gpu(f, *shapes, dtype="bfloat16"):
+    """Return the shapes and dtypes of the large blocks at the peak, arguments and results too."""
+    step = rs.spmd(f, options=rs.Options(machine=rs.Machine.named("h100")))
+    report = step.explain(*(spec(shape, "R", dtype=dtype) for shape in shapes))
+    return [(v.spec.block_shape, v.spec.dtype.name) for v in report.live if v.spec]
+
+
+TALL = 4096, 64
+
+
+def test_on_a_gpu_nothing_is_written_over_the_result_of_a_matmul():
+    def f(x, up, down):
+        return jnp.sin(x @ up) @ down
+
+    assert held_on_a_gpu(f, (4096, 8), (8, 64), (64, 8)).count((TALL, "bfloat16")) == 2
+
+
+@pytest.mark.parametrize(("dtype", "kept"), [("bfloat16", 3), ("float32", 2)])
+def test_on_a_gpu_a_narrow_gelu_keeps_its_tanh_for_the_backward_pass(dtype, kept):
+    def loss(ws, x):
+        return jnp.square(functools.reduce(lambda x, w: jax.nn.gelu(x @ w), ws, x)).sum()
+
+    def f(x, *ws):
+        return jax.grad(loss)(ws, x)
+
+    few, more = (held_on_a_gpu(f, TALL, *[(64, 64)] * n, dtype=dtype) for n in (2, 3))
+    assert more.count((TALL, dtype)) - few.count((TALL, dtype)) == kept
+
+
+def test_on_a_gpu_a_residual_stream_is_kept_narrow():
+    def loss(ws, x):
+        for w in ws:
+            x += jax.nn.standardize(x.astype("float32")).astype(x.dtype) @ w
+        return jnp.square(x).sum()
+
+    held = held_on_a_gpu(lambda x, *ws: jax.grad(loss)(ws, x), TALL, *[(64, 64)] * 8)
+    assert (TALL, "float32") not in held
+
+
+def test_on_a_gpu_the_logits_are_freed_before_their_gradient_is_narrowed():
+    def loss(w, x):
+        logits = (x @ w).astype("float32")
+        picked = jnp.take_along_axis(logits, jnp.arange(len(x))[:, None] % 64, 1)
+        return (jax.nn.logsumexp(logits, 1) - picked[:, 0]).sum()
+
+    held = held_on_a_gpu(jax.grad(loss), (8, 64), (4096, 8))
+    assert (held.count((TALL, "float32")), held.count((TALL, "bfloat16"))) == (1, 1)
+
+
+@pytest.mark.parametrize(("groups", "stacks"), [(4, 1), (2, 2)])
+def test_on_a_gpu_the_stacked_scores_of_grouped_attention_are_transposed(groups, stacks):
+    def loss(x):
+        def layer(x, _):
+            return jax.nn.dot_product_attention(x, x[:, :, :groups], x[:, :, :groups]), None
+
+        return lax.scan(layer, x, length=16)[0].sum()
+
+    held = held_on_a_gpu(jax.grad(loss), (2, 256, 4, 8))
+    scores = [dtype for shape, dtype in held if np.prod(shape) == 16 * 2 * 4 * 256 * 256]
+    assert scores.count("float32") == stacks

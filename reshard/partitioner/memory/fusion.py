@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -32,6 +33,7 @@ _CHEAP = frozenset({*_CHEAP_ELEMENTWISE.split(), *shapes.RULES, *READS_A_PART})
 _COSTLY = frozenset({*arithmetic.NONLINEAR.split(), "div", "random_bits"}) - _CHEAP
 _IN_A_LIBRARY = frozenset({"mul", "square", "integer_pow"})
 """What a library's reduction can do to its operands on the way."""
+_LIBRARY_CALLS = frozenset({"conv_general_dilated", "dot_general"})
 _LEAST_FOR_A_LIBRARY = 1 << 12
 _IN_A_SOFTMAX = frozenset({"reduce_max", "reduce_sum"})
 _ACTIVATION_CORES = frozenset({"erf", "erfc", "logistic", "tanh"})
@@ -70,6 +72,8 @@ class Fusion:
 
     Attributes:
         stored: The copies that get a buffer, whatever makes them.
+        in_tuples: The copies that a kernel returns beside others. XLA writes over an operand only
+            if it is the sole result of its kernel. A matmul on a GPU also returns its workspace.
     """
 
     def __init__(
@@ -83,6 +87,7 @@ class Fusion:
         self._loads = self._loads_if_fused(steps) if self._weighs_loads else {}
         self._activations = self._activations_among(steps) if self._weighs_loads else set()
         self.stored = set(schedule.outputs[:carried])
+        self.in_tuples: set[Copy] = set()
         # For each copy, the kernels that it would be fused into.
         self._readers: dict[Copy, set[object]] = collections.defaultdict(set)
         for copy in schedule.outputs:
@@ -113,6 +118,31 @@ class Fusion:
         orders = [[*batch, *free, *summed], [*batch, *summed, *free]][: 1 + number]
         long = ([dim for dim in order if shape[dim] > 1] for order in orders)
         return not any(order == sorted(order) for order in long)
+
+    def adds_to_a_scatter(self, step: Compute | ScheduledMove) -> bool:
+        """XLA turns `x + scatter_add(zeros)` into `scatter_add(x)`, so that sum has a buffer."""
+        if not self._weighs_loads or _name(step) not in ("add", "add_any"):
+            return False
+        terms = (self._producers.get(copy) for copy in step.reads)
+        tables = (term.reads[0] for term in terms if term and _name(term) == "scatter-add")
+        return any(_name(self._producers.get(table)) == "broadcast_in_dim" for table in tables)
+
+    def transposed_stacks(self, loop: Compute) -> list[Copy]:
+        """Return the stacks that XLA may transpose whole on their way from another scan.
+
+        In each loop, the order of dims that a matmul asks for spreads to the values of that shape,
+        and from a row to its stack. If both loops ask for one, the two need not agree.
+        """
+        if not self._weighs_loads or not (reordered := _reordered_in(loop)):
+            return []
+        rows = zip(loop.operands, loop.bodies[0].inputs, strict=True)
+        return [
+            stack
+            for stack, (row, spec) in rows
+            if stack[0].ndim > row.ndim
+            and _long_dims(spec) in reordered
+            and _long_dims(spec) in _reordered_in(self._producers.get(stack))
+        ]
 
     def _way(self, step: Compute | ScheduledMove) -> FusionKind:
         if isinstance(step, ScheduledMove):
@@ -153,6 +183,9 @@ class Fusion:
             if self.ways[step] in (FusionKind.ALIAS, FusionKind.CHEAP):
                 found = loads_of(step, sources)
                 found = dict(sorted(found.items(), key=lambda item: -item[1])[:_MOST_SOURCES])
+                if _widens(step) and sum(found.values()) > step.reads[0][1].block_bytes:
+                    # If a sum of many terms is to be stored, then it is while it is narrow.
+                    found = loads_of(step, {})
                 sources.update(dict.fromkeys(step.writes, found))
         return {copy: sum(found.values()) for copy, found in sources.items()}
 
@@ -176,6 +209,12 @@ class Fusion:
             return True
         return self._loads.get(copy, 0) * (readers - 1) > copy[1].block_bytes * (readers + 1)
 
+    def _is_in_a_tuple(self, step: Compute | ScheduledMove, copy: Copy) -> bool:
+        """A tanh of narrow floats, as in GELU, is not repeated: its first reader returns it too."""
+        if _name(step) == "tanh" and is_narrow_float(copy[1].dtype):
+            return len(self._readers[copy]) > 1 and copy not in self.stored
+        return _name(step) in _LIBRARY_CALLS
+
     def _add(self, step: Compute | ScheduledMove) -> None:
         way, inside = self.ways[step], set[object]()
         for copy in step.writes:
@@ -187,6 +226,10 @@ class Fusion:
                 and not _is_reduction(step)
             ):
                 self.stored.add(copy)
+            if self._weighs_loads and self._is_in_a_tuple(step, copy):
+                self.in_tuples.add(copy)
+                if way is FusionKind.CHEAP:
+                    self.stored.add(copy)
             inside |= {step} if copy in self.stored else self._readers[copy]
         is_handed_on = way is FusionKind.ALIAS and self.stored.intersection(step.writes)
         for number, copy in enumerate(step.reads):
@@ -223,6 +266,36 @@ def loads_of(
 
 def _is_reduction(step: Compute | ScheduledMove) -> bool:
     return isinstance(step, Compute) and is_reduction(step.op)
+
+
+def _name(step: Compute | ScheduledMove | None) -> str:
+    return step.op.name if isinstance(step, Compute) else ""
+
+
+def _widens(step: Compute | ScheduledMove) -> bool:
+    is_cast = _name(step) == "convert_element_type"
+    return is_cast and step.writes[0][1].block_bytes > step.reads[0][1].block_bytes
+
+
+def _reordered_in(loop: Compute | ScheduledMove | None) -> set[tuple[int, ...]]:
+    """Return the long dims of the operands that the batched matmuls of a scan must transpose.
+
+    A matmul wants the batch dims of an operand together, and so the summed and the free ones.
+    """
+    if not isinstance(loop, Compute) or loop.op.name != "scan":
+        return set()
+    found = set()
+    for matmul in (step for step in loop.bodies[0].computes if step.op.name == "dot_general"):
+        for number, spec in enumerate(matmul.strategy.operands):
+            summed, batch = (dims[number] for dims in matmul.op.params["dimension_numbers"])
+            kinds = [(d in summed, d in batch) for d, n in enumerate(spec.block_shape) if n > 1]
+            if batch and len([*itertools.groupby(kinds)]) > len({*kinds}):
+                found.add(_long_dims(spec))
+    return found
+
+
+def _long_dims(spec: TensorSpec) -> tuple[int, ...]:
+    return tuple(sorted(size for size in spec.block_shape if size > 1))
 
 
 def unread_bodies(step: Compute, options: Options) -> Sequence[Schedule]:

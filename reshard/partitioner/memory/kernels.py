@@ -127,6 +127,8 @@ class Kernels:
             self._add_aliases(reads, writes, is_barrier)
         elif way in (FusionKind.CHEAP, FusionKind.COSTLY):
             self._add_derived(writes, self._buffers(reads))
+            if self._fusion.adds_to_a_scatter(first):
+                self._store(writes[0])
         elif op and op.name in HASHES and not is_drawn_whole(op):
             self._add_hash(reads, writes)
         elif members[1:]:
@@ -183,6 +185,10 @@ class Kernels:
 
     def _add_kernel(self, step: Compute | ScheduledMove) -> None:
         reads, writes = step.reads, step.writes
+        for copy in self._fusion.transposed_stacks(step) if isinstance(step, Compute) else ():
+            stack = self._buffer(copy, self._producers[copy])
+            self.kernels.append(Kernel(self._buffers([copy]), [stack]))
+            self._made[copy] = _Made((stack,), True)
         taken = [self._taken(step, number) for number in range(len(reads))]
         made = [self._buffer(copy, self._producers[copy]) for copy in writes]
         kernel = Kernel([*itertools.chain(*taken)], made)
@@ -245,9 +251,8 @@ class Kernels:
         made = self._made.get(copy, _Made())
         if not made.is_stored:
             buffer = self._buffer(copy, self._producers.get(copy))
-            alike = [
-                b for b in made.buffers if b.spec and b.spec.block_shape == copy[1].block_shape
-            ]
+            sole = (b for b in made.buffers if (b.value, b.spec) not in self._fusion.in_tuples)
+            alike = [b for b in sole if b.spec and b.spec.block_shape == copy[1].block_shape]
             self.kernels.append(Kernel(made.buffers, [buffer], in_place=alike, is_fused=True))
             made = self._made[copy] = _Made((buffer,), True)
         return made.buffers[0]
