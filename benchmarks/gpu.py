@@ -169,6 +169,7 @@ def memories():
         theirs = peak_bytes(step.lower(state, batch).compile())
         yield [
             name,
+            "no" if loss in gpu_models.FITTED else "yes",
             *(f"{size / 2**30:.2f} GiB" for size in (ours, theirs)),
             f"{theirs / ours:.2f}",
         ]
@@ -199,8 +200,10 @@ def measure():
                 ["Step", "`spmd`", "`jax.jit`", "Speed-up", "Memory", "`explain` over the time"],
                 _shown(steps()),
             ),
-            "`explain().peak_bytes` of adamw steps on 16 devices. No constant or rule of the "
-            "estimate comes from these models.",
-            table(["Model", "`peak_bytes`", "XLA", "XLA over ours"], _shown(memories())),
+            "`explain().peak_bytes` of adamw steps on 16 devices. A model is held out if no "
+            "constant or rule of the estimate comes from it.",
+            table(
+                ["Model", "Held out", "`peak_bytes`", "XLA", "XLA over ours"], _shown(memories())
+            ),
         ]
     )
