@@ -15,7 +15,7 @@ from reshard.layout.placements import Placement, Replicated, Shard
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.auto.clock import Clock
 from reshard.partitioner.auto.decisions import Decisions
-from reshard.partitioner.auto.fitting import Fitting
+from reshard.partitioner.auto.fitting import Fitting, Outcome
 from reshard.partitioner.auto.outcome import MeshSearch
 from reshard.partitioner.auto.records import Record, record_of
 from reshard.pipelines.borders import shard_of
@@ -49,11 +49,16 @@ class Deciding:
         if self._last and (known := recorded(judge, self._last)):
             return Fitting(judge, known).best(budget, clock).trial.decisions, budget
         search = MeshSearch(judge, judge.given, judge.follows, is_plain=False)
-        outcomes = [search.simple(budget, clock)]
         # Most stages in the middle need no search.
-        share = 1 / min(self._stages - judge.stage.number, 3)
-        if not (self._is_quick and outcomes[0].peak <= budget) and not clock.is_out():
-            outcomes += filter(None, [search.searched(budget, clock.share(share))])
+        share, outcomes = 1 / min(self._stages - judge.stage.number, 3), list[Outcome]()
+        # Sharded weights are gathered for each microbatch, so the simple plan is seldom the best.
+        ways = [
+            lambda: search.searched(budget, clock.share(share)),
+            lambda: search.simple(budget, clock),
+        ]
+        for way in ways[:: -1 if self._is_quick else 1]:
+            if all(outcome.peak > budget for outcome in outcomes):
+                outcomes += filter(None, [way()])
         decisions = min(outcomes, key=lambda outcome: outcome.rank(budget)).trial.decisions
         self._last = record_of(judge.chooser, decisions)
         return decisions, budget

@@ -164,9 +164,17 @@ class BudgetSearch:
         picks = answer.picks
         if is_first:
             # From here on, only the part of a move that no matmul hides has a price.
-            if exposed := exposed_repeats(chooser.nodes, choices, picks, chooser.cost_model):
+            plain, self._repeats = (choices, ties, picks), chooser.nodes.repeats
+            exposed = exposed_repeats(chooser.nodes, choices, picks, chooser.cost_model)
+            while exposed and exposed != self._repeats:
                 self._repeats = exposed
                 choices, ties, (picks, _) = solved(exposed)
+                # At that price, the layouts may send more than the matmuls can hide.
+                exposed = exposed_repeats(chooser.nodes, plain[0], picks, chooser.cost_model)
+                if exposed is None:
+                    (choices, ties, picks), self._repeats = plain, chooser.nodes.repeats
+                else:
+                    exposed = {value: max(n, self._repeats[value]) for value, n in exposed.items()}
             self._check()
             fitting = Fitting(self._judge, _decisions(choices, picks), self._rest)
             self._levels = _Levels(fitting.ladder, self._judge)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 from collections.abc import Hashable, Sequence
 
 import attrs
 
+from reshard.hardware.machine import stream_rate
 from reshard.ir.graph import Value
 from reshard.layout.changes import change_between
 from reshard.layout.spec import TensorSpec
@@ -29,6 +31,8 @@ _ELEMENTWISE = frozenset(
     {*NONLINEAR.split(), "add", "add_any", "convert_element_type", "div", "max", "min", "mul"}
     | {"neg", "select_n", "sub"}
 )
+_BYTES_TO_ACCUMULATE = 16
+"""For each element, a float32 term is written and read, and so is the sum."""
 _FUSED = 1 / 8
 """An op inside a chain costs a little all the same, since a move next to it would end the chain."""
 
@@ -54,6 +58,9 @@ class NodeClass:
     Attributes:
         repeats: How often each operand is made, and so how often a move of it runs.
         passes: How many passes over its largest block an op is charged, unless it is a matmul.
+
+    Args:
+        is_accumulated: Whether its result goes into a sum over microbatches.
     """
 
     def __init__(
@@ -63,8 +70,9 @@ class NodeClass:
         repeats: Sequence[int],
         cost_model: CostModel,
         passes: float = 1,
+        is_accumulated: bool = False,
     ) -> None:
-        self.passes = passes
+        self.passes, self._is_accumulated = passes, is_accumulated
         self.node, self.blank, self.repeats, self._cost_model = node, blank, repeats, cost_model
         self.is_matmul = bool(node.op and is_matmul(node.op, node.rule))
         self.cost = functools.cache(self._cost)
@@ -82,6 +90,10 @@ class NodeClass:
         if node.op is None:
             return self._cost_model.of_work(seconds)
         seconds += work_seconds(node.op, node.rule, at, machine) * self.passes
+        if self._is_accumulated and at.results[0].geometry.partial_axes:
+            # Its terms stay as they are until after the loop, however the sum is then cut.
+            terms = math.prod(at.results[0].block_shape)
+            seconds += terms * _BYTES_TO_ACCUMULATE / stream_rate(machine)
         calls = calls_of(node.op, node.rule, at)
         communication = sum(self._cost_model.of_call(call, specs[0].process_mesh) for call in calls)
         if communication and strict and GIVEN_RULE not in node.op.params:
@@ -114,10 +126,11 @@ def node_classes(nodes: Nodes, cost_model: CostModel) -> dict[Node, NodeClass]:
             shapes,
             _parameters(node),
             passes.get(node, 1),
+            not nodes.accumulated.isdisjoint(node.writes),
         )
         if (node_class := known.get(key)) is None:
             blank = blank_of(node.reads, node.writes, nodes.mesh)
-            node_class = known[key] = NodeClass(node, blank, repeats, cost_model, key[-1])
+            node_class = known[key] = NodeClass(node, blank, repeats, cost_model, *key[-2:])
         found[node] = node_class
     return found
 

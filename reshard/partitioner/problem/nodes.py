@@ -84,6 +84,7 @@ class Nodes:
 
     Attributes:
         repeats: How often a move of each value runs. A constant lies everywhere, and is missing.
+        accumulated: The values that go nowhere but into a sum over microbatches.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class Nodes:
     ) -> None:
         self.mesh, self._rule_of = mesh, rule_of
         self.repeats: dict[Value, int] = {}
+        self.accumulated: set[Value] = set()
         self.arguments = [
             _argument(v, spec, v in stacks) for v, spec in zip(graph.inputs, inputs, strict=True)
         ]
@@ -159,6 +161,7 @@ class Nodes:
         # The gradients of all microbatches can share one reduction, after the loop.
         for value in accumulated(op) if is_microbatch_loop(op) else ():
             self.repeats[value] //= op.turns
+            self.accumulated.add(value)
         yield Loop(carries, items)
 
 

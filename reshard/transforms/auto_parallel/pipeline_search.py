@@ -52,6 +52,7 @@ from reshard.transforms.flat_function import FlatFunction
 
 _MOST_STAGES = 32
 _MOST_PLANNED = 4
+_HOPE = 0.9
 _ROUNDS = {ONE_F_ONE_B: 1, ZERO_BUBBLE: 1, INTERLEAVED: 2}
 _BUBBLES = {ONE_F_ONE_B: 1, ZERO_BUBBLE: 1 / 3, INTERLEAVED: 1 / 2}
 """For each stage but one, the microbatches' worth of time that a schedule is idle."""
@@ -147,8 +148,12 @@ class PipelineSearch:
         found: list[FoundPipeline] = []
 
         def attempt(candidate: Candidate) -> None:
-            fitting = (one.plan.seconds for one in found if one.peak <= budget)
-            if self._least_seconds(candidate) >= min([rival / (1 + LEAST_GAIN), *fitting]):
+            fitting = [one for one in found if one.peak <= budget]
+            best = min([rival / (1 + LEAST_GAIN), *(one.plan.seconds for one in fitting)])
+            # It is unlikely to beat the rough time by much more than the others have.
+            shares = (one.plan.seconds / self._rough_seconds(one.candidate) for one in fitting)
+            hoped = _HOPE * min(shares, default=0) * self._rough_seconds(candidate)
+            if max(self._least_seconds(candidate), hoped) >= best:
                 return
             if (found or rival < math.inf) and self._clock.is_out():
                 return
@@ -229,13 +234,8 @@ class PipelineSearch:
         rows = max(self._counts) // count if self._counts[1:] else mesh.size
         # Where a stage has more devices than a microbatch has rows, they must share the weights.
         sharing = max(mesh.size / rows, 1)
-        reduction = (
-            2
-            * size
-            * (1 - sharing / mesh.size)
-            / self._rate(mesh)
-            / min(mesh.size, links_of(mesh, machine).devices_per_host)
-        )
+        host = min(mesh.size, links_of(mesh, machine).devices_per_host)
+        reduction = 2 * size * (1 - sharing / mesh.size) / self._rate(mesh) / host
         each = 3 * size / sharing / stream_rate(machine) + 4 * machine.topology.host_latency
         passing = (
             2
@@ -245,12 +245,9 @@ class PipelineSearch:
             / count
         )
         ramp = passing / mesh.size / self._rate(stages.whole)
-        return (
-            self._least_seconds(candidate) * (1 + 0.05 * math.log2(sharing))
-            + reduction
-            + count * each
-            + ramp
-        )
+        # That is slow where it reaches beyond a host.
+        slowness = (1 + 0.05 * math.log2(sharing)) * max(sharing / host, 1)
+        return self._least_seconds(candidate) * slowness + reduction + count * each + ramp
 
     def _planned(self, candidate: Candidate, budget: int, clock: Clock) -> FoundPipeline | None:
         step, task, (stages, count, schedule) = self._step, self._task, candidate
