@@ -16,7 +16,7 @@ from reshard.layout.mesh import ProcessMesh
 from reshard.layout.placements import Shard
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.auto.clock import Clock
-from reshard.partitioner.auto.decisions import Decisions, Judge
+from reshard.partitioner.auto.decisions import Decisions, Judge, Trial
 from reshard.partitioner.auto.fitting import Fitting, Outcome
 from reshard.partitioner.auto.search import BudgetSearch
 from reshard.partitioner.auto.simple import fully_cut, quick_decisions
@@ -32,6 +32,8 @@ _GOOD_ENOUGH = 0.04
 """A large graph is not searched if its simple plan is within this share of the ideal time."""
 _FEW_NODES = 3000
 """In a larger graph, of two plans that are likely to be close, only the likelier is worked out."""
+_CLOSE = 0.02
+"""The share of the time within which two plans are close."""
 
 
 def open_chooser(
@@ -99,15 +101,21 @@ class MeshSearch:
         best = self._simple_outcomes[budget] = min(outcomes, key=lambda one: one.rank(budget))
         return best
 
-    def searched(self, budget: int, clock: Clock) -> Outcome | None:
-        """Return the outcome of the search among all layouts, unless there is no time for one."""
+    def searched(self, budget: int, clock: Clock, rival: Outcome | None = None) -> Outcome | None:
+        """Return the outcome of the search among all layouts, unless there is no time for one.
+
+        Args:
+            rival: The best outcome so far. For a large graph, layouts that neither compute nor
+                communicate less than it does are not worked out.
+        """
         simple = self._simple_outcomes.get(budget)
-        is_due = simple and simple.peak <= budget and self._is_large
-        if simple and is_due and (gap := self._gap_to_the_ideal(simple)) < _GOOD_ENOUGH:
-            return simple._replace(gap=gap)
+        if simple and self.is_good_enough(simple, budget):
+            return simple._replace(gap=self._gap_to_the_ideal(simple))
         rest = simple.rest if simple else None
         if not (found := self._search.best(budget, clock.share(1, self._fitting_seconds), rest)):
             return None
+        if self._is_large and rival and rival.peak <= budget and not _saves(found.trial, rival):
+            return simple and simple._replace(gap=found.gap)
         decisions = self._with_batch_cut(found.trial.decisions, found.price)
         outcomes = [Fitting(self.judge, decisions, rest).best(budget, clock)]
         # The quick solver tries Partials and scatters that the search leaves out.
@@ -116,6 +124,11 @@ class MeshSearch:
             outcomes += [fitting.best(budget, clock) for fitting in self._quick(specs)]
         best = min(outcomes, key=lambda outcome: outcome.rank(budget))
         return best._replace(gap=found.gap, is_squeezed=best.is_squeezed or found.is_squeezed)
+
+    def is_good_enough(self, outcome: Outcome, budget: int) -> bool:
+        """Whether a further search would take long, and could gain little on an outcome."""
+        is_due = self._is_large and outcome.peak <= budget
+        return is_due and self._gap_to_the_ideal(outcome) < _GOOD_ENOUGH
 
     def _with_batch_cut(self, decisions: Decisions, price: float) -> Decisions:
         """Cut the rows of all but the state where that is free, so that no host loads them all."""
@@ -152,3 +165,9 @@ class MeshSearch:
                 total += node.repeats * flops_of(node.op, node.rule, blank)
         computing = time_of(outcome.trial.schedule).computing
         return max(1 - computing / outcome.seconds * total / mesh.size / max(own, 1), 0)
+
+
+def _saves(trial: Trial, rival: Outcome) -> bool:
+    ours, theirs = time_of(trial.schedule), time_of(rival.trial.schedule)
+    saved = max(theirs.computing - ours.computing, theirs.communicating - ours.communicating)
+    return saved > _CLOSE * rival.seconds

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -42,15 +43,15 @@ class Compute:
     bodies: tuple[Schedule, ...] = ()
     reduced_for: Mapping[Value, Op] = attrs.field(factory=dict)
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Copy]:
         return [*zip(self.op.inputs, self.strategy.operands, strict=True)]
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[Copy]:
         return [*self.operands, *(copy for body in self.bodies for copy in body.free)]
 
-    @property
+    @functools.cached_property
     def writes(self) -> list[Copy]:
         return [*zip(self.op.outputs, self.strategy.results, strict=True)]
 

@@ -160,14 +160,18 @@ class StepSearch:
 
         def search(task: int, count: int | None, share: float) -> None:
             if not clock.is_out():
-                problem = self._problem(task, count)
-                if outcome := problem.search.searched(budget, clock.share(share)):
+                problem, rival = self._problem(task, count), best().outcome
+                # While nothing fits, time must be left to look for the leanest plan of all.
+                share *= 1 / 2 if rival.peak > budget > 1 else 1
+                if outcome := problem.search.searched(budget, clock.share(share), rival):
                     found.append(Found(problem, outcome))
 
         count, simple = best().problem.count, [*found]
         further = len(counts) > 1
         for task in range(len(self._tasks)):
             search(task, count, 1 / (len(self._tasks) - task + further))
+            if best().problem.search.is_good_enough(best().outcome, budget):
+                break
         task = [one.mesh for one in self._tasks].index(best().problem.mesh)
         for one in simple:
             if budget < one.peak <= _NEARLY * budget and one.problem.count != count:
