@@ -12,8 +12,12 @@ from reshard.ir.dead_code import pruned
 from reshard.ir.graph import Graph, Op, Value
 from reshard.ir.markers import RECOMPUTED
 from reshard.ir.offloading import transfer
+from reshard.partitioner.problem.work import is_matmul, is_reduction
 from reshard.partitioner.recompute.segments import can_be_repeated, loop_pairs
 from reshard.partitioner.schedule.laid_graph import LaidGraph
+
+_LEAST_SHRINKING = 8
+"""A larger gradient has a collective that is worth hiding, and that holds it in its place."""
 
 
 class Recomputation(NamedTuple):
@@ -148,6 +152,9 @@ class _Straight:
 
     What the group reads passes a barrier together with a gradient. Or else XLA would merge the ops
     with their first run, or run them early.
+
+    On an accelerator, XLA also puts off whatever nothing waits for: the gradient of a weight, or a
+    copy to the host. All that those read would stay in memory, so they pass the next barrier too.
     """
 
     def __init__(self, rewriter: _Rewriter, ops: Sequence[Op]) -> None:
@@ -166,22 +173,58 @@ class _Straight:
         self._gradients: list[Value] = []
         self._depths: dict[Value, int] = {}
         """The length of the longest chain of backward ops that leads to each value."""
+        is_eager = self._laid.cost_model.options.machine.backend.runs_breadth_first
+        self._side_ops = set() if is_eager or not self._chosen else _side_ops(self._laid, ops)
+        self._due: dict[Value, Value] = {}
+        """The values that the next barrier is to write, each with what it is to read for that."""
+        self._delayed: list[Op] = []
+        """The ops that read those, and so come after that barrier."""
+        self._unwritten: set[Value] = set()
 
     def rewritten(self) -> Iterator[Op]:
+        sent: list[Value] = []
         for place, op in enumerate(self._ops):
             if op.is_backward:
                 for value in op.reads:
                     yield from self._restored(value, place)
-                yield self._laid.renamed(op, self._names)
-                depth = 1 + max((self._depths.get(v, 0) for v in op.reads), default=0)
-                self._depths.update(dict.fromkeys(op.outputs, depth))
-                self._gradients += (v for v in op.outputs if v.is_inexact and v.size)
+                yield from self._backward(op)
                 continue
-            yield op
+            yield from self._barrier([], op)
+            offloaded = [*filter(self._rewriter.offloaded.__contains__, op.outputs)]
+            if offloaded and sent and not op.bodies:
+                yield self._before_barrier(op)
+                yield from self._barrier(sent, op)
+                sent = []
+            else:
+                yield op
             self._made.update(op.outputs)
-            for value in filter(self._rewriter.offloaded.__contains__, op.outputs):
+            for value in offloaded:
                 yield (sending := self._rewriter.moved(value, op))
                 (self._on_host[value],) = sending.outputs
+                sent += sending.outputs
+        yield from self._barrier([], self._ops[-1])
+
+    def _backward(self, op: Op) -> Iterator[Op]:
+        if op.has_effects:
+            yield from self._barrier([], op)
+        renamed = self._laid.renamed(op, self._names)
+        depth = 1 + max((self._depths.get(value, 0) for value in op.reads), default=0)
+        self._depths.update(dict.fromkeys(op.outputs, depth))
+        if not self._unwritten.isdisjoint(op.reads):
+            self._delayed.append(renamed)
+            self._unwritten.update(op.outputs)
+        elif op in self._side_ops:
+            yield self._before_barrier(renamed)
+        else:
+            yield renamed
+            self._gradients += (value for value in op.outputs if value.is_inexact and value.size)
+
+    def _before_barrier(self, op: Op) -> Op:
+        """Return an op with new results, which the next barrier turns into its own."""
+        new = self._laid.cloned(op, {})
+        self._due.update(zip(op.outputs, new.outputs, strict=True))
+        self._unwritten.update(op.outputs)
+        return new
 
     def _restored(self, value: Value, place: int) -> Iterator[Op]:
         if value not in self._chosen:
@@ -195,7 +238,7 @@ class _Straight:
             for operand in operands:
                 yield from self._fetched(operand, place)
             if operands:
-                yield self._barrier([*operands, *self._anchor(place)], self._ops[place])
+                yield from self._barrier([*operands, *self._anchor(place)], self._ops[place])
             self._of_groups[number] = group, {v: self._names[v] for v in operands}
         group, names = self._of_groups[number]
         yield from self._rewriter.clones(value, group, names)
@@ -203,7 +246,7 @@ class _Straight:
 
     def _fetched(self, value: Value, place: int) -> Iterator[Op]:
         if (on_host := self._on_host.pop(value, None)) is not None:
-            yield self._barrier([on_host, *self._anchor(place)], self._ops[place])
+            yield from self._barrier([on_host, *self._anchor(place)], self._ops[place])
             yield (fetching := self._rewriter.moved(self._names[on_host], self._ops[place]))
             (self._names[value],) = fetching.outputs
 
@@ -215,9 +258,30 @@ class _Straight:
         self._gradients = [v for v in self._gradients if self._last_reads.get(v, -1) >= place]
         return sorted(self._gradients, key=self._depths.__getitem__)[-1:]
 
-    def _barrier(self, values: Sequence[Value], near: Op) -> Op:
+    def _barrier(self, values: Sequence[Value], near: Op) -> Iterator[Op]:
+        """Yield a barrier for some values and those that are due, and the ops that wait for it."""
         laid, values = self._laid, [*dict.fromkeys(values)]
-        inputs = tuple(self._names.get(value, value) for value in values)
-        outputs = tuple(laid.new_value(value, laid.stored_as(value)) for value in values)
+        if not values and not self._due:
+            return
+        inputs = (*(self._names.get(value, value) for value in values), *self._due.values())
+        outputs = [laid.new_value(value, laid.stored_as(value)) for value in values]
         self._names.update(zip(values, outputs, strict=True))
-        return Op(lax.optimization_barrier_p, {}, inputs, outputs, near.source_info)
+        yield Op(lax.optimization_barrier_p, {}, inputs, (*outputs, *self._due), near.source_info)
+        yield from self._delayed
+        self._due, self._delayed, self._unwritten = {}, [], set()
+
+
+def _side_ops(laid: LaidGraph, ops: Sequence[Op]) -> set[Op]:
+    """Return the backward ops that sum much up into little, and that no matmul waits for."""
+    found, awaited = set[Op](), set[Value]()
+    for op in reversed([op for op in ops if op.is_backward]):
+        if op.bodies or not awaited.isdisjoint(op.outputs):
+            awaited.update(op.reads)
+            continue
+        compute = laid.compute(op)
+        if is_heavy := is_matmul(op, compute.rule):
+            awaited.update(op.reads)
+        if is_heavy or is_reduction(op):
+            read, made = (sum(spec.block_bytes for spec in side) for side in compute.strategy)
+            found.update([op] if made * _LEAST_SHRINKING <= read else [])
+    return found
