@@ -20,7 +20,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("train_to_serve", "Heads of Q, K and V on each: [1, 1, 1]"),
         ("experts", "The new weights are those of one device"),
         ("ring_attention", "The gradients are those of one device"),
-        ("auto_smollm", "The loss and the weights are those of one device"),
+        ("auto_vit", "The loss and the weights are those of one device"),
         ("finetune_smollm", "Losses and weights are those of one device"),
     ],
 )
