@@ -14,6 +14,7 @@ from pathlib import Path
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SECTIONS = {
     "gpu": "Compiled for H100s",
+    "gpu_auto": "Recomputation on H100s",
     "links": "Between hosts",
     "push": "Pushing weights",
     "moves": "One tensor",
@@ -30,10 +31,12 @@ SECTIONS = {
     "auto": "Choosing layouts",
     "calibrate": "CPU devices",
 }
+FOR_GPUS = ("gpu", "gpu_auto")
+"""These have an extra of their own."""
 
 
 def hardware(section):
-    packages = {"JAX": "jax"} | ({} if section == "gpu" else {"PyTorch": "torch"})
+    packages = {"JAX": "jax"} | ({} if section in FOR_GPUS else {"PyTorch": "torch"})
     chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (
@@ -69,9 +72,9 @@ def run(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all but gpu"
+        "names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all but those for GPUs"
     )
-    names = parser.parse_args().names or list(SECTIONS)[1:]  # The first has an extra of its own.
+    names = parser.parse_args().names or [name for name in SECTIONS if name not in FOR_GPUS]
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"there is no benchmark named {', '.join(unknown)}")
     # XLA logs a warning for every tensor that it replicates.

@@ -7,16 +7,16 @@ import resource
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
+import optax
 from jax.experimental import multihost_utils
 
 import reshard as rs
-from benchmarks import models, network
+from benchmarks import flax_llama, models, network
 from benchmarks.timing import MESH, in_a_fresh_process, interleaved, ms, peak_bytes, table
-from benchmarks.train_step import Trainer, experts_case, gpt2_case, llama_case
+from benchmarks.train_step import LLAMA, Trainer, llama_case
 from examples import llama
 from examples import train_gpt2 as gpt2
 from tests.cluster import run_workers
@@ -30,6 +30,7 @@ CLUSTER = rs.Machine.named(
     memory_bytes=1 << 40,
 )
 LLAMA_70B = llama.Config(80, width=8192, hidden=28672, heads=64, kv_heads=8, vocabulary=128_256)
+H100 = rs.Machine.named("h100")
 HOSTS, RATE = 4, 25_000_000
 
 
@@ -42,9 +43,9 @@ def _chosen(f, args, mesh, budget=None, machine=CLUSTER):
     return rs.auto_parallel(f, args, mesh, memory_bytes=budget, donate_argnums=0, **settings)
 
 
-def _large_gpt2(shape, layers=12):
+def _large_gpt2(shape):
     """Return the example's step and its arguments at a width of 4096, as shapes."""
-    small = gpt2.made_up(vocabulary=7, width=4, layers=layers, length=6)[0]
+    small = gpt2.made_up(vocabulary=7, width=4, layers=12, length=6)[0]
     lengths = {7: 50257, 10: 1024, 4: 4096, 12: 3 * 4096, 16: 4 * 4096}
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct([*map(lengths.get, x.shape)], "f4"), small)
     tokens = jax.ShapeDtypeStruct((16 if np.prod(shape) == 8 else 64, 1025), "int32")
@@ -81,10 +82,6 @@ def modelled():
             + [f"{free.compute_seconds * 1e3:.0f}", f"{free.choice.gap:.1%}"]
         )
         print(*rows[-1], flush=True)
-    small = _chosen(*_large_gpt2((8, 8)), _mesh((8, 8)), 12 << 30).explain()
-    tied = _chosen(*_large_gpt2((8, 8), 4), _mesh((8, 8))).explain()
-    with mock.patch("reshard.partitioner.solver.symmetry._numbered", lambda keys: range(len(keys))):
-        untied = _chosen(*_large_gpt2((8, 8), 4), _mesh((8, 8))).explain()
     header = ["Mesh", *gpt2.RULES, "Chosen within the least of those peaks", "Chosen", "Time saved"]
     header += ["Of the chosen time, computing", "Gap to the solver's bound"]
     return (
@@ -92,87 +89,96 @@ def modelled():
         "in batches of 16 on 2x4 and else of 64. A device does 400 TFLOP/s and reads 2 TB/s. Links "
         "take 10 µs and 200 GB/s inside hosts of 8, and 30 µs and 25 GB/s between them. Figures "
         "are modelled milliseconds (peak GiB). The example's three `Rules` run under `spmd`, which "
-        f"chooses all their other layouts.\n\n{table(header, rows)}\n\n"
-        f"Within 12 GiB on 8x8, it finds {_figures(small)}. With 4 layers, tying them changes the "
-        f"time by {abs(tied.seconds / untied.seconds - 1):.1%}."
+        f"chooses all their other layouts.\n\n{table(header, rows)}"
     )
 
 
-def _cost_of_choosing(shape, layers, gib):
-    if layers:
-        f, args = _large_gpt2(shape, layers)
+def _llama(config, scan, is_flax=False, tokens=(128, 2049)):
+    """Return a step without remat, and its arguments."""
+    if is_flax:
+        loss, params = flax_llama.loss_and_shapes(config, scan)
     else:
-        tokens = jax.ShapeDtypeStruct((512, 4097), "int32")
-        f, args = (
-            models.llama_step(LLAMA_70B),
-            (models.state_shapes(models.llama_shapes(LLAMA_70B)), tokens),
-        )
+        loss = functools.partial(llama.loss, config=config, scan=scan, remat=False)
+        params = models.llama_shapes(config, scan)
+    tokens = jax.ShapeDtypeStruct(tokens, "int32")
+    return models.training_step(loss), (models.state_shapes(params), tokens)
+
+
+def _cost_of_choosing(model, devices, gib):
+    f, args = _llama(*model)
     start = time.process_time()
-    _chosen(f, args, _mesh(shape) if layers else shape, gib and gib << 30)
+    _chosen(f, args, devices, gib << 30, H100)
     seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return f"**{seconds:.0f} s**", f"{peak / 2**20:.2f} GiB"
 
 
 def choosing():
     cases = {
-        "That GPT-2 with 48 layers, on 8x8": ((8, 8), 48, None),
-        "The same within 48 GiB": ((8, 8), 48, 48),
-        "The same on 4x4x4, with no budget": ((4, 4, 4), 48, None),
-        "Llama 70B, scanned, on 512 devices of 80 GiB": (512, None, 80),
+        "Llama 8B, scanned": ((models.LLAMA_8B, True), 64, 28),
+        "Llama 8B, unrolled": ((models.LLAMA_8B, False), 64, 28),
+        "Llama 8B in Flax, scanned": ((models.LLAMA_8B, True, True), 64, 28),
+        "Llama 8B in Flax, unrolled": ((models.LLAMA_8B, False, True), 64, 28),
+        "Llama 70B, scanned": ((LLAMA_70B, True, False, (512, 4097)), 512, 72),
     }
     rows = []
-    for name, case in cases.items():
-        rows.append([name, *in_a_fresh_process(_cost_of_choosing, *case)])
+    for name, (model, devices, gib) in cases.items():
+        cost = in_a_fresh_process(_cost_of_choosing, model, devices, gib)
+        rows.append([name, devices, f"{gib} GiB", *cost])
         print(*rows[-1], flush=True)
-    header = ["Model", "`auto_parallel`", "Memory of the process"]
-    method = "What choosing costs, in CPU seconds with tracing, each in a fresh process:"
-    return f"{method}\n\n{table(header, rows)}"
-
-
-def _least_memory(case, machine):
-    try:
-        _chosen(case.ours, (case.state, case.tokens), case.mesh, 1, machine)
-    except ValueError as error:
-        return int(str(error).partition("memory_bytes=")[2].partition(")")[0])
+    header = ["Model", "H100s", "Budget", "`auto_parallel`", "Memory of the process"]
+    return (
+        "What planning costs, in CPU seconds with tracing, each in a fresh process. No model has "
+        "remat, and none fits its budget without. The mesh is chosen too. There are no devices, "
+        "so nothing is compiled. The batch is 128 sequences of 2,048 tokens, and for Llama 70B 512 "
+        f"of 4,096.\n\n{table(header, rows)}"
+    )
 
 
 def _assert_close(expected, tensor):
     np.testing.assert_allclose(tensor.numpy(), expected, atol=2e-5)
 
 
+def _in_parts(loss):
+    """Return `models.training_step(loss)`, with leave to cut the batch into microbatches."""
+
+    def step(state, tokens):
+        value, grads = rs.microbatched(jax.value_and_grad(loss))(state["params"], tokens)
+        updates, optimizer = models.OPTIMIZER.update(grads, state["optimizer"], state["params"])
+        params = optax.apply_updates(state["params"], updates)
+        return {"params": params, "optimizer": optimizer}, value
+
+    return step
+
+
 def budgets():
     rs.simulate_devices(MESH.size)
-    cases = {
-        "GPT-2": gpt2_case("data", layers=4, vocabulary=512),
-        "Llama": llama_case("data"),
-        "Experts": experts_case(),
-    }
-    rows, machine = [], rs.Machine()
-    for name, case in cases.items():
-        args = case.state, case.tokens
-        expected, loss = jax.jit(case.on_one_device)(*args)
-        free = _chosen(case.ours, args, case.mesh, None, machine)
-        most, least = free.explain().peak_bytes, _least_memory(case, machine)
-        for budget in most, (most + least) // 2, least:
-            step = _chosen(case.ours, args, case.mesh, budget, machine) if budget < most else free
-            placed = rs.reshard(args, step.in_attrs)
-            theirs, seconds = (
-                peak_bytes(step.lower(*placed).compile()),
-                step.explain(*placed).seconds,
-            )
-            state, found = step(*placed)
-            np.testing.assert_allclose(float(found), loss, rtol=1e-4)
-            jax.tree.map(_assert_close, expected["params"], state["params"])
-            rows.append(
-                [name, f"{budget / 2**20:.1f} MiB", ms(seconds), f"**{theirs / budget:.2f}**"]
-            )
-            print(*rows[-1], flush=True)
+    loss = functools.partial(llama.loss, config=LLAMA, remat=False)
+    tokens = np.random.default_rng(0).integers(LLAMA.vocabulary, size=(32, 129), dtype=np.int32)
+    args = models.random_state(models.llama_shapes(LLAMA)), tokens
+    plain, machine = models.training_step(loss), rs.Machine()
+    expected, expected_loss = jax.jit(plain)(*args)
+    free = _chosen(plain, args, MESH, None, machine)
+    most, rows = peak_bytes(free.lower().compile()), []
+    for f, share in (plain, None), (plain, 0.7), (plain, 0.45), (_in_parts(loss), 0.3):
+        step = _chosen(f, args, MESH, int(share * most), machine) if share else free
+        report, held = step.explain(), peak_bytes(step.lower().compile())
+        assert held <= report.memory_bytes
+        state, found = step(*rs.reshard(args, step.in_attrs))
+        np.testing.assert_allclose(float(found), expected_loss, rtol=1e-4)
+        jax.tree.map(_assert_close, expected["params"], state["params"])
+        matmuls = sum(one.repeats for one in report.recomputed if one.op == "dot_general")
+        others = sum(one.repeats for one in report.recomputed) - matmuls
+        rows.append(
+            [f"{share * most / 2**20:.1f} MiB" if share else "None", f"**{held / 2**20:.1f} MiB**"]
+            + [report.choice.microbatches, matmuls, others, ms(report.seconds)]
+        )
+        print(*rows[-1], flush=True)
+    header = ["Budget", "XLA's peak", "Microbatches", "Matmuls recomputed", "Other ops recomputed"]
     return (
-        "The models of [a training step](#a-training-step) on 8 simulated devices. GPT-2 has 4 "
-        "layers here and a vocabulary of 512, so that its weights count. The three budgets are the "
-        "peak of the fastest plan, the least that fits, and halfway between. "
-        "In each, the loss and the new weights are those of one device.\n\n"
-        + table(["Model", "Budget", "Modelled time", "XLA's peak over the budget"], rows)
+        "The Llama of [a training step](#a-training-step) on 8 simulated devices, without its "
+        "remat and with 32 sequences. Only in the last row does the step use `rs.microbatched`. In "
+        "each row, the loss and the new weights are those of one device.\n\n"
+        + table([*header, "Modelled time"], rows)
     )
 
 
@@ -214,9 +220,9 @@ def between_hosts():
     ]
     alike = sorted(seconds, key=seconds.get) == sorted(seconds, key=measured.get)
     return (
-        f"That Llama's step on a 2x2 mesh of {HOSTS} real hosts: network namespaces whose "
-        "links carry 200 Mbit/s each way. The hand-written layouts run under `spmd`, and under "
-        "`jax.jit` with constraints.\n\n"
+        f"That Llama's step, with its remat and 8 sequences, on a 2x2 mesh of {HOSTS} real hosts: "
+        "network namespaces whose links carry 200 Mbit/s each way. The hand-written layouts run "
+        "under `spmd`, and under `jax.jit` with constraints.\n\n"
         + table(["Layouts", "Modelled", "Measured", "Over the chosen"], rows)
         + f"\n\nThe model {'ranks' if alike else 'does not rank'} the plans as measured."
     )
