@@ -57,12 +57,8 @@ def _figures(report):
 
 
 def _by_hand(shape, rules):
-    """A third axis, the first, does as the data axis does."""
     f, (state, tokens) = _large_gpt2(shape)
-    more = len(shape) - 2
-    rules = rs.Rules(
-        _mesh(shape), {k: x.split(",")[:1] * more + x.split(",") for k, x in rules.items()}
-    )
+    rules = rs.Rules(_mesh(shape), rules)
     state = models.specs_of(state | {"tokens": tokens}, rules)
     tokens, options = state.pop("tokens"), rs.Options(machine=CLUSTER)
     return rs.spmd(f, (state, "R"), options=options, donate_argnums=0).explain(state, tokens)
@@ -70,7 +66,7 @@ def _by_hand(shape, rules):
 
 def modelled():
     rows = []
-    for shape in (2, 4), (8, 8), (4, 4, 4):
+    for shape in (2, 4), (8, 8):
         by_hand = [_by_hand(shape, rules) for rules in gpt2.RULES.values()]
         least = min(report.peak_bytes for report in by_hand)
         free, tight = (
