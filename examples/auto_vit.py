@@ -17,8 +17,8 @@ import optax
 
 import reshard as rs
 
-DEVICES, IMAGES, OPTIMIZER = 4, 16, optax.adamw(1e-4, eps=1e-4)
-IS_TINY = "--tiny" in sys.argv
+DEVICES, IMAGES, IS_TINY = 4, 16, "--tiny" in sys.argv
+OPTIMIZER = optax.sgd(1e-3) if IS_TINY else optax.adamw(1e-4, eps=1e-4)
 SMALLER = {"dim": 12, "depths": [8], "img_size": 16, "patch_size": 2, "num_classes": 10}
 
 
@@ -72,7 +72,7 @@ def main():
         memory_bytes=usual // 3,
         out_attrs=(rs.like(0), rs.like(1), None),
         donate_argnums=(0, 1),
-        time_limit=5 if IS_TINY else 60,
+        time_limit=1 if IS_TINY else 60,
     )
     print(step.explain())
     ours = peak_bytes(step.lower())
@@ -82,7 +82,7 @@ def main():
     weights, _, value = step(*rs.reshard(args, step.in_attrs))
     expected, _, expected_value = jax.jit(train)(*args)
     np.testing.assert_allclose(float(value), expected_value, rtol=1e-5)
-    # A step changes a weight by up to 1e-4.
+    # A step changes a weight by about 1e-4.
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(b.numpy(), a, atol=2e-6), expected, weights
     )

@@ -169,3 +169,14 @@ def test_a_layer_is_recomputed_only_when_its_gradient_comes_although_it_ends_in_
         for loss, args in models
     )
     assert with_masks < 1.25 * plain
+
+
+def test_a_scan_that_casts_its_weights_can_be_planned_in_stages():
+    def layer(x, w):
+        return jnp.tanh(x @ w.astype(x.dtype).T), None
+
+    def loss(weights, x):
+        return lax.scan(layer, x, weights)[0].astype(jnp.float32).mean()
+
+    args = floats(4, 32, 32), jax.ShapeDtypeStruct((64, 32), jnp.bfloat16)
+    assert len(chosen(in_parts(loss, 4), args, 2, stages=2).stages) == 2

@@ -54,7 +54,7 @@ class LaidGraph:
     def _sums(self) -> dict[Value, TensorSpec]:
         found: dict[Value, TensorSpec] = {}
         for op in self.graph.all_ops():
-            for value, spec in () if op.bodies else self.compute(op).operands:
+            for value, spec in self.computes[op].operands if op in self.computes else ():
                 if self.layout_of(value).geometry.partial_axes and not spec.geometry.partial_axes:
                     found[value] = min(found.get(value, spec), spec, key=lambda s: s.block_bytes)
         return found
