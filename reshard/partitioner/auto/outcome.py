@@ -104,8 +104,8 @@ class MeshSearch:
         """Return the outcome of the search among all layouts, unless there is no time for one.
 
         Args:
-            rival: The best outcome so far. For a large graph, layouts that neither compute nor
-                communicate less than it does are not worked out.
+            rival: The best outcome of an earlier mesh. For a large graph, layouts that neither
+                compute nor communicate less than it does are not worked out.
         """
         simple = self._simple_outcomes.get(budget)
         if simple and self.is_good_enough(simple, budget):
@@ -113,8 +113,9 @@ class MeshSearch:
         rest = simple.rest if simple else None
         if not (found := self._search.best(budget, clock.share(1, self._fitting_seconds), rest)):
             return None
-        if self._is_large and rival and rival.peak <= budget and not _saves(found.trial, rival):
-            return simple and simple._replace(gap=found.gap)
+        is_further = self._is_large and not simple
+        if is_further and rival and rival.peak <= budget and not _saves(found.trial, rival):
+            return None
         decisions = self._with_batch_cut(found.trial.decisions, found.price)
         outcomes = [Fitting(self.judge, decisions, rest).best(budget, clock)]
         # The quick solver tries Partials and scatters that the search leaves out.
