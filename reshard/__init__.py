@@ -15,6 +15,8 @@ from reshard.planner.plan import Plan, plan
 from reshard.rules.registry import register_spmd_rule
 from reshard.tensor.dist_tensor import DistTensor
 from reshard.tensor.tree import plan_tree, reshard
+from reshard.transfer.remote.publisher import Publisher
+from reshard.transfer.remote.subscriber import Subscriber
 from reshard.transfer.transfer import Transfer
 from reshard.transforms.auto import auto_parallel
 from reshard.transforms.like import like
@@ -33,10 +35,12 @@ __all__ = [
     "Placement",
     "Plan",
     "ProcessMesh",
+    "Publisher",
     "ReduceType",
     "Replicated",
     "Rules",
     "Shard",
+    "Subscriber",
     "TensorDistAttr",
     "TensorSpec",
     "Topology",

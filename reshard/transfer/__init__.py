@@ -2,5 +2,5 @@
 
 Each result gets an expression of its own, which is split into a part on the source's mesh and a
 part on the target's. Results are grouped into `batches`, which become actions for
-`reshard.runtime`.
+`reshard.runtime`. `remote` does the same between two jobs.
 """

@@ -188,6 +188,11 @@ class ExpressionBuilder:
         return self._result(Op(lax.slice_p, params, (), (result,), source_info), (node,))
 
 
+def expressions_of(graph: Graph, firsts: Sequence[int]) -> list[Expression]:
+    """Return the expression of each output. `firsts` says which inputs are one array."""
+    return [*map(ExpressionBuilder(graph, firsts).of, graph.outputs)]
+
+
 def picked_dims(picks: Picks) -> tuple[int, ...]:
     return tuple([dim for dim, _ in picks])
 

@@ -10,19 +10,12 @@ import attrs
 import numpy as np
 
 from reshard.hardware.options import Options
-from reshard.ir.graph import Graph
 from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh
 from reshard.layout.spec import TensorSpec
 from reshard.planner.memory import ScratchLimitError, refuse_any, with_least_checked
 from reshard.planner.routing import PlanContext
-from reshard.transfer.expressions import (
-    Expression,
-    ExpressionBuilder,
-    Picks,
-    picked_dims,
-    template_of,
-)
+from reshard.transfer.expressions import Expression, Picks, picked_dims, template_of
 from reshard.transfer.job_plan import Input, JobPlan, plan_job
 from reshard.utils.caches import cached
 
@@ -50,29 +43,31 @@ class Job(NamedTuple):
 
 
 class NamedSpec(NamedTuple):
-    """A source or a result."""
+    """A source or a result.
+
+    Attributes:
+        loading_bytes: For a source that comes from another job, what it takes on a device.
+    """
 
     name: str
     spec: TensorSpec
     is_offloaded: bool
+    loading_bytes: int = 0
 
     @property
     def fetched_bytes(self) -> int:
         """What it takes on a device while a job uses it, beyond its own memory."""
-        return self.spec.block_bytes if self.is_offloaded else 0
+        return self.spec.block_bytes if self.is_offloaded else self.loading_bytes
 
 
 def jobs_of(
-    graph: Graph,
+    roots: Sequence[Expression],
     sources: Sequence[NamedSpec],
-    firsts: Sequence[int],
     results: Sequence[NamedSpec],
     options: Options,
     now: PlanContext,
 ) -> list[Job]:
-    """Return a job for each output of a graph. `firsts` says which sources are one array."""
-    expressions = ExpressionBuilder(graph, firsts)
-    roots = [expressions.of(value) for value in graph.outputs]
+    """Return a job for each result, given the expression that makes it."""
 
     def within(limit: int | None) -> list[Job]:
         return _jobs(roots, sources, results, attrs.evolve(options, max_scratch_bytes=limit), now)
@@ -81,7 +76,7 @@ def jobs_of(
 
 
 def _jobs(
-    roots: list[Expression],
+    roots: Sequence[Expression],
     sources: Sequence[NamedSpec],
     results: Sequence[NamedSpec],
     options: Options,
@@ -92,7 +87,7 @@ def _jobs(
     made: dict[tuple[int, ...], dict[Expression, int]] = {}
     """For each list of devices, the expressions that earlier jobs make there."""
     made_on = functools.cache(lambda mesh: made.setdefault(mesh.process_ids, {}))
-    jobs, refusals, fetching = [], [], any(end.is_offloaded for end in ends)
+    jobs, refusals, fetching = [], [], any(end.fetched_bytes for end in ends)
     for number in sorted(range(len(roots)), key=lambda n: roots[n].number):
         root, target = roots[number], results[number].spec
         given = made_on(target.process_mesh)
@@ -102,7 +97,7 @@ def _jobs(
             reads = tuple(Read(given[node], ends[given[node]].spec) for node in template.inputs)
         else:
             template = template_of(root, {}) if reads_results else template
-            reads = tuple([_read(node, sources) for node in template.inputs])
+            reads = tuple([read_of(node, sources) for node in template.inputs])
             if reads and not target.geometry.partial_axes:
                 given[root] = len(sources) + number
         arrays = {len(sources) + number, *(read.array for read in reads)} if fetching else ()
@@ -123,7 +118,8 @@ def _jobs(
     return jobs
 
 
-def _read(node: Expression, sources: Sequence[NamedSpec]) -> Read:
+def read_of(node: Expression, sources: Sequence[NamedSpec]) -> Read:
+    """Return what a job reads for an expression that is a source, or picks of one."""
     assert node.source is not None
     if not node.picks:
         return Read(node.source, sources[node.source].spec)

@@ -18,6 +18,7 @@ from reshard.storage.locations import Location, sharding_at, spec_at
 from reshard.tensor.dist_tensor import DistTensor, handed, spoil, take_over
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import Leaf, about, described
+from reshard.transfer.jobs import NamedSpec
 from reshard.transfer.sources import array_of, check_has_value, in_words, is_freed, matching
 from reshard.utils import compat
 from reshard.utils.units import quoted
@@ -28,6 +29,10 @@ class Result(NamedTuple):
     leaf: Leaf
     location: Location
     spec: TensorSpec
+
+    @property
+    def named(self) -> NamedSpec:
+        return NamedSpec(self.name, self.spec, bool(self.location.host_memory))
 
     def sharding(self) -> Sharding:
         """Return the sharding in which its storage is made."""

@@ -212,7 +212,7 @@ class Splitter:
         if (value, wanted) not in self._options:
             found = [_Option(self._sending(value, wanted))]
             op = self.makers.get(value)
-            for strategy in _local_strategies(op, value, wanted) if op else ():
+            for strategy in local_strategies(op, value, wanted) if op else ():
                 assert op
                 cost = _Volume()
                 for operand in dict.fromkeys(zip(op.inputs, strategy.operands, strict=True)):
@@ -316,7 +316,7 @@ class Splitter:
         return Side((*reads,), (*inputs.values(),), schedule, (*results,), self.options)
 
 
-def _local_strategies(op: Op, value: Value, wanted: TensorSpec) -> list[Strategy]:
+def local_strategies(op: Op, value: Value, wanted: TensorSpec) -> list[Strategy]:
     """Return the ways to run an op without Partial after which each device has its block of it."""
     number = op.outputs.index(value)
     seeds = ((len(op.inputs) + number, chains_of(wanted)),) if any(chains_of(wanted)) else ()

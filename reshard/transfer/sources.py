@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from reshard.devices.arrays import is_key, is_traced
+from reshard.devices.arrays import in_memory, is_key, is_traced
+from reshard.devices.hosts.facts import Fact, value_facts
 from reshard.layout.dist_attr import TensorDistAttr, replicated
 from reshard.layout.mesh import ProcessMesh, describe_mesh
 from reshard.layout.placements import Shard
@@ -22,6 +23,8 @@ from reshard.tensor.dist_tensor import DistTensor, placed
 from reshard.tensor.flat_tree import FlatTree
 from reshard.tensor.leaves import Leaf, about, described
 from reshard.tensor.tied_leaves import first_appearances
+from reshard.transfer.jobs import NamedSpec
+from reshard.utils.units import quoted
 
 _SMALL_BYTES = 1 << 20
 
@@ -48,7 +51,16 @@ class Sources:
             self._check_settings(flat)
         return flat
 
-    def storage(self, x: Any, number: int) -> Array:
+    @property
+    def named(self) -> list[NamedSpec]:
+        rows = zip(self.flat.names, self.specs, self.flat.described, strict=True)
+        return [NamedSpec(name, spec, bool(leaf.host_memory)) for name, spec, leaf in rows]
+
+    def loaded(self, flat: FlatTree, number: int) -> Array:
+        """Return the storage of one source of a call, in the memory of its devices."""
+        return in_memory(self._storage(flat.arrays[number], number), None)
+
+    def _storage(self, x: Any, number: int) -> Array:
         spec = self.specs[number]
         if isinstance(x, Array) and described(x).location is not None:
             return x if native.is_storage(x.sharding, x.dtype) else native.as_storage(x, spec)
@@ -73,7 +85,7 @@ class Sources:
         if leaf is not own and not (is_alike and self._spec(leaf) == self._spec(own)):
             raise ValueError(
                 f"It is {in_words(leaf)}, but the transfer was prepared for {in_words(own)}. Pass "
-                "it as it was, or prepare another Transfer."
+                "it as it was, or prepare another."
             )
 
     def _check_settings(self, flat: FlatTree) -> None:
@@ -92,13 +104,21 @@ class Sources:
         if not is_same:
             raise ValueError(
                 "The sources have other containers or static fields than those that the transform "
-                "was traced with. Pass a tree like the first, or prepare another Transfer."
+                "was traced with. Pass a tree like the first, or prepare another."
             )
 
 
 def firsts_among(arrays: Sequence[Any]) -> tuple[int, ...]:
     """Return, for each array, the number of the first that is the same one. Specs never are."""
     return first_appearances(id(x) if isinstance(x, DistTensor | Array) else None for x in arrays)
+
+
+def unplaced_facts(flat: FlatTree) -> list[Fact]:
+    """Return the content of the sources that lie on no mesh, which all hosts must have alike."""
+    rows = zip(flat.names, flat.arrays, flat.described, strict=True)
+    return value_facts(
+        (quoted(name, "the source"), x) for name, x, leaf in rows if not leaf.location
+    )
 
 
 def matching(tree: Any, prepared: FlatTree, noun: str) -> FlatTree:
@@ -129,7 +149,7 @@ def is_freed(x: Any) -> bool:
 def check_has_value(x: Any) -> None:
     (array,) = jax.tree.leaves(x)
     if is_traced(array) or isinstance(array, TensorSpec | jax.ShapeDtypeStruct):
-        raise TypeError("The array has no value. Give a Transfer real arrays, outside jax.jit.")
+        raise TypeError("The array has no value. Pass real arrays, outside jax.jit.")
     if isinstance(array, Array) and array.is_deleted():
         raise ValueError(
             "The array was freed by a donation, or by a push that failed. Use that call's result."

@@ -11,9 +11,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from reshard.devices.arrays import in_memory
 from reshard.devices.hosts.agreement import Agreement, agreement_on
-from reshard.devices.hosts.facts import Fact, option_facts, tensor_facts, value_facts
+from reshard.devices.hosts.facts import Fact, option_facts, tensor_facts
 from reshard.devices.programs import outside_set_mesh
 from reshard.hardware.options import Options, options_or_default
 from reshard.ir.accumulation import with_wide_sums
@@ -29,12 +28,13 @@ from reshard.tensor.leaves import about
 from reshard.tensor.transform_graph import traced_transform
 from reshard.transfer.actions import TransferActions
 from reshard.transfer.batches import Batch, batches_of, plan_of_batches
+from reshard.transfer.expressions import expressions_of
 from reshard.transfer.job_plan import busiest_device
-from reshard.transfer.jobs import NamedSpec, jobs_of
+from reshard.transfer.jobs import jobs_of
 from reshard.transfer.results import Result, leaves_of_out, lent_storages, results_of, spoiled
-from reshard.transfer.sources import Sources, array_of, firsts_among
+from reshard.transfer.sources import Sources, array_of, firsts_among, unplaced_facts
 from reshard.utils.garbage_collection import without_collection
-from reshard.utils.units import counted, quoted
+from reshard.utils.units import counted
 
 _NOTES = {
     False: "The transfer stopped part-way, so `out` cannot be read. To repair it, pass this "
@@ -111,10 +111,7 @@ class Transfer:
         runner = actions.runner(has_out=out is not None)
         donation = Donation([*map(array_of, flat.arrays)]) if donate else None
         finished: list[int] | None = None
-        batch_numbers = itertools.count()
-
-        def load(number: int) -> Array:
-            return in_memory(self._sources.storage(flat.arrays[number], number), None)
+        batch_numbers, load = itertools.count(), functools.partial(self._sources.loaded, flat)
 
         def on_finish(numbers: Sequence[int], made: Sequence[Array]) -> None:
             assert finished is not None
@@ -162,11 +159,8 @@ class Transfer:
         return f"Transfer({sources}, {counted(len(self._results), 'result')})"
 
     def _planned(self, firsts: tuple[int, ...]) -> list[Batch]:
-        flat = self._sources.flat
-        rows = zip(flat.names, self._sources.specs, flat.described, strict=True)
-        sources = [NamedSpec(name, spec, bool(leaf.host_memory)) for name, spec, leaf in rows]
-        results = [NamedSpec(r.name, r.spec, bool(r.location.host_memory)) for r in self._results]
-        jobs = jobs_of(self._graph, sources, firsts, results, self._options, self._context)
+        roots, results = expressions_of(self._graph, firsts), [r.named for r in self._results]
+        jobs = jobs_of(roots, self._sources.named, results, self._options, self._context)
         return batches_of(jobs, self._options)
 
     @outside_set_mesh
@@ -180,9 +174,7 @@ class Transfer:
         """Two transfers that look alike, as an actor's and a critic's may, differ in age."""
         first = agreement.first_round
         age = "a new one" if first is None else f"the one that was their call number {first}"
-        rows = zip(flat.names, flat.arrays, flat.described, strict=True)
-        unplaced = ((quoted(name, "the source"), x) for name, x, leaf in rows if not leaf.location)
-        return [("which Transfer is called", age), *value_facts(unplaced)]
+        return [("which Transfer is called", age), *unplaced_facts(flat)]
 
     def _facts(self, firsts: tuple[int, ...]) -> Iterator[Fact]:
         names, specs = [repr(r.name) for r in self._results], [r.spec for r in self._results]

@@ -14,7 +14,15 @@ from tests.support import assert_every_block_matches, attr, mesh_of, random_tens
 
 MESH, H100 = mesh_of(2, 4), rs.Machine.named("h100")
 HOSTS_OF_4 = rs.Options(machine=H100, topology=rs.Topology(devices_per_host=4, latency=0))
-MORE_DTYPES = "float64", "int64", "complex128", "uint16", jnp.float8_e4m3fn, jnp.int4, jnp.float4_e2m1fn
+MORE_DTYPES = (
+    "float64",
+    "int64",
+    "complex128",
+    "uint16",
+    jnp.float8_e4m3fn,
+    jnp.int4,
+    jnp.float4_e2m1fn,
+)
 KINDS = {
     "RToS": ("R,R", "S0,S1"),
     "SToR": ("S0,S1", "R,R"),
