@@ -74,7 +74,7 @@ def arrived(array: Array, timeout: float, peer: str) -> Bytes:
     """Wait for a pull. JAX's own ways to wait have no timeout."""
     deadline = time.monotonic() + timeout
     try:
-        while not array.is_ready():
+        while not array.is_ready():  # type: ignore[attr-defined]
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{peer} did not send its data within the timeout.")
             time.sleep(_POLL_SECONDS)

@@ -26,20 +26,15 @@ _MOST_BOXES_IN_A_ROUND = 4096
 
 
 class Fetch(NamedTuple):
-    """A value of the snapshot, or a window of it, that is put on the devices at once.
-
-    Attributes:
-        uses: How often the devices need it. It stays in host memory until the last time.
-    """
+    """A value of the snapshot, or a window of it, that is put on the devices at once."""
 
     value: int
     landing: Landing
     window: Window | None = None
-    uses: int = 1
 
 
 class _Item(NamedTuple):
-    fetch: int
+    fetch: Fetch
     part: Part
     box: Box
 
@@ -49,27 +44,32 @@ _Round: TypeAlias = dict[int, list[_Item]]
 
 
 class DownloadPlan:
-    """The rounds that bring some fetches, in their order. It serves every pull."""
+    """The rounds that bring some fetches. It serves every pull.
+
+    Args:
+        uses: Each fetch as often as the devices need it, and in that order. It is pulled once, and
+            stays in host memory until its last use.
+    """
 
     def __init__(
-        self, fetches: Sequence[Fetch], values: Sequence[SnapshotValue], round_bytes: int
+        self, uses: Sequence[Fetch], values: Sequence[SnapshotValue], round_bytes: int
     ) -> None:
-        self.fetches, self._round_bytes = fetches, round_bytes
+        self.uses, self._round_bytes = collections.Counter(uses), round_bytes
         parts_of, boxes = functools.cache(Landing.parts), functools.cache(self._boxes)
-        self.parts = [parts_of(fetch.landing, fetch.window) for fetch in fetches]
+        self.parts = {fetch: parts_of(fetch.landing, fetch.window) for fetch in self.uses}
         self.rounds: list[_Round] = []
-        self.rounds_needed: list[int] = []
+        self.rounds_needed: dict[Fetch, int] = {}
         """For each fetch, how many rounds must have come."""
         size, count = round_bytes, 0
-        for number, fetch in enumerate(fetches):
+        for fetch in self.uses:
             for owner, part, box in boxes(values[fetch.value], fetch.landing, fetch.window):
                 more = math.prod(box.shape) * fetch.landing.spec.dtype.itemsize
                 if size + more > round_bytes or count == _MOST_BOXES_IN_A_ROUND:
                     self.rounds.append({})
                     size = count = 0
-                self.rounds[-1].setdefault(owner, []).append(_Item(number, part, box))
+                self.rounds[-1].setdefault(owner, []).append(_Item(fetch, part, box))
                 size, count = size + more, count + 1
-            self.rounds_needed.append(len(self.rounds))
+            self.rounds_needed[fetch] = len(self.rounds)
         self.requests = [
             {host: self._request(items) for host, items in one.items()} for one in self.rounds
         ]
@@ -91,8 +91,7 @@ class DownloadPlan:
 
     def _request(self, items: Sequence[_Item]) -> Request:
         boxes, size = [], 0
-        for number, _, box in items:
-            fetch = self.fetches[number]
+        for fetch, _, box in items:
             boxes.append([fetch.value, box.block, box.read, box.shape])
             size += math.prod(box.shape) * fetch.landing.spec.dtype.itemsize
         return Request(boxes, size)
@@ -104,10 +103,10 @@ class Download:
     def __init__(self, plan: DownloadPlan, connection: Connection) -> None:
         self._plan, self._connection = plan, connection
         self._under_way: collections.deque[dict[int, Array]] = collections.deque()
-        self._done, self._uses = 0, collections.Counter[int]()
-        self._blocks: dict[int, dict[Part, HostArray]] = collections.defaultdict(dict)
+        self._done, self._uses = 0, collections.Counter[Fetch]()
+        self._blocks: dict[Fetch, dict[Part, HostArray]] = collections.defaultdict(dict)
 
-    def take(self, fetch: int) -> dict[int, HostArray]:
+    def take(self, fetch: Fetch) -> dict[int, HostArray]:
         """Wait for a fetch, and return its block for each local device that has one."""
         while self._done < self._plan.rounds_needed[fetch]:
             self._start_rounds()
@@ -118,7 +117,7 @@ class Download:
         self._start_rounds()
         blocks = self._blocks[fetch]
         self._uses[fetch] += 1
-        if self._uses[fetch] == self._plan.fetches[fetch].uses:
+        if self._uses[fetch] == self._plan.uses[fetch]:
             del self._blocks[fetch]
         return {p: blocks[part] for p, part in self._plan.parts[fetch].items() if part in blocks}
 
@@ -132,7 +131,7 @@ class Download:
         for fetch, part, box in items:
             blocks = self._blocks[fetch]
             if part not in blocks:
-                blocks[part] = self._plan.fetches[fetch].landing.blank()
+                blocks[part] = fetch.landing.blank()
             place = box_of(blocks[part], box.write, box.shape)
             place[...] = np.ndarray(box.shape, place.dtype, data, start)
             start += place.nbytes

@@ -1,14 +1,13 @@
 """`PullPlan`: how a server makes its results from the snapshots of one manifest.
 
-Large results that need no more than a cast are streamed first. The others are a transfer within
+Large results are streamed first, window by window. The others are a transfer within
 the server, whose sources are pulled when its runner loads them.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -35,13 +34,10 @@ from reshard.transfer.remote.data_link import MAX_OFFER_BYTES
 from reshard.transfer.remote.download import ROUNDS_UNDER_WAY, DownloadPlan, Fetch
 from reshard.transfer.remote.landing import Landing, wanted_layouts
 from reshard.transfer.remote.manifest import Manifest
-from reshard.transfer.remote.recipe import CAST, VALUE, followed
-from reshard.transfer.remote.streams import Stream, stream_runner, windows_of
+from reshard.transfer.remote.recipe import followed
+from reshard.transfer.remote.streams import Stream, StreamPlanner, stream_runner
 from reshard.transfer.results import Result
 
-_WINDOW_BYTES = 16 << 20
-_WINDOWS_IN_A_LIMIT = 8
-"""A window may be on a device several times: as pulled, while it is gathered, and cast."""
 _LEAST_ROUND_BYTES = 256 << 10
 
 
@@ -66,38 +62,46 @@ class PullPlan:
         actions = TransferActions(batches, specs, [shardings[number] for number in self._rest])
         self._finishing = actions.runner(has_out=True)
 
-        fetches = [fetch for stream in self._streams for fetch in stream.fetches]
-        self._fetch_of: dict[int, int] = {}
+        self._windows = [
+            (maker, stream.fetches(number))
+            for stream in self._streams
+            for number, (_, maker) in enumerate(stream.windows)
+        ]
         reads = (dict.fromkeys(r.array for job in b.jobs for r in job.reads) for b in batches)
-        for array, uses in collections.Counter(n for batch in reads for n in batch).items():
-            if array < len(manifest.values):
-                self._fetch_of[array] = len(fetches)
-                landing = self._landing(sources[array], sources[array].block_shape)
-                fetches.append(Fetch(array, landing, uses=uses))
+        loads = [source for batch in reads for source in batch if source < len(manifest.values)]
+        self._wholes = {
+            n: Fetch(n, self._landing(sources[n], sources[n].block_shape)) for n in loads
+        }
+        uses = [fetch for _, fetches in self._windows for fetch in fetches]
+        uses += [self._wholes[source] for source in loads]
         share = MAX_OFFER_BYTES if limit is None else limit // ROUNDS_UNDER_WAY
         round_bytes = min(max(share, _LEAST_ROUND_BYTES), MAX_OFFER_BYTES)
-        self.download = DownloadPlan(fetches, manifest.values, round_bytes)
+        self.download = DownloadPlan(uses, manifest.values, round_bytes)
 
-    def run(self, storages: list[Any], take: Callable[[int], Mapping[int, HostArray]]) -> None:
+    def run(self, storages: list[Any], take: Callable[[Fetch], Mapping[int, HostArray]]) -> None:
         """Replace each storage, or None, by that of the result as soon as it is complete.
 
         Args:
             take: Gives the blocks of a fetch.
         """
 
-        def fetched(fetch: int) -> Array:
-            return self.download.fetches[fetch].landing.storage(take(fetch))
+        def fetched(fetch: Fetch) -> Array:
+            return fetch.landing.storage(take(fetch))
+
+        def window(number: int) -> Array:
+            maker, fetches = self._windows[number]
+            return maker.made(lambda source: fetched(fetches[source]))
 
         def load(source: int) -> Array:
-            if source in self._fetch_of:
-                return fetched(self._fetch_of[source])
+            if source in self._wholes:
+                return fetched(self._wholes[source])
             return storages[self._streams[source - len(self._manifest.values)].result]
 
         def keep(numbers: Sequence[int], made: Sequence[Array]) -> None:
             for number, storage in zip(numbers, made, strict=True):
                 storages[number] = storage
 
-        self._streaming.run([storages[stream.result] for stream in self._streams], keep, fetched)
+        self._streaming.run([storages[stream.result] for stream in self._streams], keep, window)
         # A program cannot write into host memory, so an offloaded result gets new memory.
         lent = [None if self._results[n].location.host_memory else storages[n] for n in self._rest]
         self._finishing.run(lent, lambda ns, made: keep([self._rest[n] for n in ns], made), load)
@@ -107,8 +111,10 @@ class PullPlan:
     ) -> tuple[list[Stream], list[int], list[TensorSpec], list[Batch]]:
         """Return the streams, the other results, and the sources and batches that make those."""
         limit, results = options.max_scratch_bytes, self._results
-        share = _WINDOW_BYTES if limit is None else limit // _WINDOWS_IN_A_LIMIT
-        streams = [*self._streams_of(max(min(share, _WINDOW_BYTES), 1))]
+        planner, streams = StreamPlanner(self._landing, options, self._now), list[Stream]()
+        if any(map(planner.is_large, results)):
+            graph = self._graph([], range(len(results)))
+            streams += planner.streams(expressions_of(graph, range(len(graph.inputs))), results)
         if limit is not None:
             needs = ((stream.scratch_bytes, results[stream.result].name) for stream in streams)
             refuse_any([need for need in needs if need[0] > limit], limit)
@@ -126,25 +132,6 @@ class PullPlan:
         roots = expressions_of(graph, range(len(sources)))
         jobs = jobs_of(roots, sources, [results[n].named for n in rest], options, self._now)
         return streams, rest, [source.spec for source in sources], batches_of(jobs, options)
-
-    def _streams_of(self, window_bytes: int) -> Iterator[Stream]:
-        """Yield the large results that are a value, or the only use of one and a cast."""
-        recipe, lines = self._manifest.recipe, self._manifest.results
-        uses = collections.Counter([*set(lines), *(n for line in recipe for n in line.operands)])
-        streamed = set()
-        for number, (result, at) in enumerate(zip(self._results, lines, strict=True)):
-            line, target = recipe[at], result.spec
-            if line.kind == CAST and uses[line.operands[0]] == 1:
-                line = recipe[line.operands[0]]
-            is_plain = target.ndim and not target.geometry.partial_axes
-            if line.kind != VALUE or at in streamed or not is_plain or result.location.host_memory:
-                continue
-            if (count := -(-target.block_bytes // window_bytes)) > 1:
-                streamed.add(at)
-                (value,) = line.params
-                dtype = self._manifest.values[value].spec.dtype
-                spec = TensorSpec(target.shape, dtype, target.dist_attr)
-                yield Stream(number, target, [*windows_of(value, spec, count, self._landing)])
 
     def _graph(self, streams: Sequence[Stream], rest: Sequence[int]) -> Graph:
         """Return the graph from the snapshot's values and the streamed results to the others."""

@@ -71,6 +71,10 @@ def _plain(param: Any) -> Any:
     return None if param is None else np.asarray(param, np.int64).tolist()
 
 
+def _hashable(param: Any) -> Any:
+    return tuple(map(_hashable, param)) if isinstance(param, list) else param
+
+
 def followed(
     recipe: Sequence[Line], values: Sequence[Array], given: Mapping[int, Array]
 ) -> list[Any]:
@@ -85,5 +89,5 @@ def followed(
             dtype, shape, digits = params
             made.append(np.frombuffer(bytes.fromhex(digits), as_dtype(dtype)).reshape(shape))
         else:
-            made.append(_OPS[kind][0](*(made[n] for n in operands), *params))
+            made.append(_OPS[kind][0](*(made[n] for n in operands), *_hashable(params)))
     return made

@@ -65,7 +65,8 @@ class Snapshot(NamedTuple):
 def box_of(block: HostArray, start: Sequence[int], shape: Sequence[int]) -> HostArray:
     """Return a view of a box. Its elements are bare bytes, which NumPy copies quickest."""
     slices = (slice(first, first + length) for first, length in zip(start, shape, strict=True))
-    return block.view(f"V{block.itemsize}")[(*slices, ...)]
+    index: Any = (*slices, ...)  # With the dots, a scalar gives a view too.
+    return block.view(f"V{block.itemsize}")[index]
 
 
 def with_owners(specs: Sequence[TensorSpec], hosts: Sequence[int]) -> Iterator[SnapshotValue]:

@@ -32,7 +32,7 @@ from reshard.transfer.remote.channel import (
     error_message,
 )
 from reshard.transfer.remote.connection import Connection, Held
-from reshard.transfer.remote.download import Download
+from reshard.transfer.remote.download import Download, Fetch
 from reshard.transfer.remote.manifest import manifest_in
 from reshard.transfer.remote.pull_plan import PullPlan
 from reshard.transfer.remote.trees import Containers, check_same_names, places_in
@@ -222,7 +222,7 @@ class Subscriber:
     def _run(self, storages: list[Any], held: Held, connection: Connection) -> None:
         download, failures = Download(self._plan.download, connection), list[Exception]()
 
-        def take_in_step(fetch: int) -> Mapping[int, HostArray]:
+        def take_in_step(fetch: Fetch) -> Mapping[int, HostArray]:
             """A host that stopped would leave the others in a collective, so it takes zeros."""
             try:
                 return {} if failures else download.take(fetch)

@@ -14,7 +14,7 @@ from tests.support import assert_every_block_matches, attr, counting, mesh_of
 
 NAMES, SHAPE = "abcdefgh", (256, 256)
 IN_MANY_ROUNDS = 1 << 19
-"""A memory limit under which each tensor is a round of its own, and is written as soon as it comes."""
+"""A memory limit under which a tensor is a round of its own, and is written once it has come."""
 
 
 def params(version, mesh=None):

@@ -58,7 +58,7 @@ def heard(folder, name):
     """Wait for that note from both hosts of the other job, which must say the same."""
     paths, deadline = [Path(folder, f"{name}.{n}") for n in range(2)], time.monotonic() + 150
     while not all(path.exists() for path in paths):
-        assert time.monotonic() < deadline, name
+        assert time.monotonic() < deadline and not Path(folder, "failed").exists(), name
         time.sleep(0.02)
     (text,) = {path.read_text() for path in paths}
     return text
@@ -139,4 +139,6 @@ def test_all_hosts_of_a_server_get_the_values_of_one_version_or_all_fail(tmp_pat
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = [pool.submit(run_workers, job, 2, 2, [str(tmp_path)]) for job in (train, serve)]
         for job in concurrent.futures.as_completed(jobs):
+            if job.exception():
+                (tmp_path / "failed").touch()
             job.result()

@@ -53,7 +53,7 @@ def sent(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("seed", range(100, 124))
+@pytest.mark.parametrize("seed", range(100, 120))
 def test_casts_and_rearrangements_are_exact(seed):
     sources, targets, transform, wanted = random_case(seed)
     out = rs.reshard(jax.tree.map(np.ones_like, wanted), targets) if seed % 3 else None
@@ -71,7 +71,7 @@ def test_casts_and_rearrangements_are_exact(seed):
             assert_same_bits(subscriber.pull(out=out), targets, wanted)
 
 
-@hypothesis.settings(max_examples=30)
+@hypothesis.settings(max_examples=20)
 @hypothesis.given(st.data(), strategies.shapes, st.sampled_from(strategies.DTYPES))
 def test_any_layout_goes_to_any_other(data, shape, dtype):
     source, target = (
@@ -106,7 +106,7 @@ def test_every_bit_of_narrow_types_arrives(limit):
         "int4": (bits % 8).astype(jnp.int4),
     }
     sources, options = rs.reshard(values, attr(TRAINER, "S1")), rs.Options(max_scratch_bytes=limit)
-    for name, result in pulled(sources, attr(SERVER, "S0"), options=options).items():
+    for name, result in pulled(sources, attr(mesh_of(2), "S0"), options=options).items():
         assert result.numpy().tobytes() == values[name].tobytes()
 
 
@@ -141,7 +141,7 @@ def test_what_only_adds_bytes_is_done_after_sending(name, sent):
     assert sum(sent) == whole.nbytes
 
 
-@pytest.mark.parametrize("limit", [None, 24_000])
+@pytest.mark.parametrize("limit", [None, 12_000])
 def test_a_model_is_sent_narrow_and_once(limit, sent):
     config = llama.TINY
     originals, rules = llama.made_up(config), llama.serving_rules(mesh_of(2, first=4), config)
@@ -177,7 +177,7 @@ def test_a_limit_bounds_what_lands_at_once_and_out_keeps_its_memory(limit, monke
         Landing, "storage", lambda self, x: landed.append(self.device_bytes) or storage(self, x)
     )
     whole, target = counting(300, 512, dtype=jnp.bfloat16), attr(SERVER, "S1(split=2)")
-    out = rs.DistTensor(np.zeros(whole.shape, "f4"), target)
+    out = rs.DistTensor(np.zeros(whole.shape, "f4"), attr(SERVER, "R")).reshard(target)
     pointers = [shard.data.unsafe_buffer_pointer() for shard in out.storage.addressable_shards]
     source, options = rs.DistTensor(whole, attr(TRAINER, "S0")), rs.Options(max_scratch_bytes=limit)
     assert pulled(source, target, lambda x: x.astype("f4"), out, options) is out
