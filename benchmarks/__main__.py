@@ -16,6 +16,7 @@ SECTIONS = {
     "gpu": "Compiled for H100s",
     "links": "Between hosts",
     "push": "Pushing weights",
+    "jobs": "Pushing into another job",
     "moves": "One tensor",
     "processes": "Several processes",
     "trees": "Trees",

@@ -30,6 +30,8 @@ class Config(NamedTuple):
 
 
 TINY = Config(layers=2, width=48, hidden=64, heads=3, kv_heads=1, vocabulary=96)
+PROMPT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+NEW_TOKENS = 8
 
 NAMES_IN_CHECKPOINT = {
     "q": "self_attn.q_proj",
@@ -211,3 +213,11 @@ def next_token(weights, tokens, length, config):
         gate, up = jnp.split(normalized(x, layer["mlp_norm"]) @ layer["gate_up"].T, 2, axis=1)
         x += (jax.nn.silu(gate) * up) @ layer["down"].T
     return jnp.argmax(weights["head"] @ normalized(x[length - 1], weights["final_norm"]))
+
+
+def decode(next_token, weights, prompt):
+    """Return the tokens that follow the prompt, each the likeliest."""
+    tokens = np.array(prompt + [0] * NEW_TOKENS, np.int32)
+    for length in range(len(prompt), len(tokens)):
+        tokens[length] = next_token(weights, tokens.copy(), np.int32(length)).item()
+    return tokens[len(prompt) :].tolist()

@@ -14,18 +14,6 @@ import numpy as np
 
 import reshard as rs
 
-PROMPT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-NEW_TOKENS = 8
-
-
-def decode(next_token, weights, prompt):
-    """Return the tokens that follow the prompt, each the likeliest."""
-    tokens = np.array(prompt + [0] * NEW_TOKENS, np.int32)
-    for length in range(len(prompt), len(tokens)):
-        tokens[length] = next_token(weights, tokens.copy(), np.int32(length)).item()
-    return tokens[len(prompt) :].tolist()
-
-
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--tiny", action="store_true", help="use a small made-up model")
 if parser.parse_args().tiny:
@@ -37,7 +25,7 @@ else:
     folder = llama.download()
     config, originals = llama.released(folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-    prompt, as_text = tokenizer.encode(PROMPT).ids, tokenizer.decode
+    prompt, as_text = tokenizer.encode(llama.PROMPT).ids, tokenizer.decode
 
 rs.simulate_devices(8)
 trainer, server = rs.ProcessMesh([0, 1, 2, 3], ["fsdp"]), rs.ProcessMesh([4, 5], ["tp"])
@@ -58,7 +46,8 @@ served = push(params, out=served)
 print(f"{time.perf_counter() - start:.2f} s for the second, into the same memory")
 
 next_token = functools.partial(llama.next_token, config=config)
-tokens = decode(rs.spmd(next_token), served, prompt)
+tokens = llama.decode(rs.spmd(next_token), served, prompt)
 print("The server says:", as_text(tokens))
-np.testing.assert_array_equal(tokens, decode(jax.jit(next_token), to_serving(originals), prompt))
+expected = llama.decode(jax.jit(next_token), to_serving(originals), prompt)
+np.testing.assert_array_equal(tokens, expected)
 print(f"All {len(tokens)} tokens are those of one device.")

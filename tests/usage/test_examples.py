@@ -17,6 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("demo", "The trained weights are those of one device"),
         ("reshard_gpt2", "All 17 tensors match bit for bit"),
         ("push_weights", "All 8 tokens are those of one device"),
+        ("two_jobs", "All tokens are those of one device, before and after the restart"),
         ("train_to_serve", "Heads of Q, K and V on each: [1, 1, 1]"),
         ("experts", "The new weights are those of one device"),
         ("ring_attention", "The gradients are those of one device"),

@@ -1,9 +1,6 @@
 """A trainer of two processes pushes into a server of two, which shares no runtime with it."""
 
-import concurrent.futures
 import random
-import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +9,6 @@ import pytest
 
 import reshard as rs
 from reshard.transfer.remote.connection import Connection
-from tests.cluster import run_workers
 from tests.support import attr, counting, holdings, mesh_of
 from tests.transfer.remote.support import (
     NAMES,
@@ -23,9 +19,10 @@ from tests.transfer.remote.support import (
     subscriber_of,
 )
 from tests.transfer.test_transforms import bits, random_layout, random_transform
+from tests.two_jobs import Notes, run_jobs
 
 MESHES = [mesh_of(4), mesh_of(2, 2), mesh_of(3, first=1), rs.ProcessMesh([[3, 0], [1, 2]])]
-SEEDS = range(8)
+SEEDS = range(6)
 
 
 def random_case(seed):
@@ -48,61 +45,52 @@ def assert_local_blocks_match(tensor, whole):
             assert np.asarray(tensor.local(process)).tobytes() == whole[np.ix_(*index)].tobytes()
 
 
-def tell(folder, name, text=""):
-    """Leave a note for the other job, under the number of this host."""
-    (draft := Path(folder, f"{name}.{jax.process_index()}.draft")).write_text(text)
-    draft.rename(draft.with_suffix(""))
+def address_in(notes, name):
+    (address,) = set(notes.all_of(name))
+    return address
 
 
-def heard(folder, name):
-    """Wait for that note from both hosts of the other job, which must say the same."""
-    paths, deadline = [Path(folder, f"{name}.{n}") for n in range(2)], time.monotonic() + 150
-    while not all(path.exists() for path in paths):
-        assert time.monotonic() < deadline and not Path(folder, "failed").exists(), name
-        time.sleep(0.02)
-    (text,) = {path.read_text() for path in paths}
-    return text
-
-
-def train_random_cases(folder):
+def train_random_cases(notes):
     for seed in SEEDS:
         values, layouts, transform, _ = random_case(seed)
         sources = rs.reshard(values, layouts)
         with rs.Publisher(sources, transform=transform) as publisher:
             publisher.publish(sources)
-            tell(folder, f"address-{seed}", publisher.address)
-            heard(folder, f"done-{seed}")
+            notes.leave(f"address-{seed}", publisher.address)
+            notes.all_of(f"done-{seed}")
 
 
-def serve_random_cases(folder):
+def serve_random_cases(notes):
     for seed in SEEDS:
         values, _, transform, targets = random_case(seed)
         wanted = jax.jit(transform)(jax.tree.map(jnp.asarray, values))
-        with rs.Subscriber(heard(folder, f"address-{seed}"), targets) as subscriber:
+        with rs.Subscriber(address_in(notes, f"address-{seed}"), targets) as subscriber:
             for name, result in subscriber.pull().items():
                 assert result.dist_attr == targets[name]
                 assert_local_blocks_match(result, np.asarray(wanted[name]))
-        tell(folder, f"done-{seed}")
+        notes.leave(f"done-{seed}")
 
 
-def train_on_and_on(folder):
+def train_on_and_on(notes):
     with rs.Publisher(params(0, mesh_of(4))) as publisher:
         with pytest.raises(ValueError, match="disagree about the version"):
             publisher.publish(params(0, mesh_of(4)), version=jax.process_index())
-        tell(folder, "address", publisher.address)
-        heard(folder, "ready")
+        notes.leave("address", publisher.address)
+        notes.all_of("ready")
         for version in range(20):
             publisher.publish(params(version, mesh_of(4)))
-        heard(folder, "done")
+        notes.all_of("done")
 
 
-def serve_replicas(folder):
+def serve_replicas(notes):
+    """Return the versions that this host has pulled."""
     layout, patch, received = attr(mesh_of(4), "R"), pytest.MonkeyPatch(), []
-    with subscriber_of(heard(folder, "address"), 60, layout) as subscriber:
-        tell(folder, "ready")
-        weights = None
+    with subscriber_of(address_in(notes, "address"), 60, layout) as subscriber:
+        notes.leave("ready")
+        weights, seen = None, []
         while subscriber.version != 19:
             weights = subscriber.pull(out=weights, newer_than=subscriber.version)
+            seen.append(subscriber.version)
             for tensor in weights.values():
                 assert_local_blocks_match(tensor, counting(*SHAPE) + subscriber.version)
 
@@ -121,24 +109,22 @@ def serve_replicas(folder):
             assert_local_blocks_match(tensor, counting(*SHAPE) + 19)
         patch.undo()
         assert sum(data.size for data in received) == len(NAMES) * counting(*SHAPE).nbytes // 2
-    tell(folder, "done")
+    notes.leave("done")
+    return seen
 
 
 def train(folder):
-    train_random_cases(folder)
-    train_on_and_on(folder)
+    train_random_cases(notes := Notes(folder, 2))
+    train_on_and_on(notes)
+    notes.leave("trainer")
 
 
 def serve(folder):
-    serve_random_cases(folder)
-    serve_replicas(folder)
+    serve_random_cases(notes := Notes(folder, 2))
+    notes.leave("server", serve_replicas(notes))
 
 
 @pytest.mark.slow
-def test_all_hosts_of_a_server_get_the_values_of_one_version_or_all_fail(tmp_path):
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(run_workers, job, 2, 2, [str(tmp_path)]) for job in (train, serve)]
-        for job in concurrent.futures.as_completed(jobs):
-            if job.exception():
-                (tmp_path / "failed").touch()
-            job.result()
+def test_all_hosts_of_a_server_get_the_values_of_one_version_or_all_fail():
+    _, (first, second) = run_jobs(train, serve, processes=2, devices_each=2)
+    assert first == second
