@@ -52,7 +52,7 @@ class Publisher:
             are kept.
         transform: Ordinary JAX code from that tree to the one that subscribers get.
         host: The name or IP address of this machine on which to listen.
-        options: How the transform is planned. `max_scratch_bytes` limits it on the devices.
+        options: How the transform is planned. `max_scratch_bytes` limits its scratch.
     """
 
     @without_collection()

@@ -199,9 +199,9 @@ def test_a_tree_past_the_message_limit_is_refused(monkeypatch):
 def test_a_host_is_text_and_may_be_pasted():
     with pytest.raises(TypeError, match="host is a name"):
         rs.Publisher(tree(), host=8000)
-    with rs.Publisher(tree(), host=" 127.0.0.2\n") as publisher:
+    with rs.Publisher(tree(), host=" 127.0.0.1\n") as publisher:
         publisher.publish(tree())
-        assert publisher.address.startswith("reshard://127.0.0.2:")
+        assert publisher.address.startswith("reshard://127.0.0.1:")
         with rs.Subscriber(publisher.address, TARGET) as subscriber:
             assert_every_block_matches(subscriber.pull()["w"], WHOLE)
     for call in (subscriber.pull, lambda: publisher.publish(tree())):
