@@ -26,11 +26,10 @@ HOSTS, VERSIONS, LIMIT = 2, 200, 2 << 20
 
 
 def send_checkpoint_bytes(notes, name, path):
-    """Send this host's half of a file to its peer, which stands for the storage."""
-    half = path.stat().st_size // HOSTS
+    """Send this host's file to its peer, which stands for the storage."""
     with socket.create_connection(tuple(notes.all_of(name)[jax.process_index()])) as link:
         with path.open("rb") as file:
-            link.sendfile(file, jax.process_index() * half, half)
+            link.sendfile(file)
         link.shutdown(socket.SHUT_WR)
         link.recv(1)
 
@@ -58,8 +57,8 @@ def train(folder, model, addresses):
         jax.block_until_ready(narrowed(params))
         notes.all_of("ready to load")
     starts.append(time.time())
-    rs.save(narrowed(params), checkpoint := Path(folder, "checkpoint"))
-    (path,) = checkpoint.glob("*.safetensors")
+    rs.save(narrowed(params), checkpoint := Path(folder, "checkpoint"), per_rank=True)
+    path = sorted(checkpoint.glob("*.safetensors"))[jax.process_index()]
     send_checkpoint_bytes(notes, "write", path)
     blocked.append(time.time() - starts[-1])
     send_checkpoint_bytes(notes, "read", path)
@@ -123,9 +122,9 @@ def between_jobs():
             "That is the limit. The time runs from the trainer's call until the server has its "
             f"weights. The first row is a median of {REPEATS}, and the others are timed once. "
             "Bytes are what the busiest of the server's links receives, with all headers.",
-            "The checkpoint is saved and loaded in a local folder. In between, each of the "
-            "trainer's hosts sends its half of the file over its link, and then each of the "
-            "server's receives a half over its own. That stands for shared storage which is no "
+            "The checkpoint has a file for each host, and is saved and loaded in a local folder. "
+            "In between, each of the trainer's hosts sends its file over its link, and then each "
+            "of the server's receives as much. That stands for shared storage which is no "
             "slower than the links, and from which a host reads no byte too many. The blocks of "
             "both ways are verified.",
             table(header, rows),
@@ -133,7 +132,13 @@ def between_jobs():
     )
 
 
+def cache_no_buffers():
+    """With M_MMAP_THRESHOLD fixed, glibc returns each freed buffer at once."""
+    ctypes.CDLL(None).mallopt(-3, 32 << 10)
+
+
 def publish_many(folder):
+    cache_no_buffers()
     notes, originals, residents = Notes(folder), llama.made_up(MID_SIZE), []
     params = rs.reshard(originals, llama.training_rules(rs.ProcessMesh(range(4), ["fsdp"])))
     to_serving = functools.partial(llama.to_serving, config=MID_SIZE)
@@ -142,21 +147,20 @@ def publish_many(folder):
         for version in range(VERSIONS):
             publisher.publish(params)
             notes.all_of(f"pulled {version}")
-            residents.append(trimmed_resident_bytes())
+            residents.append(resident_bytes())
         notes.all_of("server")
     notes.leave("trainer", {"residents": residents, "size": sum(x.nbytes for x in params.values())})
 
 
 def pull_many(folder):
+    cache_no_buffers()
     notes, weights, residents = Notes(folder), None, []
     rules = llama.serving_rules(rs.ProcessMesh(range(4), ["tp"]), MID_SIZE)
     with rs.Subscriber(address := notes.all_of("address")[0], rules) as subscriber:
         for version in range(VERSIONS):
             weights = subscriber.pull(out=weights, newer_than=subscriber.version)
             notes.leave(f"pulled {version}")
-            residents.append(trimmed_resident_bytes())
-    # With M_MMAP_THRESHOLD fixed, glibc returns each freed buffer at once and caches none.
-    ctypes.CDLL(None).mallopt(-3, 128 << 10)
+            residents.append(resident_bytes())
     rises = []
     for limit in (None, LIMIT):
         with rs.Subscriber(address, rules, options=rs.Options(max_scratch_bytes=limit)) as other:
@@ -164,11 +168,6 @@ def pull_many(folder):
             rises.append(max(peak_rise(again) for _ in range(3)))
         verify_blocks(weights, llama.to_serving(llama.made_up(MID_SIZE), MID_SIZE), rules)
     notes.leave("server", {"residents": residents, "rises": rises})
-
-
-def trimmed_resident_bytes():
-    ctypes.CDLL(None).malloc_trim(0)
-    return resident_bytes()
 
 
 def memory():
@@ -183,8 +182,8 @@ def memory():
         [
             f"A model of {format_bytes(trainer['size'])} in float32 is published again and again "
             "from 4 simulated devices, and each version is pulled with `out=` onto 4 of another "
-            "job. The table has the resident memory of each process, once the allocator has given "
-            "back what is free.",
+            "job. The table has the resident memory of each process, with the allocator's "
+            "caching turned off.",
             table(["Versions", *counts], rows),
             f"During a pull, the server's process rises by {free}, for its 4 devices and its host "
             f"buffers together. With a `max_scratch_bytes` of {format_bytes(LIMIT)} for each "

@@ -71,6 +71,33 @@ def serve_random_cases(notes):
         notes.leave(f"done-{seed}")
 
 
+LARGE = counting(600, 500)
+
+
+def train_replicas_and_alone(notes):
+    """First both hosts hold all of a tensor, and then the second has no device in the mesh."""
+    for mesh, text in ((mesh_of(4), "R"), (mesh_of(2), "P")):
+        with rs.Publisher(tensor := rs.DistTensor(LARGE, attr(mesh, text))) as publisher:
+            publisher.publish(tensor)
+            if mesh.size == 2 and jax.process_index() == 1:
+                with pytest.raises(RuntimeError, match="Ask host 0"):
+                    notes.leave(text, publisher.address)
+                notes.leave(text)
+            else:
+                notes.leave(text, publisher.address)
+            notes.all_of(f"done-{text}")
+
+
+def serve_uneven_replicas_and_alone(notes):
+    for text, mesh, layout in (
+        ("R", mesh_of(2, 2), "R,S0(unit=7)"),
+        ("P", mesh_of(2, first=2), "S1"),
+    ):
+        with rs.Subscriber(notes.all_of(text)[0], attr(mesh, layout)) as subscriber:
+            assert_local_blocks_match(subscriber.pull(), LARGE)
+        notes.leave(f"done-{text}")
+
+
 def train_on_and_on(notes):
     with rs.Publisher(params(0, mesh_of(4))) as publisher:
         with pytest.raises(ValueError, match="disagree about the version"):
@@ -115,12 +142,14 @@ def serve_replicas(notes):
 
 def train(folder):
     train_random_cases(notes := Notes(folder, 2))
+    train_replicas_and_alone(notes)
     train_on_and_on(notes)
     notes.leave("trainer")
 
 
 def serve(folder):
     serve_random_cases(notes := Notes(folder, 2))
+    serve_uneven_replicas_and_alone(notes)
     notes.leave("server", serve_replicas(notes))
 
 
