@@ -34,7 +34,7 @@ SECTIONS = {
 
 
 def hardware(section):
-    packages = {"JAX": "jax"} | ({} if section == "gpu" else {"PyTorch": "torch"})
+    packages = {"JAX": "jax"} | ({} if section in ("gpu", "jobs") else {"PyTorch": "torch"})
     chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (

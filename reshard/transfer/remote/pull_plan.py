@@ -1,7 +1,7 @@
 """`PullPlan`: how a server makes its results from the snapshots of one manifest.
 
-Large results are streamed first, window by window. The others are a transfer within
-the server, whose sources are pulled when its runner loads them.
+Large results are streamed first, window by window. The others are a transfer within the server,
+whose sources are pulled when its runner loads them.
 """
 
 from __future__ import annotations
