@@ -22,7 +22,7 @@ import numpy as np
 import reshard as rs
 
 ANSWER = "It is Lyon, as of today.<|im_end|>"
-LEARNING_RATE, STEPS_FOR_EACH_SERVER = 0.012, 2
+LEARNING_RATE, STEPS_FOR_EACH_SERVER = 0.004, 3
 
 
 def serve():
