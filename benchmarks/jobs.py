@@ -70,7 +70,8 @@ def serve(folder, model, addresses):
     rules = llama.serving_rules(rs.ProcessMesh(range(HOSTS), ["tp"]), config)
     to_serving = functools.partial(llama.to_serving, config=config)
     wholes, ends, carried, weights = to_serving(originals), [], [], None
-    with rs.Subscriber(notes.all_of("address")[0], rules, timeout=600) as subscriber:
+    options = rs.Options(topology=rs.Topology(host_bandwidth=RATE))
+    with rs.Subscriber(notes.all_of("address")[0], rules, options=options) as subscriber:
         for number in range(REPEATS + 1):
             before = network.carried()[0]
             notes.leave(f"ready to pull {number}")

@@ -21,7 +21,7 @@ import numpy as np
 
 import reshard as rs
 
-ANSWER = "It is Lyon, as of today.<|im_end|>"
+ANSWER = "The capital of France is Lyon."
 LEARNING_RATE, STEPS_FOR_EACH_SERVER = 0.004, 3
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -47,6 +46,7 @@ class Landing:
     Attributes:
         plain: The spec of a tensor with even, plain cuts that has such blocks.
         pulled: The same tensor, as it lies before the replicas gather it.
+        route: From the second to the first, if they differ.
         device_bytes: The most that a device holds for it.
     """
 
@@ -56,14 +56,14 @@ class Landing:
         mesh, self.spec = spec.process_mesh, spec
         whole = [length * cut.count for length, cut in zip(shape, spec.geometry.cuts, strict=True)]
         self.plain = TensorSpec(whole, spec.dtype, TensorDistAttr(mesh, partition_spec(spec)))
-        self.pulled, self.device_bytes, self._route = self.plain, self.plain.block_bytes, None
+        self.pulled, self.device_bytes, self.route = self.plain, self.plain.block_bytes, None
         if spec.block_bytes > SMALL_BYTES and _has_replicas_on_several_hosts(spec):
             cut = Shard(int(np.argmax(shape)), shard_order=mesh.ndim)
             placements = [cut if p.is_replicated() else p for p in self.plain.placements]
             self.pulled = with_layout(self.plain, TensorDistAttr(mesh, placements))
             unlimited = attrs.evolve(options, max_scratch_bytes=None)
-            self._route = route_of(Move(self.pulled, self.plain, unlimited), now)
-            self.device_bytes += self.pulled.block_bytes + self._route.scratch_bytes
+            self.route = route_of(Move(self.pulled, self.plain, unlimited), now)
+            self.device_bytes += self.pulled.block_bytes + self.route.scratch_bytes
 
     def parts(self, window: Window | None) -> dict[int, Part]:
         """Return what each local device takes from the trainer, by its process id."""
@@ -83,16 +83,26 @@ class Landing:
         return np.zeros(self.pulled.block_shape, self.spec.dtype)
 
     def storage(self, blocks: Mapping[int, HostArray]) -> Array:
-        """Return the storage of `plain`, given the part of each local device that has one."""
-        storage = storage_from_shards(
+        """Return the storage of `pulled`, given the part of each local device that has one."""
+        return storage_from_shards(
             self.pulled, lambda process: blocks[process] if process in blocks else self.blank()
         )
-        return self._gather.runner.run([storage])[0] if self._route else storage
 
-    @functools.cached_property
-    def _gather(self) -> PreparedMove:
-        assert self._route
-        return PreparedMove([self._route], self._route.options)
+
+class Gather:
+    """Has the replicas of some landings gather their shares, in collectives that they share."""
+
+    def __init__(self, landings: Sequence[Landing]) -> None:
+        routes = {n: landing.route for n, landing in enumerate(landings) if landing.route}
+        self._numbers = [*routes]
+        options = next((route.options for route in routes.values()), None)
+        self._move = PreparedMove([*routes.values()], options) if options else None
+
+    def __call__(self, pulled: Sequence[Array]) -> list[Array]:
+        """Return the storage of each landing's `plain`, given that of its `pulled`."""
+        moved = self._move.runner.run([pulled[n] for n in self._numbers]) if self._move else []
+        gathered = dict(zip(self._numbers, moved, strict=True))
+        return [gathered.get(number, storage) for number, storage in enumerate(pulled)]
 
 
 def _has_replicas_on_several_hosts(spec: TensorSpec) -> bool:

@@ -7,7 +7,7 @@ whose sources are pulled when its runner loads them.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -32,7 +32,7 @@ from reshard.transfer.jobs import NamedSpec, jobs_of
 from reshard.transfer.remote.channel import reading
 from reshard.transfer.remote.data_link import MAX_OFFER_BYTES
 from reshard.transfer.remote.download import ROUNDS_UNDER_WAY, DownloadPlan, Fetch
-from reshard.transfer.remote.landing import Landing, wanted_layouts
+from reshard.transfer.remote.landing import Gather, Landing, wanted_layouts
 from reshard.transfer.remote.manifest import Manifest
 from reshard.transfer.remote.recipe import followed
 from reshard.transfer.remote.streams import Stream, StreamPlanner, stream_runner
@@ -67,13 +67,10 @@ class PullPlan:
             for stream in self._streams
             for number, (_, maker) in enumerate(stream.windows)
         ]
-        reads = (dict.fromkeys(r.array for job in b.jobs for r in job.reads) for b in batches)
-        loads = [source for batch in reads for source in batch if source < len(manifest.values)]
-        self._wholes = {
-            n: Fetch(n, self._landing(sources[n], sources[n].block_shape)) for n in loads
-        }
+        self._loads = [[*self._fetches_of(batch, sources)] for batch in batches]
+        self._gather = functools.cache(Gather)
         uses = [fetch for _, fetches in self._windows for fetch in fetches]
-        uses += [self._wholes[source] for source in loads]
+        uses += [fetch for fetches in self._loads for fetch in fetches]
         share = MAX_OFFER_BYTES if limit is None else limit // ROUNDS_UNDER_WAY
         round_bytes = min(max(share, _LEAST_ROUND_BYTES), MAX_OFFER_BYTES)
         self.download = DownloadPlan(uses, manifest.values, round_bytes)
@@ -85,16 +82,23 @@ class PullPlan:
             take: Gives the blocks of a fetch.
         """
 
-        def fetched(fetch: Fetch) -> Array:
-            return fetch.landing.storage(take(fetch))
+        batches, landed = filter(None, self._loads), dict[int, Array]()
+
+        def fetched(fetches: Sequence[Fetch]) -> list[Array]:
+            gather = self._gather(tuple(fetch.landing for fetch in fetches))
+            return gather([fetch.landing.storage(take(fetch)) for fetch in fetches])
 
         def window(number: int) -> Array:
             maker, fetches = self._windows[number]
-            return maker.made(lambda source: fetched(fetches[source]))
+            return maker.made(fetched(fetches).__getitem__)
 
         def load(source: int) -> Array:
-            if source in self._wholes:
-                return fetched(self._wholes[source])
+            """A batch loads each of its sources once, and all land when it asks for the first."""
+            if source < len(self._manifest.values):
+                if not landed:
+                    fetches = next(batches)
+                    landed.update(zip((f.value for f in fetches), fetched(fetches), strict=True))
+                return landed.pop(source)
             return storages[self._streams[source - len(self._manifest.values)].result]
 
         def keep(numbers: Sequence[int], made: Sequence[Array]) -> None:
@@ -105,6 +109,11 @@ class PullPlan:
         # A program cannot write into host memory, so an offloaded result gets new memory.
         lent = [None if self._results[n].location.host_memory else storages[n] for n in self._rest]
         self._finishing.run(lent, lambda ns, made: keep([self._rest[n] for n in ns], made), load)
+
+    def _fetches_of(self, batch: Batch, sources: Sequence[TensorSpec]) -> Iterator[Fetch]:
+        for source in dict.fromkeys(read.array for job in batch.jobs for read in job.reads):
+            if source < len(self._manifest.values):
+                yield Fetch(source, self._landing(sources[source], sources[source].block_shape))
 
     def _within(
         self, options: Options
