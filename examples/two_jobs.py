@@ -1,6 +1,6 @@
 """Train SmolLM2-135M-Instruct in one job, and serve it from another that is killed and restarted.
 
-The trainer has stacked float32 weights under FSDP on 4 devices, and teaches the model a new answer.
+The trainer has stacked float32 weights under FSDP on 4 devices, and takes SGD steps on one answer.
 The server has 2 devices of its own, and wants bfloat16, fused matrices and tensor parallelism.
 
     python examples/two_jobs.py [--tiny]
