@@ -17,6 +17,7 @@ SECTIONS = {
     "gpu_auto": "Recomputation on H100s",
     "links": "Between hosts",
     "push": "Pushing weights",
+    "jobs": "Pushing into another job",
     "moves": "One tensor",
     "processes": "Several processes",
     "trees": "Trees",
@@ -36,7 +37,8 @@ FOR_GPUS = ("gpu", "gpu_auto")
 
 
 def hardware(section):
-    packages = {"JAX": "jax"} | ({} if section in FOR_GPUS else {"PyTorch": "torch"})
+    has_torch = section not in (*FOR_GPUS, "jobs")
+    packages = {"JAX": "jax"} | ({"PyTorch": "torch"} if has_torch else {})
     chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (

@@ -1,8 +1,8 @@
 """Schedules as data: the order in which each stage runs its tasks.
 
-All four come from one greedy simulation, in which a forward pass takes one unit of time and a
-backward pass two. They differ in what a stage prefers, and in how many microbatches it may hold.
-Since the simulation has run to its end, the orders cannot deadlock.
+All four follow one rule: a stage runs forward passes until it is a set number of microbatches
+ahead, and then alternates with backward passes. The orders are played with a forward pass of one
+unit of time and a backward pass of two. Since that has run to its end, they cannot deadlock.
 """
 
 from __future__ import annotations
@@ -97,26 +97,26 @@ class _Queues:
             TaskKind.FORWARD: queue(TaskKind.FORWARD, 1),
             TaskKind.WEIGHTS: queue(TaskKind.WEIGHTS, -1) if self._is_split else [],
         }
-        self._is_gpipe, self._most_held = schedule == GPIPE, stages
         later = stages - 1 - stage
-        self._most_ahead = later + 1 if rounds == 1 else 2 * later + (rounds - 1) * stages + 1
+        ahead = later + 1 if rounds == 1 else 2 * later + (rounds - 1) * stages + 1
+        self._most_ahead = rounds * count if schedule == GPIPE else ahead
+        # A later stage holds fewer microbatches, and so has room to put off more weight gradients.
+        self._most_put_off = stage
 
     @property
     def has_work(self) -> bool:
         return any(self._queues.values())
 
-    def candidates(self, may_hold_more: bool) -> list[Visit]:
-        """Return the next visit of each kind that the stage may run, the most urgent first."""
+    def candidates(self, is_stuck: bool) -> list[Visit]:
+        """Return the visit whose turn it is and, if no stage can go on, the others after it."""
         backward, forward, weights = self._queues.values()
-        if self._is_gpipe:
-            return (forward or backward)[-1:]
-        is_full = len(backward) - len(forward) >= self._most_ahead
-        is_full |= len(weights) - len(forward) >= self._most_held
-        return [
-            *backward[-1:],
-            *(forward[-1:] if may_hold_more or not is_full else ()),
-            *weights[-1:],
-        ]
+        if len(weights) - len(backward) > self._most_put_off:
+            in_turn = weights
+        elif forward and len(backward) - len(forward) < self._most_ahead:
+            in_turn = forward
+        else:
+            in_turn = backward or weights
+        return in_turn[-1:] + (backward[-1:] + forward[-1:] if is_stuck else [])
 
     def run(self, visit: Visit) -> int:
         """Return the time that a visit takes."""

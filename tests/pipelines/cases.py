@@ -36,7 +36,7 @@ def random_case(seed, devices):
         own = [
             {n: rs.TensorDistAttr(stages[s], text) for n, text in inside[s].items()} for s in homes
         ]
-        embed, tokens = rs.TensorDistAttr(stages[0], "S0"), None
+        embed, tokens = rs.TensorDistAttr(stages[0], "S0"), rs.TensorDistAttr(stages[0], "R")
     f = in_parts(loss, rng.choice([2, 3, 6]))
     return f, stages, schedule, args, ({"embed": embed, "layers": own}, None, tokens)
 
