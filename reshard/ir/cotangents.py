@@ -11,14 +11,22 @@ import collections
 from collections.abc import Sequence
 
 from reshard.ir.graph import Graph, Op, Value
+from reshard.ir.microbatches import Uses, accumulators, is_microbatch_loop
+
+_SCALING = ("convert_element_type", "div")
 
 
 def gradients_among(
     graph: Graph, argument_paths: Sequence[str], result_paths: Sequence[str]
 ) -> dict[int, int]:
     """Return the number of each result that is a gradient, with the number of its argument."""
-    producers = {value: op for op in graph.ops for value in op.outputs}
-    made = {n: producers[v] for n, v in enumerate(graph.outputs) if v in producers and v.is_inexact}
+    ops, terms = [*graph.ops], {}
+    for loop in filter(is_microbatch_loop, graph.ops):
+        ops += loop.bodies[0].ops
+        terms |= {loop.outputs[n]: term for n, _, term in accumulators(loop, Uses(loop.bodies[0]))}
+    producers = {value: op for op in ops for value in op.outputs}
+    sources = (_of_one_microbatch(value, producers, terms) for value in graph.outputs)
+    made = {n: producers[v] for n, v in enumerate(sources) if v in producers and v.is_inexact}
     if not any(op.is_backward for op in made.values()):
         return {}
     by_type, by_ending = collections.defaultdict(list), collections.defaultdict(list)
@@ -28,7 +36,7 @@ def gradients_among(
             by_ending[value.shape, value.dtype, ending].append(number)
     lines: dict[Value, set[str]] = {value: set() for value in graph.inputs}
     """Where the forward pass reads each argument."""
-    for op in graph.ops:
+    for op in ops:
         for value in filter(lines.__contains__, op.reads):
             lines[value].update(() if op.is_backward else [op.source])
 
@@ -52,6 +60,19 @@ def gradients_among(
             found[number] = min(ranks, key=ranks.__getitem__)
             taken.add(found[number])
     return found
+
+
+def _of_one_microbatch(
+    value: Value, producers: dict[Value, Op], terms: dict[Value, Value]
+) -> Value:
+    """Return the term that a value is the sum or the mean of, or else the value."""
+
+    def unscaled(one: Value) -> Value:
+        while (op := producers.get(one)) and op.name in _SCALING and not op.is_backward:
+            one = op.inputs[0]
+        return one
+
+    return unscaled(terms[total]) if (total := unscaled(value)) in terms else value
 
 
 def _endings(path: str) -> list[str]:

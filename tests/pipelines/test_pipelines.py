@@ -119,7 +119,7 @@ def test_an_optimizer_with_a_branch_a_count_and_jax_arrays_for_a_state():
 
     mesh, want = (
         jax.make_mesh((2, 2), ["pp", "dp"], devices=jax.devices()[:4]),
-        (STACK[0][:4], optimizer.init(STACK[0][:4])),
+        jax.device_get((STACK[0][:4], optimizer.init(STACK[0][:4]))),
     )
     state = jax.tree.map(
         lambda x: jax.device_put(x, jax.NamedSharding(mesh, jax.P(*["pp", "dp"][: x.ndim]))), want
@@ -172,14 +172,15 @@ def test_1f1b_holds_few_microbatches_and_no_cast_weights_for_each():
 
 
 def test_the_report_has_the_idle_share_of_the_schedule_and_draws_it():
-    mesh, options = mesh_of(4, names=["pp"]), rs.Options(machine=rs.Machine.named("h100"))
+    mesh, links = mesh_of(4, names=["pp"]), rs.Topology(bandwidth=1e15)
+    options = rs.Options(machine=rs.Machine.named("h100"), topology=links)
     w = rs.TensorSpec((16, 8192, 8192), "bfloat16", attr(mesh, "S0"))
     x = jax.ShapeDtypeStruct((16 * 16384, 8192), jnp.bfloat16)
     reports = [
         rs.pipeline(in_parts(scanned, 16), mesh, OUT, schedule=name, options=options).explain(w, x)
         for name in ("1F1B", "zero_bubble")
     ]
-    assert reports[0].stages[1].idle_share == pytest.approx(3 / 19, abs=0.03)
+    assert reports[0].stages[1].idle_share == pytest.approx(3 / 19, abs=0.015)
     assert reports[1].stages[1].idle_share < 0.7 * reports[0].stages[1].idle_share
     assert "stage 3" in str(reports[1]) and "W weights" in str(reports[1])
     assert "4 stages" in "".join(

@@ -57,6 +57,9 @@ class Homes:
             if op.name == "add" and not op.outputs[0].ndim:
                 self._add_terms(op)
                 continue
+            if op.primitive is lax.copy_p and (terms := self._terms.get(op.inputs[0])):
+                self._terms[op.outputs[0]], self._adding[op.outputs[0]] = terms, op
+                continue
             for value in op.reads:
                 self.complete(value)
             if self._spans_stages(op):

@@ -23,7 +23,7 @@ from reshard.partitioner.problem.dims import AlignedDims
 from reshard.partitioner.problem.nodes import Node, Role
 from reshard.pipelines.stages import Layers
 from reshard.rules import arithmetic, shapes
-from reshard.rules.factors import Regrouped, Same
+from reshard.rules.factors import Same
 from reshard.rules.registry import rule_for
 from reshard.rules.rule import Rule, aligned, einsum
 
@@ -175,8 +175,8 @@ class StackSplitter:
         for factor in _rule(op).factors:
             if isinstance(factor, Same) and (number, split.dim) in factor.slots:
                 return self._add_alike(op, dict(factor.slots), split.layers)
-            if isinstance(factor, Regrouped) and factor.slots[0] == (number, split.dim) == (0, 0):
-                return self._add_flattened(op, factor, split)
+        if op.name == "reshape" and (number, split.dim) == (0, 0):
+            return self._add_reshaped(op, split)
         if number < len(op.inputs) and self._add_selection(op, split):
             return True
         joined = self._split(op.outputs[0])
@@ -218,13 +218,17 @@ class StackSplitter:
                 self._define(value, functools.reduce(combine, parts))
         return True
 
-    def _add_flattened(self, op: Op, factor: Regrouped, split: Split) -> bool:
-        """Reshape each part, if the layers stay the major part of the first dim."""
+    def _add_reshaped(self, op: Op, split: Split) -> bool:
+        """Reshape each part, if the parts begin where rows of the result do."""
         (old,), (new,) = op.inputs, op.outputs
-        if len(factor.after) > 1 or factor.slots[-1] != (1, 0) or op.params["dimensions"]:
+        if op.params["dimensions"] or not (new.ndim and new.size):
             return False
-        scale = new.shape[0] // old.shape[0]
-        layers = tuple(Layers(a * scale, b * scale, stage) for a, b, stage in split.layers)
+        before, after = old.shape[0], new.shape[0]
+        if any(run.stop * after % before for run in split.layers):
+            return False
+        layers = tuple(
+            Layers(a * after // before, b * after // before, stage) for a, b, stage in split.layers
+        )
         shape = (-1, *new.shape[1:])
         parts = [self._emit(lambda x: x.reshape(shape), part) for part in self.parts(old, split)]
         self._remember(new, Split(0, layers), parts)
