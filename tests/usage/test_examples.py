@@ -22,6 +22,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("ring_attention", "The gradients are those of one device"),
         ("auto_smollm", "The loss and the weights are those of one device"),
         ("finetune_smollm", "Losses and weights are those of one device"),
+        ("pipeline_smollm", "Losses and weights are those of one device"),
     ],
 )
 def test_an_example_runs(name, ending, monkeypatch, capsys):
