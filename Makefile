@@ -41,7 +41,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/has-gpu
-	$(BIN)/python -m benchmarks gpu
+	$(BIN)/python -m benchmarks gpu gpu_pipeline
 
 # Builds the wheel, and runs the demo's three jobs and the command from it, outside the checkout.
 wheel: $(VENV)/has-lint

@@ -14,6 +14,7 @@ from pathlib import Path
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SECTIONS = {
     "gpu": "Compiled for H100s",
+    "gpu_pipeline": "A pipeline for H100s",
     "links": "Between hosts",
     "push": "Pushing weights",
     "moves": "One tensor",
@@ -28,12 +29,15 @@ SECTIONS = {
     "first_call": "The first call of a training step",
     "step_memory": "The memory of a program",
     "auto": "Choosing layouts",
+    "pipeline": "Pipelines",
     "calibrate": "CPU devices",
 }
+ON_CPU = [name for name in SECTIONS if not name.startswith("gpu")]
+"""The others have an extra of their own."""
 
 
 def hardware(section):
-    packages = {"JAX": "jax"} | ({} if section == "gpu" else {"PyTorch": "torch"})
+    packages = {"JAX": "jax"} | ({"PyTorch": "torch"} if section in ON_CPU else {})
     chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (
@@ -69,9 +73,9 @@ def run(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all but gpu"
+        "names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all but gpu*"
     )
-    names = parser.parse_args().names or list(SECTIONS)[1:]  # The first has an extra of its own.
+    names = parser.parse_args().names or ON_CPU
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"there is no benchmark named {', '.join(unknown)}")
     # XLA logs a warning for every tensor that it replicates.

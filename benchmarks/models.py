@@ -34,11 +34,11 @@ def llama_rules(parallelism):
     return others | {"tokens": "S0,R", **by_input, "*norm": "S-1,R", "*": "S-1,S-2"}
 
 
-def training_step(loss):
+def training_step(loss, around_gradient=lambda f: f):
     """Return a function from a state and tokens to the next state and the loss."""
 
     def step(state, tokens):
-        value, grads = jax.value_and_grad(loss)(state["params"], tokens)
+        value, grads = around_gradient(jax.value_and_grad(loss))(state["params"], tokens)
         updates, optimizer = OPTIMIZER.update(grads, state["optimizer"], state["params"])
         params = optax.apply_updates(state["params"], updates)
         return {"params": params, "optimizer": optimizer}, value
