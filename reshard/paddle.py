@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,12 @@ from reshard.layout.dist_attr import TensorDistAttr
 from reshard.layout.mesh import ProcessMesh, as_mesh
 from reshard.layout.placements import Partial, Placement, Shard
 from reshard.layout.placements import Replicated as Replicate
+from reshard.pipelines import schedules, stages
 from reshard.tensor.dist_tensor import DistTensor
+from reshard.transforms import optimizer as _optimizer
+from reshard.transforms.microbatched import microbatched
+from reshard.transforms.pipeline import pipeline
+from reshard.transforms.spmd import spmd
 
 __all__ = [
     "Partial",
@@ -23,11 +29,22 @@ __all__ = [
     "ReduceType",
     "Replicate",
     "Shard",
+    "Strategy",
     "dtensor_from_fn",
     "reshard",
+    "shard_layer",
+    "shard_optimizer",
     "shard_tensor",
+    "to_static",
     "unshard_dtensor",
 ]
+
+_SCHEDULES = {
+    "FThenB": schedules.GPIPE,
+    "1F1B": schedules.ONE_F_ONE_B,
+    "VPP": schedules.INTERLEAVED,
+    "ZBH1": schedules.ZERO_BUBBLE,
+}
 
 
 class ReduceType:
@@ -87,6 +104,121 @@ def dtensor_from_fn(
 def unshard_dtensor(dist_tensor: DistTensor) -> jax.Array:
     """Return the whole value as a JAX array, which every device of the tensor's mesh holds."""
     return _checked(dist_tensor, "unshard_dtensor").reshard("R").to_jax()
+
+
+def shard_layer(
+    layer: Any,
+    process_mesh: ProcessMesh,
+    shard_fn: Callable[[str, Any, ProcessMesh], None] | None = None,
+) -> Any:
+    """Lay the weights of a Flax NNX module out in place, and return it.
+
+    Args:
+        shard_fn: Is called with the name of each module in it, that module and the mesh. Whatever
+            it does not make a DistTensor is replicated.
+    """
+    from flax import nnx
+
+    _check_module(layer, "shard_layer")
+    if shard_fn:
+        for path, module in [*nnx.iter_modules(layer)]:
+            shard_fn(".".join(map(str, path)), module, process_mesh)
+    for _, node in nnx.iter_graph(layer):
+        if isinstance(node, nnx.Param | nnx.BatchStat):
+            value = node.get_value()
+            if value is not None and not isinstance(value, DistTensor):
+                node.set_value(shard_tensor(value, process_mesh, []))
+    return layer
+
+
+def shard_optimizer(optimizer: Any) -> Any:
+    """Return an optax transformation like this one, whose state lies as the parameters do."""
+    return _optimizer.shard_optimizer(optimizer)
+
+
+@attrs.define(kw_only=True)
+class _PipelineConfig:
+    enable: bool = False
+    schedule_mode: str = "1F1B"
+    accumulate_steps: int = 1
+
+
+class Strategy:
+    """The settings of `to_static`. Of Paddle's, it has those of `pipeline`, and refuses others."""
+
+    __slots__ = ("pipeline",)
+
+    def __init__(self, config: dict[str, Any] | None = None) -> None:
+        if others := [name for name in config or {} if name != "pipeline"]:
+            raise ValueError(f"A Strategy has only the settings of 'pipeline', got {others}.")
+        self.pipeline = _PipelineConfig(**(config or {}).get("pipeline", {}))
+
+
+def to_static(
+    layer: Any,
+    loader: Any = None,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Any = None,
+    strategy: Strategy | None = None,
+) -> Callable[..., Any]:
+    """Return a training step. It takes the inputs and then the labels, and returns the loss.
+
+    Args:
+        layer: A Flax NNX module, which each call updates in place. In a pipeline, the meshes of
+            its weights are the stages, in the order of their process ids.
+        loader: Is not read, since the shapes are those of each call.
+        loss: Takes the layer's output and the labels.
+        optimizer: An `nnx.Optimizer`.
+    """
+    from flax import nnx
+
+    _check_module(layer, "to_static")
+    if not callable(loss) or not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            "to_static makes a training step, so it needs a loss function and an nnx.Optimizer. "
+            "To evaluate or to predict, use reshard.spmd."
+        )
+    config = (strategy or Strategy()).pipeline
+    gradient: Callable[..., Any] = nnx.value_and_grad(
+        lambda layer, batch: loss(layer(*batch[:-1]), batch[-1]),
+        argnums=nnx.DiffState(0, optimizer.wrt),
+    )
+
+    def train(layer: Any, optimizer: Any, batch: Sequence[Any]) -> Any:
+        value, grads = gradient(layer, batch)
+        optimizer.update(layer, grads)
+        return value
+
+    step: Callable[..., Any]
+    if not config.enable:
+        step = spmd(train)
+    elif schedule := _SCHEDULES.get(config.schedule_mode):
+        gradient = microbatched(gradient, config.accumulate_steps)
+        step = pipeline(train, _stages_of(layer), schedule=schedule)
+    else:
+        raise ValueError(f"schedule_mode is one of {[*_SCHEDULES]}, got {config.schedule_mode!r}.")
+    return lambda *batch: step(layer, optimizer, batch)
+
+
+def _stages_of(layer: Any) -> ProcessMesh | list[ProcessMesh]:
+    leaves = jax.tree.leaves(layer, lambda x: isinstance(x, DistTensor))
+    meshes = [*dict.fromkeys(x.process_mesh for x in leaves if isinstance(x, DistTensor))]
+    spanning = (m for m in meshes if stages.AXIS in m.dim_names and m.get_dim_size(stages.AXIS) > 1)
+    if whole := next(spanning, None):
+        return whole
+    if not meshes[1:]:
+        raise ValueError(
+            "A pipeline needs weights on at least two meshes. Put each part of the layer on its "
+            "stage first, as in shard_layer(part, mesh.get_mesh_with_dim('pp', stage))."
+        )
+    return sorted(meshes, key=lambda mesh: min(mesh.process_ids))
+
+
+def _check_module(layer: Any, function: str) -> None:
+    from flax import nnx
+
+    if not isinstance(layer, nnx.Module):
+        raise TypeError(f"{function} takes a Flax NNX module, got {type(layer).__name__}.")
 
 
 def _layout(mesh: ProcessMesh, placements: Sequence[Placement]) -> TensorDistAttr:
