@@ -84,8 +84,8 @@ def measure():
             "bfloat16. Planning is in CPU seconds in a fresh process, with tracing, without a time "
             "limit, and without the compiler's check of the memory.",
             table(header, [asked, free]),
-            f"XLA's GPU compiler then builds each task of the {STAGES} stages. Its peak for a stage "
-            "is its own count for a task, plus what the stage holds beside that task by our count.",
+            f"XLA's GPU compiler then builds each task of the {STAGES} stages. Its peak for a "
+            "stage is its own count for a task, plus our count of what is held beside that task.",
             table(["Stage", "Modelled idle share", "`peak_bytes`", "XLA", "XLA over ours"], stages),
         ]
     )

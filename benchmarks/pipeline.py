@@ -1,4 +1,4 @@
-"""A pipeline on two real hosts: against its ideal, other layouts, `vmap`, and PyTorch's pipelines."""
+"""A pipeline on two real hosts: against its ideal, other layouts, `vmap` and PyTorch."""
 
 import collections
 import functools
@@ -21,7 +21,7 @@ from benchmarks import network
 from benchmarks.timing import interleaved, ms, table, timed
 from reshard.pipelines.execution import Execution
 from reshard.pipelines.tasks import StageTask
-from tests.cluster import run_workers
+from tests.cluster import Host, run_workers
 
 HOSTS, RATE, REPEATS, SOCKET_PORT = 2, 25_000_000, 3, 23456
 LAYERS, WIDTH, HIDDEN, ROWS, MICROBATCHES, STEP_SIZE = 24, 384, 1536, 512, 8, 0.01
@@ -173,7 +173,7 @@ def vmapped(layers, x):
         return sums[HOSTS - 1 :].sum() / len(x) / 2
 
     stacked = [jax.tree.map(lambda *ws: np.stack(ws), *layers[n::own]) for n in range(own)]
-    return _under_jit(piped_loss, stacked, x, dict.fromkeys(layers[0], ["hosts"]))
+    return _under_jit(piped_loss, stacked, x, dict.fromkeys(layers[0], ("hosts",)))
 
 
 class TorchTrainer:
@@ -348,8 +348,8 @@ def _report(hosts, names, plans, machine):
     )
     return "\n\n".join(
         [
-            f"An SGD step of {LAYERS} residual MLPs of {WIDTH} by {HIDDEN:,}, on {HOSTS} real hosts: "
-            "network namespaces with a core each, whose links carry 200 Mbit/s each way. The "
+            f"An SGD step of {LAYERS} residual MLPs of {WIDTH} by {HIDDEN:,}, on {HOSTS} real "
+            "hosts: network namespaces with a core each, and links of 200 Mbit/s each way. The "
             f"weights have {8 * LAYERS * WIDTH * HIDDEN / 1e6:.0f} MB. The batch has {ROWS} rows, "
             f"or {4 * ROWS * WIDTH / 1e6:.1f} MB, and pipelines cut it into {MICROBATCHES} "
             "microbatches unless `auto_parallel` chooses. The first losses of each contender are "
@@ -364,7 +364,8 @@ def _report(hosts, names, plans, machine):
             "transfers and Python free of cost. Our tasks are timed in steps of their own.",
             table(["Step", "Time", "Over our best", "Idle share", "Over the ideal"], rows),
             f"Given the links' rate and the measured {machine.flops / 1e9:.0f} GFLOP/s and "
-            f"{machine.memory_bandwidth / 1e9:.0f} GB/s of a core, `auto_parallel` chooses {choice}.",
+            f"{machine.memory_bandwidth / 1e9:.0f} GB/s of a core, `auto_parallel` chooses "
+            f"{choice}.",
             f"In a warm step, a host's Python thread works for "
             f"{max(host['python'] for host in hosts) * 1e6:.0f} µs for each task, with its "
             "transfers. That is measured at a width of 2, with 64 microbatches.",
@@ -372,9 +373,9 @@ def _report(hosts, names, plans, machine):
     )
 
 
-def work(folder, addresses, repeats):
+def work(folder, repeats):
     if jax.__version_info__ >= (0, 12):
-        own = addresses[jax._src.distributed.global_state.process_id]  # noqa: SLF001
+        own = os.environ["OWN_ADDRESS"]
         jax.config.update("jax_cross_host_transfer_socket_address", f"{own}:{SOCKET_PORT}")
         jax.config.update("jax_cross_host_transport_addresses", f"{own}:0")
     text = _contest(folder, repeats)
@@ -386,11 +387,10 @@ def measure(repeats=REPEATS):
     cores = sorted(os.sched_getaffinity(0))[:HOSTS]
     with tempfile.TemporaryDirectory() as folder, network.hosts(HOSTS, RATE) as hosts:
         pinned = [
-            host._replace(launcher=(*host.launcher, "taskset", "--cpu-list", str(core)))
-            for host, core in zip(hosts, cores, strict=True)
+            Host(address, (*enter, "taskset", "-c", str(core), "env", f"OWN_ADDRESS={address}"))
+            for (address, enter), core in zip(hosts, cores, strict=True)
         ]
-        arguments = [folder, [host.address for host in hosts], repeats]
-        run_workers(work, HOSTS, 1, arguments, seconds=900, hosts=pinned)
+        run_workers(work, HOSTS, 1, [folder, repeats], seconds=900, hosts=pinned)
         return Path(folder, "text").read_text()
 
 

@@ -1,7 +1,7 @@
 """Fine-tune SmolLM2-135M-Instruct on 2 stages with tensor parallelism inside, and compare.
 
 The model is that of llama.py, and says nothing of stages. Its layers are one scan, which is cut
-unevenly since the last stage also runs the head. That head is the embedding, so both stages read it.
+unevenly since the last stage also runs the head. That is the embedding, so both stages read it.
 
     python examples/pipeline_smollm.py [--tiny]
 
@@ -23,10 +23,10 @@ TINY = llama.TINY._replace(layers=3)
 STEPS, MICROBATCHES = 3, 4
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.02, momentum=0.9))
 TEXTS = [
-    "A pipeline gives each stage some layers of the model, and only activations pass between them.",
-    "While the second stage works on one microbatch, the first has already begun with the next one.",
-    "The embedding also serves as the head, so its gradient has one part on each of the two stages.",
-    "Each weight is updated where it lies, and for the global norm every stage sends a single number.",
+    "A pipeline gives each stage some layers of the model, and only the activations pass on.",
+    "While the second stage works on one microbatch, the first has already begun with the next.",
+    "The embedding is also the head, so its gradient has one part on each of the two stages.",
+    "Each weight is updated where it lies, and for the global norm every stage sends one number.",
 ]
 
 
