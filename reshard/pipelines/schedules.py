@@ -98,6 +98,7 @@ class _Queues:
             TaskKind.WEIGHTS: queue(TaskKind.WEIGHTS, -1) if self._is_split else [],
         }
         self._is_gpipe, self._most_held = schedule == GPIPE, stages
+        self._is_interleaved = schedule == INTERLEAVED and rounds > 1
         later = stages - 1 - stage
         self._most_ahead = later + 1 if rounds == 1 else 2 * later + (rounds - 1) * stages + 1
 
@@ -112,6 +113,9 @@ class _Queues:
             return (forward or backward)[-1:]
         is_full = len(backward) - len(forward) >= self._most_ahead
         is_full |= len(weights) - len(forward) >= self._most_held
+        if self._is_interleaved and not may_hold_more:
+            # Backward tasks come in runs. To prefer them would drain the pipeline after each group.
+            return (forward if forward and not is_full else backward)[-1:]
         return [
             *backward[-1:],
             *(forward[-1:] if may_hold_more or not is_full else ()),
