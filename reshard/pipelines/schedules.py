@@ -1,7 +1,7 @@
 """Schedules as data: the order in which each stage runs its tasks.
 
-All four come from one greedy simulation, in which a forward pass takes one unit of time and a
-backward pass two. They differ in what a stage prefers, and in how many microbatches it may hold.
+All four come from one simulation, in which a forward pass takes one unit of time and a
+backward pass two. They differ in how far a stage runs ahead, and in what it leaves for later.
 Since the simulation has run to its end, the orders cannot deadlock.
 """
 
@@ -97,8 +97,7 @@ class _Queues:
             TaskKind.FORWARD: queue(TaskKind.FORWARD, 1),
             TaskKind.WEIGHTS: queue(TaskKind.WEIGHTS, -1) if self._is_split else [],
         }
-        self._is_gpipe, self._most_held = schedule == GPIPE, stages
-        self._is_interleaved = schedule == INTERLEAVED and rounds > 1
+        self._is_gpipe, self._most_deferred = schedule == GPIPE, stage
         later = stages - 1 - stage
         self._most_ahead = later + 1 if rounds == 1 else 2 * later + (rounds - 1) * stages + 1
 
@@ -107,20 +106,17 @@ class _Queues:
         return any(self._queues.values())
 
     def candidates(self, may_hold_more: bool) -> list[Visit]:
-        """Return the next visit of each kind that the stage may run, the most urgent first."""
+        """Return the visits that the stage may run next, the most urgent first."""
         backward, forward, weights = self._queues.values()
         if self._is_gpipe:
             return (forward or backward)[-1:]
         is_full = len(backward) - len(forward) >= self._most_ahead
-        is_full |= len(weights) - len(forward) >= self._most_held
-        if self._is_interleaved and not may_hold_more:
-            # Backward tasks come in runs. To prefer them would drain the pipeline after each group.
-            return (forward if forward and not is_full else backward)[-1:]
-        return [
-            *backward[-1:],
-            *(forward[-1:] if may_hold_more or not is_full else ()),
-            *weights[-1:],
-        ]
+        if len(weights) - len(backward) > self._most_deferred or not backward:
+            return weights[-1:]
+        if may_hold_more:
+            return [*backward[-1:], *forward[-1:]]
+        # A stage waits for its turn. To take whatever is ready would drain the pipeline.
+        return (forward if forward and not is_full else backward)[-1:]
 
     def run(self, visit: Visit) -> int:
         """Return the time that a visit takes."""
