@@ -111,7 +111,8 @@ class Execution:
                 for stage, laid in enumerate(self._plan.laid)
                 if self._is_local[stage] and number in laid.tasks.results
             ]
-            buffers.append(self._view(spec, own) if own else self._absent(spec))
+            # Each result is an array of its own, since the caller may donate one and keep another.
+            buffers.append(self._view(spec, own) if own else self._load_absent(spec))
         moved = boundary.departures.add_to(self._actions, [buffers[n] for n in boundary.departing])
         for number, buffer in zip(boundary.departing, moved, strict=True):
             buffers[number] = buffer

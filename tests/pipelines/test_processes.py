@@ -48,6 +48,22 @@ def test_a_host_compiles_only_its_own_stage_of_a_chosen_pipeline():
     run_workers(own_stages_only, 2)
 
 
+def kept_result():
+    def train(w, x):
+        grads = rs.microbatched(jax.grad(lambda w, x: (x @ w[0] @ w[1]).sum()), 2)(w, x)
+        return jax.tree.map(jnp.subtract, w, grads), grads
+
+    whole, x = [np.eye(2, dtype="f4")] * 2, np.ones((2, 2), "f4")
+    step = rs.pipeline(train, PAIR, (rs.like(0), rs.like(0)), donate_argnums=0)
+    w, grads = step([rs.DistTensor(one, attr(PAIR[n], "R")) for n, one in enumerate(whole)], x)
+    step(w, x)
+    assert_matches(grads, jax.jit(train)(whole, x)[1])
+
+
+def test_a_result_on_another_host_outlives_the_donation_of_an_equal_one():
+    run_workers(kept_result, 2)
+
+
 def failing(how):
     """The second stage fails in the middle of the second step."""
     calls = []
