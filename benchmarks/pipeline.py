@@ -23,7 +23,7 @@ from reshard.pipelines.execution import Execution
 from reshard.pipelines.tasks import StageTask
 from tests.cluster import Host, run_workers
 
-HOSTS, RATE, REPEATS, SOCKET_PORT = 2, 25_000_000, 3, 23456
+HOSTS, RATE, REPEATS, SOCKET_PORT = 2, 25_000_000, 5, 23456
 LAYERS, WIDTH, HIDDEN, ROWS, MICROBATCHES, STEP_SIZE = 24, 384, 1536, 512, 8, 1e-4
 MESH, OUT = rs.ProcessMesh(range(HOSTS), ["pp"]), (rs.like(0), None)
 CHUNKS = {"1f1b": HOSTS, "interleaved": 2 * HOSTS, "zero-bubble": HOSTS}
@@ -73,11 +73,14 @@ class Trainer:
 class TimedExecution(Execution):
     """While `seconds` is a dict, waits for each task and notes its time there."""
 
-    seconds, last_plan = None, None
+    seconds, last_plan, last_thread_seconds = None, None, 0
 
     def run(self, arrays):
+        start = time.thread_time()
+        results = super().run(arrays)
         TimedExecution.last_plan = self._plan
-        return super().run(arrays)
+        TimedExecution.last_thread_seconds = time.thread_time() - start
+        return results
 
     def _compiled(self, task):
         program = super()._compiled(task)
@@ -266,12 +269,12 @@ def measured_options():
 
 
 def python_seconds_per_task(options):
-    """Time the calling thread in a step whose tasks have next to no arithmetic."""
-    trainer, times = pipelined("1f1b", *made_up(2, 2), options, count=64), []
+    """Time the caller and the thread that issues the tasks, which have next to no arithmetic."""
+    trainer, times = pipelined("1f1b", *made_up(8, 8), options, count=64), []
     for _ in range(1 + REPEATS):
         start = time.thread_time()
         trainer()
-        times.append(time.thread_time() - start)
+        times.append(time.thread_time() - start + TimedExecution.last_thread_seconds)
     runs = TimedExecution.last_plan.runs[jax.process_index()]
     return statistics.median(times[1:]) / sum(1 for run in runs if run.task)
 
@@ -366,9 +369,9 @@ def _report(hosts, names, plans, machine):
             f"Given the links' rate and the measured {machine.flops / 1e9:.0f} GFLOP/s and "
             f"{machine.memory_bandwidth / 1e9:.0f} GB/s of a core, `auto_parallel` chooses "
             f"{choice}.",
-            f"In a warm step, a host's Python thread works for "
+            f"In a warm step, a host's Python threads work for "
             f"{max(host['python'] for host in hosts) * 1e6:.0f} µs for each task, with its "
-            "transfers. That is measured at a width of 2, with 64 microbatches.",
+            "transfers. That is measured at a width of 8, with 64 microbatches.",
         ]
     )
 
