@@ -28,6 +28,8 @@ LAYERS, WIDTH, HIDDEN, ROWS, MICROBATCHES, STEP_SIZE = 24, 384, 1536, 512, 8, 1e
 MESH, OUT = rs.ProcessMesh(range(HOSTS), ["pp"]), (rs.like(0), None)
 CHUNKS = {"1f1b": HOSTS, "interleaved": 2 * HOSTS, "zero-bubble": HOSTS}
 CHOSEN, VERIFIED_STEPS = "`auto_parallel`", 3
+# Otherwise glibc hands freed gradients back now and then, and their page faults decide the times.
+KEEP_MEMORY = "MALLOC_ARENA_MAX=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 34}"
 
 
 def made_up(width=WIDTH, hidden=HIDDEN):
@@ -102,8 +104,8 @@ def _name_of(task):
 
 def _with_task_times(trainer, steps):
     with mock.patch.object(TimedExecution, "seconds", collections.defaultdict(list)) as seconds:
-        trainer()
-    steps.append({name: statistics.mean(runs) for name, runs in seconds.items()})
+        took, _ = timed(trainer)
+    steps.append([took, {name: statistics.mean(runs) for name, runs in seconds.items()}])
 
 
 def ideal_and_busy(plan, seconds):
@@ -325,21 +327,29 @@ def _contest(folder, repeats):
     return _report(hosts, [*trainers], plans, options.machine)
 
 
+def _idle_and_over_ideal(plan, step):
+    """`step` has each host's time for one step, and those of its tasks in that step."""
+    took = max(seconds for seconds, _ in step)
+    ideal, busy = ideal_and_busy(plan, collections.ChainMap(*(tasks for _, tasks in step)))
+    return 1 - busy / took, took / ideal
+
+
 def _report(hosts, names, plans, machine):
     seconds = {name: max(host["seconds"][name] for host in hosts) for name in names}
-    busy = {
-        name: statistics.mean(host["busy"][name] for host in hosts) for name in hosts[0]["busy"]
+    idle = {
+        name: 1 - statistics.mean(host["busy"][name] for host in hosts) / seconds[name]
+        for name in hosts[0]["busy"]
     }
-    ideals = {}
+    over_ideal = {}
     for name, plan in plans.items():
-        steps = [host["tasks"][name] for host in hosts]
-        tasks = {k: statistics.median(step[k] for step in own) for own in steps for k in own[0]}
-        ideals[name], busy[name] = ideal_and_busy(plan, tasks)
+        steps = zip(*(host["tasks"][name] for host in hosts), strict=True)
+        figures = [_idle_and_over_ideal(plan, step) for step in steps]
+        idle[name], over_ideal[name] = np.median(figures, axis=0)
     best = min(seconds[name] for name in plans)
     rows = [
         [name, ms(took), f"{took / best:.2f}"]
-        + [f"{1 - busy[name] / took:.0%}" if name in busy else ""]
-        + [f"**{took / ideals[name]:.2f}**" if name in ideals else ""]
+        + [f"{idle[name]:.0%}" if name in idle else ""]
+        + [f"**{over_ideal[name]:.2f}**" if name in over_ideal else ""]
         for name, took in seconds.items()
     ]
     plan, is_direct = plans.get(CHOSEN), next(iter(plans.values())).transfers[0].is_direct
@@ -356,7 +366,7 @@ def _report(hosts, names, plans, machine):
             f"weights have {8 * LAYERS * WIDTH * HIDDEN / 1e6:.0f} MB. The batch has {ROWS} rows, "
             f"or {4 * ROWS * WIDTH / 1e6:.1f} MB, and pipelines cut it into {MICROBATCHES} "
             "microbatches unless `auto_parallel` chooses. The first losses of each contender are "
-            "those of one device. "
+            "those of one device. For all, `malloc` is set to keep freed memory. "
             + (
                 "Our transfers are `device_put`s, during which the stages go on computing."
                 if is_direct
@@ -364,7 +374,8 @@ def _report(hosts, names, plans, machine):
             ),
             "The idle share is the part of a step in which a stage runs no task, on average over "
             "the stages. A schedule's ideal is its order of tasks at their measured times, with "
-            "transfers and Python free of cost. Our tasks are timed in steps of their own.",
+            "transfers and Python free of cost. For our rows, both figures come from further "
+            "steps, in which Python waits for each task to time it.",
             table(["Step", "Time", "Over our best", "Idle share", "Over the ideal"], rows),
             f"Given the links' rate and the measured {machine.flops / 1e9:.0f} GFLOP/s and "
             f"{machine.memory_bandwidth / 1e9:.0f} GB/s of a core, `auto_parallel` chooses "
@@ -378,7 +389,7 @@ def _report(hosts, names, plans, machine):
 
 def work(folder, repeats):
     if jax.__version_info__ >= (0, 12):
-        own = os.environ["OWN_ADDRESS"]
+        own = os.environ["ADDRESS"]
         jax.config.update("jax_cross_host_transfer_socket_address", f"{own}:{SOCKET_PORT}")
         jax.config.update("jax_cross_host_transport_addresses", f"{own}:0")
     text = _contest(folder, repeats)
@@ -390,7 +401,10 @@ def measure(repeats=REPEATS):
     cores = sorted(os.sched_getaffinity(0))[:HOSTS]
     with tempfile.TemporaryDirectory() as folder, network.hosts(HOSTS, RATE) as hosts:
         pinned = [
-            Host(address, (*enter, "taskset", "-c", str(core), "env", f"OWN_ADDRESS={address}"))
+            Host(
+                address,
+                (*enter, "taskset", "-c", str(core), "env", f"ADDRESS={address}", *KEEP_MEMORY),
+            )
             for (address, enter), core in zip(hosts, cores, strict=True)
         ]
         run_workers(work, HOSTS, 1, [folder, repeats], seconds=900, hosts=pinned)
