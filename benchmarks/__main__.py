@@ -14,6 +14,7 @@ from pathlib import Path
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SECTIONS = {
     "gpu": "Compiled for H100s",
+    "gpu_auto": "Recomputation on H100s",
     "gpu_pipeline": "A pipeline for H100s",
     "links": "Between hosts",
     "push": "Pushing weights",
@@ -32,12 +33,12 @@ SECTIONS = {
     "pipeline": "Pipelines",
     "calibrate": "CPU devices",
 }
-ON_CPU = [name for name in SECTIONS if not name.startswith("gpu")]
-"""The others have an extra of their own."""
+FOR_GPUS = ("gpu", "gpu_auto", "gpu_pipeline")
+"""These have an extra of their own."""
 
 
 def hardware(section):
-    packages = {"JAX": "jax"} | ({"PyTorch": "torch"} if section in ON_CPU else {})
+    packages = {"JAX": "jax"} | ({} if section in FOR_GPUS else {"PyTorch": "torch"})
     chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (
@@ -73,9 +74,9 @@ def run(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all but gpu*"
+        "names", nargs="*", help=f"some of {', '.join(SECTIONS)}; default: all but those for GPUs"
     )
-    names = parser.parse_args().names or ON_CPU
+    names = parser.parse_args().names or [name for name in SECTIONS if name not in FOR_GPUS]
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"there is no benchmark named {', '.join(unknown)}")
     # XLA logs a warning for every tensor that it replicates.
