@@ -18,6 +18,7 @@ SECTIONS = {
     "gpu_pipeline": "A pipeline for H100s",
     "links": "Between hosts",
     "push": "Pushing weights",
+    "jobs": "Pushing into another job",
     "moves": "One tensor",
     "processes": "Several processes",
     "trees": "Trees",
@@ -38,7 +39,8 @@ FOR_GPUS = ("gpu", "gpu_auto", "gpu_pipeline")
 
 
 def hardware(section):
-    packages = {"JAX": "jax"} | ({} if section in FOR_GPUS else {"PyTorch": "torch"})
+    has_torch = section not in (*FOR_GPUS, "jobs")
+    packages = {"JAX": "jax"} | ({"PyTorch": "torch"} if has_torch else {})
     chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (

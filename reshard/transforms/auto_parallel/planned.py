@@ -44,7 +44,7 @@ def planned_function(step: Step, chosen: Chosen, is_strict: bool) -> SpmdFunctio
         if not is_strict:
             # Without a clock, every host comes to the same plan.
             judge = attrs.evolve(judge, can_recompute=step.can_recompute)
-            return Deciding(chosen.aim, Clock(math.inf), 1, is_quick=True)(judge)
+            return Deciding(chosen.aim, Clock(math.inf), len(chosen.stages), is_quick=True)(judge)
         if found := recorded(judge, chosen.records[judge.stage.number]):
             return found, chosen.aim
         raise OtherCall
