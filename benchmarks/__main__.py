@@ -15,6 +15,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SECTIONS = {
     "gpu": "Compiled for H100s",
     "gpu_auto": "Recomputation on H100s",
+    "gpu_pipeline": "A pipeline for H100s",
     "links": "Between hosts",
     "push": "Pushing weights",
     "jobs": "Pushing into another job",
@@ -30,9 +31,10 @@ SECTIONS = {
     "first_call": "The first call of a training step",
     "step_memory": "The memory of a program",
     "auto": "Choosing layouts",
+    "pipeline": "Pipelines",
     "calibrate": "CPU devices",
 }
-FOR_GPUS = ("gpu", "gpu_auto")
+FOR_GPUS = ("gpu", "gpu_auto", "gpu_pipeline")
 """These have an extra of their own."""
 
 
