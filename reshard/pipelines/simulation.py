@@ -1,7 +1,8 @@
 """One order of all tasks and transfers, and its modelled times.
 
 Every host issues its part in this order, so none can wait for another in a circle. A transfer for
-which both stages stop is put where they come nearest to being free at the same time.
+which both stages stop is put where they come nearest to being free at the same time, and
+whatever else is ready to pass between the two goes with it.
 """
 
 from __future__ import annotations
@@ -83,8 +84,21 @@ def simulated(
         begin = starts[source][running]
         return begin if begin >= ready and need - begin <= end - need else end
 
-    order = _in_order(waits, moment)
-    return [*_replayed(order, waits, seconds)]
+    def latest(work: Work) -> float:
+        ready = ideal[work].start
+        return max(needs[work], ready) if _stopped(work) and needs[work] < math.inf else ready
+
+    ways = (moment, latest) if any(map(_stopped, sends)) else (moment,)
+    orders = ([*_replayed(_in_order(waits, way), waits, seconds)] for way in ways)
+    return min(orders, key=lambda order: max((one.end for one in order), default=0))
+
+
+def _stopped(work: Work) -> frozenset[int]:
+    """Return the stages that stop for a work, if it is a transfer of one microbatch."""
+    what, number = work
+    if isinstance(what, StageTask) or what.is_direct or number is None:
+        return frozenset()
+    return frozenset((what.source, what.target))
 
 
 def _waits(tasks: Sequence[Sequence[Work]], sends: Sequence[Work]) -> dict[Work, list[Work]]:
@@ -138,6 +152,10 @@ def _in_order(waits: dict[Work, list[Work]], moment: Callable[[Work], float]) ->
     ready, order = sorted(entry(work) for work, count in left.items() if not count), []
     while ready:
         order.append(work := heapq.heappop(ready)[-1])
+        if stages := _stopped(work):
+            ready = sorted(
+                (-math.inf, *one[1:]) if _stopped(one[-1]) == stages else one for one in ready
+            )
         for follower in followers[work]:
             left[follower] -= 1
             if not left[follower]:
