@@ -236,6 +236,17 @@ def test_on_a_gpu_nothing_is_written_over_the_result_of_a_matmul():
     assert held_on_a_gpu(f, (4096, 8), (8, 64), (64, 8)).count((TALL, "bfloat16")) == 2
 
 
+def test_on_a_gpu_an_operand_is_stored_as_narrow_as_its_matmul_takes_it():
+    def peak(precision):
+        step = rs.spmd(
+            lambda x, w: jnp.dot(jnp.sin(x * x.T), w, precision=precision),
+            options=rs.Options(machine=rs.Machine.named("h100")),
+        )
+        return step.explain(spec((4096, 1), "R"), spec((4096, 1), "R")).peak_bytes
+
+    assert peak(jax.lax.DotAlgorithmPreset.BF16_BF16_F32) / peak(None) == pytest.approx(0.5, 0.01)
+
+
 @pytest.mark.parametrize(("dtype", "kept"), [("bfloat16", 3), ("float32", 2)])
 def test_on_a_gpu_a_narrow_gelu_keeps_its_tanh_for_the_backward_pass(dtype, kept):
     def loss(ws, x):

@@ -1,6 +1,7 @@
 """Saved plans: the same program without a search, and a refusal for anything else."""
 
 import json
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import reshard as rs
 from reshard.partitioner import chooser
 from reshard.partitioner.auto import fitting
 from tests.support import mesh_of
-from tests.transforms.steps import assert_matches, filled, floats, in_parts
+from tests.transforms.steps import assert_matches, filled, floats, in_parts, training
 from tests.transforms.test_recompute import chosen, mlps
 
 LOSS, ARGS = mlps(3, True, rows=512)
@@ -87,3 +88,27 @@ def test_an_edit_that_would_give_wrong_values_is_not_followed(saved, tmp_path):
         step = chosen(in_parts(LOSS), ARGS, plan=path, memory_bytes=BUDGET)
     assert step.in_attrs == saved[0].in_attrs and step.explain().peak_bytes <= BUDGET
     assert_matches(step(*filled(ARGS)), jax.jit(in_parts(LOSS))(*filled(ARGS)))
+
+
+def stored_loss(params, x):
+    x = jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, params["layers"])[0]
+    return (x * x).mean()
+
+
+def stored_call(stages, **settings):
+    """The files in plans_1/ were saved from these calls, and must never be saved again."""
+    args = {"layers": floats(4, 16, 16)}, floats(32, 16)
+    f, out = training(stored_loss, lambda g: rs.microbatched(g, 2)), (rs.like(0), None)
+    step = rs.auto_parallel(f, args, 4, out_attrs=out, stages=stages, **settings)
+    return step, f, filled(args)
+
+
+# Another version of JAX than the one that saved them has other ops, and only the layouts hold.
+@pytest.mark.filterwarnings("error" if jax.__version__ == "0.10.2" else "ignore:.*planned anew")
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_plan_of_version_1_is_read(stages):
+    path = Path(__file__).parent / "plans_1" / f"stages_{stages}.json"
+    step, f, args = stored_call(stages, plan=path)
+    stored = json.loads(path.read_text())["arguments"]["params.layers"]
+    assert len(step.stages) == stages and stored.endswith(f" {step.in_attrs[0]['layers']}")
+    assert_matches(step(*rs.reshard(args, step.in_attrs)), jax.jit(f)(*args))

@@ -18,7 +18,13 @@ from reshard.ir.reader import Reader
 from reshard.layout.dtypes import is_narrow_float
 from reshard.layout.spec import TensorSpec
 from reshard.partitioner.problem.cost_model import only_narrows
-from reshard.partitioner.problem.work import READS_A_PART, SAME_BYTES, WRITES_A_PART, is_reduction
+from reshard.partitioner.problem.work import (
+    READS_A_PART,
+    SAME_BYTES,
+    WRITES_A_PART,
+    is_reduction,
+    narrows_operands,
+)
 from reshard.partitioner.schedule.schedule import Schedule, as_it_stands
 from reshard.partitioner.schedule.steps import Compute, Copy, ScheduledMove, communicates
 from reshard.rules import arithmetic, shapes
@@ -74,6 +80,7 @@ class Fusion:
         stored: The copies that get a buffer, whatever makes them.
         in_tuples: The copies that a kernel returns beside others. XLA writes over an operand only
             if it is the sole result of its kernel. A matmul on a GPU also returns its workspace.
+        narrowed: The copies that are read only by matmuls which take 16 bits of them.
     """
 
     def __init__(
@@ -88,6 +95,7 @@ class Fusion:
         self._activations = self._activations_among(steps) if self._weighs_loads else set()
         self.stored = set(schedule.outputs[:carried])
         self.in_tuples: set[Copy] = set()
+        self.narrowed = _narrowed(steps) - {*schedule.outputs} if self._weighs_loads else set()
         # For each copy, the kernels that it would be fused into.
         self._readers: dict[Copy, set[object]] = collections.defaultdict(set)
         for copy in schedule.outputs:
@@ -262,6 +270,14 @@ def loads_of(
         share = step.writes[0][1].block_bytes / max(step.reads[0][1].block_bytes, 1)
         return {copy: int(size * min(share, 1)) for copy, size in found.items()}
     return found
+
+
+def _narrowed(steps: Sequence[Compute | ScheduledMove]) -> set[Copy]:
+    narrow, others = set[Copy](), set[Copy]()
+    for step in steps:
+        is_narrow = isinstance(step, Compute) and narrows_operands(step.op)
+        (narrow if is_narrow else others).update(step.reads)
+    return narrow - others
 
 
 def _is_reduction(step: Compute | ScheduledMove) -> bool:

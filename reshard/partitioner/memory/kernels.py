@@ -251,6 +251,8 @@ class Kernels:
         made = self._made.get(copy, _Made())
         if not made.is_stored:
             buffer = self._buffer(copy, self._producers.get(copy))
+            if copy in self._fusion.narrowed:
+                buffer.size = buffer.size * 2 // max(copy[1].dtype.itemsize, 2)
             sole = (b for b in made.buffers if (b.value, b.spec) not in self._fusion.in_tuples)
             alike = [b for b in sole if b.spec and b.spec.block_shape == copy[1].block_shape]
             self.kernels.append(Kernel(made.buffers, [buffer], in_place=alike, is_fused=True))

@@ -87,12 +87,8 @@ def work_seconds(op: Op, rule: Rule, at: Strategy, machine: Machine) -> float:
     sizes = [stored_bytes(spec, machine) for spec in specs]
     if not is_matmul(op, rule):
         return max(sizes, default=0) / stream_rate(machine)
-    chip, precision = chip_of(machine), op.params.get("precision")
-    if (
-        isinstance(precision, lax.DotAlgorithmPreset)
-        and precision.name in _NARROW
-        and chip.matmul_speeds
-    ):
+    chip = chip_of(machine)
+    if narrows_operands(op) and chip.matmul_speeds:
         # The kernels that write its operands narrow them.
         sizes[:2] = (
             n * 2 // max(s.dtype.itemsize, 2) for n, s in zip(sizes[:2], specs, strict=False)
@@ -160,3 +156,9 @@ def _inside(code: Graph, at: Strategy) -> Iterator[tuple[int, tuple[Op, Rule, St
             yield 1, (op, rule_for(op), blank_of(op.inputs, op.outputs, spec.process_mesh))
             for body in op.bodies:
                 yield from ((op.turns * times, inner) for times, inner in _inside(body, at))
+
+
+def narrows_operands(op: Op) -> bool:
+    """Whether it is a matmul whose algorithm takes 16 bits of each operand, or fewer."""
+    precision = op.params.get("precision")
+    return isinstance(precision, lax.DotAlgorithmPreset) and precision.name in _NARROW

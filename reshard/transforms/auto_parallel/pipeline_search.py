@@ -53,6 +53,8 @@ from reshard.transforms.flat_function import FlatFunction
 _MOST_STAGES = 32
 _MOST_PLANNED = 4
 _HOPE = 0.9
+_SHARING = 0.2
+"""What each doubling of the devices that share a row adds to the time of its matmuls."""
 _ROUNDS = {ONE_F_ONE_B: 1, ZERO_BUBBLE: 1, INTERLEAVED: 2}
 _BUBBLES = {ONE_F_ONE_B: 1, ZERO_BUBBLE: 1 / 3, INTERLEAVED: 1 / 2}
 """For each stage but one, the microbatches' worth of time that a schedule is idle."""
@@ -246,7 +248,7 @@ class PipelineSearch:
         )
         ramp = passing / mesh.size / self._rate(stages.whole)
         # That is slow where it reaches beyond a host.
-        slowness = (1 + 0.05 * math.log2(sharing)) * max(sharing / host, 1)
+        slowness = (1 + _SHARING * math.log2(sharing)) * max(sharing / host, 1)
         return self._least_seconds(candidate) * slowness + reduction + count * each + ramp
 
     def _planned(self, candidate: Candidate, budget: int, clock: Clock) -> FoundPipeline | None:
