@@ -20,7 +20,7 @@ def gradients_among(
     graph: Graph, argument_paths: Sequence[str], result_paths: Sequence[str]
 ) -> dict[int, int]:
     """Return the number of each result that is a gradient, with the number of its argument."""
-    ops, terms = [*graph.ops], {}
+    ops, terms = [*graph.ops], dict[Value, Value]()
     for loop in filter(is_microbatch_loop, graph.ops):
         ops += loop.bodies[0].ops
         terms |= {loop.outputs[n]: term for n, _, term in accumulators(loop, Uses(loop.bodies[0]))}

@@ -75,8 +75,11 @@ def simulated(
 
     def moment(work: Work) -> float:
         what, ready = work.what, ideal[work].start
-        if isinstance(what, StageTask) or what.is_direct or needs[work] == math.inf:
+        if isinstance(what, StageTask) or needs[work] == math.inf:
             return ready
+        if what.is_direct:
+            # It is issued with the task that makes it, so that the receiver asks for it in time.
+            return max((ideal[other].start for other in waits[work]), default=ready)
         need, source = max(needs[work], ready), what.source
         running = bisect.bisect_left(starts[source], need) - 1
         if running < 0 or (end := ends[source][running]) <= need:
@@ -86,7 +89,8 @@ def simulated(
 
     def latest(work: Work) -> float:
         ready = ideal[work].start
-        return max(needs[work], ready) if _stopped(work) and needs[work] < math.inf else ready
+        is_due = _stopped(work) and needs[work] < math.inf
+        return max(needs[work], ready) if is_due else moment(work)
 
     ways = (moment, latest) if any(map(_stopped, sends)) else (moment,)
     orders = ([*_replayed(_in_order(waits, way), waits, seconds)] for way in ways)

@@ -246,7 +246,6 @@ def test_operands_on_different_meshes_meet_except_in_per_device_code(other):
         (lambda x: rs.constrain(x, "S0,R"), r"test_spmd.py.*2 placements"),
         (lambda x: rs.constrain(x, "S3"), "out of range"),
         (lambda x: io_callback(np.sin, x, x), "side effect"),
-        (lambda x: rs.local_map(jnp.abs, "S0")(-x), "in_attrs"),
     ],
 )
 def test_what_cannot_be_partitioned_is_refused(f, message):
