@@ -59,8 +59,10 @@ def test_a_random_program_under_a_random_budget_equals_one_device(seed, tmp_path
     options = rs.Options(machine=rs.Machine(backend="tpu", chip="cpu", topology=cpu.topology))
     choose = functools.partial(chosen, f, args, options=options)
     least, most = least_memory(choose), choose(recompute=False).explain().peak_bytes
-    assert least < 0.8 * most
-    step = choose(memory_bytes=(budget := random.Random(seed).randint(least, (least + most) // 2)))
+    by_layouts_alone = least_memory(functools.partial(choose, recompute=False))
+    assert least < 0.8 * most and least < by_layouts_alone
+    budget = random.Random(seed).randint(least, (least + by_layouts_alone) // 2)
+    step = choose(memory_bytes=budget)
     assert step.explain().peak_bytes <= budget and recomputed(step)
     step.save_plan(path := tmp_path / "plan.json")
     # Without its digest, each layout in the plan has to be proved right.
