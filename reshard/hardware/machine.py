@@ -43,8 +43,14 @@ _LINK_CHECKS: dict[str, Callable[[Any, str], Any]] = {
 }
 
 
-@attrs.frozen(kw_only=True, init=False, slots=False)
-class Topology:
+class _WithGiven:
+    """Remembers which figures the caller gave. That is no field, so it is not compared."""
+
+    given: dict[str, Any]
+
+
+@attrs.frozen(kw_only=True, init=False, getstate_setstate=False)
+class Topology(_WithGiven):
     """What links cost, in seconds and bytes per second.
 
     A field that is left out is taken from the machine that the topology is given to.
@@ -85,12 +91,15 @@ class Topology:
                 given.setdefault(f"host_{name}", given[name] * ratio)
         is_whole = len(given) == len(_LINK_CHECKS)
         self.__attrs_init__(**given if is_whole else _filled(given, default_machine()))
-        vars(self)["given"] = given  # It is no field, so that it is neither compared nor listed.
+        vars(self)["given"] = given
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Topology, **attrs.asdict(self)), (), vars(self)
 
 
 def completed(topology: Topology, machine: Machine) -> Topology:
     """Return a topology with the machine's figures for those that were left out of it."""
-    given = vars(topology)["given"]
+    given = topology.given
     return topology if len(given) == len(_LINK_CHECKS) else Topology(**_filled(given, machine))
 
 

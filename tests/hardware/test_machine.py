@@ -87,3 +87,10 @@ def test_a_topology_takes_what_it_leaves_out_from_its_machine(given, implied):
     for links in topology, pickle.loads(pickle.dumps(topology)):
         assert attrs.asdict(rs.Options(machine=h100, topology=links).topology) == want
         assert attrs.asdict(rs.Machine.named("h100", topology=links).topology) == want
+
+
+def test_a_pickled_topology_still_takes_what_it_leaves_out_from_the_machine():
+    topology = pickle.loads(pickle.dumps(rs.Topology(latency=0)))
+    h100 = rs.Machine.named("h100")
+    assert topology == rs.Topology(latency=0)
+    assert rs.Options(machine=h100, topology=topology).topology.bandwidth == h100.topology.bandwidth
