@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import resource
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +14,15 @@ from jax.experimental import multihost_utils
 
 import reshard as rs
 from benchmarks import flax_llama, models, network
-from benchmarks.timing import MESH, in_a_fresh_process, interleaved, ms, peak_bytes, table
+from benchmarks.timing import (
+    MESH,
+    in_a_fresh_process,
+    interleaved,
+    ms,
+    peak_bytes,
+    resident_bytes,
+    table,
+)
 from benchmarks.train_step import LLAMA, Trainer, llama_case
 from examples import llama
 from examples import train_gpt2 as gpt2
@@ -104,8 +111,8 @@ def _cost_of_choosing(model, devices, gib):
     f, args = _llama(*model)
     start = time.process_time()
     _chosen(f, args, devices, gib << 30, H100)
-    seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return f"**{seconds:.0f} s**", f"{peak / 2**20:.2f} GiB"
+    seconds, peak = time.process_time() - start, resident_bytes("VmHWM")
+    return f"**{seconds:.0f} s**", f"{peak / 2**30:.2f} GiB"
 
 
 def choosing():
