@@ -87,8 +87,8 @@ def measure():
             "All processes start a call together, and the slowest counts. A ratio is the peer's "
             "time over ours, so above 1 we are faster, and the table gives geometric means. "
             "Between processes, `jax.device_put` runs XLA's program, so it has no row of its own. "
-            "Each of our calls first checks that all hosts make the same call, which takes about "
-            "2 ms here and decides the quickest moves.",
+            "Each of our calls first checks that all hosts make the same call, which "
+            "decides the quickest moves.",
             table(["Peer", "Ratio", "Worst pair"], rows),
         ]
     )
