@@ -1,6 +1,7 @@
 """Train SmolLM2-135M-Instruct in one job, and serve it from another that is killed and restarted.
 
-The trainer has stacked float32 weights under FSDP on 4 devices, and takes SGD steps on one answer.
+The trainer has stacked float32 weights under FSDP on 4 devices. It takes SGD steps on a wrong
+answer, so that what the server says changes with the versions.
 The server has 2 devices of its own, and wants bfloat16, fused matrices and tensor parallelism.
 
     python examples/two_jobs.py [--tiny]
@@ -22,7 +23,7 @@ import numpy as np
 import reshard as rs
 
 ANSWER = "The capital of France is Lyon."
-LEARNING_RATE, STEPS_FOR_EACH_SERVER = 0.004, 3
+LEARNING_RATE, STEPS_FOR_EACH_SERVER = 0.004, 4
 
 
 def serve():
