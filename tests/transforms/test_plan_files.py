@@ -12,7 +12,7 @@ from reshard.partitioner import chooser
 from reshard.partitioner.auto import fitting
 from tests.support import mesh_of
 from tests.transforms.steps import assert_matches, filled, floats, in_parts, training
-from tests.transforms.test_recompute import chosen, mlps
+from tests.transforms.test_recompute import LINE, chosen, mlps
 
 LOSS, ARGS = mlps(3, True, rows=512)
 BUDGET = 300_000
@@ -35,7 +35,24 @@ def test_a_plan_gives_the_same_program_without_a_search(saved, monkeypatch, tmp_
     assert again.in_attrs == step.in_attrs and again.explain().choice == step.explain().choice
     again.save_plan(typed)
     assert typed.read_text() == path.read_text()
-    assert json.loads(path.read_text())["arguments"]["params.up"].startswith("float32[3,32,128] ")
+    assert argument_in(path, "params.up")["type"] == "float32[3,32,128]"
+
+
+def argument_in(path, name):
+    return next(row for row in json.loads(path.read_text())["arguments"] if row["path"] == name)
+
+
+def test_arguments_whose_paths_read_the_same_each_keep_their_layout(tmp_path):
+    def f(params, x):
+        return x @ params["a.b"] @ params["a"]["b"]
+
+    args = {"a.b": floats(8, 6), "a": {"b": floats(6, 4)}}, floats(2, 8)
+    given = {"a.b": "S0", "a": {"b": "S1"}}, None
+    step = rs.auto_parallel(f, args, LINE, in_attrs=given)
+    step.save_plan(path := tmp_path / "plan.json")
+    again = rs.auto_parallel(f, args, LINE, plan=path)
+    assert again.in_attrs == step.in_attrs
+    assert_matches(again(*filled(args)), f(*filled(args)))
 
 
 def other_loss(params, x):
@@ -66,6 +83,7 @@ def test_another_call_is_refused_with_the_difference(saved, changes, message):
         ("{", "", "not JSON"),
         ("reshard plan", "other", "is not a plan"),
         ('"version": 1', '"version": 2', "version 2"),
+        ('"version": 1', '"version": "1"', "damaged: its version is '1'"),
         ('"aim"', '"name"', "damaged"),
         ('"kept": [', '"kept": ["x", ', "damaged"),
         ('"retention": "', '"retention": "x', "damaged"),
@@ -109,6 +127,19 @@ def stored_call(stages, **settings):
 def test_a_plan_of_version_1_is_read(stages):
     path = Path(__file__).parent / "plans_1" / f"stages_{stages}.json"
     step, f, args = stored_call(stages, plan=path)
-    stored = json.loads(path.read_text())["arguments"]["params.layers"]
-    assert len(step.stages) == stages and stored.endswith(f" {step.in_attrs[0]['layers']}")
+    assert len(step.stages) == stages
+    assert argument_in(path, "params.layers")["layout"] == str(step.in_attrs[0]["layers"])
     assert_matches(step(*rs.reshard(args, step.in_attrs)), jax.jit(f)(*args))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_formatter_that_sorts_the_keys_leaves_the_same_plan(stages, tmp_path):
+    step = stored_call(stages)[0]
+    step.save_plan(path := tmp_path / "plan.json")
+    (tidied := tmp_path / "tidied.json").write_text(
+        json.dumps(json.loads(path.read_text()), sort_keys=True)
+    )
+    again = stored_call(stages, plan=tidied)[0]
+    assert again.in_attrs == step.in_attrs
+    again.save_plan(tidied)
+    assert tidied.read_text() == path.read_text()

@@ -62,9 +62,12 @@ class AbstractArguments:
         }
 
     def types(self) -> dict[str, str]:
-        """Return the type of each array of `call`, by its path."""
-        pairs = zip(self.call.paths, self.call.arguments, strict=True)
-        return {dotted_path(path, self.parameters): type_of(one) for path, one in pairs}
+        """Return the type of each array of `call`, by its path. Equal paths are numbered apart."""
+        types: dict[str, str] = {}
+        for path, one in zip(self.call.paths, self.call.arguments, strict=True):
+            name = dotted_path(path, self.parameters)
+            types[f"{name}#{len(types)}" if name in types else name] = type_of(one)
+        return types
 
     def laid_out(self, chosen: Chosen) -> tuple[dict[str, TensorDistAttr], Any, Any]:
         """Return the layouts that a plan gives the arguments.

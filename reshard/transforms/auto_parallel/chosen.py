@@ -37,7 +37,7 @@ class Chosen(NamedTuple):
     aim: int
     peak_bytes: int
     seconds: float
-    gap: float = 1
+    gap: float = 1.0
     pipeline: str | None = None
     is_out_of_time: bool = False
     is_checked: bool = False
@@ -96,11 +96,8 @@ def chosen_from(data: dict[str, Any]) -> Chosen:
 
 
 def mesh_to_data(mesh: ProcessMesh) -> dict[str, Any]:
-    return {
-        "axes": dict(zip(mesh.dim_names, mesh.shape, strict=True)),
-        "processes": [*mesh.process_ids],
-    }
+    return {"axes": [*mesh.dim_names], "shape": [*mesh.shape], "processes": [*mesh.process_ids]}
 
 
 def mesh_from(data: dict[str, Any]) -> ProcessMesh:
-    return ProcessMesh(np.reshape(data["processes"], [*data["axes"].values()]), [*data["axes"]])
+    return ProcessMesh(np.reshape(data["processes"], data["shape"]), data["axes"])

@@ -1,4 +1,7 @@
-"""A plan as a JSON file. docs/auto-parallel.md gives the format, which later releases must read."""
+"""A plan as a JSON file. docs/auto-parallel.md gives the format, which later releases must read.
+
+Whatever has an order is a list, since formatters sort the keys of an object.
+"""
 
 from __future__ import annotations
 
@@ -77,7 +80,7 @@ def write_plan(path: str | os.PathLike[str], chosen: Chosen, model: Model, step:
         "version": VERSION,
         "machine": step.options.machine.chip,
         **data,
-        "arguments": {name: f"{kind} {layout}" for (name, kind), layout in pairs},
+        "arguments": [{"path": name, "type": kind, "layout": text} for (name, kind), text in pairs],
         "model": about,
         "records": records,
     }
@@ -89,7 +92,7 @@ def write_plan(path: str | os.PathLike[str], chosen: Chosen, model: Model, step:
 
 def _as_text(data: Any, depth: int) -> str:
     """Return JSON with a line for each argument and each operation, so that it diffs well."""
-    is_row = isinstance(data, dict) and "at" in data and "op" in data
+    is_row = isinstance(data, dict) and ("op" in data or "path" in data)
     is_nested = isinstance(data, list) and any(isinstance(x, dict | list) for x in data)
     if not data or is_row or not (is_nested or isinstance(data, dict)):
         return json.dumps(data, ensure_ascii=False)
@@ -111,14 +114,16 @@ def read_plan(path: str | os.PathLike[str]) -> tuple[Chosen, Model]:
     if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
         raise ValueError(f"{file} is not a plan. Make one with save_plan.")
     if (version := data.pop("version", None)) != VERSION:
+        if not isinstance(version, int):
+            raise ValueError(f"The plan in {file} is damaged: its version is {version!r}.")
         raise ValueError(
-            f"{file} is a plan of version {version!r}, and this release reads version {VERSION}. "
+            f"{file} is a plan of version {version}, and this release reads version {VERSION}. "
             "Upgrade reshard."
         )
     try:
         del data["machine"]
-        tensors = {name: text.strip().partition(" ") for name, text in data["arguments"].items()}
-        model = Model({name: parts[0] for name, parts in tensors.items()}, **data.pop("model"))
-        return chosen_from(data | {"arguments": [parts[2] for parts in tensors.values()]}), model
+        rows = data["arguments"]
+        model = Model({row["path"]: row["type"] for row in rows}, **data.pop("model"))
+        return chosen_from(data | {"arguments": [row["layout"] for row in rows]}), model
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"The plan in {file} is damaged: {error!r}") from None
