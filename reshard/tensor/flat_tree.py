@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -52,20 +52,25 @@ class Outline(NamedTuple):
         }
 
 
+def numbered_apart(names: Iterable[str]) -> list[str]:
+    """Return the names, with its position added to each that repeats an earlier one."""
+    distinct: dict[str, None] = {}
+    for number, name in enumerate(names):
+        distinct[f"{name}#{number}" if name in distinct else name] = None
+    return list(distinct)
+
+
 @cached(64)
 def outline_of(structure: Any) -> Outline:
     skeleton = structure.unflatten(range(structure.num_leaves))
     paths = [path for path, _ in jax.tree.leaves_with_path(skeleton)]
-    names: dict[str, None] = {}
-    for number, path in enumerate(paths):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        names[f"{name}#{number}" if name in names else name] = None
-    nodes, listed = models.outermost(skeleton, models.VARIABLE, models.NNX_OBJECT), list(names)
+    names = numbered_apart(jax.tree_util.keystr(path, simple=True, separator=".") for path in paths)
+    nodes = models.outermost(skeleton, models.VARIABLE, models.NNX_OBJECT)
     return Outline(
         paths,
-        listed,
+        names,
         frozenset(jax.tree.leaves(nodes)),
-        frozenset(listed[n] for n in jax.tree.leaves(models.outermost(nodes, models.VARIABLE))),
+        frozenset(names[n] for n in jax.tree.leaves(models.outermost(nodes, models.VARIABLE))),
         frozenset(jax.tree.leaves(models.outermost(skeleton, models.EQUINOX_MODULE))),
         [*map(jax.tree.leaves, models.nodes_in(nodes))],
     )

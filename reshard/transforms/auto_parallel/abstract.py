@@ -17,7 +17,7 @@ from reshard.layout.spec import TensorSpec
 from reshard.partitioner.auto.records import type_of
 from reshard.tensor import models
 from reshard.tensor.dist_tensor import DistTensor
-from reshard.tensor.flat_tree import FlatTree
+from reshard.tensor.flat_tree import FlatTree, numbered_apart
 from reshard.tensor.leaves import NUMBERS, Leaf, about, described
 from reshard.transforms.auto_parallel.chosen import Chosen
 from reshard.transforms.calls import Static, WeakSpec, dotted_path, flattened
@@ -63,11 +63,8 @@ class AbstractArguments:
 
     def types(self) -> dict[str, str]:
         """Return the type of each array of `call`, by its path. Equal paths are numbered apart."""
-        types: dict[str, str] = {}
-        for path, one in zip(self.call.paths, self.call.arguments, strict=True):
-            name = dotted_path(path, self.parameters)
-            types[f"{name}#{len(types)}" if name in types else name] = type_of(one)
-        return types
+        names = numbered_apart(dotted_path(path, self.parameters) for path in self.call.paths)
+        return dict(zip(names, map(type_of, self.call.arguments), strict=True))
 
     def laid_out(self, chosen: Chosen) -> tuple[dict[str, TensorDistAttr], Any, Any]:
         """Return the layouts that a plan gives the arguments.
